@@ -1,0 +1,131 @@
+//! What an operator may use of the machine: an instruction set and some threads.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+
+use demitasse_kernels::Isa;
+
+use crate::error::{Result, bail, ensure};
+
+const MAX_THREADS: usize = 1024;
+
+/// The least work that is worth handing to another thread, in nanoseconds.
+const MIN_SHARE_NANOS: usize = 20_000;
+
+static THREADS: LazyLock<AtomicUsize> =
+    LazyLock::new(|| AtomicUsize::new(std::thread::available_parallelism().map_or(1, usize::from)));
+
+/// Sets how many threads a call may use, the caller's included. Results do not depend on it.
+pub fn set_num_threads(threads: usize) -> Result<()> {
+    ensure!(
+        (1..=MAX_THREADS).contains(&threads),
+        Value,
+        "the number of threads is {threads}, but must be from 1 to {MAX_THREADS}"
+    );
+    THREADS.store(threads, Ordering::Relaxed);
+    Ok(())
+}
+
+/// How many threads a call may use. The default is one for each available CPU.
+pub fn get_num_threads() -> usize {
+    THREADS.load(Ordering::Relaxed)
+}
+
+/// The instruction set in use: the CPU's best, unless the variable `DEMITASSE_ISA` caps it.
+pub fn instruction_set() -> Result<&'static str> {
+    Ok(Context::current()?.isa.name())
+}
+
+/// Locks a mutex whose contents stay valid even if a holder panicked.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Context {
+    pub isa: Isa,
+    pub threads: usize,
+}
+
+impl Context {
+    pub(crate) fn current() -> Result<Self> {
+        static ISA: LazyLock<Result<Isa, String>> = LazyLock::new(|| {
+            let cap = std::env::var("DEMITASSE_ISA").ok().filter(|cap| !cap.is_empty());
+            Isa::best(cap.as_deref()).ok_or_else(|| cap.unwrap_or_default())
+        });
+        match &*ISA {
+            &Ok(isa) => Ok(Self { isa, threads: get_num_threads() }),
+            Err(cap) => {
+                bail!(Value, "DEMITASSE_ISA is {cap:?}, but must be one of {:?}", Isa::NAMES)
+            }
+        }
+    }
+
+    /// The context for work inside a task.
+    pub(crate) fn serial(self) -> Self {
+        Self { threads: 1, ..self }
+    }
+
+    /// A context with no more threads than about `nanos` nanoseconds of work can keep busy.
+    pub(crate) fn sized_for(self, nanos: usize) -> Self {
+        Self { threads: (nanos / MIN_SHARE_NANOS).clamp(1, self.threads), ..self }
+    }
+
+    /// Calls `work` on each task, in any order. The calling thread takes part.
+    pub(crate) fn for_each<T>(
+        self,
+        tasks: impl Iterator<Item = T> + Send,
+        work: impl Fn(T) + Sync,
+    ) {
+        let Some(pool) = (self.threads > 1).then(pool).flatten() else {
+            return tasks.for_each(work);
+        };
+        let tasks = Mutex::new(tasks);
+        let drain = || std::iter::from_fn(|| lock(&tasks).next()).for_each(&work);
+        pool.in_place_scope(|scope| {
+            for _ in 1..self.threads {
+                scope.spawn(|_| drain());
+            }
+            drain();
+        });
+    }
+
+    /// Cuts `out`, which is made of rows of `row_len` elements, into one share for each thread,
+    /// and calls `work` with the index of a share's first row and the share.
+    pub(crate) fn for_each_share<T: Send>(
+        self,
+        out: &mut [T],
+        row_len: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        if out.is_empty() {
+            return;
+        }
+        let rows = out.len().div_ceil(row_len).div_ceil(self.threads);
+        let shares = out.chunks_mut(rows * row_len).enumerate();
+        self.for_each(shares, |(index, share)| work(index * rows, share));
+    }
+
+    /// Every instruction set of this CPU, on one thread and on several.
+    #[cfg(test)]
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        Isa::supported().into_iter().flat_map(|isa| [1, 3].map(|threads| Self { isa, threads }))
+    }
+}
+
+/// The helper threads, or `None` if the system will not start them.
+fn pool() -> Option<Arc<rayon::ThreadPool>> {
+    static POOL: Mutex<Option<(u32, Arc<rayon::ThreadPool>)>> = Mutex::new(None);
+    let (process, helpers) = (std::process::id(), get_num_threads().max(2) - 1);
+    let mut slot = lock(&POOL);
+    match slot.take() {
+        // A forked child has the parent's pool but none of its threads.
+        Some(inherited) if inherited.0 != process => std::mem::forget(inherited),
+        kept => *slot = kept.filter(|(_, pool)| pool.current_num_threads() == helpers),
+    }
+    if slot.is_none() {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(helpers).build().ok()?;
+        *slot = Some((process, Arc::new(pool)));
+    }
+    slot.as_ref().map(|(_, pool)| Arc::clone(pool))
+}

@@ -1,0 +1,265 @@
+//! A format-neutral graph of operators, and the passes that make it fast.
+//!
+//! Each value is assigned once, and nodes are kept in an order in which they can run.
+
+pub(crate) mod passes;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::{Result, Signal, ensure};
+use crate::ops::{List, Operand, Operator};
+use crate::tensor::{DType, Tensor, TensorType, byte_count};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Value(usize);
+
+impl Value {
+    /// A number below [`Graph::value_count`].
+    pub(crate) fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// The node in the user's file from which a node descends.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub name: String,
+    pub operator: String,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "node {:?} ({})", self.name, self.operator.escape_debug())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub origin: Arc<Origin>,
+    pub op: Arc<dyn Operator>,
+    pub inputs: List<Value>,
+    pub outputs: List<Value>,
+}
+
+/// An input or output of the graph, with whatever the file declares about it.
+#[derive(Clone, Debug)]
+pub(crate) struct Terminal {
+    pub name: String,
+    pub value: Value,
+    pub dtype: Option<DType>,
+    /// `None` for a size that is left open.
+    pub shape: Option<Vec<Option<usize>>>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Facts {
+    constant: Option<Tensor>,
+    known_type: Option<TensorType>,
+    /// An index into `Graph::nodes`.
+    producer: Option<usize>,
+    /// How many node inputs and graph outputs read the value, as of the start of a rewrite.
+    readers: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Graph {
+    pub inputs: Vec<Terminal>,
+    pub outputs: Vec<Terminal>,
+    /// The values that a caller may fetch, by their names in the file.
+    pub names: HashMap<String, Value>,
+    /// Things that are legal but probably not what the author meant.
+    pub warnings: Vec<String>,
+    nodes: Vec<Node>,
+    facts: Vec<Facts>,
+}
+
+impl Graph {
+    /// A value about which nothing is known yet.
+    pub(crate) fn add_value(&mut self) -> Value {
+        self.facts.push(Facts::default());
+        Value(self.facts.len() - 1)
+    }
+
+    pub(crate) fn add_constant(&mut self, tensor: Tensor) -> Value {
+        let value = self.add_value();
+        self.set_constant(value, tensor);
+        value
+    }
+
+    /// Appends a node, and gives its `output_count` outputs.
+    pub(crate) fn add_node(
+        &mut self,
+        origin: &Arc<Origin>,
+        op: Arc<dyn Operator>,
+        inputs: &[Value],
+        output_count: usize,
+    ) -> Result<List<Value>> {
+        let outputs: List<Value> = (0..output_count).map(|_| self.add_value()).collect();
+        let node = Node {
+            origin: Arc::clone(origin),
+            op,
+            inputs: inputs.into(),
+            outputs: outputs.clone(),
+        };
+        self.infer(&node)?;
+        self.push(node);
+        Ok(outputs)
+    }
+
+    /// Appends a node with one output.
+    pub(crate) fn add(
+        &mut self,
+        origin: &Arc<Origin>,
+        op: impl Operator,
+        inputs: &[Value],
+    ) -> Result<Value> {
+        Ok(self.add_node(origin, Arc::new(op), inputs, 1)?[0])
+    }
+
+    pub(crate) fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub(crate) fn value_count(&self) -> usize {
+        self.facts.len()
+    }
+
+    pub(crate) fn constant(&self, value: Value) -> Option<&Tensor> {
+        self.facts[value.0].constant.as_ref()
+    }
+
+    pub(crate) fn type_of(&self, value: Value) -> Option<&TensorType> {
+        self.facts[value.0].known_type.as_ref()
+    }
+
+    pub(crate) fn producer(&self, value: Value) -> Option<&Node> {
+        self.facts[value.0].producer.map(|index| &self.nodes[index])
+    }
+
+    /// The node that computes `value`, if its operator is a `T`.
+    pub(crate) fn produced_by<T: Operator>(&self, value: Value) -> Option<(&T, &Node)> {
+        let node = self.producer(value)?;
+        Some((node.op.downcast()?, node))
+    }
+
+    pub(crate) fn set_type(&mut self, value: Value, known: TensorType) {
+        self.facts[value.0].known_type = Some(known);
+    }
+
+    fn set_constant(&mut self, value: Value, tensor: Tensor) {
+        self.set_type(value, tensor.view().tensor_type());
+        self.facts[value.0].constant = Some(tensor);
+    }
+
+    /// Whether only one node input or graph output reads `value`. Valid during a rewrite.
+    fn has_one_reader(&self, value: Value) -> bool {
+        self.facts[value.0].readers == 1
+    }
+
+    fn push(&mut self, node: Node) {
+        for output in &node.outputs {
+            self.facts[output.0].producer = Some(self.nodes.len());
+        }
+        self.nodes.push(node);
+    }
+
+    /// Records the types of a node's outputs, if enough is known about its inputs.
+    fn infer(&mut self, node: &Node) -> Result<()> {
+        let operand = |&input: &Value| match self.constant(input) {
+            Some(constant) => Some(Operand::from(constant.view())),
+            None => self.type_of(input).map(Operand::from),
+        };
+        let Some(operands) = node.inputs.iter().map(operand).collect::<Option<Vec<_>>>() else {
+            return Ok(());
+        };
+        match node.infer(&operands) {
+            Ok(types) => node
+                .outputs
+                .iter()
+                .zip(types)
+                .for_each(|(&output, known)| self.set_type(output, known)),
+            Err(error) if error.is(Signal::NeedsValues) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Visits the nodes in order, with the graph rebuilt up to that node. `visit` may append nodes,
+    /// and may return a value to stand for the node's only output. What it orphans stays until
+    /// [`Self::prune`].
+    fn rewrite(
+        &mut self,
+        mut visit: impl FnMut(&mut Self, &Node) -> Result<Option<Value>>,
+    ) -> Result<()> {
+        self.count_readers();
+        let mut replaced = HashMap::new();
+        let current = |replaced: &HashMap<Value, Value>, value: &mut Value| {
+            *value = replaced.get(value).copied().unwrap_or(*value);
+        };
+        for mut node in self.take_nodes() {
+            node.inputs.iter_mut().for_each(|input| current(&replaced, input));
+            if let Some(replacement) = visit(self, &node)? {
+                self.facts[replacement.0].readers += self.facts[node.outputs[0].0].readers;
+                replaced.insert(node.outputs[0], replacement);
+            } else {
+                self.push(node);
+            }
+        }
+        self.outputs.iter_mut().for_each(|output| current(&replaced, &mut output.value));
+        self.names.values_mut().for_each(|value| current(&replaced, value));
+        Ok(())
+    }
+
+    /// Drops the nodes and constants that no output and no named value needs.
+    pub(crate) fn prune(&mut self) {
+        let mut is_needed = vec![false; self.facts.len()];
+        for value in self.outputs.iter().map(|output| &output.value).chain(self.names.values()) {
+            is_needed[value.0] = true;
+        }
+        let mut kept = Vec::new();
+        for node in self.take_nodes().into_iter().rev() {
+            if node.outputs.iter().any(|output| is_needed[output.0]) {
+                node.inputs.iter().for_each(|input| is_needed[input.0] = true);
+                kept.push(node);
+            }
+        }
+        kept.into_iter().rev().for_each(|node| self.push(node));
+        for (facts, _) in self.facts.iter_mut().zip(is_needed).filter(|(_, is_needed)| !is_needed) {
+            facts.constant = None;
+        }
+    }
+
+    fn take_nodes(&mut self) -> Vec<Node> {
+        self.facts.iter_mut().for_each(|facts| facts.producer = None);
+        std::mem::take(&mut self.nodes)
+    }
+
+    fn count_readers(&mut self) {
+        self.facts.iter_mut().for_each(|facts| facts.readers = 0);
+        let read = self.nodes.iter().flat_map(|node| &node.inputs);
+        for value in read.chain(self.outputs.iter().map(|output| &output.value)) {
+            self.facts[value.0].readers += 1;
+        }
+    }
+}
+
+impl Node {
+    /// The checked types of the outputs. An error names the node.
+    pub(crate) fn infer(&self, operands: &[Operand]) -> Result<List<TensorType>> {
+        let checked = self.op.infer(operands).and_then(|types| {
+            let (named, made) = (self.outputs.len(), types.len());
+            ensure!(
+                named == made,
+                Value,
+                "the node has {named} outputs, but the operator gives {made}"
+            );
+            types
+                .iter()
+                .try_for_each(|output| byte_count(output.dtype, &output.shape).map(drop))?;
+            Ok(types)
+        });
+        checked.map_err(|error| error.within(&self.origin))
+    }
+}

@@ -1,0 +1,51 @@
+//! Infers types, and computes whatever does not depend on the inputs' values.
+
+use std::sync::Arc;
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::graph::{Graph, Node};
+use crate::ops::shape::ReshapeTo;
+use crate::ops::{List, Role, evaluate_as};
+use crate::tensor::{Tensor, TensorType, TensorView};
+
+pub(super) fn fold(cx: Context, graph: &mut Graph) -> Result<()> {
+    for mut node in graph.take_nodes() {
+        graph.infer(&node)?;
+        let types = node.outputs.iter().map(|&output| graph.type_of(output).cloned());
+        let Some(types) = types.collect::<Option<List<TensorType>>>() else {
+            graph.push(node);
+            continue;
+        };
+        if let Role::Reshape = node.op.role() {
+            node.op = Arc::new(ReshapeTo(types[0].shape.clone()));
+            node.inputs.truncate(1);
+        }
+        match compute(cx, graph, &node, &types) {
+            Some(outputs) => {
+                let outputs = outputs.map_err(|error| error.within(&node.origin))?;
+                node.outputs
+                    .iter()
+                    .zip(outputs)
+                    .for_each(|(&value, tensor)| graph.set_constant(value, tensor));
+            }
+            None => graph.push(node),
+        }
+    }
+    Ok(())
+}
+
+/// The node's outputs, if it reads only constants.
+fn compute(
+    cx: Context,
+    graph: &Graph,
+    node: &Node,
+    types: &[TensorType],
+) -> Option<Result<List<Tensor>>> {
+    let view = |&input| match node.op.role() {
+        Role::Measure => graph.type_of(input).map(TensorView::hollow),
+        _ => graph.constant(input).map(Tensor::view),
+    };
+    let inputs = node.inputs.iter().map(view).collect::<Option<List<_>>>()?;
+    Some(evaluate_as(cx, &*node.op, &inputs, types))
+}

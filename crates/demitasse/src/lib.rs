@@ -1,0 +1,29 @@
+//! A CPU engine for compressed and sparse neural networks.
+//!
+//! ```no_run
+//! use demitasse::{Model, Tensor};
+//!
+//! let model = Model::load("examples/digits/model.onnx")?;
+//! let image = Tensor::new(&[1, 1, 28, 28], vec![0.0f32; 784])?;
+//! for (name, scores) in model.run(&[("x", image.view())])? {
+//!     println!("{name}: {:?}", scores.as_slice::<f32>()?);
+//! }
+//! # Ok::<(), demitasse::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod context;
+mod error;
+mod formats;
+mod graph;
+mod ops;
+mod runtime;
+mod tensor;
+#[cfg(test)]
+mod testing;
+
+pub use context::{get_num_threads, instruction_set, set_num_threads};
+pub use error::{Error, ErrorKind, Result};
+pub use runtime::{Model, Options, Port, RunOptions, Step};
+pub use tensor::{DType, Element, Tensor, TensorView, TensorViewMut};

@@ -1,0 +1,107 @@
+//! The sliding window that convolutions and pools share.
+
+use demitasse_kernels::Axis;
+
+use crate::error::{Result, bail, ensure};
+use crate::tensor::Shape;
+
+/// Keeps every sum and product of a window's numbers far from overflow.
+const MAX_SETTING: usize = 1 << 24;
+
+/// How a window moves. An empty list means the default for every axis.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Window {
+    pub strides: Shape,
+    pub dilations: Shape,
+    pub padding: Padding,
+    /// Whether a last window that runs past the padding counts, provided that it starts before the input's end.
+    pub rounds_up: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Padding {
+    /// The padding before each axis, and then the padding after each.
+    Explicit(Shape),
+    /// Enough for `ceil(input / stride)` positions, split evenly but for an odd element.
+    Same { odd_goes_first: bool },
+}
+
+impl Default for Padding {
+    fn default() -> Self {
+        Self::Explicit(Shape::new())
+    }
+}
+
+impl Window {
+    /// Places a `kernel` on the spatial axes of the channels-last `image`, as a height and a width.
+    /// A 1-D image is one row.
+    pub(crate) fn place(&self, image: &[usize], kernel: &[usize]) -> Result<[Axis; 2]> {
+        let spatial = match image {
+            [_, spatial @ .., _] if matches!(spatial.len(), 1 | 2) => spatial,
+            _ => bail!(
+                Value,
+                "the input has rank {}, but windows slide over 1-D and 2-D images, of rank 3 or 4",
+                image.len()
+            ),
+        };
+        let rank = spatial.len();
+        ensure!(kernel.len() == rank, Value, "the kernel is {kernel:?}, but the image is {rank}-D");
+        let kernel = settings("kernel", kernel, rank, 1)?;
+        let strides = settings("strides", &self.strides, rank, 1)?;
+        let dilations = settings("dilations", &self.dilations, rank, 1)?;
+
+        let mut axes = [Axis::pointwise(1); 2];
+        for (index, axis) in axes[2 - rank..].iter_mut().enumerate() {
+            let (input, kernel, stride, dilation) =
+                (spatial[index], kernel[index], strides[index], dilations[index]);
+            let extent = (kernel - 1) * dilation + 1;
+            let (pad_before, pad_after) = match &self.padding {
+                Padding::Explicit(pads) => {
+                    let pads = settings("pads", pads, 2 * rank, 0)?;
+                    (pads[index], pads[rank + index])
+                }
+                &Padding::Same { odd_goes_first } => {
+                    let total =
+                        (input.saturating_sub(1) / stride * stride + extent).saturating_sub(input);
+                    let before = (total + usize::from(odd_goes_first)) / 2;
+                    (before, total - before)
+                }
+            };
+            let padded = pad_before + input + pad_after;
+            let overhang = if self.rounds_up { stride - 1 } else { 0 };
+            let Some(room) = (padded + overhang).checked_sub(extent) else {
+                bail!(
+                    Value,
+                    "the kernel spans {extent} along spatial axis {index}, but the padded input has only {padded}"
+                );
+            };
+            let mut output = room / stride + 1;
+            if self.rounds_up && (output - 1) * stride >= pad_before + input {
+                output -= 1;
+            }
+            *axis = Axis { input, output, kernel, stride, dilation, pad_before, pad_after };
+        }
+        Ok(axes)
+    }
+
+    /// The shape of the result of [`Self::place`], with `channels` values at each position.
+    pub(crate) fn output_shape(image: &[usize], axes: &[Axis; 2], channels: usize) -> Shape {
+        let spatial = axes[4 - image.len()..].iter().map(|axis| axis.output);
+        [image[0]].into_iter().chain(spatial).chain([channels]).collect()
+    }
+}
+
+/// `count` numbers, each at least `least`, which is also their default.
+fn settings(name: &str, given: &[usize], count: usize, least: usize) -> Result<Shape> {
+    if given.is_empty() {
+        return Ok(Shape::from_elem(least, count));
+    }
+    ensure!(given.len() == count, Value, "{name} is {given:?}, but must have {count} numbers");
+    let in_range = given.iter().all(|number| (least..=MAX_SETTING).contains(number));
+    ensure!(
+        in_range,
+        Value,
+        "{name} is {given:?}, but each number must be from {least} to {MAX_SETTING}"
+    );
+    Ok(Shape::from_slice(given))
+}

@@ -1,0 +1,93 @@
+//! Operators: each one checks its inputs, names its outputs' types, and calls a kernel.
+//!
+//! Operators know nothing of file formats. Those that work on images take the channels last.
+
+pub(crate) mod elementwise;
+pub(crate) mod layers;
+mod operand;
+pub(crate) mod shape;
+
+use std::any::Any;
+use std::fmt::Debug;
+
+use smallvec::SmallVec;
+
+use self::elementwise::Function;
+pub(crate) use self::operand::{Operand, exactly, resolve_axis};
+use crate::context::Context;
+use crate::error::Result;
+use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut};
+
+/// One item for each input or output of an operator.
+pub(crate) type List<T> = SmallVec<[T; 4]>;
+
+pub(crate) trait Operator: Any + Debug + Send + Sync {
+    /// Checks the inputs' number, types and shapes, and gives the type of each output.
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>>;
+
+    /// Fills the outputs, which have the inferred types and hold stale values. Whatever `infer`
+    /// could not check is checked here, before anything is written.
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()>;
+
+    /// What the graph passes may assume about the operator.
+    fn role(&self) -> Role<'_> {
+        Role::General
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Role<'a> {
+    General,
+    /// Reads only its inputs' types.
+    Measure,
+    /// The output is the first input's memory in another shape. The other inputs matter only to `infer`.
+    Reshape,
+    /// Each output element is an element of the first input, chosen by position or by order, so the
+    /// operator commutes with any increasing function. It takes uint8 as well as float32.
+    Select,
+    /// Applies a function to each element of its broadcast inputs.
+    Pointwise(&'a dyn Function),
+}
+
+impl dyn Operator {
+    pub(crate) fn downcast<T: Operator>(&self) -> Option<&T> {
+        (self as &dyn Any).downcast_ref()
+    }
+}
+
+/// The result of `infer` for an operator with one output.
+pub(crate) fn single(output: TensorType) -> Result<List<TensorType>> {
+    Ok(smallvec::smallvec![output])
+}
+
+/// Runs an operator on its own, into new tensors.
+pub(crate) fn evaluate(
+    cx: Context,
+    op: &dyn Operator,
+    inputs: &[TensorView],
+) -> Result<List<Tensor>> {
+    let operands: List<Operand> = inputs.iter().map(|&input| input.into()).collect();
+    evaluate_as(cx, op, inputs, &op.infer(&operands)?)
+}
+
+/// Like [`evaluate`], for an operator with one output.
+pub(crate) fn evaluate_one(
+    cx: Context,
+    op: &dyn Operator,
+    inputs: &[TensorView],
+) -> Result<Tensor> {
+    Ok(evaluate(cx, op, inputs)?.swap_remove(0))
+}
+
+/// Like [`evaluate`], where `infer` has already given `types`.
+pub(crate) fn evaluate_as(
+    cx: Context,
+    op: &dyn Operator,
+    inputs: &[TensorView],
+    types: &[TensorType],
+) -> Result<List<Tensor>> {
+    let outputs = types.iter().map(|output| Tensor::zeros(output.dtype, &output.shape));
+    let mut outputs = outputs.collect::<Result<List<Tensor>>>()?;
+    op.run(cx, inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>())?;
+    Ok(outputs)
+}

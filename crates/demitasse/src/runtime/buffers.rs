@@ -1,0 +1,47 @@
+//! Memory that one step of a run has finished with, kept for a later step or run.
+
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::tensor::{Storage, Tensor, TensorType, byte_count};
+
+#[derive(Default)]
+pub(super) struct Buffers {
+    free: Vec<Spare>,
+}
+
+struct Spare {
+    storage: Arc<Storage>,
+    used_this_run: bool,
+}
+
+impl Buffers {
+    /// A tensor with stale values.
+    pub(super) fn take(&mut self, of: &TensorType) -> Result<Tensor> {
+        let bytes = byte_count(of.dtype, &of.shape)?;
+        // An output keeps its buffer, so a much larger one would be wasted on it.
+        let fitting = bytes..=bytes.saturating_mul(4);
+        let sizes =
+            self.free.iter().map(|spare| (spare.storage.width(), spare.storage.bytes().len()));
+        let fits = sizes
+            .enumerate()
+            .filter(|(_, (width, len))| *width == of.dtype.size() && fitting.contains(len));
+        // Among equals, the one freed last is the most likely to be in the cache.
+        match fits.rev().min_by_key(|&(_, (_, len))| len) {
+            Some((index, _)) => {
+                Ok(Tensor::with_storage(of.dtype, &of.shape, self.free.remove(index).storage))
+            }
+            None => Tensor::zeros(of.dtype, &of.shape),
+        }
+    }
+
+    pub(super) fn give(&mut self, tensor: Tensor) {
+        self.free
+            .extend(tensor.into_storage().map(|storage| Spare { storage, used_this_run: true }));
+    }
+
+    /// Frees what the run had no use for, so that one large batch does not hold memory for good.
+    pub(super) fn end_run(&mut self) {
+        self.free.retain_mut(|spare| std::mem::take(&mut spare.used_this_run));
+    }
+}

@@ -1,0 +1,115 @@
+//! What a model tells about itself.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::graph::{Graph, Node, Terminal};
+use crate::tensor::{DType, TensorType};
+
+/// An input or an output of a model. It is displayed as `x: float32 [?, 3, 32, 32]`.
+#[derive(Clone, Debug)]
+pub struct Port(pub(super) Terminal);
+
+impl Port {
+    /// Its name in the graph.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its element type, if the model fixes it.
+    pub fn dtype(&self) -> Option<DType> {
+        self.0.dtype
+    }
+
+    /// Its shape, if the model fixes the rank, with `None` for each size that is left open.
+    pub fn shape(&self) -> Option<&[Option<usize>]> {
+        self.0.shape.as_deref()
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:", self.name().escape_debug())?;
+        match self.dtype() {
+            Some(dtype) => write!(f, " {dtype}")?,
+            None => f.write_str(" any type")?,
+        }
+        self.shape().map_or(Ok(()), |shape| write!(f, " {}", format_shape(shape)))
+    }
+}
+
+pub(super) fn format_shape(shape: &[Option<usize>]) -> String {
+    let sizes: Vec<String> =
+        shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
+    format!("[{}]", sizes.join(", "))
+}
+
+/// One step of a model's plan. Which steps a model has, and their wording, may change between releases.
+#[derive(Clone, Debug)]
+pub struct Step {
+    name: String,
+    operator: String,
+    output: Option<TensorType>,
+    kernel: Option<&'static str>,
+    weight_bits: Option<u32>,
+    activation_bits: Option<u32>,
+    note: Option<String>,
+    pub(super) time: Option<Duration>,
+}
+
+impl Step {
+    pub(super) fn new(graph: &Graph, node: &Node) -> Self {
+        Self {
+            name: node.origin.name.clone(),
+            operator: node.origin.operator.clone(),
+            output: node.outputs.first().and_then(|&output| graph.type_of(output)).cloned(),
+            kernel: None,
+            weight_bits: None,
+            activation_bits: None,
+            note: None,
+            time: None,
+        }
+    }
+
+    /// The name of the node, in the file, from which the step comes.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What the step does, such as `Conv`.
+    pub fn operator(&self) -> &str {
+        &self.operator
+    }
+
+    /// The type and shape of its first output, unless they depend on values. Images have their
+    /// channels last, and levels are `uint8`.
+    pub fn output(&self) -> Option<(DType, &[usize])> {
+        self.output.as_ref().map(|output| (output.dtype, output.shape.as_slice()))
+    }
+
+    /// For a convolution or a dense layer, the kernel that runs it: `low-bit lookup`, `integer`,
+    /// `depthwise` or `float`.
+    pub fn kernel(&self) -> Option<&str> {
+        self.kernel
+    }
+
+    /// The width of a layer's weights, if they are quantized.
+    pub fn weight_bits(&self) -> Option<u32> {
+        self.weight_bits
+    }
+
+    /// The width of a layer's input, if it is quantized.
+    pub fn activation_bits(&self) -> Option<u32> {
+        self.activation_bits
+    }
+
+    /// Why a layer runs in float, or what else a person should know about the step.
+    pub fn note(&self) -> Option<&str> {
+        self.note.as_deref()
+    }
+
+    /// How long the step took, if it comes from [`Model::profile`](crate::Model::profile).
+    pub fn time(&self) -> Option<Duration> {
+        self.time
+    }
+}

@@ -1,0 +1,15 @@
+//! The inner loops of demitasse: slices in, slices out.
+//!
+//! A kernel is written once for all instruction sets and takes an [`Isa`] as its first argument.
+//! Kernels start no threads and return no errors: the caller has checked the arguments, and a
+//! mismatch here is a bug, which panics.
+//!
+//! This crate is an implementation detail, and its interface may change in any release.
+
+mod axis;
+mod isa;
+mod map;
+
+pub use axis::Axis;
+pub use isa::Isa;
+pub use map::{map1, map2, map3};
