@@ -1,0 +1,43 @@
+//! Element types, between NumPy and the library.
+
+use demitasse::DType;
+use numpy::{PyArrayDescr, PyArrayDescrMethods};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+/// Each type with NumPy's letter for its kind.
+const KINDS: [(DType, u8); 12] = [
+    (DType::F32, b'f'),
+    (DType::F64, b'f'),
+    (DType::F16, b'f'),
+    (DType::I64, b'i'),
+    (DType::I32, b'i'),
+    (DType::I16, b'i'),
+    (DType::I8, b'i'),
+    (DType::U64, b'u'),
+    (DType::U32, b'u'),
+    (DType::U16, b'u'),
+    (DType::U8, b'u'),
+    (DType::Bool, b'b'),
+];
+
+pub(crate) fn is_float(dtype: DType) -> bool {
+    KINDS.contains(&(dtype, b'f'))
+}
+
+/// The library's type of the same kind and size, in either byte order.
+pub(crate) fn from_numpy(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
+    let wanted = (descr.kind(), descr.itemsize());
+    KINDS.iter().find(|&&(dtype, kind)| (kind, dtype.size()) == wanted).map(|&(dtype, _)| dtype)
+}
+
+/// NumPy's type, in the machine's byte order.
+pub(crate) fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
+    static CACHE: [PyOnceLock<Py<PyArrayDescr>>; KINDS.len()] =
+        [const { PyOnceLock::new() }; KINDS.len()];
+    let by_name = || PyArrayDescr::new(py, dtype.to_string());
+    let Some(index) = KINDS.iter().position(|&(known, _)| known == dtype) else {
+        return by_name();
+    };
+    Ok(CACHE[index].get_or_try_init(py, || by_name().map(Bound::unbind))?.bind(py).clone())
+}

@@ -1,0 +1,170 @@
+//! `load`, `Model` and `Port`.
+
+use std::ffi::CString;
+use std::path::PathBuf;
+
+use demitasse::Options;
+use numpy::PyArrayDescr;
+use pyo3::exceptions::PyUserWarning;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyByteArray, PyBytes, PyDict, PyMapping, PyMemoryView, PyString, PyTuple};
+use smallvec::SmallVec;
+
+use crate::arrays::{Input, into_numpy};
+use crate::dtypes;
+use crate::errors::{OrRaise, wrong_type};
+use crate::interrupt::interruptible;
+
+/// Load an ONNX or QONNX model from a path, or from the bytes of a file.
+///
+/// A model with external data must be loaded from its path. Whatever in the file is legal, but
+/// probably not what its author meant, is reported as a UserWarning.
+///
+/// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
+/// demitasse does not implement.
+#[pyfunction]
+pub(crate) fn load(path_or_bytes: &Bound<'_, PyAny>) -> PyResult<Model> {
+    let (py, source) = (path_or_bytes.py(), path_or_bytes);
+    let is_contents = source.is_instance_of::<PyBytes>()
+        || source.is_instance_of::<PyByteArray>()
+        || source.is_instance_of::<PyMemoryView>();
+    let model = if is_contents {
+        let bytes = py.get_type::<PyBytes>().call1((source,))?.cast_into::<PyBytes>()?;
+        let bytes = bytes.as_bytes();
+        py.detach(|| Options::new().load_bytes(bytes))
+    } else if source.is_instance_of::<PyString>() || source.hasattr("__fspath__")? {
+        let path: PathBuf = py.import("os")?.call_method1("fsdecode", (source,))?.extract()?;
+        py.detach(|| Options::new().load(path))
+    } else {
+        return Err(wrong_type("the model", source, "a path or bytes"));
+    };
+    let model = model.or_raise()?;
+    for warning in model.warnings() {
+        let message = CString::new(warning.replace('\0', "\\0"))?;
+        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
+    }
+    Ok(Model(model))
+}
+
+/// A network that is ready to run, from `load`. Several threads may run it at once.
+#[pyclass(frozen, module = "demitasse")]
+pub(crate) struct Model(demitasse::Model);
+
+#[pymethods]
+impl Model {
+    /// The inputs that a run needs.
+    #[getter]
+    fn inputs(&self) -> Vec<Port> {
+        self.0.inputs().iter().cloned().map(Port).collect()
+    }
+
+    /// The outputs that a run gives, in order.
+    #[getter]
+    fn outputs(&self) -> Vec<Port> {
+        self.0.outputs().iter().cloned().map(Port).collect()
+    }
+
+    /// Run the model on a dict of arrays by name, and return its outputs by name.
+    ///
+    /// A model that fixes its batch size at 1 takes any number of samples along the first axis.
+    /// `fetch` names the values of the graph to return in place of the outputs.
+    ///
+    /// Floats of another width, such as NumPy's default float64, are rounded to the type that the
+    /// model takes, and lists of numbers are converted to it. Any other mismatch raises TypeError:
+    /// integer pixels given to a float input have usually missed their normalization.
+    #[pyo3(signature = (inputs, fetch=None))]
+    fn run<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+        fetch: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let py = inputs.py();
+        let arrays = self.named_arrays(inputs)?;
+        let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view()?)));
+        let views = views.collect::<PyResult<SmallVec<[_; 4]>>>()?;
+        let fetch = fetch.map(fetched_names).transpose()?;
+        let fetch: Option<Vec<&str>> =
+            fetch.as_ref().map(|names| names.iter().map(|name| &**name).collect());
+
+        let outputs = interruptible(py, |options| {
+            self.0.run_with(&views, fetch.as_ref().map_or(options, |names| options.fetch(names)))
+        })?;
+        let named = PyDict::new(py);
+        for (name, tensor) in outputs {
+            named.set_item(name, into_numpy(py, tensor)?)?;
+        }
+        Ok(named)
+    }
+
+    fn __repr__(&self) -> String {
+        let list = |ports: &[demitasse::Port]| {
+            ports.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+        };
+        format!("<demitasse.Model ({}) -> ({})>", list(self.0.inputs()), list(self.0.outputs()))
+    }
+}
+
+impl Model {
+    fn named_arrays<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+    ) -> PyResult<Vec<(PyBackedStr, Input<'py>)>> {
+        let Ok(inputs) = inputs.cast::<PyMapping>() else {
+            let names: Vec<_> = self.0.inputs().iter().map(demitasse::Port::name).collect();
+            return Err(wrong_type("inputs", inputs, &format!("a dict with the keys {names:?}")));
+        };
+        let convert = |item: Bound<'py, PyAny>| {
+            let (key, value): (Bound<PyAny>, Bound<PyAny>) = item.extract()?;
+            let name = name_from(&key, "a key of inputs")?;
+            let port = self.0.inputs().iter().find(|port| name == port.name());
+            let wanted = port.and_then(demitasse::Port::dtype);
+            let array = Input::new(&value, format_args!("input {:?}", &*name), wanted)?;
+            Ok((name, array))
+        };
+        inputs.items()?.into_iter().map(convert).collect()
+    }
+}
+
+/// One name, or any iterable of them.
+fn fetched_names(fetch: &Bound<'_, PyAny>) -> PyResult<Vec<PyBackedStr>> {
+    if fetch.is_instance_of::<PyString>() {
+        return Ok(vec![fetch.extract()?]);
+    }
+    let names = fetch.try_iter().map_err(|_| wrong_type("fetch", fetch, "a list of names"))?;
+    names.map(|name| name_from(&name?, "a name in fetch")).collect()
+}
+
+fn name_from(object: &Bound<'_, PyAny>, place: &str) -> PyResult<PyBackedStr> {
+    let name = object.cast::<PyString>().map_err(|_| wrong_type(place, object, "a str"))?;
+    name.clone().try_into()
+}
+
+/// An input or an output of a model.
+#[pyclass(frozen, module = "demitasse")]
+pub(crate) struct Port(demitasse::Port);
+
+#[pymethods]
+impl Port {
+    /// Its name in the graph.
+    #[getter]
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    /// Its element type, or None if the model leaves that open.
+    #[getter]
+    fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyArrayDescr>>> {
+        self.0.dtype().map(|dtype| dtypes::to_numpy(py, dtype)).transpose()
+    }
+
+    /// Its shape, with None for each size that is left open, or None if even the rank is.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyTuple>>> {
+        self.0.shape().map(|shape| PyTuple::new(py, shape)).transpose()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<demitasse.Port {}>", self.0)
+    }
+}

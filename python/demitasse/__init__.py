@@ -1,0 +1,28 @@
+"""A CPU engine for compressed and sparse neural networks.
+
+`load` reads an ONNX or QONNX file, and `Model.run` runs it on NumPy arrays.
+
+Arrays may have any layout. Those that are C-contiguous, aligned and in the machine's byte order are
+read in place; others are copied first. Calls release the GIL while they compute.
+
+A bad index raises IndexError, a bad type TypeError, a bad shape or model ValueError, and a file
+that cannot be read OSError.
+"""
+
+from demitasse._native import (
+    Model,
+    Port,
+    __version__,
+    get_num_threads,
+    load,
+    set_num_threads,
+)
+
+__all__ = [
+    "Model",
+    "Port",
+    "__version__",
+    "get_num_threads",
+    "load",
+    "set_num_threads",
+]
