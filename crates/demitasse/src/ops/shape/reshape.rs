@@ -1,8 +1,9 @@
 //! Operators that give the same elements another shape.
 
+use super::{integers, marked_axes, with_optional};
 use crate::context::Context;
-use crate::error::{Result, ensure};
-use crate::ops::{List, Operand, Operator, Role, exactly, single};
+use crate::error::{Result, bail, ensure};
+use crate::ops::{List, Operand, Operator, Role, exactly, resolve_axis, single};
 use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut};
 
 /// The rule by which an operator finds the new shape of its first input.
@@ -30,7 +31,7 @@ macro_rules! reshapes {
     )+};
 }
 
-reshapes!(ReshapeTo);
+reshapes!(ReshapeTo, Reshape, Flatten, Squeeze, Unsqueeze, AlongAxis);
 
 /// Gives a fixed shape. Once shapes are known, the passes turn every reshape into this one.
 #[derive(Debug)]
@@ -47,5 +48,118 @@ impl Rule for ReshapeTo {
             self.0
         );
         Ok(self.0.clone())
+    }
+}
+
+/// Inputs: `x`, and the new sizes. One of them may be -1, for whatever is left.
+#[derive(Debug)]
+pub(crate) struct Reshape {
+    /// Whether a size of 0 stands for the input's size on the same axis.
+    pub zero_copies: bool,
+}
+
+impl Rule for Reshape {
+    fn shape(&self, inputs: &[Operand]) -> Result<Shape> {
+        let [x, sizes] = exactly(inputs)?;
+        let sizes = integers(sizes, "the shape")?;
+        let resolved = || {
+            let mut open = None;
+            let size = |(axis, &size): (usize, &i64)| match size {
+                -1 => open.replace(axis).is_none().then_some(1),
+                0 if self.zero_copies => x.shape.get(axis).copied(),
+                _ => usize::try_from(size).ok(),
+            };
+            let mut shape: Shape = sizes.iter().enumerate().map(size).collect::<Option<_>>()?;
+            let mut len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size))?;
+            if let Some(axis) = open {
+                shape[axis] = x.len().checked_div(len)?;
+                len *= shape[axis];
+            }
+            (len == x.len()).then_some(shape)
+        };
+        match resolved() {
+            Some(shape) => Ok(shape),
+            None => bail!(Value, "shape {:?} cannot become {sizes:?}", x.shape),
+        }
+    }
+}
+
+/// Makes a matrix, whose rows run over the axes before `axis` and whose columns over the rest.
+#[derive(Debug)]
+pub(crate) struct Flatten {
+    pub axis: i64,
+}
+
+impl Rule for Flatten {
+    fn shape(&self, inputs: &[Operand]) -> Result<Shape> {
+        let [x] = exactly(inputs)?;
+        let is_past_last = self.axis == x.rank() as i64;
+        let axis = if is_past_last { x.rank() } else { resolve_axis(self.axis, x.rank())? };
+        Ok([&x.shape[..axis], &x.shape[axis..]].iter().map(|part| part.iter().product()).collect())
+    }
+}
+
+/// Removes axes of size 1. Inputs: `x`, and the axes unless all such are meant.
+#[derive(Debug)]
+pub(crate) struct Squeeze;
+
+impl Rule for Squeeze {
+    fn shape(&self, inputs: &[Operand]) -> Result<Shape> {
+        let (x, axes) = with_optional(inputs)?;
+        let axes = axes.map(|axes| integers(axes, "axes")).transpose()?.unwrap_or_default();
+        if axes.is_empty() {
+            return Ok(x.shape.iter().copied().filter(|&size| size != 1).collect());
+        }
+        let sizes = x.shape.iter().copied().zip(marked_axes(&axes, x.rank())?);
+        ensure!(
+            sizes.clone().all(|(size, is_removed)| size == 1 || !is_removed),
+            Value,
+            "axes {axes:?} of shape {:?} must have size 1",
+            x.shape
+        );
+        Ok(sizes.filter_map(|(size, is_removed)| (!is_removed).then_some(size)).collect())
+    }
+}
+
+/// Inserts axes of size 1. Inputs: `x`, and their positions in the output.
+#[derive(Debug)]
+pub(crate) struct Unsqueeze;
+
+impl Rule for Unsqueeze {
+    fn shape(&self, inputs: &[Operand]) -> Result<Shape> {
+        let [x, axes] = exactly(inputs)?;
+        let axes = integers(axes, "axes")?;
+        let mut sizes = x.shape.iter().copied();
+        let is_new = marked_axes(&axes, x.rank() + axes.len())?.into_iter();
+        Ok(is_new.filter_map(|is_new| if is_new { Some(1) } else { sizes.next() }).collect())
+    }
+}
+
+/// Lines a parameter up with one axis of a tensor. Inputs: the parameter, then that tensor.
+///
+/// A vector takes the tensor's rank, with size 1 on every other axis. A single element becomes a
+/// scalar, whatever the axis.
+#[derive(Debug)]
+pub(crate) struct AlongAxis {
+    pub axis: i64,
+}
+
+impl Rule for AlongAxis {
+    fn shape(&self, inputs: &[Operand]) -> Result<Shape> {
+        let [parameter, x] = exactly(inputs)?;
+        if parameter.len() == 1 {
+            return Ok(Shape::new());
+        }
+        let axis = resolve_axis(self.axis, x.rank())?;
+        ensure!(
+            parameter.shape == [x.shape[axis]],
+            Value,
+            "a parameter has shape {:?}, but must have one value, or one for each position on axis {axis} of {:?}",
+            parameter.shape,
+            x.shape
+        );
+        let mut shape = Shape::from_elem(1, x.rank());
+        shape[axis] = x.shape[axis];
+        Ok(shape)
     }
 }

@@ -1,0 +1,141 @@
+//! The importer of ONNX and QONNX models.
+//!
+//! It knows no ranks or shapes, because those that a file declares for anything but its inputs are
+//! often stale. Whatever depends on them is left to the operators. A parameter that moved from an
+//! attribute to an input between opsets becomes an input.
+
+mod builder;
+mod order;
+mod proto;
+mod shape;
+mod table;
+mod tensor;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use bytes::Bytes;
+use prost::Message;
+
+use self::builder::Builder;
+use self::proto::{GraphProto, ModelProto, NodeProto, ValueInfoProto};
+use self::table::Domain;
+use crate::error::{Result, bail, ensure};
+use crate::graph::{Graph, Terminal, Value};
+use crate::tensor::Tensor;
+
+const OLDEST_OPSET: i64 = 9;
+
+/// Reads a model. `folder` is where its external data may be.
+pub(super) fn read(bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
+    let (proto, opset) = decode(bytes)?;
+    refuse_unsupported(&proto.node)?;
+
+    let mut graph = Graph::default();
+    for dense in &proto.initializer {
+        add_initializer(&mut graph, &dense.name, tensor::read(dense, folder))?;
+    }
+    for sparse in &proto.sparse_initializer {
+        add_initializer(&mut graph, &sparse.values.name, tensor::read_sparse(sparse, folder))?;
+    }
+    for input in &proto.input {
+        // Older exporters list the initializers as inputs too.
+        if graph.names.get(&input.name).is_none_or(|&value| graph.constant(value).is_none()) {
+            let value = graph.add_value();
+            define(&mut graph, &input.name, value)?;
+            let place = format_args!("input {:?}", input.name);
+            graph.inputs.push(terminal(input, value).map_err(|error| error.within(place))?);
+        }
+    }
+    for node in order::sort(&proto.node, |name| graph.names.contains_key(name))? {
+        let build = table::find(node).expect("unsupported operators were refused");
+        Builder::new(&mut graph, node, opset, folder).import(build)?;
+    }
+    for output in &proto.output {
+        let Some(&value) = graph.names.get(&output.name) else {
+            bail!(Format, "nothing defines the output {:?}", output.name);
+        };
+        let place = format_args!("output {:?}", output.name);
+        graph.outputs.push(terminal(output, value).map_err(|error| error.within(place))?);
+    }
+    Ok(graph)
+}
+
+/// The graph, and the version of the standard operators.
+fn decode(bytes: Bytes) -> Result<(GraphProto, i64)> {
+    const DAMAGED: &str = "the file is cut off, damaged or not an ONNX model";
+
+    let model = match ModelProto::decode(bytes) {
+        Ok(model) => model,
+        Err(cause) => bail!(Format, "{DAMAGED} ({cause})"),
+    };
+    // A file that is cut between two fields decodes well, and only lacks the later ones.
+    let (Some(_), Some(graph)) = (model.ir_version, model.graph) else {
+        bail!(Format, "{DAMAGED} (it has no graph or no IR version)");
+    };
+    let is_standard = |domain: &str| Domain::new(domain) == Some(Domain::Standard);
+    let opset = match model.opset_import.iter().rfind(|import| is_standard(&import.domain)) {
+        Some(import) => import.version,
+        None if model.opset_import.is_empty()
+            || graph.node.iter().any(|node| is_standard(&node.domain)) =>
+        {
+            bail!(Format, "{DAMAGED} (it imports no standard opset)")
+        }
+        None => OLDEST_OPSET,
+    };
+    ensure!(
+        opset >= OLDEST_OPSET,
+        Unsupported,
+        "the model uses opset {opset}, but the oldest that is supported is {OLDEST_OPSET}"
+    );
+    ensure!(!graph.output.is_empty(), Format, "the graph has no outputs");
+    Ok((graph, opset))
+}
+
+/// Names all the unsupported operators at once, so that the user need not find them one by one.
+fn refuse_unsupported(nodes: &[NodeProto]) -> Result<()> {
+    let label = |node: &NodeProto| match node.domain.as_str() {
+        "" => node.op_type.escape_debug().to_string(),
+        domain => format!("{}.{}", domain.escape_debug(), node.op_type.escape_debug()),
+    };
+    let unsupported: BTreeSet<String> =
+        nodes.iter().filter(|node| table::find(node).is_none()).map(label).collect();
+    ensure!(
+        unsupported.is_empty(),
+        Unsupported,
+        "the model uses operators that are not supported: {}",
+        Vec::from_iter(unsupported).join(", ")
+    );
+    Ok(())
+}
+
+fn add_initializer(graph: &mut Graph, name: &str, tensor: Result<Tensor>) -> Result<()> {
+    let tensor = tensor.map_err(|error| error.within(format_args!("initializer {name:?}")))?;
+    let value = graph.add_constant(tensor);
+    define(graph, name, value)
+}
+
+fn define(graph: &mut Graph, name: &str, value: Value) -> Result<()> {
+    ensure!(!name.is_empty(), Format, "an input or an initializer has no name");
+    let is_new = graph.names.insert(name.to_owned(), value).is_none();
+    ensure!(is_new, Format, "the value {name:?} is defined twice");
+    Ok(())
+}
+
+fn terminal(info: &ValueInfoProto, value: Value) -> Result<Terminal> {
+    let mut terminal = Terminal { name: info.name.clone(), value, dtype: None, shape: None };
+    let Some(declared) = &info.declared else {
+        return Ok(terminal);
+    };
+    let Some(declared) = &declared.tensor_type else {
+        bail!(Unsupported, "only tensors are supported, not sequences, maps or optionals");
+    };
+    if declared.elem_type != 0 {
+        terminal.dtype = Some(tensor::dtype(declared.elem_type.into())?);
+    }
+    // Some exporters write 0 or -1 for a size that they leave open.
+    let size = |size: i64| usize::try_from(size).ok().filter(|&size| size > 0);
+    terminal.shape = (declared.shape.as_ref())
+        .map(|shape| shape.dim.iter().map(|dim| size(dim.dim_value)).collect());
+    Ok(terminal)
+}

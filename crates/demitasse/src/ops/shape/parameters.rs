@@ -1,0 +1,29 @@
+//! Reading the inputs that are lists of sizes or of axes.
+
+use crate::error::{Result, bail, ensure};
+use crate::ops::{Operand, resolve_axis};
+
+/// The first input, and the second if there is one.
+pub(crate) fn with_optional<T: Copy>(inputs: &[T]) -> Result<(T, Option<T>)> {
+    match *inputs {
+        [first] => Ok((first, None)),
+        [first, second] => Ok((first, Some(second))),
+        _ => bail!(Value, "the number of inputs is {}, but must be 1 or 2", inputs.len()),
+    }
+}
+
+/// The values of a vector, or a scalar, of any integer type.
+pub(crate) fn integers(list: Operand, name: &str) -> Result<Vec<i64>> {
+    ensure!(list.rank() <= 1, Value, "{name} has shape {:?}, but must be a list", list.shape);
+    list.values()?.to_integers(name)
+}
+
+/// For each of `rank` axes, whether `axes` names it. None may be named twice.
+pub(crate) fn marked_axes(axes: &[i64], rank: usize) -> Result<Vec<bool>> {
+    let mut is_marked = vec![false; rank];
+    for &axis in axes {
+        let is_repeated = std::mem::replace(&mut is_marked[resolve_axis(axis, rank)?], true);
+        ensure!(!is_repeated, Value, "axes is {axes:?}, which names axis {axis} twice");
+    }
+    Ok(is_marked)
+}
