@@ -9,7 +9,9 @@
 mod axis;
 mod isa;
 mod map;
+mod transcendental;
 
 pub use axis::Axis;
 pub use isa::Isa;
-pub use map::{map1, map2, map3};
+pub use map::{map1, map2, map3, map4};
+pub use transcendental::{exp, sigmoid, tanh};

@@ -51,6 +51,21 @@ pub fn map3<A: Copy, B: Copy, C: Copy, T>(
     );
 }
 
+/// Sets `out[i] = f(a[i], b[i], c[i], d[i])`.
+#[inline]
+pub fn map4<A: Copy, T>(isa: Isa, inputs: [&[A]; 4], out: &mut [T], f: impl Fn(A, A, A, A) -> T) {
+    assert!(inputs.iter().all(|input| input.len() == out.len()));
+    let [a, b, c, d] = inputs;
+    isa.vectorize(
+        #[inline(always)]
+        move || {
+            for ((((out, &a), &b), &c), &d) in out.iter_mut().zip(a).zip(b).zip(c).zip(d) {
+                *out = f(a, b, c, d);
+            }
+        },
+    );
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,6 +5,7 @@
 pub(crate) mod elementwise;
 pub(crate) mod layers;
 mod operand;
+pub(crate) mod quantize;
 pub(crate) mod shape;
 
 use std::any::Any;

@@ -5,7 +5,13 @@
 
 mod arithmetic;
 mod broadcast;
+mod cast;
+mod clip;
 mod number;
+mod power;
+#[cfg(test)]
+pub(crate) mod testing;
+mod unary;
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -15,7 +21,11 @@ use demitasse_kernels::Isa;
 
 pub(crate) use self::arithmetic::{Add, Div, Mul, Sub};
 pub(crate) use self::broadcast::{broadcast_shapes, for_each_tile};
+pub(crate) use self::cast::Cast;
+pub(crate) use self::clip::{Clip, Max, Min, PRelu, clamp};
 pub(crate) use self::number::Number;
+pub(crate) use self::power::Pow;
+pub(crate) use self::unary::*;
 use super::{List, Operand, Operator, Role, single};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};

@@ -1,0 +1,115 @@
+//! Functions that bound one operand by others, or bend it. All of them pass NaN on.
+
+use demitasse_kernels::{Isa, map2, map3};
+
+use super::{Class, Function, Number, Tile, TileMut};
+use crate::error::Result;
+use crate::tensor::{DType, match_dtype};
+
+/// Unlike the standard library's, this takes bounds that cross, and then gives `max`.
+#[inline(always)]
+pub(crate) fn clamp<T: PartialOrd>(x: T, min: T, max: T) -> T {
+    let raised = if x < min { min } else { x };
+    if raised > max { max } else { raised }
+}
+
+/// Operands: `x`, `min`, `max`.
+#[derive(Debug)]
+pub(crate) struct Clip;
+
+impl Function for Clip {
+    fn result_type(&self, operands: &[DType]) -> Result<DType> {
+        Class::Numbers.common_type(3, operands)
+    }
+
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        let (x, min, max) = (operands[0], operands[1], operands[2]);
+        match_dtype!(x.dtype, T in numbers => map3(isa, x.values(), min.values(), max.values(), out.values(), clamp::<T>));
+    }
+
+    fn is_monotone_in(&self, _operand: usize, _dtype: DType) -> bool {
+        true
+    }
+}
+
+macro_rules! extreme {
+    ($name:ident, $beats:tt) => {
+        #[derive(Debug)]
+        pub(crate) struct $name;
+
+        impl Function for $name {
+            fn result_type(&self, operands: &[DType]) -> Result<DType> {
+                Class::Numbers.common_type(2, operands)
+            }
+
+            fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+                let (a, b) = (operands[0], operands[1]);
+                match_dtype!(a.dtype, T in numbers => {
+                    let pick = |a: T, b: T| if b $beats a || is_nan(b) { b } else { a };
+                    map2(isa, a.values(), b.values(), out.values(), pick)
+                });
+            }
+
+            fn is_monotone_in(&self, _operand: usize, _dtype: DType) -> bool {
+                true
+            }
+        }
+    };
+}
+
+extreme!(Min, <);
+extreme!(Max, >);
+
+#[inline(always)]
+fn is_nan<T: Number>(x: T) -> bool {
+    x.partial_cmp(&x).is_none()
+}
+
+/// Multiplies the negative elements of `x` by `slope`. Operands: `x`, `slope`.
+#[derive(Debug)]
+pub(crate) struct PRelu {
+    /// Whether every slope is known to be 0 or more.
+    pub never_falls: bool,
+}
+
+impl Function for PRelu {
+    fn result_type(&self, operands: &[DType]) -> Result<DType> {
+        Class::Numbers.common_type(2, operands)
+    }
+
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        let (x, slope) = (operands[0], operands[1]);
+        match_dtype!(x.dtype, T in numbers => {
+            let bend = |x: T, slope: T| if x < T::ZERO { x.times(slope) } else { x };
+            map2(isa, x.values(), slope.values(), out.values(), bend)
+        });
+    }
+
+    fn is_monotone_in(&self, operand: usize, dtype: DType) -> bool {
+        operand == 0 && self.never_falls && dtype.is_float()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::elementwise::testing::{apply, assert_floats};
+    use crate::tensor::Tensor;
+
+    const NAN: f32 = f32::NAN;
+
+    #[test]
+    fn nan_passes_through() {
+        let (a, b): (&[f32], &[f32]) = (&[-3.0, 5.0, NAN, -1.0], &[2.0, 2.0, 2.0, NAN]);
+        assert_floats(&Min, &[a, b], &[-3.0, 2.0, NAN, NAN]);
+        assert_floats(&Max, &[a, b], &[2.0, 5.0, NAN, NAN]);
+        assert_floats(&Clip, &[a, &[-2.0], &[2.0]], &[-2.0, 2.0, NAN, -1.0]);
+        assert_floats(&PRelu { never_falls: false }, &[a, b], &[-6.0, 5.0, NAN, NAN]);
+    }
+
+    #[test]
+    fn crossed_bounds_give_the_upper_one() {
+        let operands = [Tensor::vector(vec![0u8, 9]), Tensor::scalar(5u8), Tensor::scalar(3u8)];
+        assert_eq!(apply::<u8>(&Clip, &operands).unwrap(), [3, 3]);
+    }
+}

@@ -1,0 +1,79 @@
+//! Raising to a power.
+
+use demitasse_kernels::{Isa, map2};
+
+use super::{Class, Function, Tile, TileMut};
+use crate::error::Result;
+use crate::ops::exactly;
+use crate::tensor::{DType, match_dtype};
+
+/// Operands: `base`, `exponent`, whose types may differ. The result has the base's.
+#[derive(Debug)]
+pub(crate) struct Pow;
+
+impl Function for Pow {
+    fn result_type(&self, operands: &[DType]) -> Result<DType> {
+        let [base, exponent] = exactly(operands)?;
+        Class::Numbers.common_type(1, &[exponent])?;
+        Class::Numbers.common_type(1, &[base])
+    }
+
+    #[allow(clippy::unnecessary_cast, reason = "each cast is needed for some of the types")]
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        let (base, exponent) = (operands[0], operands[1]);
+        match (base.dtype, exponent.dtype) {
+            (DType::F32, DType::F32) => {
+                map2(isa, base.values(), exponent.values(), out.values(), f32::powf);
+            }
+            (b, e) if b.is_float() || e.is_float() => {
+                let exponents: Vec<f64> = match_dtype!(e, E in numbers => exponent.values::<E>().iter().map(|&e| e as f64).collect());
+                match_dtype!(b, T in numbers => {
+                    map2(isa, base.values(), &exponents, out.values(), |b: T, e| (b as f64).powf(e) as T)
+                });
+            }
+            (b, e) => {
+                let exponents: Vec<i128> = match_dtype!(e, E in integers => exponent.values::<E>().iter().map(|&e| e.into()).collect());
+                match_dtype!(b, T in integers => {
+                    map2(isa, base.values(), &exponents, out.values(), |b: T, e| whole_power(b.into(), e) as T)
+                });
+            }
+        }
+    }
+}
+
+/// Wraps on overflow. A negative exponent gives a fraction, which rounds toward zero.
+fn whole_power(mut base: i128, exponent: i128) -> i128 {
+    if exponent < 0 && base.abs() != 1 {
+        return 0;
+    }
+    let (mut result, mut rest) = (1i128, exponent.unsigned_abs());
+    while rest != 0 {
+        if rest & 1 == 1 {
+            result = result.wrapping_mul(base);
+        }
+        base = base.wrapping_mul(base);
+        rest >>= 1;
+    }
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::elementwise::testing::apply;
+    use crate::tensor::Tensor;
+
+    #[test]
+    fn the_result_has_the_type_of_the_base() {
+        let (floats, integers) = (Tensor::vector(vec![0.5f32, -2.0]), Tensor::vector(vec![9, 3]));
+        let forward = apply::<f32>(&Pow, &[floats.clone(), integers.clone()]).unwrap();
+        assert_eq!(forward, [1.0 / 512.0, -8.0]);
+        assert_eq!(apply::<i32>(&Pow, &[integers, floats]).unwrap(), [3, 0]);
+    }
+
+    #[test]
+    fn whole_powers_are_exact() {
+        let operands = [vec![3i64, 2, -1, 2], vec![39, -1, -3, 64]].map(Tensor::vector);
+        assert_eq!(apply::<i64>(&Pow, &operands).unwrap(), [3i64.pow(39), 0, -1, 0]);
+    }
+}

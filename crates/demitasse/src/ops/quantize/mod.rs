@@ -1,0 +1,18 @@
+//! Operators that round values onto a grid.
+//!
+//! All arithmetic is in float32, one operation at a time and in the order of each formula: a value
+//! on the edge between two levels must fall on the side where the training framework put it.
+
+mod float;
+mod grid;
+mod integer;
+mod linear;
+mod multi_threshold;
+mod truncate;
+
+pub(crate) use self::float::{FloatQuant, Overflow};
+pub(crate) use self::grid::{Grid, Rounding};
+pub(crate) use self::integer::{BipolarQuant, Quant};
+pub(crate) use self::linear::{DequantizeLinear, QuantizeLinear};
+pub(crate) use self::multi_threshold::MultiThreshold;
+pub(crate) use self::truncate::{Trunc, TruncToScale};

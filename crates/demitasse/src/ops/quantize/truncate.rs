@@ -1,0 +1,117 @@
+//! Dropping the low bits of values that are already on a grid.
+//!
+//! Both forms first recover the code, `n = round_ties_even(x / scale + zero_point)`.
+
+use demitasse_kernels::{Isa, map3, map4};
+
+use super::grid::{Grid, Rounding, all_float32, check_bits, match_rounding, power_of_two, uniform};
+use crate::context::Context;
+use crate::error::Result;
+use crate::ops::elementwise::{Function, Tile, TileMut, clamp};
+use crate::tensor::{DType, TensorView};
+
+/// `(round(n / 2^(in_bits - out_bits)) - zero_point) * scale`.
+/// Operands: `x`, `scale`, `zero_point`, `in_bits`, `out_bits`.
+#[derive(Debug)]
+pub(crate) struct Trunc {
+    pub rounding: Rounding,
+}
+
+impl Function for Trunc {
+    fn result_type(&self, operands: &[DType]) -> Result<DType> {
+        all_float32(5, operands)
+    }
+
+    fn check(&self, _cx: Context, operands: &[TensorView]) -> Result<()> {
+        check_bits("the input bit width", operands[3])?;
+        check_bits("the output bit width", operands[4])
+    }
+
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        let [x, scale, zero_point] = [0, 1, 2].map(|at| operands[at].values::<f32>());
+        let shrink = power_of_two(uniform(operands[4]) - uniform(operands[3]));
+        match_rounding!(self.rounding, round => {
+            map3(isa, x, scale, zero_point, out.values(), move |x, scale, zero_point| {
+                (round(code(x, scale, zero_point) * shrink) - zero_point) * scale
+            })
+        });
+    }
+
+    fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
+        operand == 0
+    }
+}
+
+/// `(round(clamp(n / k)) - zero_point / k) * out_scale`, where `k` is the power of two nearest to
+/// `out_scale / scale`. Operands: `x`, `scale`, `zero_point`, `out_scale`, `out_bits`.
+#[derive(Debug)]
+pub(crate) struct TruncToScale {
+    pub grid: Grid,
+    pub rounding: Rounding,
+}
+
+impl Function for TruncToScale {
+    fn result_type(&self, operands: &[DType]) -> Result<DType> {
+        all_float32(5, operands)
+    }
+
+    fn check(&self, _cx: Context, operands: &[TensorView]) -> Result<()> {
+        check_bits("the output bit width", operands[4])
+    }
+
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        let inputs = [0, 1, 2, 3].map(|at| operands[at].values::<f32>());
+        let (lo, hi) = self.grid.bounds(uniform(operands[4]));
+        match_rounding!(self.rounding, round => {
+            map4(isa, inputs, out.values(), move |x, scale, zero_point, out_scale| {
+                let k = nearest_power_of_two(out_scale / scale);
+                (round(clamp(code(x, scale, zero_point) / k, lo, hi)) - zero_point / k) * out_scale
+            })
+        });
+    }
+
+    fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
+        operand == 0
+    }
+}
+
+#[inline(always)]
+fn code(x: f32, scale: f32, zero_point: f32) -> f32 {
+    (x / scale + zero_point).round_ties_even()
+}
+
+/// `2^round(log2(x))` for a normal `x`: a mantissa above √2 is made to carry into the exponent.
+#[inline(always)]
+fn nearest_power_of_two(x: f32) -> f32 {
+    const CARRY: u32 = 2f32.to_bits() - std::f32::consts::SQRT_2.to_bits() - 1;
+    let exponent = x.to_bits().wrapping_add(CARRY) & f32::INFINITY.to_bits();
+    if x >= 0.0 { f32::from_bits(exponent) } else { f32::NAN }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::elementwise::testing::assert_floats;
+
+    const X: &[f32] = &[-2.5, 1.5, 1.9, 50.0];
+
+    #[test]
+    fn the_first_form_keeps_the_scale_and_does_not_clamp() {
+        let trunc = Trunc { rounding: Rounding::Floor };
+        assert_floats(&trunc, &[X, &[0.5], &[0.0], &[4.0], &[2.0]], &[-1.0, 0.0, 0.5, 12.5]);
+    }
+
+    #[test]
+    fn the_second_form_rescales_and_clamps() {
+        let grid = Grid { is_signed: true, is_narrow: false };
+        let trunc = TruncToScale { grid, rounding: Rounding::Floor };
+        assert_floats(&trunc, &[X, &[0.5], &[0.0], &[2.5], &[3.0]], &[-5.0, 0.0, 2.5, 7.5]);
+    }
+
+    #[test]
+    fn the_nearest_power_is_nearest_in_the_logarithm() {
+        for x in [1e-30, 0.7, 0.71, 1.0, std::f32::consts::SQRT_2, 1.4142137, 3.0, 49.0, 1e30] {
+            assert_eq!(nearest_power_of_two(x), f64::from(x).log2().round().exp2() as f32, "{x}");
+        }
+    }
+}
