@@ -5,8 +5,10 @@
 //! attribute to an input between opsets becomes an input.
 
 mod builder;
+mod elementwise;
 mod order;
 mod proto;
+mod quantize;
 mod shape;
 mod table;
 mod tensor;

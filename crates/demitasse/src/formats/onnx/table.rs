@@ -3,7 +3,8 @@
 use super::builder::Build;
 use super::proto::NodeProto;
 use super::shape;
-use crate::ops::elementwise;
+use super::{elementwise, quantize};
+use crate::ops::elementwise as function;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Domain {
@@ -33,10 +34,42 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
 
     Some(match (Domain::new(&node.domain)?, node.op_type.as_str()) {
         // Elementwise functions and quantizers.
-        (Standard, "Add") => |node| node.apply(elementwise::Add),
-        (Standard, "Div") => |node| node.apply(elementwise::Div),
-        (Standard, "Mul") => |node| node.apply(elementwise::Mul),
-        (Standard, "Sub") => |node| node.apply(elementwise::Sub),
+        (Standard, "Abs") => |node| node.apply(function::Abs),
+        (Standard, "Add") => |node| node.apply(function::Add),
+        (Standard, "BatchNormalization") => |node| elementwise::batch_normalization(node, 1),
+        (Standard, "Cast") => elementwise::cast,
+        (Standard, "Ceil") => |node| node.apply(function::Ceil),
+        (Standard, "Clip") => elementwise::clip,
+        (Standard, "DequantizeLinear") => quantize::dequantize_linear,
+        (Standard, "Div") => |node| node.apply(function::Div),
+        (Standard, "Exp") => |node| node.apply(function::Exp),
+        (Standard, "Floor") => |node| node.apply(function::Floor),
+        (Standard, "HardSigmoid") => elementwise::hard_sigmoid,
+        (Standard, "LeakyRelu") => elementwise::leaky_relu,
+        (Standard, "Log") => |node| node.apply(function::Log),
+        (Standard, "Max") => |node| elementwise::variadic(node, function::Max),
+        (Standard, "Min") => |node| elementwise::variadic(node, function::Min),
+        (Standard, "Mul") => |node| node.apply(function::Mul),
+        (Standard, "Neg") => |node| node.apply(function::Neg),
+        (Standard, "PRelu") => elementwise::prelu,
+        (Standard, "Pow") => |node| node.apply(function::Pow),
+        (Standard, "QuantizeLinear") => quantize::quantize_linear,
+        (Standard, "Reciprocal") => |node| node.apply(function::Reciprocal),
+        (Standard, "Relu") => |node| node.apply(function::Relu),
+        (Standard, "Round") => |node| node.apply(function::Round),
+        (Standard, "Sigmoid") => |node| node.apply(function::Sigmoid),
+        (Standard, "Sign") => |node| node.apply(function::Sign),
+        (Standard, "Sqrt") => |node| node.apply(function::Sqrt),
+        (Standard, "Sub") => |node| node.apply(function::Sub),
+        (Standard, "Sum") => |node| elementwise::variadic(node, function::Add),
+        (Standard, "Tanh") => |node| node.apply(function::Tanh),
+        (ChannelsLast, "BatchNormalization") => |node| elementwise::batch_normalization(node, -1),
+        (Qonnx, "BipolarQuant") => quantize::bipolar_quant,
+        (Qonnx, "DebugMarker") => quantize::debug_marker,
+        (Qonnx, "FloatQuant") => quantize::float_quant,
+        (Qonnx, "MultiThreshold") => quantize::multi_threshold,
+        (Qonnx, "Quant" | "IntQuant") => quantize::quant,
+        (Qonnx, "Trunc") => quantize::trunc,
 
         // Convolutions and matrix products.
 

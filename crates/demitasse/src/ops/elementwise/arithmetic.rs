@@ -9,7 +9,7 @@ use crate::tensor::{DType, Tensor, TensorView, match_dtype};
 
 macro_rules! arithmetic {
     ($name:ident, $method:ident) => {
-        #[derive(Debug)]
+        #[derive(Clone, Copy, Debug)]
         pub(crate) struct $name;
 
         impl Function for $name {

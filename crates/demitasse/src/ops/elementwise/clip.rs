@@ -34,7 +34,7 @@ impl Function for Clip {
 
 macro_rules! extreme {
     ($name:ident, $beats:tt) => {
-        #[derive(Debug)]
+        #[derive(Clone, Copy, Debug)]
         pub(crate) struct $name;
 
         impl Function for $name {

@@ -105,7 +105,7 @@ pub(super) fn check_whole(
     Ok(())
 }
 
-pub(super) fn check_bits(name: &str, bits: TensorView) -> Result<()> {
+pub(crate) fn check_bits(name: &str, bits: TensorView) -> Result<()> {
     check_whole(name, bits, 1.0..=64.0)
 }
 

@@ -1,5 +1,6 @@
 //! Conversions between floats and integer codes.
 
+use bytemuck::Pod;
 use demitasse_kernels::{Isa, map3};
 
 use crate::error::{Result, ensure};
@@ -40,7 +41,8 @@ impl Function for QuantizeLinear {
     }
 }
 
-/// `(x - zero_point) * scale`. Operands: `x`, `scale`, `zero_point`.
+/// `(x - zero_point) * scale`. Operands: `x`, `scale`, `zero_point`, which is of the type of `x` or
+/// int32, so that an importer can supply one without knowing that type.
 #[derive(Debug)]
 pub(crate) struct DequantizeLinear;
 
@@ -54,26 +56,30 @@ impl Function for DequantizeLinear {
         );
         require_float32("the scale", scale)?;
         ensure!(
-            zero_point == code,
+            zero_point == code || zero_point == DType::I32,
             Type,
             "the zero point is {zero_point}, but the codes are {code}"
         );
         Ok(DType::F32)
     }
 
-    #[allow(clippy::useless_conversion, reason = "it is needed for the narrow types")]
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let (x, scale, zero_point) = (operands[0], operands[1].values::<f32>(), operands[2]);
-        match_dtype!(x.dtype, T in [I8 i8, U8 u8, I16 i16, U16 u16, I32 i32] => {
-            map3(isa, x.values(), scale, zero_point.values(), out.values(), |x: T, scale, zero_point: T| {
-                i32::from(x).saturating_sub(zero_point.into()) as f32 * scale
-            })
+        match_dtype!(operands[0].dtype, T in [I8 i8, U8 u8, I16 i16, U16 u16, I32 i32] => match operands[2].dtype {
+            DType::I32 => dequantize::<T, i32>(isa, operands, out),
+            _ => dequantize::<T, T>(isa, operands, out),
         });
     }
 
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0
     }
+}
+
+fn dequantize<T: Pod + Into<i32>, Z: Pod + Into<i32>>(isa: Isa, operands: &[Tile], out: TileMut) {
+    let (x, scale, zero_point) = (operands[0].values(), operands[1].values(), operands[2].values());
+    map3(isa, x, scale, zero_point, out.values(), |x: T, scale: f32, zero_point: Z| {
+        x.into().saturating_sub(zero_point.into()) as f32 * scale
+    });
 }
 
 fn is_narrow(dtype: DType) -> bool {

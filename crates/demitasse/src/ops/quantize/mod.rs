@@ -11,7 +11,7 @@ mod multi_threshold;
 mod truncate;
 
 pub(crate) use self::float::{FloatQuant, Overflow};
-pub(crate) use self::grid::{Grid, Rounding};
+pub(crate) use self::grid::{Grid, Rounding, check_bits};
 pub(crate) use self::integer::{BipolarQuant, Quant};
 pub(crate) use self::linear::{DequantizeLinear, QuantizeLinear};
 pub(crate) use self::multi_threshold::MultiThreshold;

@@ -19,6 +19,12 @@ pub(crate) enum Transpose {
         from: i64,
         to: i64,
     },
+    /// Like `Move`, but leaves a tensor of this rank as it is.
+    MoveExceptAtRank {
+        rank: usize,
+        from: i64,
+        to: i64,
+    },
 }
 
 impl Transpose {
@@ -39,7 +45,8 @@ impl Transpose {
                 axes.clone()
             }
             Self::Reverse => (0..rank).rev().collect(),
-            &Self::Move { from, to } => {
+            &Self::MoveExceptAtRank { rank: exempt, .. } if rank == exempt => (0..rank).collect(),
+            &Self::Move { from, to } | &Self::MoveExceptAtRank { from, to, .. } => {
                 let mut axes: Shape = (0..rank).collect();
                 let moved = axes.remove(resolve_axis(from, rank)?);
                 axes.insert(resolve_axis(to, rank)?, moved);

@@ -1,0 +1,87 @@
+//! Imports the pointwise operators that take more than a row of the table.
+
+use super::builder::Builder;
+use crate::error::{Result, ensure};
+use crate::graph::Value;
+use crate::ops::Operator;
+use crate::ops::elementwise::{
+    Add, Cast, Clip, HardSigmoid, LeakyRelu, Max, Min, Mul, PRelu, Reciprocal, Sqrt, Sub,
+};
+use crate::ops::shape::AlongAxis;
+use crate::tensor::{DType, Tensor};
+
+pub(super) fn cast(node: &mut Builder) -> Result<Value> {
+    // These concern only the 8-bit floats.
+    node.ignore(&["saturate", "round_mode"]);
+    node.apply(Cast(node.required("to", Builder::dtype)?))
+}
+
+/// A missing bound would need the input's type, which may not be known yet, so a one-sided clip
+/// becomes `Max` or `Min`.
+pub(super) fn clip(node: &mut Builder) -> Result<Value> {
+    let x = node.input(0)?;
+    let mut bound = |name, index| match node.float(name)? {
+        Some(attribute) => scalar_like(node, attribute, x).map(Some),
+        None => Ok(node.optional_input(index)),
+    };
+    match (bound("min", 1)?, bound("max", 2)?) {
+        (Some(min), Some(max)) => node.add(Clip, &[x, min, max]),
+        (Some(min), None) => node.add(Max, &[x, min]),
+        (None, Some(max)) => node.add(Min, &[x, max]),
+        (None, None) => Ok(x),
+    }
+}
+
+pub(super) fn hard_sigmoid(node: &mut Builder) -> Result<Value> {
+    let (alpha, beta) = (node.float("alpha")?.unwrap_or(0.2), node.float("beta")?.unwrap_or(0.5));
+    node.apply(HardSigmoid { alpha, beta })
+}
+
+pub(super) fn leaky_relu(node: &mut Builder) -> Result<Value> {
+    node.apply(LeakyRelu { alpha: node.float("alpha")?.unwrap_or(0.01) })
+}
+
+pub(super) fn prelu(node: &mut Builder) -> Result<Value> {
+    let slopes = node.graph.constant(node.input(1)?).and_then(|slopes| slopes.as_slice().ok());
+    let never_falls = slopes.is_some_and(|slopes: &[f32]| slopes.iter().all(|&slope| slope >= 0.0));
+    node.apply(PRelu { never_falls })
+}
+
+/// Combines any number of inputs, from the left, with an operator that takes two.
+pub(super) fn variadic(node: &mut Builder, op: impl Operator + Copy) -> Result<Value> {
+    let first = node.input(0)?;
+    node.inputs()?[1..].iter().try_fold(first, |result, &next| node.add(op, &[result, next]))
+}
+
+/// One product and one sum, rounded as ONNX Runtime rounds them. The channel is `axis`.
+pub(super) fn batch_normalization(node: &mut Builder, axis: i64) -> Result<Value> {
+    let is_training = node.flag("training_mode")?.unwrap_or(false);
+    ensure!(!is_training, Unsupported, "training mode is not supported");
+    let is_by_channel = node.flag("spatial")?.unwrap_or(true);
+    ensure!(is_by_channel, Unsupported, "attribute \"spatial\" is 0, but must be 1");
+    node.ignore(&["momentum"]);
+    let (x, scale, bias) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    let (mean, variance) = (node.input(3)?, node.input(4)?);
+
+    let epsilon = scalar_like(node, node.float("epsilon")?.unwrap_or(1e-5), variance)?;
+    let variance = node.add(Add, &[variance, epsilon])?;
+    let deviation = node.add(Sqrt, &[variance])?;
+    let inverse = node.add(Reciprocal, &[deviation])?;
+    let factor = node.add(Mul, &[inverse, scale])?;
+    let scaled_mean = node.add(Mul, &[mean, factor])?;
+    let shift = node.add(Sub, &[bias, scaled_mean])?;
+
+    let factor = node.add(AlongAxis { axis }, &[factor, x])?;
+    let shift = node.add(AlongAxis { axis }, &[shift, x])?;
+    let scaled = node.add(Mul, &[x, factor])?;
+    node.add(Add, &[scaled, shift])
+}
+
+/// A constant of the type of `like`, or of float32 if that is not known.
+fn scalar_like(node: &mut Builder, number: f32, like: Value) -> Result<Value> {
+    let scalar = node.constant(Tensor::scalar(number));
+    match node.graph.type_of(like).map(|known| known.dtype) {
+        None | Some(DType::F32) => Ok(scalar),
+        Some(dtype) => node.add(Cast(dtype), &[scalar]),
+    }
+}

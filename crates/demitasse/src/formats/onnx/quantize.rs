@@ -1,0 +1,187 @@
+//! Imports the quantizers of QONNX, and ONNX's own.
+
+use super::builder::Builder;
+use crate::context::Context;
+use crate::error::{Result, bail, ensure};
+use crate::graph::Value;
+use crate::ops::elementwise::{Cast, Relu};
+use crate::ops::quantize::{
+    BipolarQuant, DequantizeLinear, FloatQuant, Grid, MultiThreshold, Overflow, Quant,
+    QuantizeLinear, Rounding, Trunc, TruncToScale, check_bits,
+};
+use crate::ops::shape::{AlongAxis, Transpose};
+use crate::ops::{List, evaluate_one};
+use crate::tensor::{DType, Tensor};
+
+const ROUNDING_MODES: [(&str, Rounding); 8] = [
+    ("ROUND", Rounding::HalfEven),
+    ("HALF_EVEN", Rounding::HalfEven),
+    ("HALF_UP", Rounding::HalfAwayFromZero),
+    ("HALF_DOWN", Rounding::HalfTowardZero),
+    ("CEIL", Rounding::Ceil),
+    ("FLOOR", Rounding::Floor),
+    ("UP", Rounding::AwayFromZero),
+    ("DOWN", Rounding::TowardZero),
+];
+
+pub(super) fn quant(node: &mut Builder) -> Result<Value> {
+    let quant = Quant { grid: grid(node)?, rounding: rounding(node, Rounding::HalfEven)? };
+    if bit_width(node, 3)? == Some(1.0) && quant.grid.is_signed {
+        warn_if_after_relu(node)?;
+    }
+    let operands = float_inputs(node, &[0, 1, 2, 3])?;
+    node.add(quant, &operands)
+}
+
+pub(super) fn bipolar_quant(node: &mut Builder) -> Result<Value> {
+    warn_if_after_relu(node)?;
+    let operands = float_inputs(node, &[0, 1])?;
+    node.add(BipolarQuant, &operands)
+}
+
+/// The number of inputs tells the two versions apart, since files may not import the domain.
+pub(super) fn trunc(node: &mut Builder) -> Result<Value> {
+    let rounding = rounding(node, Rounding::Floor)?;
+    if node.input_count() < 6 {
+        bit_width(node, 3)?;
+        bit_width(node, 4)?;
+        let operands = float_inputs(node, &[0, 1, 2, 3, 4])?;
+        return node.add(Trunc { rounding }, &operands);
+    }
+    bit_width(node, 5)?;
+    let operands = float_inputs(node, &[0, 1, 2, 4, 5])?;
+    node.add(TruncToScale { grid: grid(node)?, rounding }, &operands)
+}
+
+pub(super) fn float_quant(node: &mut Builder) -> Result<Value> {
+    // These describe the format to hardware compilers, and take no part in the arithmetic.
+    node.ignore(&["has_subnormal", "signed"]);
+    let overflow = match (node.flag("saturation")?, node.flag("has_inf")?, node.flag("has_nan")?) {
+        (None | Some(true), _, _) => Overflow::Saturate,
+        (_, Some(true), _) => Overflow::Infinity,
+        (_, _, Some(true)) => Overflow::Nan,
+        _ => bail!(Value, "saturation is 0, so has_inf or has_nan must be 1"),
+    };
+    let operands = float_inputs(node, &[0, 1, 2, 3, 4, 5])?;
+    node.add(FloatQuant { rounding: rounding(node, Rounding::HalfEven)?, overflow }, &operands)
+}
+
+pub(super) fn multi_threshold(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["out_dtype"]);
+    let count = MultiThreshold {
+        out_scale: node.float("out_scale")?.unwrap_or(1.0),
+        out_bias: node.float("out_bias")?.unwrap_or(0.0),
+    };
+    let (x, thresholds) = (float_input(node, 0)?, float_input(node, 1)?);
+    let table = node.graph.type_of(thresholds);
+    let has_one_row = table.is_some_and(|table| table.shape.first() == Some(&1));
+    let layout = node.string("data_layout")?.unwrap_or("");
+    let axis = layout.find('C').unwrap_or(1) as i64;
+    if has_one_row || (axis != 1 && layout.ends_with('C')) {
+        return node.add(count, &[x, thresholds]);
+    }
+    let moving = |from, to| match layout {
+        // By default, a tensor of rank 3 already has its channels last.
+        "" => Transpose::MoveExceptAtRank { rank: 3, from, to },
+        _ => Transpose::Move { from, to },
+    };
+    let x = node.add(moving(axis, -1), &[x])?;
+    let y = node.add(count, &[x, thresholds])?;
+    node.add(moving(-1, axis), &[y])
+}
+
+pub(super) fn debug_marker(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["export_debug_name"]);
+    node.input(0)
+}
+
+pub(super) fn quantize_linear(node: &mut Builder) -> Result<Value> {
+    // This concerns only the 8-bit floats.
+    node.ignore(&["saturate"]);
+    require_float32(node, "precision")?;
+    let declared = optional_dtype(node, "output_dtype")?;
+    let given = node.optional_input(2).and_then(|zero_point| node.graph.type_of(zero_point));
+    if let (Some(declared), Some(given)) = (declared, given.map(|given| given.dtype)) {
+        ensure!(declared == given, Type, "the zero point is {given}, but must be {declared}");
+    }
+    let operands = linear_operands(node, declared.unwrap_or(DType::U8))?;
+    node.add(QuantizeLinear, &operands)
+}
+
+pub(super) fn dequantize_linear(node: &mut Builder) -> Result<Value> {
+    require_float32(node, "output_dtype")?;
+    let operands = linear_operands(node, DType::I32)?;
+    node.add(DequantizeLinear, &operands)
+}
+
+/// The input, the scale and the zero point, which is a zero of type `default` if it is left out.
+fn linear_operands(node: &mut Builder, default: DType) -> Result<[Value; 3]> {
+    let block = node.int("block_size")?.unwrap_or(0);
+    ensure!(block == 0, Unsupported, "block_size is {block}, but blocks are not supported");
+    let axis = node.int("axis")?.unwrap_or(1);
+    let (x, scale) = (node.input(0)?, node.input(1)?);
+    let zero_point = node.input_or(2, Tensor::zeros(default, &[])?);
+    let mut along_axis = |parameter| match node.graph.type_of(parameter) {
+        Some(known) if known.shape.is_empty() => Ok(parameter),
+        _ => node.add(AlongAxis { axis }, &[parameter, x]),
+    };
+    Ok([x, along_axis(scale)?, along_axis(zero_point)?])
+}
+
+/// An attribute that names a type, or holds 0 for none.
+fn optional_dtype(node: &Builder, name: &str) -> Result<Option<DType>> {
+    if node.int(name)? == Some(0) { Ok(None) } else { node.dtype(name) }
+}
+
+fn require_float32(node: &Builder, name: &str) -> Result<()> {
+    let dtype = optional_dtype(node, name)?.unwrap_or(DType::F32);
+    ensure!(dtype == DType::F32, Unsupported, "attribute {name:?} is {dtype}, but must be float32");
+    Ok(())
+}
+
+fn grid(node: &Builder) -> Result<Grid> {
+    Ok(Grid {
+        is_signed: node.flag("signed")?.unwrap_or(true),
+        is_narrow: node.flag("narrow")?.unwrap_or(false),
+    })
+}
+
+fn rounding(node: &Builder, default: Rounding) -> Result<Rounding> {
+    match node.string("rounding_mode")? {
+        Some(_) => node.choice("rounding_mode", &ROUNDING_MODES),
+        None => Ok(default),
+    }
+}
+
+/// An input as float32. Some exporters store scales as float64, and bit widths as integers.
+fn float_input(node: &mut Builder, index: usize) -> Result<Value> {
+    let input = node.input(index)?;
+    let is_float32 = node.graph.type_of(input).map(|known| known.dtype == DType::F32);
+    // The data's type is often unknown here, and a needless cast of it would not fold away.
+    if is_float32.unwrap_or(index == 0) { Ok(input) } else { node.add(Cast(DType::F32), &[input]) }
+}
+
+fn float_inputs(node: &mut Builder, indices: &[usize]) -> Result<List<Value>> {
+    indices.iter().map(|&index| float_input(node, index)).collect()
+}
+
+/// The bit width in an input, if it is a constant. A senseless one is refused before any run.
+fn bit_width(node: &Builder, index: usize) -> Result<Option<f32>> {
+    let Some(stored) = node.graph.constant(node.input(index)?) else {
+        return Ok(None);
+    };
+    let bits = evaluate_one(Context::current()?, &Cast(DType::F32), &[stored.view()])?;
+    check_bits("the bit width", bits.view())?;
+    Ok(bits.as_slice()?.first().copied())
+}
+
+fn warn_if_after_relu(node: &mut Builder) -> Result<()> {
+    if node.graph.produced_by::<Relu>(node.input(0)?).is_some() {
+        node.graph.warnings.push(format!(
+            "{} takes the sign of a Relu's output, which is never negative, so it gives the same \
+             result for every input; Brevitas exports a 1-bit QuantReLU in this broken form",
+            node.origin
+        ));
+    }
+    Ok(())
+}
