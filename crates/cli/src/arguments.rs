@@ -1,0 +1,122 @@
+//! The commands and their flags. The doc comments here are the text of `--help`.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use demitasse::Model;
+
+use crate::files::OutputFile;
+
+/// Runs compressed and sparse neural networks on the CPU.
+#[derive(Parser)]
+#[command(name = "demitasse", version)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// How many threads to use [default: one for each CPU]
+    #[arg(long, global = true, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a model, and print or save its outputs
+    Run(Run),
+    /// Show a model's inputs and outputs, and each step's kernel or why it runs in float
+    Inspect(Inspect),
+    /// Measure a model's latency, in total and by step
+    Bench(Bench),
+}
+
+impl Command {
+    pub(crate) fn model(&self) -> &ModelFile {
+        match self {
+            Self::Run(run) => &run.model,
+            Self::Inspect(inspect) => &inspect.model,
+            Self::Bench(bench) => &bench.model,
+        }
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    #[command(flatten)]
+    model: ModelFile,
+    #[command(flatten)]
+    pub inputs: InputFiles,
+    /// Save the outputs as .npz or .safetensors, or a single one as .npy, and print nothing
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(OutputFile::new))]
+    pub output: Option<OutputFile>,
+    /// Give the value with this name in the graph, in place of the model's outputs; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub fetch: Vec<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Inspect {
+    #[command(flatten)]
+    model: ModelFile,
+    #[command(flatten)]
+    pub inputs: InputFiles,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Bench {
+    #[command(flatten)]
+    model: ModelFile,
+    #[command(flatten)]
+    pub inputs: InputFiles,
+    /// How many runs to time [default: as many as fit in a second, and at least 5]
+    #[arg(long, value_name = "N")]
+    pub runs: Option<NonZeroUsize>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct ModelFile {
+    /// An ONNX or QONNX file
+    #[arg(value_name = "MODEL")]
+    path: PathBuf,
+}
+
+impl ModelFile {
+    pub(crate) fn load(&self) -> demitasse::Result<Model> {
+        Model::load(&self.path)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct InputFiles {
+    /// A .npy, .npz, .safetensors, PNG or JPEG file; several for one input form a batch
+    #[arg(long = "input", value_name = "[NAME=]FILE")]
+    pub files: Vec<OsString>,
+    /// Subtract this from an image's 0..1 pixels: one value, or one for each channel, as in 0.5,0.4,0.3
+    #[arg(long, value_name = "VALUES", value_delimiter = ',', allow_hyphen_values = true, value_parser = finite)]
+    pub mean: Vec<f32>,
+    /// Then divide the pixels by this: one value, or one for each channel
+    #[arg(long, value_name = "VALUES", value_delimiter = ',', allow_hyphen_values = true, value_parser = divisor)]
+    pub std: Vec<f32>,
+}
+
+impl InputFiles {
+    pub(crate) fn normalizes(&self) -> bool {
+        !(self.mean.is_empty() && self.std.is_empty())
+    }
+}
+
+fn finite(text: &str) -> Result<f32, &'static str> {
+    let value = text.trim().parse().ok().filter(|value: &f32| value.is_finite());
+    value.ok_or("it must be a finite number")
+}
+
+fn divisor(text: &str) -> Result<f32, &'static str> {
+    Some(finite(text)?).filter(|&value| value != 0.0).ok_or("it must not be zero")
+}

@@ -1,0 +1,10 @@
+//! One file for each command. A command returns the text to print, and adds to the notes for standard error.
+
+mod bench;
+mod inspect;
+mod run;
+mod step;
+
+pub(crate) use bench::bench;
+pub(crate) use inspect::inspect;
+pub(crate) use run::run;

@@ -1,0 +1,35 @@
+//! Text for a person or for a script.
+
+mod results;
+mod table;
+
+pub(crate) use results::results;
+pub(crate) use table::{Align, Table};
+
+/// Escapes whatever a terminal would obey rather than show.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for letter in text.chars() {
+        if is_obeyed(letter) { shown.extend(letter.escape_default()) } else { shown.push(letter) }
+    }
+    shown
+}
+
+/// Indented JSON that is safe to show on a terminal.
+pub(crate) fn json(value: &serde_json::Value) -> String {
+    let mut shown = String::new();
+    for letter in format!("{value:#}\n").chars() {
+        // JSON itself escapes only the codes below a space, so those that are left are layout.
+        if letter > ' ' && is_obeyed(letter) {
+            shown += &format!("\\u{:04x}", u32::from(letter));
+        } else {
+            shown.push(letter);
+        }
+    }
+    shown
+}
+
+/// Control codes, and the marks that reverse the direction of text.
+fn is_obeyed(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}

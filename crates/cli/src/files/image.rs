@@ -1,0 +1,87 @@
+//! PNG and JPEG images.
+
+use anyhow::{Context, Result, ensure};
+use image::imageops::{self, FilterType};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageBuffer, ImageDecoder, ImageFormat, ImageReader, Luma, Rgba};
+
+use super::Source;
+
+const MAX_SIDE: usize = 1 << 16;
+const MAX_PIXELS: usize = 1 << 27;
+/// The shares of red, green and blue in grey, by ITU-R BT.601, as in Pillow and OpenCV.
+const GREY_WEIGHTS: [f64; 3] = [0.299, 0.587, 0.114];
+
+/// An upright image.
+pub(crate) struct Image {
+    /// Every colour type and depth fits in this one without loss.
+    pixels: ImageBuffer<Rgba<u16>, Vec<u16>>,
+    has_color: bool,
+}
+
+impl Image {
+    pub(super) fn decode(source: Box<dyn Source>, format: ImageFormat) -> Result<Self> {
+        let damaged = "the image cannot be decoded";
+        let mut decoder =
+            ImageReader::with_format(source, format).into_decoder().context(damaged)?;
+        let (width, height) = decoder.dimensions();
+        check_size(height as usize, width as usize)?;
+        // Viewers, too, show an image whose EXIF data is damaged.
+        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let mut image = DynamicImage::from_decoder(decoder).context(damaged)?;
+        image.apply_orientation(orientation);
+        Ok(Self { has_color: image.color().has_color(), pixels: image.into_rgba16() })
+    }
+
+    pub(crate) fn height(&self) -> usize {
+        self.pixels.height() as usize
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.pixels.width() as usize
+    }
+
+    /// 1 or 3: alpha is not counted.
+    pub(crate) fn channels(&self) -> usize {
+        if self.has_color { 3 } else { 1 }
+    }
+
+    pub(crate) fn is_opaque(&self) -> bool {
+        self.pixels.pixels().all(|&Rgba([.., alpha])| alpha == u16::MAX)
+    }
+
+    /// The image as 1 (grey), 3 (RGB) or 4 (RGBA) planes of the given size, with values in 0..=1.
+    pub(crate) fn planes(
+        &self,
+        channels: usize,
+        height: usize,
+        width: usize,
+    ) -> Result<Vec<Vec<f32>>> {
+        check_size(height, width).context("the model's input")?;
+        let plane = |channel: usize| {
+            let plane = ImageBuffer::from_fn(self.pixels.width(), self.pixels.height(), |x, y| {
+                let pixel = self.pixels.get_pixel(x, y).0.map(f64::from);
+                let value = match channels {
+                    1 => pixel.iter().zip(GREY_WEIGHTS).map(|(value, weight)| value * weight).sum(),
+                    _ => pixel[channel],
+                };
+                Luma([(value / f64::from(u16::MAX)) as f32])
+            });
+            if (self.height(), self.width()) == (height, width) {
+                return plane.into_raw();
+            }
+            imageops::resize(&plane, width as u32, height as u32, FilterType::Triangle).into_raw()
+        };
+        Ok((0..channels).map(plane).collect())
+    }
+}
+
+fn check_size(height: usize, width: usize) -> Result<()> {
+    let side_fits = |side| (1..=MAX_SIDE).contains(&side);
+    ensure!(
+        side_fits(height) && side_fits(width) && height.saturating_mul(width) <= MAX_PIXELS,
+        "the image is {width} by {height} pixels, but must have from 1 to {MAX_SIDE} on a side \
+         and at most {MAX_PIXELS} in all"
+    );
+    Ok(())
+}

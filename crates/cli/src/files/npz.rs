@@ -1,0 +1,91 @@
+//! NumPy's `.npz` format: a ZIP archive with an entry `NAME.npy` for each array.
+
+use std::io::{Seek, Write};
+
+use anyhow::{Context, Result, ensure};
+use demitasse::Tensor;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::{Archive, Source, npy};
+
+const ENDING: &str = ".npy";
+/// Deflate spends at least two bits on a run of 258 bytes.
+const MAX_EXPANSION: u64 = 1032;
+/// Entries from this size use ZIP64, which leaves room for a header below the limit of 4 GiB.
+const LARGE_ENTRY_BYTES: usize = 1 << 31;
+
+pub(super) struct Npz {
+    zip: ZipArchive<Box<dyn Source>>,
+    file_len: u64,
+    names: Vec<String>,
+}
+
+impl Npz {
+    pub(super) fn open(source: Box<dyn Source>, file_len: u64) -> Result<Self> {
+        let damaged = "the archive is damaged or cut off";
+        let mut zip = ZipArchive::new(source).context(damaged)?;
+        let mut names = Vec::new();
+        for index in 0..zip.len() {
+            let entry = zip.by_index_raw(index).context(damaged)?;
+            let name = entry.name().context(damaged)?;
+            ensure!(
+                !name.ends_with("/data.pkl"),
+                "the file is pickled by PyTorch; save its tensor with numpy.save or safetensors"
+            );
+            names.push(name.strip_suffix(ENDING).unwrap_or(&name).to_owned());
+        }
+        Ok(Self { zip, file_len, names })
+    }
+}
+
+impl Archive for Npz {
+    fn names(&self) -> Vec<String> {
+        self.names.clone()
+    }
+
+    fn read(&mut self, index: usize) -> Result<Tensor> {
+        let entry = self.zip.by_index(index)?;
+        let (len, stored) = (entry.size(), entry.compressed_size().min(self.file_len));
+        ensure!(
+            len / MAX_EXPANSION <= stored,
+            "the archive is damaged: {stored} bytes cannot expand to the {len} that it declares"
+        );
+        npy::read(entry, len)
+    }
+}
+
+pub(super) fn write(target: impl Write + Seek, arrays: &[(String, Tensor)]) -> Result<()> {
+    let mut zip = ZipWriter::new(target);
+    for (name, tensor) in arrays {
+        let options = SimpleFileOptions::default()
+            .compression_method(CompressionMethod::Stored)
+            .large_file(tensor.as_bytes().len() >= LARGE_ENTRY_BYTES);
+        let entry = format!("{}{ENDING}", key(name));
+        let (len, limit) = (entry.len(), u16::MAX);
+        ensure!(len <= limit.into(), "a name takes {len} bytes, but ZIP's limit is {limit}");
+        zip.start_file(entry, options).with_context(|| format!("output {name:?}"))?;
+        npy::write(&mut zip, tensor).with_context(|| format!("output {name:?}"))?;
+    }
+    zip.finish()?;
+    Ok(())
+}
+
+/// The key under which an array is saved: its name, percent-encoded where it could lead out of the
+/// folder that the archive is unpacked in, or reach a terminal as a control code.
+///
+/// A single leading slash stays. PyTorch names most values so, and unpackers drop it.
+pub(super) fn key(name: &str) -> String {
+    let has_drive =
+        matches!(name.as_bytes(), [letter, b':', b'/', ..] if letter.is_ascii_alphabetic());
+    let is_path = has_drive || name.starts_with("//") || name.split('/').any(|part| part == "..");
+    let mut key = String::new();
+    for letter in name.chars() {
+        if letter.is_control() || letter == '\\' || (is_path && matches!(letter, '/' | ':' | '.')) {
+            key.extend(letter.to_string().bytes().map(|byte| format!("%{byte:02X}")));
+        } else {
+            key.push(letter);
+        }
+    }
+    key
+}

@@ -1,0 +1,111 @@
+//! The file that `--output` names. It appears whole or not at all.
+
+use std::fs;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use demitasse::Tensor;
+use tempfile::NamedTempFile;
+
+use super::{npy, npz, safetensors};
+
+#[derive(Clone)]
+pub(crate) struct OutputFile {
+    path: PathBuf,
+    format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Npy,
+    Npz,
+    Safetensors,
+}
+
+impl OutputFile {
+    pub(crate) fn new(path: PathBuf) -> Result<Self, &'static str> {
+        let format = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("npy") => Format::Npy,
+            Some("npz") => Format::Npz,
+            Some("safetensors") => Format::Safetensors,
+            _ => return Err("the name must end in .npy, .npz or .safetensors"),
+        };
+        Ok(Self { path, format })
+    }
+
+    /// Finds what can be found wrong before a run with these outputs.
+    pub(crate) fn check(&self, names: &[&str]) -> Result<()> {
+        self.check_count(names)
+            // The trial file goes at once, so that an interrupted run leaves nothing behind.
+            .and_then(|()| temporary_file_for(&self.destination()).map(drop))
+            .with_context(|| self.failure())
+    }
+
+    pub(crate) fn write(
+        &self,
+        outputs: &[(String, Tensor)],
+        notes: &mut Vec<String>,
+    ) -> Result<()> {
+        if self.format == Format::Npz {
+            let keys = outputs.iter().map(|(name, _)| (name, npz::key(name)));
+            let changed = keys.filter(|(name, key)| *name != key);
+            notes.extend(changed.map(|(name, key)| format!("output {name:?} is saved as {key:?}")));
+        }
+        self.replace(outputs).with_context(|| self.failure())
+    }
+
+    fn check_count(&self, names: &[&str]) -> Result<()> {
+        ensure!(
+            self.format != Format::Npy || names.len() == 1,
+            "a .npy file holds one array, but the outputs are {names:?}; \
+             save as .npz, or choose one with --fetch"
+        );
+        Ok(())
+    }
+
+    fn replace(&self, outputs: &[(String, Tensor)]) -> Result<()> {
+        let destination = self.destination();
+        let mut temporary = temporary_file_for(&destination)?;
+        let mut writer = BufWriter::new(temporary.as_file_mut());
+        match self.format {
+            Format::Npy => outputs.iter().try_for_each(|(_, array)| npy::write(&mut writer, array)),
+            Format::Npz => npz::write(&mut writer, outputs),
+            Format::Safetensors => safetensors::write(&mut writer, outputs),
+        }?;
+        writer.flush()?;
+        // Some file systems report a full disk only now.
+        writer.get_ref().sync_all()?;
+        drop(writer);
+        temporary.persist(destination).map_err(|failure| failure.error)?;
+        Ok(())
+    }
+
+    /// The file to replace: for a link, the one that it points to.
+    fn destination(&self) -> PathBuf {
+        fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone())
+    }
+
+    fn failure(&self) -> String {
+        format!("cannot write {:?}", self.path)
+    }
+}
+
+/// An empty file that can be renamed to `destination`, with the permissions that it should end with.
+fn temporary_file_for(destination: &Path) -> Result<NamedTempFile> {
+    let earlier = match fs::metadata(destination) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
+        outcome => Some(outcome?),
+    };
+    if let Some(earlier) = &earlier {
+        ensure!(earlier.is_file(), "it is not a regular file");
+        ensure!(!earlier.permissions().readonly(), "it is read-only");
+    }
+    let folder = destination.parent().unwrap_or(destination);
+    let create = |path: &Path| fs::File::create_new(path);
+    let temporary = tempfile::Builder::new().prefix(".demitasse-").make_in(folder, create)?;
+    if let Some(earlier) = earlier {
+        temporary.as_file().set_permissions(earlier.permissions())?;
+    }
+    Ok(temporary)
+}

@@ -1,0 +1,85 @@
+//! The `.safetensors` format.
+
+use std::io::{Read, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use demitasse::{DType, Tensor};
+use half::bf16;
+use safetensors::tensor::{Metadata, TensorView};
+use safetensors::{Dtype, SafeTensors};
+
+use super::{Archive, normalize_bools};
+use crate::numbers::{self, Number};
+
+const _: () = assert!(cfg!(target_endian = "little"), "elements are copied as they are stored");
+
+const TYPES: [(Dtype, DType); 12] = [
+    (Dtype::BOOL, DType::Bool),
+    (Dtype::I8, DType::I8),
+    (Dtype::U8, DType::U8),
+    (Dtype::I16, DType::I16),
+    (Dtype::U16, DType::U16),
+    (Dtype::I32, DType::I32),
+    (Dtype::U32, DType::U32),
+    (Dtype::I64, DType::I64),
+    (Dtype::U64, DType::U64),
+    (Dtype::F16, DType::F16),
+    (Dtype::F32, DType::F32),
+    (Dtype::F64, DType::F64),
+];
+
+pub(super) struct Safetensors {
+    bytes: Vec<u8>,
+    data_start: usize,
+    metadata: Metadata,
+    names: Vec<String>,
+}
+
+impl Safetensors {
+    pub(super) fn open(mut source: impl Read) -> Result<Self> {
+        let mut bytes = Vec::new();
+        source.read_to_end(&mut bytes)?;
+        // This checks that the tensors' sizes and offsets cover the data exactly.
+        let (header_len, metadata) =
+            SafeTensors::read_metadata(&bytes).context("the archive is damaged or cut off")?;
+        let names = metadata.offset_keys();
+        Ok(Self { bytes, data_start: size_of::<u64>() + header_len, metadata, names })
+    }
+}
+
+impl Archive for Safetensors {
+    fn names(&self) -> Vec<String> {
+        self.names.clone()
+    }
+
+    fn read(&mut self, index: usize) -> Result<Tensor> {
+        let info = self.metadata.info(&self.names[index]).context("the archive is damaged")?;
+        let data = &self.bytes[self.data_start..][info.data_offsets.0..info.data_offsets.1];
+        if info.dtype == Dtype::BF16 {
+            let values = data.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes));
+            let values = values.map(|value| Number::Float(value.into()));
+            return numbers::collect(DType::F32, &info.shape, values);
+        }
+        let Some(&(_, dtype)) = TYPES.iter().find(|entry| entry.0 == info.dtype) else {
+            bail!(
+                "the type is {}, but must be bool, an integer, or a float of 16 to 64 bits",
+                info.dtype
+            );
+        };
+        let mut tensor = Tensor::from_bytes(dtype, &info.shape, data)?;
+        normalize_bools(&mut tensor);
+        Ok(tensor)
+    }
+}
+
+pub(super) fn write(mut target: impl Write, arrays: &[(String, Tensor)]) -> Result<()> {
+    let mut views = Vec::new();
+    for (name, tensor) in arrays {
+        ensure!(name != "__metadata__", "the format reserves the name {name:?}; save as .npz");
+        let Some(&(dtype, _)) = TYPES.iter().find(|entry| entry.1 == tensor.dtype()) else {
+            bail!("output {name:?} is {}, which the format cannot hold", tensor.dtype());
+        };
+        views.push((name, TensorView::new(dtype, tensor.shape().to_vec(), tensor.as_bytes())?));
+    }
+    Ok(target.write_all(&safetensors::serialize(views, None)?)?)
+}

@@ -1,0 +1,120 @@
+//! Turning an image into the tensor that a model's input takes.
+
+use anyhow::{Context, Result, bail, ensure};
+use demitasse::{DType, Port, Tensor};
+
+use super::note_once;
+use crate::arguments::InputFiles;
+use crate::files::Image;
+use crate::numbers::{self, Number, is_float};
+
+pub(super) fn fit(
+    image: &Image,
+    port: &Port,
+    arguments: &InputFiles,
+    notes: &mut Vec<String>,
+) -> Result<Tensor> {
+    let dtype = port.dtype().unwrap_or(DType::F32);
+    ensure!(
+        is_float(dtype) || dtype == DType::U8,
+        "an image needs an input of floats or of uint8, but the model takes {port}"
+    );
+    ensure!(
+        is_float(dtype) || !arguments.normalizes(),
+        "--mean and --std do not apply: the model takes raw pixels, as {port}"
+    );
+    let own = [image.channels(), image.height(), image.width()];
+    let layout = Layout::choose(port.shape(), own)
+        .with_context(|| format!("the model takes {port}, which is not the shape of an image"))?;
+    let [channels, height, width] = layout.size;
+    let mean = per_channel("--mean", &arguments.mean, 0.0, channels)?;
+    let std = per_channel("--std", &arguments.std, 1.0, channels)?;
+    if channels < 4 && !image.is_opaque() {
+        note_once(notes, format!("ignored the transparency of an image for {:?}", port.name()));
+    }
+
+    let planes = image.planes(channels, height, width)?;
+    let pixels = height * width;
+    let values = (0..channels * pixels).map(|index| {
+        let (channel, pixel) = match layout.channels_last {
+            true => (index % channels, index / channels),
+            false => (index / pixels, index % pixels),
+        };
+        let value = planes[channel][pixel];
+        match dtype {
+            DType::U8 => Number::Integer((value * 255.0).round() as i128),
+            _ => Number::Float(((value - mean[channel]) / std[channel]).into()),
+        }
+    });
+    numbers::collect(dtype, &layout.shape, values)
+}
+
+fn per_channel(flag: &str, values: &[f32], default: f32, channels: usize) -> Result<Vec<f32>> {
+    match *values {
+        [] => Ok(vec![default; channels]),
+        [value] => Ok(vec![value; channels]),
+        _ if values.len() == channels => Ok(values.to_vec()),
+        _ => bail!(
+            "{flag} has {} values, but must have one, or one for each of the input's channels \
+             ({channels})",
+            values.len()
+        ),
+    }
+}
+
+/// How one image is arranged in a tensor.
+struct Layout {
+    /// Channels, height and width.
+    size: [usize; 3],
+    channels_last: bool,
+    shape: Vec<usize>,
+}
+
+impl Layout {
+    /// Reads a declared shape as that of an image. Open sizes are taken from `own`.
+    fn choose(declared: Option<&[Option<usize>]>, own: [usize; 3]) -> Option<Self> {
+        let [own_channels, own_height, own_width] = own;
+        let planar = |c: Option<usize>, h: Option<usize>, w: Option<usize>| {
+            let size = [c.unwrap_or(own_channels), h.unwrap_or(own_height), w.unwrap_or(own_width)];
+            Self { size, channels_last: false, shape: size.to_vec() }
+        };
+        let interleaved = |h, w, c| {
+            let mut layout = Self { channels_last: true, ..planar(c, h, w) };
+            layout.shape.rotate_left(1);
+            layout
+        };
+        let grey = |h, w| {
+            let mut layout = planar(Some(1), h, w);
+            layout.shape.remove(0);
+            layout
+        };
+        Some(match *declared.unwrap_or(&[None; 4]) {
+            [_, c @ Some(1 | 3), h, w] => planar(c, h, w).batched(),
+            [_, h, w, c @ Some(1 | 3)] => interleaved(h, w, c).batched(),
+            [_, c @ Some(4), h, w] => planar(c, h, w).batched(),
+            [_, h, w, c @ Some(4)] => interleaved(h, w, c).batched(),
+            [_, None, h, w] => planar(None, h, w).batched(),
+            [c @ Some(3), h, w] => planar(c, h, w),
+            [h, w, c @ Some(1 | 3)] => interleaved(h, w, c),
+            [None | Some(1), h, w] => grey(h, w).batched(),
+            [None | Some(1), Some(len)] => Self::flat(len, own)?.batched(),
+            [h, w] => grey(h, w),
+            [Some(len)] => Self::flat(len, own)?,
+            _ => return None,
+        })
+    }
+
+    /// Planes in a row: of the image's own size if that gives `len` values, and otherwise square.
+    fn flat(len: usize, [_, height, width]: [usize; 3]) -> Option<Self> {
+        let square =
+            |channels: usize| [channels, (len / channels).isqrt(), (len / channels).isqrt()];
+        let sizes = [[1, height, width], [3, height, width], square(1), square(3)];
+        let size = sizes.into_iter().find(|size| size.iter().product::<usize>() == len)?;
+        Some(Self { size, channels_last: false, shape: vec![len] })
+    }
+
+    fn batched(mut self) -> Self {
+        self.shape.insert(0, 1);
+        self
+    }
+}

@@ -1,0 +1,207 @@
+//! From `--input` arguments to the tensors that a model takes.
+
+mod array;
+mod image;
+mod stand_in;
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap_lex::OsStrExt;
+use demitasse::{Port, Tensor, TensorView};
+
+use crate::arguments::InputFiles;
+use crate::files::{self, Archive, Contents};
+
+pub(crate) use stand_in::StandIn;
+
+/// A tensor for each of a model's inputs that has one, in the model's order.
+pub(crate) struct Inputs<'a> {
+    ports: &'a [Port],
+    tensors: Vec<Option<Tensor>>,
+    /// Arrays in archives that no input is named after.
+    unused: Vec<String>,
+    /// The files that form the batch, each with its number of samples.
+    pub files: Vec<(String, usize)>,
+}
+
+impl<'a> Inputs<'a> {
+    pub(crate) fn read(
+        ports: &'a [Port],
+        arguments: &InputFiles,
+        notes: &mut Vec<String>,
+    ) -> Result<Self> {
+        let parts = ports.iter().map(|_| Vec::new()).collect();
+        let mut binder =
+            Binder { ports, arguments, notes, parts, unused: Vec::new(), has_image: false };
+        for argument in &arguments.files {
+            let (input, path) = split_argument(ports, argument)?;
+            binder.bind_file(input, path).with_context(|| format!("{path:?}"))?;
+        }
+        let Binder { parts, unused, has_image, .. } = binder;
+        ensure!(
+            has_image || !arguments.normalizes(),
+            "--mean and --std apply to images, but no input is one"
+        );
+
+        let samples = |(path, tensor): &Part| {
+            (path.display().to_string(), tensor.shape().first().copied().unwrap_or(1))
+        };
+        let batch = parts.iter().rev().max_by_key(|parts| parts.len());
+        let files = batch.into_iter().flatten().map(samples).collect();
+        let join = |(port, parts): (&Port, &Vec<Part>)| {
+            array::join(parts).with_context(|| format!("input {:?}", port.name()))
+        };
+        let tensors = ports.iter().zip(&parts).map(join).collect::<Result<_>>()?;
+        let inputs = Self { ports, tensors, unused, files };
+
+        if !inputs.unused.is_empty() {
+            // A misspelt name must not pass for an extra array.
+            inputs.require_all()?;
+            notes.push(format!("skipped {:?}: the model has no such input", inputs.unused));
+        }
+        Ok(inputs)
+    }
+
+    pub(crate) fn require_all(&self) -> Result<()> {
+        let Some(port) = self.missing().next() else {
+            return Ok(());
+        };
+        let (name, ports) = (port.name(), list(self.ports));
+        match self.unused.as_slice() {
+            [] => {
+                bail!("input {name:?} is missing; give it with --input (the model takes {ports})")
+            }
+            unused => bail!(
+                "input {name:?} is missing, and no input is named like the arrays {unused:?} \
+                 (the model takes {ports})"
+            ),
+        }
+    }
+
+    /// The inputs that have no tensor.
+    pub(crate) fn missing(&self) -> impl Iterator<Item = &Port> {
+        let pairs = self.ports.iter().zip(&self.tensors);
+        pairs.filter(|(_, tensor)| tensor.is_none()).map(|(port, _)| port)
+    }
+
+    /// Makes up each missing input whose type and shape the model fixes.
+    pub(crate) fn fill(&mut self, stand_in: StandIn) -> Result<()> {
+        for (port, tensor) in self.ports.iter().zip(&mut self.tensors) {
+            if tensor.is_none() {
+                *tensor =
+                    stand_in.make(port).with_context(|| format!("input {:?}", port.name()))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn views(&self) -> Vec<(&str, TensorView<'_>)> {
+        let pairs = self.ports.iter().zip(&self.tensors);
+        pairs.filter_map(|(port, tensor)| Some((port.name(), tensor.as_ref()?.view()))).collect()
+    }
+}
+
+/// What one file gives to one input.
+type Part<'a> = (&'a Path, Tensor);
+
+/// Hands the contents of files to inputs, which are known by their positions among the ports.
+struct Binder<'a> {
+    ports: &'a [Port],
+    arguments: &'a InputFiles,
+    notes: &'a mut Vec<String>,
+    parts: Vec<Vec<Part<'a>>>,
+    unused: Vec<String>,
+    has_image: bool,
+}
+
+impl<'a> Binder<'a> {
+    fn bind_file(&mut self, named: Option<usize>, path: &'a Path) -> Result<()> {
+        match files::read(path)? {
+            Contents::Archive(mut archive) => self.bind_archive(named, path, archive.as_mut()),
+            Contents::Array(array) => self.bind_array(self.target(named)?, path, array),
+            Contents::Image(image) => {
+                let input = self.target(named)?;
+                let tensor = image::fit(&image, &self.ports[input], self.arguments, self.notes)?;
+                self.parts[input].push((path, tensor));
+                self.has_image = true;
+                Ok(())
+            }
+        }
+    }
+
+    fn bind_archive(
+        &mut self,
+        named: Option<usize>,
+        path: &'a Path,
+        archive: &mut dyn Archive,
+    ) -> Result<()> {
+        let names = archive.names();
+        let lone = self.target(named).ok().filter(|_| names.len() == 1);
+        if let (Some(input), None) = (named, lone) {
+            let name = self.ports[input].name();
+            let is_there = names.iter().any(|other| other == name);
+            ensure!(is_there, "the archive has no array {name:?}; its arrays are {names:?}");
+        }
+        for (index, name) in names.into_iter().enumerate() {
+            let namesake = self.ports.iter().position(|port| port.name() == name);
+            match lone.or(namesake) {
+                Some(input) if named.is_none_or(|named| named == input) => {
+                    let array = archive.read(index).with_context(|| format!("array {name:?}"))?;
+                    self.bind_array(input, path, array)?;
+                }
+                None if named.is_none() => self.unused.push(name),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn bind_array(&mut self, input: usize, path: &'a Path, array: Tensor) -> Result<()> {
+        let tensor = array::fit(array, &self.ports[input], self.notes)?;
+        self.parts[input].push((path, tensor));
+        Ok(())
+    }
+
+    /// The input for a file that holds a single array or image.
+    fn target(&self, named: Option<usize>) -> Result<usize> {
+        named.or((self.ports.len() == 1).then_some(0)).ok_or_else(|| match self.ports {
+            [] => anyhow!("the model takes no input"),
+            ports => anyhow!(
+                "say which input this is, as in --input NAME=FILE (the model takes {})",
+                list(ports)
+            ),
+        })
+    }
+}
+
+/// Splits `[NAME=]FILE`. Either part may hold a `=`, so the model's names and the files that exist decide.
+fn split_argument<'a>(ports: &[Port], argument: &'a OsStr) -> Result<(Option<usize>, &'a Path)> {
+    let named = ports.iter().enumerate().filter_map(|(input, port)| {
+        let path = argument.strip_prefix(port.name())?.strip_prefix("=")?;
+        Some((Some(input), Path::new(path)))
+    });
+    let readings: Vec<_> = named.chain([(None, Path::new(argument))]).collect();
+    if let Some(&reading) = readings.iter().find(|(_, path)| path.exists()) {
+        return Ok(reading);
+    }
+    if let Some((name, path)) = argument.split_once("=")
+        && Path::new(path).exists()
+    {
+        bail!("the model has no input {name:?} (it takes {})", list(ports));
+    }
+    Ok(readings[0])
+}
+
+fn list(ports: &[Port]) -> String {
+    let ports: Vec<String> = ports.iter().map(Port::to_string).collect();
+    if ports.is_empty() { "none".into() } else { ports.join("; ") }
+}
+
+/// Adds a note, unless an earlier file of the batch led to the same one.
+fn note_once(notes: &mut Vec<String>, note: String) {
+    if !notes.contains(&note) {
+        notes.push(note);
+    }
+}

@@ -1,0 +1,31 @@
+//! Made-up inputs, for planning or timing a model without files.
+
+use anyhow::Result;
+use demitasse::{Port, Tensor};
+
+use crate::numbers::{self, Number, is_float};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum StandIn {
+    Zeros,
+    /// The same pseudo-random floats in 0..1 each time. Integers are zero, which is a valid index.
+    Noise,
+}
+
+impl StandIn {
+    /// A tensor for the input, unless the model leaves more than the batch size open.
+    pub(super) fn make(self, port: &Port) -> Result<Option<Tensor>> {
+        let size = |(axis, size): (usize, &Option<usize>)| size.or((axis == 0).then_some(1));
+        let shape: Option<Vec<usize>> =
+            port.shape().and_then(|shape| shape.iter().enumerate().map(size).collect());
+        let (Some(dtype), Some(shape)) = (port.dtype(), shape) else {
+            return Ok(None);
+        };
+        if self == Self::Zeros || !is_float(dtype) {
+            return Ok(Some(Tensor::zeros(dtype, &shape)?));
+        }
+        let mut random = fastrand::Rng::with_seed(0);
+        let noise = std::iter::repeat_with(|| Number::Float(random.f64()));
+        numbers::collect(dtype, &shape, noise).map(Some)
+    }
+}
