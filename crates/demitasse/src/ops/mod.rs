@@ -4,6 +4,7 @@
 
 pub(crate) mod elementwise;
 pub(crate) mod layers;
+pub(crate) mod lowbit;
 mod operand;
 pub(crate) mod quantize;
 pub(crate) mod shape;

@@ -1,0 +1,3 @@
+//! Convolutions of low-bit operands.
+
+pub mod bits;
