@@ -9,9 +9,13 @@
 mod axis;
 mod isa;
 mod map;
+mod pool;
+mod reduce;
 mod transcendental;
 
 pub use axis::Axis;
 pub use isa::Isa;
 pub use map::{map1, map2, map3, map4};
+pub use pool::Pool;
+pub use reduce::reduce;
 pub use transcendental::{exp, sigmoid, tanh};

@@ -9,6 +9,7 @@ mod elementwise;
 mod order;
 mod proto;
 mod quantize;
+mod reduce;
 mod shape;
 mod table;
 mod tensor;

@@ -1,10 +1,13 @@
 //! Imports constants, and the operators that move elements without reading them.
 
 use super::builder::Builder;
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::List;
-use crate::ops::shape::{Flatten, Reshape, Squeeze, Transpose, Unsqueeze};
+use crate::ops::shape::{
+    Blocks, Concat, DepthToSpace, Expand, Flatten, Gather, Pad, PadMode, Reshape, ShapeOf, Slice,
+    SpaceToDepth, Split, Squeeze, Transpose, Unsqueeze,
+};
 use crate::tensor::Tensor;
 
 pub(super) fn constant(node: &mut Builder) -> Result<Value> {
@@ -43,6 +46,108 @@ pub(super) fn unsqueeze(node: &mut Builder) -> Result<Value> {
 
 pub(super) fn transpose(node: &mut Builder) -> Result<Value> {
     node.apply(node.sizes("perm")?.map_or(Transpose::Reverse, Transpose::Axes))
+}
+
+pub(super) fn constant_of_shape(node: &mut Builder) -> Result<Value> {
+    let value = node.tensor("value")?.unwrap_or_else(|| Tensor::scalar(0f32));
+    ensure!(value.len() == 1, Value, "the value is {value:?}, but must have one element");
+    let value = node.constant(value.reshape(&[])?);
+    node.add(Expand, &[value, node.input(0)?])
+}
+
+/// Outside training, a dropout keeps every element.
+pub(super) fn dropout(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["ratio", "seed"]);
+    let is_false = |flag| node.graph.constant(flag).is_some_and(|flag| flag.as_bytes() == [0]);
+    ensure!(
+        node.optional_input(2).is_none_or(is_false),
+        Unsupported,
+        "training_mode must be the constant false"
+    );
+    let x = node.input(0)?;
+    if node.output_count() == 1 {
+        return Ok(x);
+    }
+    let kept =
+        node.constant(if node.opset < 10 { Tensor::scalar(1f32) } else { Tensor::scalar(true) });
+    let shape = node.add(ShapeOf::WHOLE, &[x])?;
+    let mask = node.add(Expand, &[kept, shape])?;
+    node.outputs(&[x, mask])
+}
+
+pub(super) fn shape_of(node: &mut Builder) -> Result<Value> {
+    let (start, end) = (node.int("start")?.unwrap_or(0), node.int("end")?.unwrap_or(i64::MAX));
+    node.apply(ShapeOf { start, end })
+}
+
+pub(super) fn concat(node: &mut Builder) -> Result<Value> {
+    node.apply(Concat { axis: node.required("axis", Builder::int)? })
+}
+
+pub(super) fn split(node: &mut Builder) -> Result<Value> {
+    let (axis, parts) = (node.int("axis")?.unwrap_or(0), node.output_count());
+    let declared = node.size("num_outputs")?.unwrap_or(parts);
+    ensure!(
+        declared == parts,
+        Value,
+        "num_outputs is {declared}, but the node has {parts} outputs"
+    );
+    ensure!(parts > 0, Value, "the node has no outputs");
+    let inputs = input_and_list(node, "split")?;
+    let outputs = node.add_several(Split { axis, parts }, &inputs, parts)?;
+    node.outputs(&outputs)
+}
+
+pub(super) fn gather(node: &mut Builder) -> Result<Value> {
+    node.apply(Gather { axis: node.int("axis")?.unwrap_or(0) })
+}
+
+pub(super) fn slice(node: &mut Builder) -> Result<Value> {
+    let (starts, ends) = (required_list(node, "starts", 1)?, required_list(node, "ends", 2)?);
+    let axes = node.ints_or_input("axes", 3)?.unwrap_or_else(|| node.constant(nothing()));
+    let steps = node.input_or(4, nothing());
+    node.add(Slice, &[node.input(0)?, starts, ends, axes, steps])
+}
+
+pub(super) fn pad(node: &mut Builder) -> Result<Value> {
+    use PadMode::*;
+
+    let modes = [("constant", Constant), ("reflect", Reflect), ("edge", Edge), ("wrap", Wrap)];
+    let mode = node.choice("mode", &modes)?;
+    let pads = required_list(node, "pads", 1)?;
+    let attribute = node.float("value")?.filter(|value| value.to_bits() != 0);
+    let given = node.input_or(2, attribute.map_or_else(nothing, Tensor::scalar));
+    // The other modes move levels as well as floats, so they must not keep a typed constant.
+    let constant = if mode == Constant { given } else { node.constant(nothing()) };
+    let axes = node.input_or(3, nothing());
+    node.add(Pad { mode }, &[node.input(0)?, pads, constant, axes])
+}
+
+pub(super) fn depth_to_space(node: &mut Builder) -> Result<Value> {
+    node.with_channels_last(|node| node.apply(DepthToSpace(blocks(node)?)))
+}
+
+pub(super) fn space_to_depth(node: &mut Builder) -> Result<Value> {
+    node.with_channels_last(|node| node.apply(SpaceToDepth(blocks(node)?)))
+}
+
+fn blocks(node: &Builder) -> Result<Blocks> {
+    Ok(Blocks {
+        side: node.required("blocksize", Builder::size)?,
+        channel_major: node.choice("mode", &[("DCR", false), ("CRD", true)])?,
+    })
+}
+
+/// The empty list, which operators take for an input that is left out.
+pub(super) fn nothing() -> Tensor {
+    Tensor::vector(Vec::<i64>::new())
+}
+
+fn required_list(node: &mut Builder, name: &str, index: usize) -> Result<Value> {
+    match node.ints_or_input(name, index)? {
+        Some(list) => Ok(list),
+        None => bail!(Value, "{name} is missing"),
+    }
 }
 
 /// The first input, and then the list that is the second input or the attribute `name`, if any.

@@ -2,9 +2,12 @@
 
 use super::builder::Build;
 use super::proto::NodeProto;
+use super::reduce;
 use super::shape;
 use super::{elementwise, quantize};
 use crate::ops::elementwise as function;
+use crate::ops::layers::Reduction;
+use crate::ops::shape::Expand;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Domain {
@@ -74,13 +77,38 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         // Convolutions and matrix products.
 
         // Constants, shapes and moves.
+        (Standard, "Concat") => shape::concat,
         (Standard, "Constant") => shape::constant,
+        (Standard, "ConstantOfShape") => shape::constant_of_shape,
+        (Standard, "DepthToSpace") => shape::depth_to_space,
+        (Standard, "Dropout") => shape::dropout,
+        (Standard, "Expand") => |node| node.apply(Expand),
         (Standard, "Flatten") => shape::flatten,
+        (Standard, "Gather") => shape::gather,
         (Standard, "Identity") => |node| node.input(0),
+        (Standard, "Pad") => shape::pad,
         (Standard, "Reshape") => shape::reshape,
+        (Standard, "Shape") => shape::shape_of,
+        (Standard, "Slice") => shape::slice,
+        (Standard, "SpaceToDepth") => shape::space_to_depth,
+        (Standard, "Split") => shape::split,
         (Standard, "Squeeze") => shape::squeeze,
         (Standard, "Transpose") => shape::transpose,
         (Standard, "Unsqueeze") => shape::unsqueeze,
+
+        // Pools, reductions and resizes.
+        (Standard, "ArgMax") => reduce::arg_max,
+        (Standard, "AveragePool") => |node| node.with_channels_last(reduce::average_pool),
+        (Standard, "GlobalAveragePool") => |node| reduce::global_pool(node, Reduction::Mean),
+        (Standard, "GlobalMaxPool") => |node| reduce::global_pool(node, Reduction::Max),
+        (Standard, "LogSoftmax") => reduce::log_softmax,
+        (Standard, "MaxPool") => |node| node.with_channels_last(reduce::max_pool),
+        (ChannelsLast, "MaxPool") | (Qonnx, "MaxPoolNHWC") => reduce::max_pool,
+        (Standard, "ReduceMax") => |node| reduce::reduce(node, Reduction::Max),
+        (Standard, "ReduceMean") => |node| reduce::reduce(node, Reduction::Mean),
+        (Standard, "ReduceSum") => |node| reduce::reduce(node, Reduction::Sum),
+        (Standard, "Softmax") => reduce::softmax,
+        (Standard, "TopK") => reduce::top_k,
 
         _ => return None,
     })

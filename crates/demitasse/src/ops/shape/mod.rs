@@ -1,9 +1,23 @@
 //! Operators that move elements without reading them.
 
+mod blocks;
+mod concat;
+mod expand;
+mod gather;
+mod pad;
 mod parameters;
+mod rearrange;
 mod reshape;
+mod slice;
 mod transpose;
 
-pub(crate) use parameters::{integers, marked_axes, with_optional};
+pub(crate) use blocks::{Blocks, DepthToSpace, SpaceToDepth};
+pub(crate) use concat::{Concat, Split};
+pub(crate) use expand::{Expand, ShapeOf};
+pub(crate) use gather::Gather;
+pub(crate) use pad::{Pad, PadMode};
+pub(crate) use parameters::{around_axis, integers, listed_axes, marked_axes, with_optional};
+pub(crate) use rearrange::{Run, filler_from, rearrange};
 pub(crate) use reshape::{AlongAxis, Flatten, Reshape, ReshapeTo, Squeeze, Unsqueeze};
+pub(crate) use slice::Slice;
 pub(crate) use transpose::Transpose;

@@ -2,6 +2,7 @@
 
 use crate::error::{Result, bail, ensure};
 use crate::ops::{Operand, resolve_axis};
+use crate::tensor::Shape;
 
 /// The first input, and the second if there is one.
 pub(crate) fn with_optional<T: Copy>(inputs: &[T]) -> Result<(T, Option<T>)> {
@@ -26,4 +27,19 @@ pub(crate) fn marked_axes(axes: &[i64], rank: usize) -> Result<Vec<bool>> {
         ensure!(!is_repeated, Value, "axes is {axes:?}, which names axis {axis} twice");
     }
     Ok(is_marked)
+}
+
+/// The product of the sizes before `axis`, its own size, and the product of those after it.
+pub(crate) fn around_axis(shape: &[usize], axis: usize) -> [usize; 3] {
+    [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
+}
+
+/// The axes that a list names, in its order. An empty list stands for the first `count`.
+pub(crate) fn listed_axes(axes: &[i64], count: usize, rank: usize) -> Result<Shape> {
+    if axes.is_empty() {
+        ensure!(count <= rank, Value, "{count} axes are given, but the input has {rank}");
+        return Ok((0..count).collect());
+    }
+    marked_axes(axes, rank)?;
+    axes.iter().map(|&axis| resolve_axis(axis, rank)).collect()
 }

@@ -163,3 +163,45 @@ impl Rule for AlongAxis {
         Ok(shape)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::{DType, Tensor};
+
+    fn apply(rule: impl Rule, shape: &[usize], list: &[i64]) -> Option<Vec<usize>> {
+        let (x, list) = (TensorType::new(DType::U8, shape), Tensor::vector(list.to_vec()));
+        rule.shape(&[(&x).into(), list.view().into()]).ok().map(Shape::into_vec)
+    }
+
+    #[test]
+    fn a_reshape_fills_in_one_size() {
+        let reshape = |shape, sizes| apply(Reshape { zero_copies: true }, shape, sizes);
+        assert_eq!(reshape(&[2, 3, 4], &[0, -1]).unwrap(), [2, 12]);
+        for sizes in [&[-1, -1][..], &[5, -1], &[-2, 12], &[1, 1, 24, 0], &[1 << 62, 1 << 62, -1]] {
+            assert_eq!(reshape(&[2, 3, 4], sizes), None, "{sizes:?}");
+        }
+        assert_eq!(reshape(&[0, 3], &[0, -1]), None);
+        assert_eq!(apply(Reshape { zero_copies: false }, &[0, 3], &[3, 0]).unwrap(), [3, 0]);
+    }
+
+    #[test]
+    fn only_axes_of_size_one_come_and_go() {
+        assert_eq!(apply(Unsqueeze, &[2, 3], &[-1, 0]).unwrap(), [1, 2, 3, 1]);
+        assert_eq!(apply(Unsqueeze, &[2, 3], &[-1, 3]), None);
+        assert_eq!(apply(Squeeze, &[1, 2, 1], &[-1]).unwrap(), [1, 2]);
+        assert_eq!(apply(Squeeze, &[1, 2, 1], &[]).unwrap(), [2]);
+        assert_eq!(apply(Squeeze, &[1, 2, 1], &[1]), None);
+    }
+
+    #[test]
+    fn a_parameter_must_match_its_axis() {
+        let along = |len| {
+            let [parameter, x] = [&[len][..], &[2, 3, 4]].map(|of| TensorType::new(DType::F32, of));
+            AlongAxis { axis: 1 }.shape(&[(&parameter).into(), (&x).into()]).map(Shape::into_vec)
+        };
+        assert_eq!(along(3).unwrap(), [1, 3, 1]);
+        assert!(along(1).unwrap().is_empty());
+        assert!(along(4).is_err());
+    }
+}

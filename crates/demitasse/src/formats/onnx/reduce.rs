@@ -1,0 +1,77 @@
+//! Imports the operators that summarize a window or an axis.
+
+use super::builder::Builder;
+use super::shape::input_and_list;
+use crate::error::Result;
+use crate::graph::Value;
+use crate::ops::layers::{
+    ArgMax, AveragePool, GlobalPool, MaxPool, Reduce, Reduction, Softmax, TopK,
+};
+use crate::tensor::Tensor;
+
+/// For an image with its channels last.
+pub(super) fn max_pool(node: &mut Builder) -> Result<Value> {
+    // It bears only on the second output, the indices, which is refused.
+    node.ignore(&["storage_order"]);
+    node.apply(MaxPool {
+        kernel: node.required("kernel_shape", Builder::sizes)?,
+        window: node.window()?,
+    })
+}
+
+/// For an image with its channels last.
+pub(super) fn average_pool(node: &mut Builder) -> Result<Value> {
+    node.apply(AveragePool {
+        kernel: node.required("kernel_shape", Builder::sizes)?,
+        window: node.window()?,
+        counts_padding: node.flag("count_include_pad")?.unwrap_or(false),
+    })
+}
+
+pub(super) fn global_pool(node: &mut Builder, reduction: Reduction) -> Result<Value> {
+    node.with_channels_last(|node| node.apply(GlobalPool(reduction)))
+}
+
+pub(super) fn reduce(node: &mut Builder, reduction: Reduction) -> Result<Value> {
+    let keeps_axes = node.flag("keepdims")?.unwrap_or(true);
+    let defaults_to_all = !node.flag("noop_with_empty_axes")?.unwrap_or(false);
+    let inputs = input_and_list(node, "axes")?;
+    node.add(Reduce { reduction, keeps_axes, defaults_to_all }, &inputs)
+}
+
+pub(super) fn arg_max(node: &mut Builder) -> Result<Value> {
+    node.apply(ArgMax {
+        axis: node.int("axis")?.unwrap_or(0),
+        keeps_axis: node.flag("keepdims")?.unwrap_or(true),
+        last_tie_wins: node.flag("select_last_index")?.unwrap_or(false),
+    })
+}
+
+pub(super) fn top_k(node: &mut Builder) -> Result<Value> {
+    // Where any order will do, a sorted one does too.
+    node.ignore(&["sorted"]);
+    let op = TopK {
+        axis: node.int("axis")?.unwrap_or(-1),
+        largest: node.flag("largest")?.unwrap_or(true),
+    };
+    let k = match node.int("k")? {
+        Some(k) => node.constant(Tensor::scalar(k)),
+        None => node.input(1)?,
+    };
+    let outputs = node.add_several(op, &[node.input(0)?, k], 2)?;
+    node.outputs(&outputs)
+}
+
+pub(super) fn softmax(node: &mut Builder) -> Result<Value> {
+    node.apply(plain_softmax(node)?)
+}
+
+pub(super) fn log_softmax(node: &mut Builder) -> Result<Value> {
+    node.apply(Softmax { gives_logarithm: true, ..plain_softmax(node)? })
+}
+
+fn plain_softmax(node: &Builder) -> Result<Softmax> {
+    let spans_later_axes = node.opset < 13;
+    let axis = node.int("axis")?.unwrap_or(if spans_later_axes { 1 } else { -1 });
+    Ok(Softmax { axis, spans_later_axes, gives_logarithm: false })
+}

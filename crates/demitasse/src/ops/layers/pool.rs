@@ -1,0 +1,166 @@
+//! The maximum or the average of each window of an image.
+
+use demitasse_kernels::{Axis, Pool};
+
+use super::Window;
+use super::ranking::{Ranked, larger};
+use crate::context::Context;
+use crate::error::{Result, ensure};
+use crate::ops::{List, Operand, Operator, Role, exactly, single};
+use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
+
+/// The padding never wins, and a NaN always does.
+#[derive(Debug)]
+pub(crate) struct MaxPool {
+    pub kernel: Shape,
+    pub window: Window,
+}
+
+impl Operator for MaxPool {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [x] = exactly(inputs)?;
+        x.require_dtype("the image", &[DType::I8, DType::U8, DType::F32, DType::F64])?;
+        infer(x, &self.window, &self.kernel, false)
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let x = inputs[0];
+        let (cx, pool, row_len) = prepare(cx, x, &self.window, &self.kernel, false)?;
+        match_dtype!(x.dtype(), T in [I8 i8, U8 u8, F32 f32, F64 f64] => {
+            cx.for_each_share(outputs[0].values(), row_len, |first, out| {
+                pool.fold(cx.isa, x.values(), (first, out), T::LOWEST, larger, |max, _| max);
+            });
+        });
+        Ok(())
+    }
+
+    fn role(&self) -> Role<'_> {
+        Role::Select
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct AveragePool {
+    pub kernel: Shape,
+    pub window: Window,
+    /// Whether the padding counts, as zeros. What a last window covers beyond it never does.
+    pub counts_padding: bool,
+}
+
+impl Operator for AveragePool {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [x] = exactly(inputs)?;
+        x.require_dtype("the image", &[DType::F32, DType::F64])?;
+        infer(x, &self.window, &self.kernel, self.counts_padding)
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let x = inputs[0];
+        let (cx, pool, row_len) = prepare(cx, x, &self.window, &self.kernel, self.counts_padding)?;
+        match_dtype!(x.dtype(), T in floats => {
+            cx.for_each_share(outputs[0].values::<T>(), row_len, |first, out| {
+                pool.fold(cx.isa, x.values(), (first, out), 0.0, |a, b| a + b, |sum, size| sum / size as T);
+            });
+        });
+        Ok(())
+    }
+}
+
+fn infer(
+    x: Operand,
+    window: &Window,
+    kernel: &[usize],
+    counts_padding: bool,
+) -> Result<List<TensorType>> {
+    let axes = window.place(x.shape, kernel)?;
+    ensure!(
+        counts_padding || !axes.iter().any(has_empty_window),
+        Value,
+        "a window of kernel {kernel:?} covers only padding, which has no value"
+    );
+    single(x.with_shape(&Window::output_shape(x.shape, &axes, x.shape[x.rank() - 1])))
+}
+
+fn has_empty_window(axis: &Axis) -> bool {
+    // Of the windows that start after the leading padding, the last is the first to run out of input.
+    let leading = axis.pad_before.div_ceil(axis.stride).min(axis.output);
+    (0..leading).chain(axis.output.checked_sub(1)).any(|at| axis.taps_inside(at).is_empty())
+}
+
+/// The threads that the work deserves, the kernel, and the length of a row of the output.
+fn prepare(
+    cx: Context,
+    x: TensorView,
+    window: &Window,
+    kernel: &[usize],
+    counts_padding: bool,
+) -> Result<(Context, Pool, usize)> {
+    let (axes, channels) = (window.place(x.shape(), kernel)?, x.shape()[x.shape().len() - 1]);
+    let passes = axes[0].kernel.div_ceil(axes[0].stride) + axes[1].kernel.div_ceil(axes[1].stride);
+    let cx = cx.sized_for((x.as_bytes().len() / 64).saturating_mul(passes));
+    Ok((cx, Pool { axes, channels, counts_padding }, axes[1].output * channels))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::ops::evaluate_one;
+    use crate::ops::layers::Padding;
+    use crate::tensor::Tensor;
+
+    /// The elements under the window of output `at`, and how many of its taps are on the padded image.
+    fn under(x: &[u8], [rows, columns]: [Axis; 2], channels: usize, at: usize) -> (Vec<u8>, usize) {
+        let padded = |axis: Axis, position: usize| {
+            let taps =
+                (0..axis.kernel).map(move |tap| position * axis.stride + tap * axis.dilation);
+            taps.filter(move |&tap| tap < axis.pad_before + axis.input + axis.pad_after)
+                .map(move |tap| tap.checked_sub(axis.pad_before).filter(|&tap| tap < axis.input))
+        };
+        let (pixel, channel) = (at / channels, at % channels);
+        let (row, column) = (pixel / columns.output, pixel % columns.output);
+        let top = row / rows.output * rows.input;
+        let taps = padded(rows, row % rows.output).flat_map(|i| {
+            padded(columns, column)
+                .map(move |j| Some(x[((top + i?) * columns.input + j?) * channels + channel]))
+        });
+        (taps.clone().flatten().collect(), taps.count())
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(80))]
+
+        #[test]
+        fn pools_match_a_naive_loop(
+            image in [3..8usize, 3..8],
+            channels in prop::sample::select(vec![1, 3, 8, 13, 32, 45]),
+            (kernel, strides, dilations) in ([1..4usize, 1..4], [1..4usize, 1..4], [1..3usize, 1..3]),
+            pads in [0..3usize, 0..3, 0..3, 0..3],
+            (rounds_up, counts_padding) in any::<(bool, bool)>(),
+        ) {
+            let (shape, kernel) = ([2, image[0], image[1], channels], Shape::from_slice(&kernel));
+            let padding = Padding::Explicit(pads[..].into());
+            let window = Window { strides: strides[..].into(), dilations: dilations[..].into(), padding, rounds_up };
+            let Ok(axes) = window.place(&shape, &kernel) else { return Ok(()) };
+            let levels: Vec<u8> = (0..shape.iter().product()).map(|i: usize| (i * i % 251) as u8).collect();
+            let floats = Tensor::new(&shape, levels.iter().map(|&level| f32::from(level)).collect()).unwrap();
+            let len = 2 * axes[0].output * axes[1].output * channels;
+            let windows: Vec<_> = (0..len).map(|at| under(&levels, axes, channels, at)).collect();
+            let maxima: Option<Vec<u8>> = windows.iter().map(|(values, _)| values.iter().copied().max()).collect();
+            let averages: Option<Vec<f32>> = windows.iter().map(|(values, padded)| {
+                let size = if counts_padding { *padded } else { values.len() };
+                (size > 0).then(|| values.iter().map(|&value| f32::from(value)).sum::<f32>() / size as f32)
+            }).collect();
+
+            let max = MaxPool { kernel: kernel.clone(), window: window.clone() };
+            let average = AveragePool { kernel, window, counts_padding };
+            for cx in Context::all() {
+                let y = evaluate_one(cx, &max, &[TensorView::new(&shape, &levels).unwrap()]).ok();
+                prop_assert_eq!(y.as_ref().map(Tensor::as_bytes), maxima.as_deref());
+                let y = evaluate_one(cx, &average, &[floats.view()]).ok();
+                prop_assert_eq!(y.as_ref().map(|y| y.as_slice::<f32>().unwrap()), averages.as_deref());
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Scores to probabilities, or to their logarithms.
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::ops::shape::around_axis;
+use crate::ops::{List, Operand, Operator, exactly, resolve_axis, single};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype};
+
+#[derive(Debug)]
+pub(crate) struct Softmax {
+    pub axis: i64,
+    /// Whether one distribution spans the axes after `axis` too.
+    pub spans_later_axes: bool,
+    pub gives_logarithm: bool,
+}
+
+impl Operator for Softmax {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [x] = exactly(inputs)?;
+        x.require_dtype("the input", &[DType::F32, DType::F64])?;
+        resolve_axis(self.axis, x.rank())?;
+        single(x.with_shape(x.shape))
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let x = inputs[0];
+        let [_, len, inner] = around_axis(x.shape(), resolve_axis(self.axis, x.shape().len())?);
+        let (slab, stride) = (len * inner, if self.spans_later_axes { 1 } else { inner });
+        let cx = cx.sized_for(x.len().saturating_mul(4));
+        match_dtype!(x.dtype(), T in floats => {
+            let normalize = |scores: &[T], out: &mut [T]| {
+                let scores = scores.iter().step_by(stride);
+                // With the largest score at 0, no exponential overflows.
+                let max = scores.clone().copied().fold(T::NEG_INFINITY, T::max);
+                let mut sum = 0.0;
+                for (out, score) in out.iter_mut().step_by(stride).zip(scores.clone()) {
+                    *out = (score - max).exp();
+                    sum += f64::from(*out);
+                }
+                let (out, sum, log_sum) = (out.iter_mut().step_by(stride), sum as T, sum.ln() as T);
+                if self.gives_logarithm {
+                    out.zip(scores).for_each(|(out, score)| *out = score - max - log_sum);
+                } else {
+                    out.for_each(|out| *out /= sum);
+                }
+            };
+            cx.for_each_share(outputs[0].values(), slab, |first, share| {
+                for (scores, out) in x.values()[first * slab..].chunks(slab).zip(share.chunks_mut(slab)) {
+                    (0..stride).for_each(|lane| normalize(&scores[lane..], &mut out[lane..]));
+                }
+            });
+        });
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::evaluate_one;
+    use crate::tensor::Tensor;
+
+    #[test]
+    fn huge_scores_do_not_overflow() {
+        let x = Tensor::new(&[2, 2], vec![1e30f32, 1e30, 1e30, 0.0]).unwrap();
+        let softmax = |spans_later_axes, gives_logarithm| {
+            let op = Softmax { axis: 0, spans_later_axes, gives_logarithm };
+            let y = evaluate_one(Context::current().unwrap(), &op, &[x.view()]).unwrap();
+            y.as_slice::<f32>().unwrap().to_vec()
+        };
+        assert_eq!(softmax(false, false), [0.5, 1.0, 0.5, 0.0]);
+        assert_eq!(softmax(true, false), [1.0 / 3.0, 1.0 / 3.0, 1.0 / 3.0, 0.0]);
+        assert_eq!(softmax(false, true)[3], -1e30);
+    }
+}

@@ -1,0 +1,87 @@
+//! Picking positions along an axis by index.
+
+use super::around_axis;
+use crate::context::Context;
+use crate::error::{Result, bail};
+use crate::ops::{List, Operand, Operator, Role, exactly, resolve_axis, single};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype, match_width};
+
+/// Inputs: `x`, and indices, whose axes take the place of `axis`. Negative ones count from the end.
+#[derive(Debug)]
+pub(crate) struct Gather {
+    pub axis: i64,
+}
+
+impl Operator for Gather {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [x, indices] = exactly(inputs)?;
+        indices.require_dtype("indices", &[DType::I32, DType::I64])?;
+        let axis = resolve_axis(self.axis, x.rank())?;
+        single(x.with_shape(&[&x.shape[..axis], indices.shape, &x.shape[axis + 1..]].concat()))
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let (x, indices) = (inputs[0], inputs[1]);
+        let axis = resolve_axis(self.axis, x.shape().len())?;
+        match_dtype!(indices.dtype(), I in [I32 i32, I64 i64] => gather(cx, x, axis, indices.values::<I>(), &mut outputs[0]))
+    }
+
+    fn role(&self) -> Role<'_> {
+        Role::Select
+    }
+}
+
+fn gather<I: Copy + Into<i64> + Sync>(
+    cx: Context,
+    x: TensorView,
+    axis: usize,
+    indices: &[I],
+    out: &mut TensorViewMut,
+) -> Result<()> {
+    let [_, len, inner] = around_axis(x.shape(), axis);
+    let size = len as i64;
+    if let Some(at) = indices.iter().position(|&index| !(-size..size).contains(&index.into())) {
+        bail!(Index, "indices[{at}] is {}, but axis {axis} has size {size}", indices[at].into());
+    }
+    let cx = cx.sized_for(out.as_bytes_mut().len() / 8);
+    match_width!(x.dtype(), T => cx.for_each_share(out.values::<T>(), inner, |first, share| {
+        let values = x.values::<T>();
+        let (mut slab, mut at) = (first / indices.len(), first % indices.len());
+        for out in share.chunks_mut(inner) {
+            let index: i64 = indices[at].into();
+            let row = slab * len + if index < 0 { index + size } else { index } as usize;
+            match out {
+                [out] => *out = values[row],
+                _ => out.copy_from_slice(&values[row * inner..][..inner]),
+            }
+            (slab, at) = if at + 1 == indices.len() { (slab + 1, 0) } else { (slab, at + 1) };
+        }
+    }));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+    use crate::ops::evaluate_one;
+    use crate::tensor::Tensor;
+
+    fn columns(indices: Vec<i32>) -> Result<Tensor> {
+        let (x, indices) = (Tensor::new(&[2, 3], (0..6u8).collect())?, Tensor::vector(indices));
+        evaluate_one(Context::current()?, &Gather { axis: 1 }, &[x.view(), indices.view()])
+    }
+
+    #[test]
+    fn negative_indices_count_from_the_end() {
+        assert_eq!(columns(vec![-1, 0, -3]).unwrap().as_bytes(), [2, 0, 0, 5, 3, 3]);
+        assert_eq!(columns(vec![]).unwrap().shape(), [2, 0]);
+    }
+
+    #[test]
+    fn an_index_out_of_range_is_refused() {
+        let error = columns(vec![0, -4]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Index);
+        assert_eq!(error.to_string(), "indices[1] is -4, but axis 1 has size 3");
+    }
+}
