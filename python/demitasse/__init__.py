@@ -9,6 +9,7 @@ A bad index raises IndexError, a bad type TypeError, a bad shape or model ValueE
 that cannot be read OSError.
 """
 
+from demitasse import bits
 from demitasse._native import (
     Model,
     Port,
@@ -22,6 +23,7 @@ __all__ = [
     "Model",
     "Port",
     "__version__",
+    "bits",
     "get_num_threads",
     "load",
     "set_num_threads",

@@ -4,6 +4,7 @@
 //! Doc comments on bindings are their Python docstrings; their types are in `_native.pyi`.
 
 mod arrays;
+mod bits;
 mod dtypes;
 mod errors;
 mod interrupt;
@@ -13,6 +14,11 @@ mod threads;
 /// The compiled part of demitasse. Import its names from `demitasse`.
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::bits::{
+        bits_binary_conv, bits_conv, bits_im2col, bits_mean_magnitudes, bits_pad,
+        bits_quantize_sign, bits_quantize_uniform, bits_sign_sums, bits_unify,
+    };
     #[pymodule_export]
     use crate::model::{Model, Port, load};
     #[pymodule_export]

@@ -1,0 +1,133 @@
+//! The bit-plane routines. `demitasse/bits.py` gives them their defaults and their docstrings.
+
+use demitasse::DType::{F32, U8};
+use demitasse::bits::{self, Window};
+use demitasse::{DType, Tensor};
+use pyo3::prelude::*;
+
+use crate::arrays::{Input, into_numpy};
+use crate::errors::OrRaise;
+
+type Array<'py> = Bound<'py, PyAny>;
+
+/// The stride, the padding and the dilation.
+type Steps = ([usize; 2], [usize; 4], [usize; 2]);
+
+#[pyfunction]
+pub(crate) fn bits_quantize_uniform<'py>(
+    py: Python<'py>,
+    x: &Array<'py>,
+    offset: f32,
+    step: f32,
+) -> PyResult<(Array<'py>, Array<'py>)> {
+    let x = input(x, "x", F32)?;
+    let x = x.view()?;
+    let [low, high] = py.detach(|| bits::quantize_uniform(x, offset, step)).or_raise()?;
+    Ok((into_numpy(py, low)?, into_numpy(py, high)?))
+}
+
+#[pyfunction]
+pub(crate) fn bits_quantize_sign<'py>(py: Python<'py>, weights: &Array) -> PyResult<Array<'py>> {
+    let weights = input(weights, "weights", F32)?;
+    let weights = weights.view()?;
+    compute(py, || bits::quantize_sign(weights))
+}
+
+#[pyfunction]
+pub(crate) fn bits_sign_sums<'py>(py: Python<'py>, filters: &Array) -> PyResult<Array<'py>> {
+    let filters = input(filters, "filters", U8)?;
+    let filters = filters.view()?;
+    compute(py, || bits::sign_sums(filters))
+}
+
+#[pyfunction]
+pub(crate) fn bits_mean_magnitudes<'py>(py: Python<'py>, weights: &Array) -> PyResult<Array<'py>> {
+    let weights = input(weights, "weights", F32)?;
+    let weights = weights.view()?;
+    compute(py, || bits::mean_magnitudes(weights))
+}
+
+#[pyfunction]
+pub(crate) fn bits_pad<'py>(
+    py: Python<'py>,
+    x: &Array,
+    padding: [usize; 4],
+) -> PyResult<Array<'py>> {
+    let x = input(x, "x", U8)?;
+    let x = x.view()?;
+    compute(py, || bits::pad(x, padding))
+}
+
+#[pyfunction]
+pub(crate) fn bits_im2col<'py>(
+    py: Python<'py>,
+    x: &Array,
+    kernel: [usize; 2],
+    steps: Steps,
+) -> PyResult<Array<'py>> {
+    let x = input(x, "x", U8)?;
+    let x = x.view()?;
+    compute(py, || bits::im2col(x, kernel, window(steps)))
+}
+
+#[pyfunction]
+pub(crate) fn bits_binary_conv<'py>(
+    py: Python<'py>,
+    x: &Array,
+    filters: &Array,
+    bias: Option<&Array>,
+    steps: Steps,
+) -> PyResult<Array<'py>> {
+    let (x, filters) = (input(x, "x", U8)?, input(filters, "filters", U8)?);
+    let bias = bias.map(|bias| input(bias, "bias", F32)).transpose()?;
+    let (x, filters, bias) =
+        (x.view()?, filters.view()?, bias.as_ref().map(Input::view).transpose()?);
+    compute(py, || bits::binary_conv(x, filters, bias, window(steps)))
+}
+
+#[pyfunction]
+pub(crate) fn bits_unify<'py>(
+    py: Python<'py>,
+    low: &Array,
+    high: &Array,
+    sign_sums: &Array,
+    bias: Option<&Array>,
+) -> PyResult<Array<'py>> {
+    let (low, high) = (input(low, "low", F32)?, input(high, "high", F32)?);
+    let sums = input(sign_sums, "sign_sums", F32)?;
+    let bias = bias.map(|bias| input(bias, "bias", F32)).transpose()?;
+    let (low, high, sums) = (low.view()?, high.view()?, sums.view()?);
+    let bias = bias.as_ref().map(Input::view).transpose()?;
+    compute(py, || bits::unify(low, high, sums, bias))
+}
+
+#[pyfunction]
+pub(crate) fn bits_conv<'py>(
+    py: Python<'py>,
+    x: &Array,
+    weights: &Array,
+    bias: Option<&Array>,
+    steps: Steps,
+    groups: usize,
+) -> PyResult<Array<'py>> {
+    let (x, weights) = (input(x, "x", F32)?, input(weights, "weights", F32)?);
+    let bias = bias.map(|bias| input(bias, "bias", F32)).transpose()?;
+    let (x, weights, bias) =
+        (x.view()?, weights.view()?, bias.as_ref().map(Input::view).transpose()?);
+    compute(py, || bits::conv(x, weights, bias, window(steps), groups))
+}
+
+fn input<'py>(object: &Array<'py>, name: &str, dtype: DType) -> PyResult<Input<'py>> {
+    Input::new(object, name, Some(dtype))
+}
+
+fn window((stride, padding, dilation): Steps) -> Window {
+    Window::new().stride(stride).padding(padding).dilation(dilation)
+}
+
+fn compute(
+    py: Python<'_>,
+    routine: impl FnOnce() -> demitasse::Result<Tensor> + Send,
+) -> PyResult<Array<'_>> {
+    into_numpy(py, py.detach(routine).or_raise()?)
+}

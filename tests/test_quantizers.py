@@ -1,0 +1,151 @@
+"""The quantizers, against their formulas in NumPy or against ONNX Runtime. All match exactly."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from numpy.testing import assert_array_equal
+from onnx_models import make_model, node
+
+import demitasse as dt
+
+QONNX = "qonnx.custom_op.general"
+
+ROUNDINGS = {
+    "ROUND": np.round,
+    "half_even": np.round,
+    "HALF_UP": lambda t: np.sign(t) * np.floor(abs(t) + 0.5),
+    "HALF_DOWN": lambda t: np.sign(t) * np.ceil(abs(t) - 0.5),
+    "CEIL": np.ceil,
+    "FLOOR": np.floor,
+    "UP": lambda t: np.sign(t) * np.ceil(abs(t)),
+    "DOWN": np.trunc,
+}
+
+# Eighths, so that ties are common.
+X = np.random.default_rng(0).integers(-80, 80, (2, 3, 5, 41)).astype("f4") / 8
+SCALE = np.float32([0.25, 0.3, 2]).reshape(3, 1, 1)
+
+
+def build(op, x, parameters, domain=QONNX, opset=17, **attributes):
+    """A model of one node, whose input has an open shape."""
+    constants = {f"p{index}": value for index, value in enumerate(parameters)}
+    nodes = [node(op, ["x", *constants], ["y"], domain=domain, **attributes)]
+    model = make_model(nodes, {"x": (x.dtype, None)}, constants=constants, opset=opset)
+    return model.SerializeToString()
+
+
+def run(op, x, *parameters, **options):
+    return dt.load(build(op, x, parameters, **options)).run({"x": x})["y"]
+
+
+def bounds(bits, signed, narrow):
+    half = 2 ** (bits - 1)
+    return (narrow - half, half - 1) if signed else (0, 2 * half - 1 - narrow)
+
+
+@pytest.mark.parametrize("mode", ROUNDINGS)
+@pytest.mark.parametrize(("signed", "narrow"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_quant(mode, signed, narrow):
+    for bits in [1, 2, 5, 32]:
+        t = X / SCALE + 1
+        codes = ROUNDINGS[mode](np.clip(t, *bounds(bits, signed, narrow)))
+        if signed and bits == 1:
+            codes = np.where(t >= 0, 1, -1).astype("f4")
+        # The parameters are float64 and int64, as QKeras stores them.
+        options = {"signed": signed, "narrow": narrow, "rounding_mode": mode}
+        y = run("Quant", X, SCALE.astype("f8"), 1, bits, **options)
+        assert_array_equal(y, (codes - 1) * SCALE, strict=True)
+
+
+@pytest.mark.parametrize("domain", [QONNX, "onnx.brevitas", "finn.custom_op.general"])
+def test_bipolar_quant(domain):
+    y = run("BipolarQuant", -X, SCALE, domain=domain)
+    assert_array_equal(y, np.where(-X >= 0, SCALE, -SCALE), strict=True)
+
+
+def test_both_versions_of_trunc():
+    n = np.round(X / SCALE + 2)
+    assert_array_equal(run("Trunc", X, SCALE, 2, 8, 6), (np.floor(n / 4) - 2) * SCALE)
+    y = run("Trunc", X, SCALE, 2, 8, 5 * SCALE, 3, rounding_mode="ROUND")
+    assert_array_equal(y, (np.round(np.clip(n / 4, -4, 3)) - 0.5) * (5 * SCALE))
+
+
+def test_float_quant_rounds_as_float16_does():
+    x = np.float32(1.01) ** np.arange(-2000, 1200, dtype="f4")
+    with np.errstate(over="ignore"):
+        expected = x.astype("f2").astype("f4")
+    assert_array_equal(run("FloatQuant", x, 1, 5, 10, 15, 65504, saturation=0, has_inf=1), expected)
+    assert_array_equal(run("FloatQuant", -x, 1, 5, 10, 15, 65504), -np.minimum(expected, 65504))
+
+
+@pytest.mark.parametrize(
+    ("x", "layout", "axis"),
+    [(X, "", 1), (X[0], "", 2), (X[0, 0], "", 1), (X, "NHWC", 3), (X[0], "NCW", 1)],
+)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_multi_threshold(x, layout, axis, is_shared):
+    rows = 1 if is_shared else x.shape[axis]
+    table = np.random.default_rng(1).integers(-40, 40, (rows, 255)).astype("f4") / 4
+    table[0, 7] = np.nan
+    counts = np.moveaxis((np.moveaxis(x, axis, -1)[..., None] >= table).sum(-1), -1, axis)
+    y = run("MultiThreshold", x, table, data_layout=layout, out_scale=2.0, out_bias=-1.0)
+    assert_array_equal(y, 2 * counts - 1)
+
+
+def assert_as_onnx_runtime(op, x, *parameters, **attributes):
+    model = build(op, x, parameters, domain="", opset=21, **attributes)
+    [expected] = onnxruntime.InferenceSession(model).run(None, {"x": x})
+    assert_array_equal(dt.load(model).run({"x": x})["y"], expected, strict=True)
+    return expected
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2"])
+@pytest.mark.parametrize("axis", [1, -3])
+def test_linear_quantization_along_an_axis(dtype, axis):
+    parameters = np.float32([0.25, 0.03, 1e-4]), np.array([1, 0, 100], dtype)
+    codes = assert_as_onnx_runtime("QuantizeLinear", X, *parameters, axis=axis)
+    assert_as_onnx_runtime("DequantizeLinear", codes, *parameters, axis=axis)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4"])
+def test_linear_quantization_without_a_zero_point(dtype):
+    codes = assert_as_onnx_runtime("QuantizeLinear", X, np.float32(0.25))
+    assert_as_onnx_runtime("DequantizeLinear", (7 * codes).astype(dtype), np.float32(0.3))
+
+
+def test_batch_normalization_rounds_as_onnx_runtime_does():
+    scale, bias, mean, variance = np.random.default_rng(2).standard_normal((4, 3), "f4")
+    parameters = scale, bias, mean, variance**2
+    expected = assert_as_onnx_runtime("BatchNormalization", X, *parameters)
+    domain = "qonnx.custom_op.channels_last"
+    y = run("BatchNormalization", np.moveaxis(X, 1, -1), *parameters, domain=domain)
+    assert_array_equal(np.moveaxis(y, -1, 1), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "parameters", "options", "message"),
+    [
+        ("Quant", [1, 0, 0], {}, "the bit width is 0"),
+        ("Quant", [1, 0, 2.5], {}, "the bit width is 2.5"),
+        ("Quant", [1, 0, [2, 3]], {}, "must be the same everywhere"),
+        ("Quant", [1, 0], {}, "input 3 is missing"),
+        ("Quant", [1, 0, 2], {"rounding_mode": "DITHER"}, "DITHER"),
+        ("Trunc", [1, 0, 8, -1], {}, "the bit width is -1"),
+        ("FloatQuant", [1, 4, 3, 7, 448], {"saturation": 0}, "has_inf or has_nan"),
+        ("QuantizeLinear", [SCALE], {"domain": "", "block_size": 2}, "blocks"),
+        ("BatchNormalization", [SCALE] * 4, {"domain": "", "training_mode": 1}, "training"),
+    ],
+)
+def test_bad_nodes_are_refused_at_load(op, parameters, options, message):
+    with pytest.raises(ValueError, match=message):
+        dt.load(build(op, X, parameters, **options))
+
+
+@pytest.mark.parametrize(
+    ("op", "parameters"), [("BipolarQuant", ["one"]), ("Quant", ["one", "zero", "one"])]
+)
+def test_the_sign_of_a_relu_draws_a_warning(op, parameters):
+    nodes = [node("Relu", ["x"], ["r"]), node(op, ["r", *parameters], ["y"], domain=QONNX)]
+    model = make_model(nodes, {"x": X}, constants={"one": 1.0, "zero": 0.0})
+    with pytest.warns(UserWarning, match="the same result for every input"):
+        dt.load(model.SerializeToString())
