@@ -25,6 +25,6 @@ mod testing;
 
 pub use context::{get_num_threads, instruction_set, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
-pub use ops::lowbit::bits;
+pub use ops::lowbit::{QConv, QConvBuilder, bits};
 pub use runtime::{Model, Options, Port, RunOptions, Step};
 pub use tensor::{DType, Element, Tensor, TensorView, TensorViewMut};

@@ -7,15 +7,21 @@
 //! This crate is an implementation detail, and its interface may change in any release.
 
 mod axis;
+mod conv;
 mod isa;
 mod map;
 mod pool;
 mod reduce;
+mod stage;
+#[cfg(test)]
+mod testing;
 mod transcendental;
 
 pub use axis::Axis;
+pub use conv::{Coding, Convolution, FilterShape, Filters, Method};
 pub use isa::Isa;
 pub use map::{map1, map2, map3, map4};
 pub use pool::Pool;
 pub use reduce::reduce;
+pub use stage::{Activation, Activations, ActivationsMut, OutputStage, Staircase};
 pub use transcendental::{exp, sigmoid, tanh};

@@ -4,6 +4,7 @@
 
 pub(crate) mod elementwise;
 pub(crate) mod layers;
+pub(crate) mod levels;
 pub(crate) mod lowbit;
 mod operand;
 pub(crate) mod quantize;
@@ -30,6 +31,12 @@ pub(crate) trait Operator: Any + Debug + Send + Sync {
     /// Fills the outputs, which have the inferred types and hold stale values. Whatever `infer`
     /// could not check is checked here, before anything is written.
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()>;
+
+    /// What `inspect` calls the operator.
+    fn name(&self) -> &'static str {
+        let path = std::any::type_name::<Self>();
+        path.rsplit("::").next().unwrap_or(path)
+    }
 
     /// What the graph passes may assume about the operator.
     fn role(&self) -> Role<'_> {

@@ -54,7 +54,7 @@ impl Plan {
     ) -> Result<Vec<Tensor>> {
         let Scratch { computed, buffers } = scratch;
         computed.resize(self.graph.value_count(), None);
-        let mut run = Run { graph: &self.graph, inputs, computed };
+        let run = Run { graph: &self.graph, inputs, computed };
         let mut steps = self.graph.nodes().iter().zip(&self.last_uses).enumerate();
         let finished = steps.try_for_each(|(index, (node, last_uses))| {
             for (value, tensor) in node.outputs.iter().zip(run.step(cx, node, buffers)?) {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::graph::{Graph, Node, Terminal};
+use crate::ops::layers::{Conv, Layer, MatMul, Report};
 use crate::tensor::{DType, TensorType};
 
 /// An input or an output of a model. It is displayed as `x: float32 [?, 3, 32, 32]`.
@@ -53,20 +54,29 @@ pub struct Step {
     kernel: Option<&'static str>,
     weight_bits: Option<u32>,
     activation_bits: Option<u32>,
-    note: Option<String>,
+    note: Option<&'static str>,
     pub(super) time: Option<Duration>,
 }
 
 impl Step {
     pub(super) fn new(graph: &Graph, node: &Node) -> Self {
+        let is_plain_layer =
+            node.op.downcast::<Conv>().is_some() || node.op.downcast::<MatMul>().is_some();
+        let why_float = Some("its weights are not packed ahead of time");
+        let plain =
+            || Report { kernel: "float", weight_bits: None, activation_bits: None, why_float };
+        let layer =
+            node.op.downcast::<Layer>().map(Layer::report).or_else(|| is_plain_layer.then(plain));
+        let layer = layer.as_ref();
         Self {
             name: node.origin.name.clone(),
-            operator: node.origin.operator.clone(),
+            operator: if layer.is_some() { &node.origin.operator } else { node.op.name() }
+                .to_owned(),
             output: node.outputs.first().and_then(|&output| graph.type_of(output)).cloned(),
-            kernel: None,
-            weight_bits: None,
-            activation_bits: None,
-            note: None,
+            kernel: layer.map(|layer| layer.kernel),
+            weight_bits: layer.and_then(|layer| layer.weight_bits),
+            activation_bits: layer.and_then(|layer| layer.activation_bits),
+            note: layer.and_then(|layer| layer.why_float),
             time: None,
         }
     }
@@ -105,7 +115,7 @@ impl Step {
 
     /// Why a layer runs in float, or what else a person should know about the step.
     pub fn note(&self) -> Option<&str> {
-        self.note.as_deref()
+        self.note
     }
 
     /// How long the step took, if it comes from [`Model::profile`](crate::Model::profile).

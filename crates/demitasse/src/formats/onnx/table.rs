@@ -2,11 +2,9 @@
 
 use super::builder::Build;
 use super::proto::NodeProto;
-use super::reduce;
-use super::shape;
-use super::{elementwise, quantize};
+use super::{elementwise, linear, quantize, reduce, shape};
 use crate::ops::elementwise as function;
-use crate::ops::layers::Reduction;
+use crate::ops::layers::{MatMul, Reduction};
 use crate::ops::shape::Expand;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +73,12 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         (Qonnx, "Trunc") => quantize::trunc,
 
         // Convolutions and matrix products.
+        (Standard, "Conv") => linear::conv,
+        (Standard, "Gemm") => linear::gemm,
+        (Standard, "MatMul") => |node| node.apply(MatMul),
+        (ChannelsLast, "Conv") => linear::channels_last_conv,
+        (Qonnx, "Im2Col") => linear::im2col,
+        (Qonnx, "XnorPopcountMatMul") => linear::xnor_popcount_matmul,
 
         // Constants, shapes and moves.
         (Standard, "Concat") => shape::concat,

@@ -1,13 +1,25 @@
 //! The layers of a network. Images are `[batch, height, width, channels]`, or `[batch, width, channels]`.
 
+mod conv;
+mod geometry;
+mod im2col;
+mod layer;
+mod matmul;
 mod pool;
 mod ranking;
 mod reduce;
 mod softmax;
+mod weights;
 mod window;
 
+pub(crate) use conv::Conv;
+pub(crate) use geometry::Geometry;
+pub(crate) use im2col::Im2Col;
+pub(crate) use layer::{Finish, Layer, Report};
+pub(crate) use matmul::MatMul;
 pub(crate) use pool::{AveragePool, MaxPool};
 pub(crate) use ranking::{ArgMax, TopK};
 pub(crate) use reduce::{GlobalPool, Reduce, Reduction};
 pub(crate) use softmax::Softmax;
+pub(crate) use weights::{Codes, Weights};
 pub(crate) use window::{Padding, Window};

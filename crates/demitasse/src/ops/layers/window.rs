@@ -84,6 +84,17 @@ impl Window {
         Ok(axes)
     }
 
+    /// Refuses settings that no image could make right.
+    pub(crate) fn check(&self, kernel: &[usize]) -> Result<()> {
+        let rank = kernel.len();
+        settings("strides", &self.strides, rank, 1)?;
+        settings("dilations", &self.dilations, rank, 1)?;
+        match &self.padding {
+            Padding::Explicit(pads) => settings("pads", pads, 2 * rank, 0).map(drop),
+            Padding::Same { .. } => Ok(()),
+        }
+    }
+
     /// The shape of the result of [`Self::place`], with `channels` values at each position.
     pub(crate) fn output_shape(image: &[usize], axes: &[Axis; 2], channels: usize) -> Shape {
         let spatial = axes[4 - image.len()..].iter().map(|axis| axis.output);

@@ -1,3 +1,6 @@
 //! Convolutions of low-bit operands.
 
 pub mod bits;
+mod qconv;
+
+pub use qconv::{QConv, QConvBuilder};

@@ -1,0 +1,68 @@
+//! Turns each convolution and matrix product with constant weights into a [`Layer`].
+
+use std::collections::HashSet;
+
+use demitasse_kernels::FilterShape;
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::graph::{Graph, Node, Value};
+use crate::ops::evaluate_one;
+use crate::ops::layers::{Conv, Geometry, Im2Col, Layer, MatMul, Weights};
+use crate::ops::shape::Transpose;
+use crate::tensor::{DType, Tensor};
+
+pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
+    graph.rewrite(|graph, node| {
+        let found = find(cx, graph, node).map_err(|error| error.within(&node.origin))?;
+        let Some((input, geometry, shape, values)) = found else {
+            return Ok(None);
+        };
+        let weights =
+            Weights::new(cx.isa, shape, geometry.pad().unwrap_or(0.0), values.view().values());
+        graph.add(&node.origin, Layer::new(geometry, weights), &[input]).map(Some)
+    })?;
+
+    // Latent weights are most of a file. Keeping them fetchable would keep them in memory.
+    let read: HashSet<Value> =
+        graph.nodes.iter().flat_map(|node| node.inputs.iter().copied()).collect();
+    let Graph { names, facts, outputs, .. } = graph;
+    let is_output = |value: &Value| outputs.iter().any(|output| output.value == *value);
+    names.retain(|_, value| {
+        facts[value.0].constant.is_none() || read.contains(value) || is_output(value)
+    });
+    Ok(())
+}
+
+/// A layer's input and its weights, with the filters along the first axis.
+fn find(
+    cx: Context,
+    graph: &Graph,
+    node: &Node,
+) -> Result<Option<(Value, Geometry, FilterShape, Tensor)>> {
+    let &[input, weights] = node.inputs.as_slice() else { return Ok(None) };
+    let Some(weights) = graph.constant(weights).filter(|weights| !weights.is_empty()) else {
+        return Ok(None);
+    };
+    if let Some(conv) = node.op.downcast::<Conv>() {
+        let (geometry, shape) = conv.layout(weights.view().into())?;
+        return Ok(Some((input, geometry, shape, weights.clone())));
+    }
+    let (Some(MatMul), DType::F32, &[rows, filters]) =
+        (node.op.downcast(), weights.dtype(), weights.shape())
+    else {
+        return Ok(None);
+    };
+    let weights = evaluate_one(cx, &Transpose::Reverse, &[weights.view()])?;
+    if let Some((Im2Col { window, kernel, pad }, gather)) = graph.produced_by(input)
+        && let Some(taps) =
+            kernel[0].checked_mul(kernel[1]).filter(|&taps| rows.is_multiple_of(taps))
+    {
+        let weights = weights.reshape(&[filters, kernel[0], kernel[1], rows / taps])?;
+        let (_, shape) =
+            Conv { window: window.clone(), groups: 1 }.layout(weights.view().into())?;
+        let geometry = Geometry::Sliding { window: window.clone(), rank: 2, pad: *pad };
+        return Ok(Some((gather.inputs[0], geometry, shape, weights)));
+    }
+    Ok(Some((input, Geometry::Dense, FilterShape::dense(filters, rows), weights)))
+}

@@ -1,0 +1,73 @@
+//! Convolution in float, as a file has it. Where the weights are constant, a `Layer` takes its place.
+
+use demitasse_kernels::{Activations, Convolution, FilterShape, Filters};
+
+use super::geometry::{convolve, plain_stage};
+use super::{Geometry, Window};
+use crate::context::Context;
+use crate::error::{Result, bail, ensure};
+use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
+
+/// Inputs: an image, and weights of shape `[filters, kernel.., channels / groups]`.
+#[derive(Clone, Debug)]
+pub(crate) struct Conv {
+    pub window: Window,
+    pub groups: usize,
+}
+
+impl Conv {
+    /// Checks the weights, and tells how they apply.
+    pub(crate) fn layout(&self, weights: Operand) -> Result<(Geometry, FilterShape)> {
+        weights.require_dtype("the tensor of weights", &[DType::F32])?;
+        let (filters, kernel, channels) = match *weights.shape {
+            [filters, width, channels] => (filters, [1, width], channels),
+            [filters, height, width, channels] => (filters, [height, width], channels),
+            _ => bail!(
+                Value,
+                "the weights have rank {}, but those of a 1-D or 2-D convolution have rank 3 or 4",
+                weights.rank()
+            ),
+        };
+        let groups = self.groups;
+        ensure!(!kernel.contains(&0), Value, "the kernel is {kernel:?}, but must not be empty");
+        ensure!(
+            groups > 0 && filters.is_multiple_of(groups) && channels.checked_mul(groups).is_some(),
+            Value,
+            "{filters} filters cannot be split into {groups} groups"
+        );
+        let is_dilated = self.window.dilations.last().is_some_and(|&dilation| dilation > 1);
+        let geometry =
+            Geometry::Sliding { window: self.window.clone(), rank: weights.rank() - 2, pad: 0.0 };
+        Ok((geometry, FilterShape { filters, kernel, channels, groups, is_dilated }))
+    }
+}
+
+impl Operator for Conv {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [x, weights] = exactly(inputs)?;
+        x.require_dtype("the input", &[DType::F32])?;
+        let (geometry, shape) = self.layout(weights)?;
+        single(x.with_shape(&geometry.place(x.shape, shape)?.1))
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let [x, weights] = exactly(inputs)?;
+        if outputs[0].shape().contains(&0) {
+            return Ok(());
+        }
+        let (geometry, shape) = self.layout(weights.into())?;
+        let (values, len) = (weights.values::<f32>(), shape.filter_len());
+        let conv = Convolution {
+            axes: geometry.place(x.shape(), shape)?.0,
+            input: Activations::Floats(x.values()),
+            filters: &Filters::from_floats(shape, 0.0, |filter, index| {
+                values[filter * len + index]
+            }),
+            stage: &plain_stage(shape.filters),
+            residual: None,
+        };
+        convolve(cx, conv, &mut outputs[0]);
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! How a layer's weights meet its input, and the one place that calls the convolution kernel.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use demitasse_kernels::{Activation, ActivationsMut, Axis, Convolution, FilterShape, OutputStage};
+
+use super::{Padding, Window};
+use crate::context::Context;
+use crate::error::{Result, bail, ensure};
+use crate::tensor::{DType, Shape, TensorViewMut};
+
+/// The most padded input values that one row of the output may read beyond its input's own size.
+/// Huge pads with strides to match would otherwise take any amount of memory for a tiny result.
+const MAX_BORDER: usize = 1 << 26;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Geometry {
+    /// A product with each row along the input's last axis.
+    Dense,
+    /// A convolution with a kernel of `rank` axes, over an image that is padded with `pad`.
+    Sliding { window: Window, rank: usize, pad: f32 },
+}
+
+impl Geometry {
+    /// The value that some window may read outside the image, if any may.
+    pub(crate) fn pad(&self) -> Option<f32> {
+        match self {
+            Self::Sliding { window: Window { padding: Padding::Explicit(pads), .. }, .. }
+                if pads.iter().all(|&pad| pad == 0) =>
+            {
+                None
+            }
+            &Self::Sliding { pad, .. } => Some(pad),
+            Self::Dense => None,
+        }
+    }
+
+    /// The kernel's axes, and the output's shape.
+    pub(crate) fn place(
+        &self,
+        input: &[usize],
+        filters: FilterShape,
+    ) -> Result<([Axis; 2], Shape)> {
+        let Some((&channels, outer)) = input.split_last() else {
+            bail!(Value, "the input is a scalar, but must have an axis of channels");
+        };
+        let needed = filters.channels * filters.groups;
+        ensure!(
+            channels == needed,
+            Value,
+            "the input has {channels} channels, but the weights take {needed}"
+        );
+        match self {
+            Self::Dense => {
+                let axes = [outer.iter().product(), 1].map(Axis::pointwise);
+                Ok((axes, outer.iter().copied().chain([filters.filters]).collect()))
+            }
+            Self::Sliding { window, rank, .. } => {
+                let axes @ [height, width] = window.place(input, &filters.kernel[2 - rank..])?;
+                let row = [
+                    height.span(1).max(height.stride),
+                    width.span(width.output.max(1)),
+                    channels + 1,
+                ];
+                let read = row.into_iter().fold(1, usize::saturating_mul);
+                let own = height.input * width.input * (channels + 1);
+                ensure!(
+                    read.saturating_sub(own) <= MAX_BORDER,
+                    Memory,
+                    "one row of the output spans {read} padded values, but the limit is {MAX_BORDER} more than the image has"
+                );
+                Ok((axes, Window::output_shape(input, &axes, filters.filters)))
+            }
+        }
+    }
+}
+
+/// An output stage that stores the sums as they are.
+pub(super) fn plain_stage(filters: usize) -> OutputStage {
+    OutputStage::new(&vec![[1.0, 0.0, 0.0]; filters], Activation::NONE)
+}
+
+/// Computes a convolution's whole output, of floats or of levels. Tells whether a NaN was given a level.
+pub(super) fn convolve(cx: Context, conv: Convolution, out: &mut TensorViewMut) -> AtomicBool {
+    let (filters, saw_nan) = (conv.filters.shape().filters, AtomicBool::new(false));
+    let pixels = out.shape().iter().product::<usize>() / filters.max(1);
+    let cx = cx.sized_for(pixels.saturating_mul(conv.filters.pixel_nanos()));
+    let run = |first, out: ActivationsMut| {
+        if conv.run(cx.isa, first, out) {
+            saw_nan.store(true, Ordering::Relaxed);
+        }
+    };
+    match out.dtype() {
+        DType::F32 => cx.for_each_share(out.values(), filters, |first, out| {
+            run(first, ActivationsMut::Floats(out))
+        }),
+        _ => cx.for_each_share(out.values(), filters, |first, out| {
+            run(first, ActivationsMut::Levels(out))
+        }),
+    }
+    saw_nan
+}

@@ -1,0 +1,249 @@
+//! A convolution or dense layer with packed weights, and whatever has been fused into its output.
+
+use std::sync::Arc;
+
+use demitasse_kernels::{Activation, Activations, Convolution, Filters, Method, OutputStage};
+
+use super::geometry::convolve;
+use super::{Geometry, Weights};
+use crate::context::Context;
+use crate::error::Result;
+use crate::ops::levels::{Grid, Thresholds};
+use crate::ops::{List, Operand, Operator, single};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
+
+/// Inputs: the activations, and then the residual if one was added. The result is
+/// `finish(sum * scale + bias + residual * residual_scale)`, with three numbers for each filter.
+#[derive(Clone, Debug)]
+pub(crate) struct Layer {
+    geometry: Geometry,
+    weights: Arc<Weights>,
+    input: Input,
+    /// In double precision, so that folding several operators rounds only once.
+    terms: Vec<[f64; 3]>,
+    has_residual: bool,
+    finish: Option<Finish>,
+    /// `terms` and `finish`, as the kernel takes them.
+    stage: OutputStage,
+}
+
+#[derive(Clone, Debug)]
+enum Input {
+    Floats(WhyFloat),
+    Levels { bits: u32, filters: Arc<Filters> },
+}
+
+/// The last thing that a layer does to a value.
+#[derive(Clone, Debug)]
+pub(crate) enum Finish {
+    Clamp(f32, f32),
+    Quantize(Thresholds),
+}
+
+/// Why a layer does not run on an integer kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WhyFloat {
+    Weights,
+    Input,
+    ChannelScales,
+    Padding,
+    Range,
+}
+
+impl WhyFloat {
+    fn describe(self) -> &'static str {
+        match self {
+            Self::Weights => "its weights are not quantized to 8 bits or fewer",
+            Self::Input => "its input is not quantized to 8 bits or fewer",
+            Self::ChannelScales => {
+                "its input's scale differs between the channels that one filter reads"
+            }
+            Self::Padding => "its padding is not a multiple of its input's scale",
+            Self::Range => "its input's codes or its sums are too large for the integer kernels",
+        }
+    }
+}
+
+/// How a layer runs.
+pub(crate) struct Report {
+    pub kernel: &'static str,
+    pub weight_bits: Option<u32>,
+    pub activation_bits: Option<u32>,
+    pub why_float: Option<&'static str>,
+}
+
+impl Layer {
+    /// A layer from floats to floats.
+    pub(crate) fn new(geometry: Geometry, weights: Weights) -> Self {
+        let input = Input::Floats(if weights.codes.is_some() {
+            WhyFloat::Input
+        } else {
+            WhyFloat::Weights
+        });
+        let terms = vec![[1.0, 0.0, 0.0]; weights.shape.filters];
+        let stage = stage(&terms, None);
+        Self {
+            geometry,
+            weights: Arc::new(weights),
+            input,
+            terms,
+            has_residual: false,
+            finish: None,
+            stage,
+        }
+    }
+
+    pub(crate) fn has_quantized_weights(&self) -> bool {
+        self.weights.codes.is_some()
+    }
+
+    /// This layer, taking levels on `grid` in place of the floats that they stand for.
+    pub(crate) fn on_levels(&self, grid: &Grid) -> Result<Self, WhyFloat> {
+        let (shape, codes) =
+            (self.weights.shape, self.weights.codes.as_ref().ok_or(WhyFloat::Weights)?);
+        let input_step =
+            |filter: usize| grid.step(filter / (shape.filters / shape.groups) * shape.channels);
+        let is_even = |group: &[f32]| group.iter().all(|&step| step == group[0]);
+        if !grid.steps.chunks(shape.channels.max(1)).all(is_even) {
+            return Err(WhyFloat::ChannelScales);
+        }
+        let coding = grid.coding(self.geometry.pad()).ok_or(WhyFloat::Padding)?;
+        let filters = self.weights.for_levels(coding).ok_or(WhyFloat::Range)?;
+        Ok(self.edited(|layer| {
+            layer.input = Input::Levels { bits: grid.bits(), filters };
+            for (filter, [scale, ..]) in layer.terms.iter_mut().enumerate() {
+                *scale *= f64::from(codes.steps[filter]) * f64::from(input_step(filter));
+            }
+        }))
+    }
+
+    /// Gives a new layer a bias for each filter, or none if `bias` is empty.
+    pub(crate) fn with_bias(&self, bias: &[f32]) -> Self {
+        self.edited(|layer| {
+            layer.terms.iter_mut().zip(bias).for_each(|(terms, &bias)| terms[1] = bias.into())
+        })
+    }
+
+    pub(crate) fn in_float_because(&self, reason: WhyFloat) -> Self {
+        Self { input: Input::Floats(reason), ..self.clone() }
+    }
+
+    /// This layer, followed by `y * scale + bias`, which `affine` gives for each filter.
+    pub(crate) fn then_affine(&self, affine: impl Fn(usize) -> (f64, f64)) -> Option<Self> {
+        self.then(|layer| {
+            for (filter, terms) in layer.terms.iter_mut().enumerate() {
+                let (scale, bias) = affine(filter);
+                *terms = terms.map(|term| term * scale);
+                terms[1] += bias;
+            }
+        })
+    }
+
+    /// This layer, plus a second input: floats, or levels on `grid`.
+    pub(crate) fn then_add(&self, grid: Option<&Grid>) -> Option<Self> {
+        self.then(|layer| {
+            layer.has_residual = true;
+            for (filter, [_, bias, residual_scale]) in layer.terms.iter_mut().enumerate() {
+                let (first, gap, step) = grid
+                    .map_or((0, 1, 1.0), |grid| (grid.first, grid.gap, grid.step(filter).into()));
+                *bias += f64::from(first) * step;
+                *residual_scale = f64::from(gap) * step;
+            }
+        })
+        .filter(|_| !self.has_residual)
+    }
+
+    /// This layer, followed by `finish`. Nothing more can follow that.
+    pub(crate) fn then_finish(&self, finish: Finish) -> Option<Self> {
+        self.then(|layer| layer.finish = Some(finish))
+    }
+
+    fn then(&self, edit: impl FnOnce(&mut Self)) -> Option<Self> {
+        let layer = self.finish.is_none().then(|| self.edited(edit))?;
+        // An infinite term would turn a zero sum into NaN, where the separate operators would not.
+        layer.terms.as_flattened().iter().all(|&term| (term as f32).is_finite()).then_some(layer)
+    }
+
+    fn edited(&self, edit: impl FnOnce(&mut Self)) -> Self {
+        let mut layer = self.clone();
+        edit(&mut layer);
+        layer.stage = stage(&layer.terms, layer.finish.as_ref());
+        layer
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let weight_bits = self.weights.codes.as_ref().map(|codes| codes.bits());
+        match &self.input {
+            Input::Floats(why) => Report {
+                kernel: "float",
+                weight_bits,
+                activation_bits: None,
+                why_float: Some(why.describe()),
+            },
+            Input::Levels { bits, filters } => {
+                let kernel = match filters.method() {
+                    Method::Lookup => "low-bit lookup",
+                    Method::Integer => "integer",
+                    Method::Depthwise => "depthwise",
+                    Method::Float => "float",
+                };
+                Report { kernel, weight_bits, activation_bits: Some(*bits), why_float: None }
+            }
+        }
+    }
+}
+
+fn stage(terms: &[[f64; 3]], finish: Option<&Finish>) -> OutputStage {
+    let mut terms: Vec<[f32; 3]> =
+        terms.iter().map(|terms| terms.map(|term| term as f32)).collect();
+    let activation = match finish {
+        None => Activation::NONE,
+        Some(&Finish::Clamp(low, high)) => Activation::Clamp(low, high),
+        Some(Finish::Quantize(thresholds)) => {
+            for (filter, terms) in terms.iter_mut().enumerate() {
+                *terms = terms.map(|term| term * thresholds.sign(filter));
+            }
+            thresholds.activation(terms.len())
+        }
+    };
+    OutputStage::new(&terms, activation)
+}
+
+fn activations(view: TensorView) -> Activations {
+    match view.dtype() {
+        DType::U8 => Activations::Levels(view.values()),
+        _ => Activations::Floats(view.values()),
+    }
+}
+
+impl Operator for Layer {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        if let Input::Floats(_) = self.input {
+            inputs[0].require_dtype("the input", &[DType::F32])?;
+        }
+        let dtype =
+            if let Some(Finish::Quantize(_)) = self.finish { DType::U8 } else { DType::F32 };
+        single(TensorType {
+            dtype,
+            shape: self.geometry.place(inputs[0].shape, self.weights.shape)?.1,
+        })
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let conv = Convolution {
+            axes: self.geometry.place(inputs[0].shape(), self.weights.shape)?.0,
+            input: activations(inputs[0]),
+            filters: match &self.input {
+                Input::Floats(_) => self.weights.for_floats(),
+                Input::Levels { filters, .. } => filters,
+            },
+            stage: &self.stage,
+            residual: inputs.get(1).copied().map(activations),
+        };
+        let saw_nan = convolve(cx, conv, &mut outputs[0]);
+        match &self.finish {
+            Some(Finish::Quantize(thresholds)) => thresholds.check(saw_nan),
+            _ => Ok(()),
+        }
+    }
+}

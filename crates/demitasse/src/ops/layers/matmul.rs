@@ -1,0 +1,93 @@
+//! Matrix products in float, as a file has them. Where the right operand is a constant matrix, a
+//! `Layer` takes their place.
+
+use demitasse_kernels::{Activations, ActivationsMut, Axis, Convolution, FilterShape, Filters};
+
+use super::geometry::plain_stage;
+use crate::context::Context;
+use crate::error::{Result, ensure};
+use crate::ops::elementwise::broadcast_shapes;
+use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
+
+/// NumPy's `matmul`.
+#[derive(Debug)]
+pub(crate) struct MatMul;
+
+/// An operand's batch axes, rows and columns. A vector is one row on the left, and one column on the right.
+fn matrices(shape: &[usize], is_left: bool) -> (&[usize], usize, usize) {
+    match *shape {
+        [ref batch @ .., rows, columns] => (batch, rows, columns),
+        [len] if is_left => (&[], 1, len),
+        _ => (&[], shape.iter().product(), 1),
+    }
+}
+
+/// The matrix of an operand that faces matrix `index` of the result.
+fn facing(own: &[usize], result: &[usize], mut index: usize) -> usize {
+    let (mut found, mut stride) = (0, 1);
+    for (&own, &size) in own.iter().rev().zip(result.iter().rev()) {
+        found += index % size % own * stride;
+        (index, stride) = (index / size, stride * own);
+    }
+    found
+}
+
+impl Operator for MatMul {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [a, b] = exactly(inputs)?;
+        a.require_dtype("the left operand", &[DType::F32])?;
+        b.require_dtype("the right operand", &[DType::F32])?;
+        let ((a_batch, rows, inner), (b_batch, b_rows, columns)) =
+            (matrices(a.shape, true), matrices(b.shape, false));
+        ensure!(
+            a.rank() > 0 && b.rank() > 0 && inner == b_rows,
+            Value,
+            "shapes {:?} and {:?} cannot be multiplied: the first's columns must match the second's rows",
+            a.shape,
+            b.shape
+        );
+        let mut shape: Shape = broadcast_shapes([a_batch, b_batch])?;
+        shape.extend(
+            (a.rank() > 1).then_some(rows).into_iter().chain((b.rank() > 1).then_some(columns)),
+        );
+        single(a.with_shape(&shape))
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let [a, b] = exactly(inputs)?;
+        let ((a_batch, rows, inner), (b_batch, _, columns)) =
+            (matrices(a.shape(), true), matrices(b.shape(), false));
+        let (batch, out) = (broadcast_shapes([a_batch, b_batch])?, outputs[0].values::<f32>());
+        if out.is_empty() {
+            return Ok(());
+        }
+        let (shape, stage) = (FilterShape::dense(columns, inner), plain_stage(columns));
+        cx.sized_for(out.len().saturating_mul(inner) / 32).for_each_share(
+            out,
+            columns,
+            |mut row, mut out| {
+                while !out.is_empty() {
+                    let (index, first) = (row / rows, row % rows);
+                    let left = &a.values::<f32>()[facing(a_batch, &batch, index) * rows * inner..];
+                    let right =
+                        &b.values::<f32>()[facing(b_batch, &batch, index) * inner * columns..];
+                    let conv = Convolution {
+                        axes: [rows, 1].map(Axis::pointwise),
+                        input: Activations::Floats(left),
+                        filters: &Filters::from_floats(shape, 0.0, |column, at| {
+                            right[at * columns + column]
+                        }),
+                        stage: &stage,
+                        residual: None,
+                    };
+                    let (product, rest) = out.split_at_mut(out.len().min((rows - first) * columns));
+                    row += product.len() / columns;
+                    conv.run(cx.isa, first, ActivationsMut::Floats(product));
+                    out = rest;
+                }
+            },
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! A layer's constant weights, which all of a model's plans share.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use demitasse_kernels::{Coding, FilterShape, Filters, Isa, map1};
+
+use crate::context::lock;
+use crate::ops::levels::{find_step, lattice, whole_multiple};
+
+#[derive(Debug)]
+pub(crate) struct Weights {
+    pub shape: FilterShape,
+    pad: f32,
+    pub codes: Option<Codes>,
+    /// Packed for float input. Weights that have codes are packed only when that is first needed.
+    for_floats: OnceLock<Filters>,
+    /// Packed for the input's levels, as they were last asked for.
+    for_levels: Mutex<Option<(Coding, Arc<Filters>)>>,
+}
+
+/// Quantized weights: each is a whole number times its filter's step.
+pub(crate) struct Codes {
+    pub values: Vec<i8>,
+    pub steps: Vec<f32>,
+}
+
+impl Weights {
+    /// Takes `[filters, height, width, channels]` floats for an image that is padded with `pad`.
+    /// Whether they are quantized is read from the values, however the file produced them.
+    pub(crate) fn new(isa: Isa, shape: FilterShape, pad: f32, values: &[f32]) -> Self {
+        let len = shape.filter_len();
+        let codes = Codes::find(isa, values, len);
+        let for_floats = match codes {
+            Some(_) => OnceLock::new(),
+            None => Filters::from_floats(shape, pad, |filter, index| values[filter * len + index])
+                .into(),
+        };
+        Self { shape, pad, codes, for_floats, for_levels: Mutex::default() }
+    }
+
+    pub(crate) fn from_codes(shape: FilterShape, codes: Codes) -> Self {
+        Self {
+            shape,
+            pad: 0.0,
+            codes: Some(codes),
+            for_floats: OnceLock::new(),
+            for_levels: Mutex::default(),
+        }
+    }
+
+    pub(super) fn for_floats(&self) -> &Filters {
+        self.for_floats.get_or_init(|| {
+            let (codes, len) = (
+                self.codes.as_ref().expect("other weights are packed at once"),
+                self.shape.filter_len(),
+            );
+            let weight = |filter: usize, index| {
+                f32::from(codes.values[filter * len + index]) * codes.steps[filter]
+            };
+            Filters::from_floats(self.shape, self.pad, weight)
+        })
+    }
+
+    /// `None` if the weights have no codes, or no kernel can sum them exactly.
+    pub(super) fn for_levels(&self, coding: Coding) -> Option<Arc<Filters>> {
+        let mut packed = lock(&self.for_levels);
+        if packed.as_ref().is_none_or(|(known, _)| *known != coding) {
+            let filters = Filters::from_codes(self.shape, &self.codes.as_ref()?.values, coding)?;
+            *packed = Some((coding, Arc::new(filters)));
+        }
+        packed.as_ref().map(|(_, filters)| Arc::clone(filters))
+    }
+}
+
+impl Codes {
+    fn find(isa: Isa, values: &[f32], filter_len: usize) -> Option<Self> {
+        if values.is_empty() {
+            return None;
+        }
+        let mut codes = Self { values: vec![0; values.len()], steps: Vec::new() };
+        let mut dead = Vec::new();
+        for (filter, (values, out)) in
+            values.chunks(filter_len).zip(codes.values.chunks_mut(filter_len)).enumerate()
+        {
+            let step = find_step(isa, values, 128)?;
+            if values.iter().fold(false, |any, &value| any | (value > 127.5 * step)) {
+                return None;
+            }
+            map1(isa, values, out, move |value| whole_multiple(value, step) as i8);
+            if out.iter().all(|&code| code == 0) {
+                dead.push(filter);
+            }
+            codes.steps.push(step);
+        }
+        // A pruned filter's zeros would make bipolar weights look ternary.
+        let in_use = codes.values.iter().copied().find(|&code| code != 0).unwrap_or(0);
+        for filter in dead {
+            codes.values[filter * filter_len..][..filter_len].fill(in_use);
+            codes.steps[filter] = 0.0;
+        }
+        Some(codes)
+    }
+
+    /// The width of the smallest evenly spaced grid that holds the codes.
+    pub(super) fn bits(&self) -> u32 {
+        let mut is_used = [false; 256];
+        self.values.iter().for_each(|&code| is_used[usize::from(code as u8)] = true);
+        let used =
+            (i8::MIN..=i8::MAX).filter(|&code| is_used[usize::from(code as u8)]).map(i32::from);
+        lattice(used).map_or(0, |(_, _, count)| count.max(2).next_power_of_two().ilog2())
+    }
+}
+
+impl std::fmt::Debug for Codes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} codes", self.values.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::context::Context;
+
+    fn find(values: &[f32], filter_len: usize) -> Option<Codes> {
+        Codes::find(Context::current().unwrap().isa, values, filter_len)
+    }
+
+    #[test]
+    fn each_filter_has_its_own_step() {
+        let codes = find(&[0.1, -0.1, 0.1, -0.7, 0.7, 0.7], 3).unwrap();
+        assert_eq!(
+            (codes.bits(), codes.values, codes.steps),
+            (1, vec![1, -1, 1, -1, 1, 1], vec![0.1, 0.7])
+        );
+    }
+
+    #[test]
+    fn a_pruned_filter_keeps_weights_bipolar() {
+        let codes = find(&[0.0, 0.0, -0.5, 0.5], 2).unwrap();
+        assert_eq!((codes.bits(), codes.steps), (1, vec![0.0, 0.5]));
+    }
+
+    #[test]
+    fn codes_must_fit_a_signed_byte() {
+        assert_eq!(find(&[-128.0, 127.0], 2).unwrap().values, [-128, 127]);
+        assert!(find(&[128.0, 1.0], 2).is_none());
+        assert!(find(&[0.123_456, 0.777_123, -0.314_159], 3).is_none());
+    }
+}

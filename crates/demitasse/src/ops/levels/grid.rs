@@ -1,0 +1,231 @@
+//! The values that levels stand for, and recovering such a grid from the values alone.
+
+use demitasse_kernels::{Coding, Isa, map1, map2};
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
+
+/// How far a value may be from a multiple of the step, relative to itself: a few roundings.
+const TOLERANCE: f32 = 4e-7;
+
+/// Level `l` of channel `c` stands for `(first + l * gap) * steps[c]`. As an operator, it turns
+/// levels into those floats.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Grid {
+    pub levels: usize,
+    pub first: i32,
+    pub gap: i32,
+    /// Positive. There is one for each channel of the last axis, or one for all.
+    pub steps: Vec<f32>,
+}
+
+impl Grid {
+    pub(crate) const MAX_LEVELS: usize = 256;
+
+    /// The smallest grid that holds the values of each channel, with one step if that will do.
+    pub(crate) fn fit(isa: Isa, channels: &[Vec<f32>]) -> Option<Self> {
+        // Half-integer zero points double the codes.
+        let step = |values: &[f32]| find_step(isa, values, 2 * Self::MAX_LEVELS);
+        let with_steps = |steps: Vec<f32>| {
+            let codes = channels.iter().zip(steps.iter().cycle());
+            let codes = codes.flat_map(|(values, &step)| {
+                values.iter().map(move |&value| whole_multiple(value, step) as i32)
+            });
+            let (first, gap, levels) = lattice(codes)?;
+            (levels <= Self::MAX_LEVELS).then_some(Self { levels, first, gap, steps })
+        };
+        let shared = step(&channels.concat()).and_then(|step| with_steps(vec![step]));
+        shared.or_else(|| {
+            with_steps(channels.iter().map(|values| step(values)).collect::<Option<_>>()?)
+        })
+    }
+
+    pub(crate) fn step(&self, channel: usize) -> f32 {
+        self.steps[channel % self.steps.len()]
+    }
+
+    pub(crate) fn value(&self, channel: usize, level: usize) -> f32 {
+        (self.first + level as i32 * self.gap) as f32 * self.step(channel)
+    }
+
+    /// The level of one of the values that the grid was fitted to.
+    pub(crate) fn level(&self, channel: usize, value: f32) -> usize {
+        ((whole_multiple(value, self.step(channel)) as i32 - self.first) / self.gap) as usize
+    }
+
+    /// Every value, if all channels share them.
+    pub(crate) fn shared_values(&self) -> Option<Vec<f32>> {
+        (self.steps.len() == 1)
+            .then(|| (0..self.levels).map(|level| self.value(0, level)).collect())
+    }
+
+    /// The codes as a kernel sees them in an image that is padded with `pad`, if that has a code.
+    pub(crate) fn coding(&self, pad: Option<f32>) -> Option<Coding> {
+        let code = |pad: f32| {
+            let code = whole_multiple(pad, self.steps[0]);
+            self.steps.iter().all(|&step| is_near(code * step, pad)).then_some(code as i32)
+        };
+        Some(Coding {
+            levels: self.levels,
+            first: self.first,
+            gap: self.gap,
+            pad: pad.map_or(Some(self.first), code)?,
+        })
+    }
+
+    pub(crate) fn bits(&self) -> u32 {
+        self.levels.max(2).next_power_of_two().ilog2()
+    }
+}
+
+impl Operator for Grid {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [levels] = exactly(inputs)?;
+        single(TensorType::new(DType::F32, levels.shape))
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let (levels, channels, &Self { first, gap, .. }) =
+            (inputs[0].as_bytes(), self.steps.len(), self);
+        let code = move |level: u8| (first + i32::from(level) * gap) as f32;
+        cx.sized_for(levels.len() / 8).for_each_share(
+            outputs[0].values(),
+            channels,
+            |row, out: &mut [f32]| {
+                let levels = &levels[row * channels..][..out.len()];
+                if let [step] = self.steps[..] {
+                    return map1(cx.isa, levels, out, move |level| code(level) * step);
+                }
+                for (levels, out) in levels.chunks(channels).zip(out.chunks_mut(channels)) {
+                    map2(cx.isa, levels, &self.steps, out, move |level, step| code(level) * step);
+                }
+            },
+        );
+        Ok(())
+    }
+
+    fn name(&self) -> &'static str {
+        "FromLevels"
+    }
+}
+
+/// The least of some whole numbers, the largest gap that reaches them all from it, and how many
+/// numbers that spacing has up to the greatest.
+pub(crate) fn lattice(codes: impl Iterator<Item = i32> + Clone) -> Option<(i32, i32, usize)> {
+    fn gcd(a: i32, b: i32) -> i32 {
+        if b == 0 { a } else { gcd(b, a % b) }
+    }
+    let (least, greatest) = (codes.clone().min()?, codes.clone().max()?);
+    let gap = codes.fold(0, |gap, code| gcd(code - least, gap)).max(1);
+    Some((least, gap, ((greatest - least) / gap + 1) as usize))
+}
+
+/// The whole number nearest to `value / step`, where that is below 2²².
+#[inline(always)]
+pub(crate) fn whole_multiple(value: f32, step: f32) -> f32 {
+    /// Adding this rounds away a small float's fraction, with no library call on any CPU.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    value / step + ROUNDER - ROUNDER
+}
+
+#[inline(always)]
+fn is_near(candidate: f32, value: f32) -> bool {
+    (candidate - value).abs() <= TOLERANCE * value.abs()
+}
+
+/// The largest step of which every value is a whole multiple, of at most `max_code` steps.
+pub(crate) fn find_step(isa: Isa, values: &[f32], max_code: usize) -> Option<f32> {
+    /// Some value that `fits` fails for. Whole chunks are tested, so that they vectorize.
+    #[inline(always)]
+    fn misfit(values: &[f32], fits: impl Fn(f32) -> bool) -> Option<f32> {
+        for chunk in values.chunks(256) {
+            if !chunk.iter().fold(true, |all, &value| all & fits(value)) {
+                return chunk.iter().copied().find(|&value| !fits(value));
+            }
+        }
+        None
+    }
+
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            // The bits of magnitudes are ordered as they are, with NaN on top.
+            let largest = f32::from_bits(
+                values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)),
+            );
+            if largest == 0.0 || !largest.is_finite() {
+                return (largest == 0.0).then_some(1.0);
+            }
+            // The value that ruled out one step usually rules out the next.
+            let mut witness = largest;
+            for step in (1..=max_code).map(|code| largest / code as f32) {
+                let fits = |value: f32| is_near(whole_multiple(value, step) * step, value);
+                if !fits(witness) {
+                    continue;
+                }
+                let Some(value) = misfit(values, fits) else {
+                    // A quantizer's own scale gives its values exactly, and is at most a rounding away.
+                    for near in [step, step.next_up(), step.next_down()] {
+                        if misfit(values, |value| whole_multiple(value, near) * near == value)
+                            .is_none()
+                        {
+                            return Some(near);
+                        }
+                    }
+                    return Some(step);
+                };
+                witness = value;
+            }
+            None
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn fit(channels: &[Vec<f32>]) -> Option<Grid> {
+        Grid::fit(Context::current().unwrap().isa, channels)
+    }
+
+    #[test]
+    fn the_three_two_bit_grids_and_the_bipolar_one_are_told_apart() {
+        for (codes, expected) in [
+            (vec![0, 1, 2, 3], (4, 0, 1)),
+            (vec![-1, 0, 1], (3, -1, 1)),
+            (vec![-2, -1, 0, 1], (4, -2, 1)),
+            (vec![-1, 1], (2, -1, 2)),
+        ] {
+            let grid = fit(&[codes.iter().map(|&code| code as f32 * 0.3).collect()]).unwrap();
+            assert_eq!(((grid.levels, grid.first, grid.gap), grid.steps), (expected, vec![0.3]));
+        }
+    }
+
+    #[test]
+    fn channels_with_unrelated_scales_get_their_own_steps() {
+        let steps = [0.731, std::f32::consts::PI];
+        assert_eq!(fit(&steps.map(|step| vec![0.0, step, 2.0 * step])).unwrap().steps, steps);
+    }
+
+    #[test]
+    fn values_off_any_grid_have_none() {
+        for odd in [std::f32::consts::E, f32::NAN, f32::INFINITY] {
+            assert_eq!(fit(&[vec![0.0, 1.0, odd]]), None);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(300))]
+
+        #[test]
+        fn a_quantizers_values_come_back_exactly(scale in 1e-6f32..1e3, first in -128..1i32, levels in 2..=256i32) {
+            let values: Vec<f32> = (first..first + levels).map(|code| code as f32 * scale).collect();
+            prop_assert_eq!(fit(std::slice::from_ref(&values)).unwrap().shared_values().unwrap(), values);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Turning floats into levels.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use demitasse_kernels::{Activation, ActivationsMut, OutputStage, Staircase};
+
+use crate::context::Context;
+use crate::error::{Error, Result, Signal};
+use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
+
+/// The level of `x` in channel `c` is how many of `rows[c]` are at most `x * signs[c]`.
+#[derive(Clone, Debug)]
+pub(crate) struct Thresholds {
+    /// As [`Staircase::new`] takes them: one for each channel of the last axis, or one for all.
+    pub rows: Vec<Vec<f32>>,
+    /// -1 where the level falls as `x` grows, and otherwise 1.
+    pub signs: Vec<f32>,
+    /// Whether the quantizer gives NaN its lowest level. If not, no level is right for it.
+    pub takes_nan: bool,
+}
+
+impl Thresholds {
+    pub(crate) fn sign(&self, channel: usize) -> f32 {
+        self.signs[channel % self.signs.len()]
+    }
+
+    pub(crate) fn activation(&self, channels: usize) -> Activation {
+        Activation::Quantize(Staircase::new(
+            &self.rows.iter().cycle().take(channels).collect::<Vec<_>>(),
+        ))
+    }
+
+    /// Gives up on levels if a kernel met a NaN that has none.
+    pub(crate) fn check(&self, saw_nan: AtomicBool) -> Result<()> {
+        match saw_nan.into_inner() && !self.takes_nan {
+            true => Err(Error::from_signal(Signal::NanHasNoLevel)),
+            false => Ok(()),
+        }
+    }
+}
+
+/// Applies thresholds to a float tensor.
+#[derive(Debug)]
+pub(crate) struct ToLevels {
+    pub thresholds: Thresholds,
+    stage: OutputStage,
+    /// The stage's channels: the tensor's, repeated if that fills the vectors better.
+    period: usize,
+}
+
+impl ToLevels {
+    pub(crate) fn new(thresholds: Thresholds) -> Self {
+        let channels = thresholds.rows.len();
+        let period =
+            if channels < 64 && !channels.is_multiple_of(16) { channels * 16 } else { channels };
+        let terms: Vec<[f32; 3]> =
+            (0..period).map(|channel| [thresholds.sign(channel), 0.0, 0.0]).collect();
+        Self { stage: OutputStage::new(&terms, thresholds.activation(period)), thresholds, period }
+    }
+}
+
+impl Operator for ToLevels {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [x] = exactly(inputs)?;
+        x.require_dtype("the input", &[DType::F32])?;
+        single(TensorType::new(DType::U8, x.shape))
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let (x, saw_nan) = (inputs[0].values::<f32>(), AtomicBool::new(false));
+        cx.sized_for(x.len() / 6).for_each_share(
+            outputs[0].as_bytes_mut(),
+            self.period,
+            |row, levels| {
+                let x = &x[row * self.period..][..levels.len()];
+                if self.stage.apply(cx.isa, x, ActivationsMut::Levels(levels)) {
+                    saw_nan.store(true, Ordering::Relaxed);
+                }
+            },
+        );
+        self.thresholds.check(saw_nan)
+    }
+}

@@ -1,0 +1,190 @@
+//! The convolution of 2-bit activations with 1-bit weights.
+
+use crate::context::Context;
+use crate::error::{Result, bail, ensure};
+use crate::ops::layers::{Codes, Conv, Layer, Padding, Weights, Window};
+use crate::ops::levels::{Grid, Thresholds, ToLevels};
+use crate::ops::{Operand, Operator, evaluate_one};
+use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
+
+/// A convolution of 2-bit activations with 1-bit weights, from floats to floats.
+///
+/// The input is `[batch, height, width, channels]`. Each value becomes a level `q` from 0 to 3, by
+/// the thresholds `offset`, `offset + step` and `offset + 2 * step`: a value on a threshold goes
+/// up, and NaN becomes 3. Each weight becomes +1 if it is above zero, and otherwise -1. The result
+/// is exactly the convolution of the two, padded with `q = 0`, plus the bias.
+///
+/// ```
+/// use demitasse::{QConv, Tensor};
+///
+/// let weights = Tensor::new(&[1, 1, 2, 1], vec![0.3f32, -0.1])?;
+/// let conv = QConv::builder(weights.view()).build()?;
+/// let x = Tensor::new(&[1, 1, 3, 1], vec![2.9f32, 1.2, 0.4])?;
+/// assert_eq!(conv.run(x.view())?.as_slice::<f32>()?, [3.0 - 1.0, 1.0 - 0.0]);
+/// # Ok::<(), demitasse::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct QConv {
+    quantizer: ToLevels,
+    layer: Layer,
+}
+
+/// The settings of a [`QConv`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct QConvBuilder<'a> {
+    weights: TensorView<'a>,
+    bias: Option<TensorView<'a>>,
+    conv: Conv,
+    offset: f32,
+    step: f32,
+    l1_scale: bool,
+}
+
+impl QConv {
+    /// Starts from float32 weights of shape `[filters, height, width, channels / groups]`.
+    pub fn builder(weights: TensorView<'_>) -> QConvBuilder<'_> {
+        let conv = Conv { window: Window::default(), groups: 1 };
+        QConvBuilder { weights, bias: None, conv, offset: 0.5, step: 1.0, l1_scale: false }
+    }
+
+    /// The shape of the result for an input of the given shape.
+    pub fn output_shape(&self, input: &[usize]) -> Result<[usize; 4]> {
+        let levels = TensorType::new(DType::U8, input);
+        crate::tensor::byte_count(levels.dtype, input)?;
+        Operand::from(&levels).dims::<4>("the input")?;
+        Operand::from(&self.layer.infer(&[(&levels).into()])?[0]).dims("the output")
+    }
+
+    /// Convolves a float32 input.
+    pub fn run(&self, x: TensorView) -> Result<Tensor> {
+        let mut out = Tensor::zeros(DType::F32, &self.output_shape(x.shape())?)?;
+        self.run_into(x, out.view_mut())?;
+        Ok(out)
+    }
+
+    /// Like [`run`](Self::run), into a float32 tensor of the [`output_shape`](Self::output_shape).
+    pub fn run_into(&self, x: TensorView, out: TensorViewMut) -> Result<()> {
+        self.run_on(Context::current()?, x, out)
+    }
+
+    fn run_on(&self, cx: Context, x: TensorView, out: TensorViewMut) -> Result<()> {
+        let shape = self.output_shape(x.shape())?;
+        ensure!(out.dtype() == DType::F32, Type, "out is {}, but must be float32", out.dtype());
+        ensure!(
+            out.shape() == shape,
+            Value,
+            "out has shape {:?}, but the result has {shape:?}",
+            out.shape()
+        );
+        let levels = evaluate_one(cx, &self.quantizer, &[x])?;
+        self.layer.run(cx, &[levels.view()], &mut [out])
+    }
+}
+
+impl<'a> QConvBuilder<'a> {
+    /// Adds a float32 bias, with one value for each filter.
+    pub fn bias(self, bias: TensorView<'a>) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// The distance between windows, down and across. The default is 1.
+    pub fn stride(mut self, stride: [usize; 2]) -> Self {
+        self.conv.window.strides = stride[..].into();
+        self
+    }
+
+    /// The padding at the top, left, bottom and right. The default is none.
+    pub fn padding(mut self, padding: [usize; 4]) -> Self {
+        self.conv.window.padding = Padding::Explicit(padding[..].into());
+        self
+    }
+
+    /// The distance between a window's taps, down and across. The default is 1.
+    pub fn dilation(mut self, dilation: [usize; 2]) -> Self {
+        self.conv.window.dilations = dilation[..].into();
+        self
+    }
+
+    /// Splits the channels and the filters into groups that see only each other. The default is 1.
+    pub fn groups(mut self, groups: usize) -> Self {
+        self.conv.groups = groups;
+        self
+    }
+
+    /// The quantizer's first threshold. The default is 0.5.
+    pub fn offset(self, offset: f32) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// The distance between the quantizer's thresholds. The default is 1.
+    pub fn step(self, step: f32) -> Self {
+        Self { step, ..self }
+    }
+
+    /// Whether to multiply each filter's sums by the mean magnitude of its weights, before the
+    /// bias is added. By default, the size of the weights has no effect.
+    pub fn l1_scale(self, l1_scale: bool) -> Self {
+        Self { l1_scale, ..self }
+    }
+
+    /// Checks the settings and packs the weights.
+    pub fn build(self) -> Result<QConv> {
+        let weights = Operand::from(self.weights);
+        let [filters, ..] = weights.dims::<4>("the tensor of weights")?;
+        let (geometry, shape) = self.conv.layout(weights)?;
+        self.conv.window.check(&shape.kernel)?;
+        let bias = match self.bias {
+            Some(bias) => {
+                Operand::from(bias).require_dtype("the bias", &[DType::F32])?;
+                ensure!(
+                    bias.shape() == [filters],
+                    Value,
+                    "the bias has shape {:?}, but there are {filters} filters",
+                    bias.shape()
+                );
+                bias.values::<f32>()
+            }
+            None => &[],
+        };
+        let Self { offset, step, .. } = self;
+        ensure!(
+            offset.is_finite() && step.is_finite(),
+            Value,
+            "offset is {offset} and step is {step}, but both must be finite"
+        );
+
+        // A kernel gives NaN level 0, and here it must be 3. So the level counts the thresholds above
+        // a value, which makes it `3 - q`. With the codes `level - 3` and negated weights, the sum is the same.
+        let mut highest = offset;
+        let mut row = [offset, offset + step, offset + 2.0 * step].map(|threshold| {
+            highest = highest.max(threshold);
+            (-highest).next_up()
+        });
+        row.reverse();
+        let quantizer = ToLevels::new(Thresholds {
+            rows: vec![row.into()],
+            signs: vec![-1.0],
+            takes_nan: true,
+        });
+        let grid = Grid { levels: 4, first: -3, gap: 1, steps: vec![1.0] };
+
+        let (values, len) = (self.weights.values::<f32>(), shape.filter_len());
+        let mean_magnitude = |filter: usize| {
+            let total: f64 =
+                values[filter * len..][..len].iter().map(|&weight| f64::from(weight.abs())).sum();
+            (total / len.max(1) as f64) as f32
+        };
+        let codes = Codes {
+            values: values.iter().map(|&weight| if weight > 0.0 { -1 } else { 1 }).collect(),
+            steps: (0..filters)
+                .map(|filter| if self.l1_scale { mean_magnitude(filter) } else { 1.0 })
+                .collect(),
+        };
+        let Ok(layer) = Layer::new(geometry, Weights::from_codes(shape, codes)).on_levels(&grid)
+        else {
+            bail!(Value, "a filter has {len} weights, which is too many to sum in 32 bits");
+        };
+        Ok(QConv { quantizer, layer: layer.with_bias(bias) })
+    }
+}

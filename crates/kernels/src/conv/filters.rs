@@ -1,0 +1,324 @@
+//! Choosing a method for a layer, and rearranging its weights for that method ahead of time.
+//!
+//! Packed weights are ordered by group, block of filters, run and step, and each step is one
+//! [`Line`]. The layout is the same for every instruction set.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::lookup::Lookup;
+use super::{Line, PANEL, depthwise};
+use crate::stage::LANES;
+
+/// The shape of a layer's weights, which are `[filters, height, width, channels]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FilterShape {
+    /// How many filters there are, in all groups together.
+    pub filters: usize,
+    /// The kernel's height and width.
+    pub kernel: [usize; 2],
+    /// How many channels one filter reads.
+    pub channels: usize,
+    /// Into how many groups the channels and the filters are split.
+    pub groups: usize,
+    /// Whether the taps of a kernel row are apart.
+    pub is_dilated: bool,
+}
+
+impl FilterShape {
+    /// The shape of a dense layer.
+    pub fn dense(filters: usize, channels: usize) -> Self {
+        Self { filters, kernel: [1, 1], channels, groups: 1, is_dilated: false }
+    }
+
+    /// How many weights one filter has.
+    pub fn filter_len(&self) -> usize {
+        self.kernel[0] * self.kernel[1] * self.channels
+    }
+
+    /// How many taps lie side by side in a staged band.
+    pub(super) fn taps_in_run(&self) -> usize {
+        if self.is_dilated { 1 } else { self.kernel[1] }
+    }
+
+    fn is_depthwise(&self) -> bool {
+        self.channels == 1 && self.groups > 1 && self.filters == self.groups
+    }
+}
+
+/// The whole numbers that a layer's input stands for: level `l` is `first + l * gap`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Coding {
+    /// How many levels there are.
+    pub levels: usize,
+    /// The code of level 0.
+    pub first: i32,
+    /// The distance between codes: 2 for bipolar values.
+    pub gap: i32,
+    /// The code outside the image. It need not be a level's: bipolar values are padded with 0.
+    pub pad: i32,
+}
+
+/// How codes are shifted to start at 0, as the kernels need them to.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Staging {
+    pub gap: u8,
+    pub first: u8,
+    pub pad: u8,
+    pub max: u8,
+    /// What was subtracted from each code.
+    pub shift: i32,
+}
+
+impl Staging {
+    fn new(coding: Coding) -> Option<Self> {
+        let last = coding
+            .first
+            .checked_add(coding.gap.checked_mul(i32::try_from(coding.levels).ok()? - 1)?)?;
+        let shift = coding.first.min(coding.pad);
+        let staged = |code: i32| u8::try_from(code.checked_sub(shift)?).ok();
+        let (gap, max) = (coding.gap.try_into().ok()?, staged(last.max(coding.pad))?);
+        Some(Self { gap, first: staged(coding.first)?, pad: staged(coding.pad)?, max, shift })
+    }
+}
+
+/// What the band holds before any method-specific expansion.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Source {
+    Levels(Staging),
+    Floats { pad: f32 },
+}
+
+/// The family of inner loop that runs a layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// Table lookup, for 1- and 2-bit weights.
+    Lookup,
+    /// Integer multiplication.
+    Integer,
+    /// One filter for each channel.
+    Depthwise,
+    /// Float multiplication.
+    Float,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Packing {
+    Lookup(Lookup),
+    Bytes,
+    Words,
+    Floats,
+    Depthwise,
+}
+
+impl Packing {
+    /// How many channels one step consumes.
+    fn step_channels(self) -> usize {
+        match self {
+            Self::Lookup(lookup) => lookup.weights_per_index,
+            Self::Bytes => 4,
+            Self::Words => 2,
+            Self::Floats | Self::Depthwise => 1,
+        }
+    }
+}
+
+/// A layer's weights, ready for [`Convolution`](super::Convolution).
+#[derive(Clone)]
+pub struct Filters {
+    pub(super) shape: FilterShape,
+    pub(super) packing: Packing,
+    pub(super) source: Source,
+    /// How many steps the narrowest sums can take before they must be widened.
+    pub(super) burst: usize,
+    /// How many steps the widened sums can take before they must be stored.
+    pub(super) pass: usize,
+    pub(super) lines: Vec<Line>,
+    /// For each filter, what the shift of the codes takes from its sum, with spare values at the end.
+    pub(super) offsets: Vec<i32>,
+}
+
+impl Filters {
+    /// Packs float weights, for a float input that is padded with `pad`. `weight(filter, index)`
+    /// gives the weights, with a filter's in the order height, width, channel.
+    pub fn from_floats(shape: FilterShape, pad: f32, weight: impl Fn(usize, usize) -> f32) -> Self {
+        let packing = if shape.is_depthwise() { Packing::Depthwise } else { Packing::Floats };
+        let mut filters = Self::unpacked(shape, packing, Source::Floats { pad });
+        filters.lines = match packing {
+            Packing::Depthwise => depthwise::pack(shape, weight),
+            _ => filters.pack::<f32, 1>(
+                |filter, [index]| index.map_or(0.0, |index| weight(filter, index)),
+                |lane| lane,
+            ),
+        };
+        filters
+    }
+
+    /// Packs whole-number weights, `[filters, height, width, channels]`, for an input of levels.
+    /// Sums are exact. `None` if the input's codes span more than a byte, or a sum could overflow.
+    pub fn from_codes(shape: FilterShape, codes: &[i8], input: Coding) -> Option<Self> {
+        /// With shorter bursts, widening costs more than multiplying bytes saves.
+        const MIN_BYTE_BURST: usize = 4;
+
+        let len = shape.filter_len();
+        assert_eq!(codes.len(), shape.filters * len);
+        let staging = Staging::new(input)?;
+        let largest = usize::from(codes.iter().map(|code| code.unsigned_abs()).max().unwrap_or(0));
+        let reach = usize::from(staging.max) + staging.shift.unsigned_abs() as usize;
+        let bound = i32::try_from(len.checked_mul(largest * reach)?).ok()?;
+        let byte_burst = i16::MAX as usize / (2 * largest * usize::from(staging.max)).max(1);
+        let code = |filter: usize, index: Option<usize>| {
+            index.map_or(0, |index| codes[filter * len + index])
+        };
+        let unpacked = |packing| Self::unpacked(shape, packing, Source::Levels(staging));
+
+        if shape.is_depthwise() && bound <= 1 << f32::MANTISSA_DIGITS {
+            let lines =
+                depthwise::pack(shape, |filter, index| f32::from(codes[filter * len + index]));
+            return Some(Self { lines, ..unpacked(Packing::Depthwise) });
+        }
+        let mut filters;
+        if let Some((lookup, largest_entry)) = Lookup::new(codes, staging.max) {
+            filters = unpacked(Packing::Lookup(lookup));
+            (filters.burst, filters.pass) =
+                (usize::from(u8::MAX) / largest_entry, usize::from(u16::MAX) / largest_entry);
+            let digits = lookup.digits();
+            let digit = |filter, index: Option<usize>| {
+                index.map_or(0, |_| digits[usize::from(code(filter, index) as u8)])
+            };
+            filters.lines = match lookup.weights_per_index {
+                4 => filters.pack::<u8, 4>(
+                    |filter, at| (0..4).map(|i| digit(filter, at[i]) << i).sum(),
+                    Lookup::lane,
+                ),
+                _ => filters.pack::<u8, 2>(
+                    |filter, [a, b]| digit(filter, a) | digit(filter, b) << 2,
+                    Lookup::lane,
+                ),
+            };
+        } else if byte_burst >= MIN_BYTE_BURST {
+            filters = Self { burst: byte_burst, ..unpacked(Packing::Bytes) };
+            filters.lines =
+                filters.pack::<_, 4>(|filter, at| at.map(|index| code(filter, index)), |lane| lane);
+        } else {
+            filters = unpacked(Packing::Words);
+            filters.lines = filters.pack::<_, 2>(
+                |filter, at| at.map(|index| i16::from(code(filter, index))),
+                |lane| lane,
+            );
+        }
+        for (filter, offset) in filters.offsets[..shape.filters].iter_mut().enumerate() {
+            *offset = staging.shift
+                * codes[filter * len..][..len].iter().map(|&code| i32::from(code)).sum::<i32>();
+        }
+        Some(filters)
+    }
+
+    /// The shape that the weights were given in.
+    pub fn shape(&self) -> FilterShape {
+        self.shape
+    }
+
+    /// The inner loop that will run them.
+    pub fn method(&self) -> Method {
+        match self.packing {
+            Packing::Lookup(_) => Method::Lookup,
+            Packing::Bytes | Packing::Words => Method::Integer,
+            Packing::Floats => Method::Float,
+            Packing::Depthwise => Method::Depthwise,
+        }
+    }
+
+    /// The bytes that one input pixel takes once it is staged.
+    pub fn staged_pixel_bytes(&self) -> usize {
+        let channels = self.staged_channels();
+        match self.packing {
+            Packing::Lookup(lookup) => channels / lookup.weights_per_index * Lookup::TABLE_BYTES,
+            Packing::Bytes => channels,
+            Packing::Words => channels * size_of::<i16>(),
+            Packing::Floats | Packing::Depthwise => channels * size_of::<f32>(),
+        }
+    }
+
+    /// Roughly how long one output pixel takes, in nanoseconds.
+    pub fn pixel_nanos(&self) -> usize {
+        (self.lines.len() + self.shape.filters).div_ceil(3)
+    }
+
+    fn unpacked(shape: FilterShape, packing: Packing, source: Source) -> Self {
+        let offsets = vec![0; shape.filters + PANEL];
+        Self {
+            shape,
+            packing,
+            source,
+            burst: usize::MAX,
+            pass: usize::MAX,
+            lines: Vec::new(),
+            offsets,
+        }
+    }
+
+    /// The shape as the band sees it. Depthwise layers stage all of their groups at once.
+    pub(super) fn staged_shape(&self) -> FilterShape {
+        match self.packing {
+            Packing::Depthwise => {
+                FilterShape { channels: self.shape.groups, groups: 1, ..self.shape }
+            }
+            _ => self.shape,
+        }
+    }
+
+    /// The channels of a staged pixel, with any zeros that round their number up.
+    pub(super) fn staged_channels(&self) -> usize {
+        self.staged_shape().channels.next_multiple_of(match self.packing {
+            Packing::Lookup(lookup) => lookup.weights_per_index,
+            Packing::Depthwise => LANES,
+            // A step may straddle pixels, so that an image's three colours waste nothing.
+            Packing::Bytes | Packing::Words | Packing::Floats => 1,
+        })
+    }
+
+    /// The steps in a run. The last may reach past the run, with weights of zero.
+    pub(super) fn run_steps(&self) -> usize {
+        (self.shape.taps_in_run() * self.staged_channels()).div_ceil(self.packing.step_channels())
+    }
+
+    /// Lays out the lines. `weights(filter, indices)` gives a filter's part of a step that consumes
+    /// the weights at `indices`, and `lane` gives the place of a block's filter in a line.
+    fn pack<T: Pod, const N: usize>(
+        &self,
+        weights: impl Fn(usize, [Option<usize>; N]) -> T,
+        lane: impl Fn(usize) -> usize,
+    ) -> Vec<Line> {
+        let FilterShape { filters, kernel, channels, groups, .. } = self.shape;
+        let (taps, staged, run_steps) =
+            (self.shape.taps_in_run(), self.staged_channels(), self.run_steps());
+        let index = |run: usize, at: usize| {
+            let (tap, channel) = (at / staged, at % staged);
+            (tap < taps && channel < channels).then_some((run * taps + tap) * channels + channel)
+        };
+        let steps = (0..kernel[0] * kernel[1] / taps)
+            .flat_map(|run| (0..run_steps).map(move |step| (run, step)));
+        let steps: Vec<[Option<usize>; N]> =
+            steps.map(|(run, step)| std::array::from_fn(|i| index(run, step * N + i))).collect();
+
+        let (block, group_filters) = (size_of::<Line>() / size_of::<T>(), filters / groups);
+        let blocks = group_filters.div_ceil(block);
+        let mut lines = vec![Line::zeroed(); groups * blocks * steps.len()];
+        for (number, lines) in lines.chunks_mut(steps.len().max(1)).enumerate() {
+            let (group, first) = (number / blocks, number % blocks * block);
+            for (line, &indices) in lines.iter_mut().zip(&steps) {
+                let slots: &mut [T] = bytemuck::cast_slice_mut(&mut line.0);
+                for filter in 0..block.min(group_filters - first) {
+                    slots[lane(filter)] = weights(group * group_filters + first + filter, indices);
+                }
+            }
+        }
+        lines
+    }
+}
+
+impl std::fmt::Debug for Filters {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?} for {:?}", self.shape, self.packing)
+    }
+}

@@ -1,0 +1,161 @@
+//! Convolution of channels-last images. A dense layer is the case of a 1×1 kernel.
+//!
+//! A band of input rows is first staged, with its border, in the form that the method reads. A row
+//! of the kernel is then one contiguous run, so no patches are gathered. A tile of a few pixels
+//! keeps its sums in registers while it walks the runs against one 64-byte line of weights a step.
+//! The sums of a few dozen pixels and 64 filters then pass through the output stage.
+//!
+//! | Method | Operands | Products in a step, for each pixel |
+//! |---|---|---|
+//! | [`lookup`] | 1- or 2-bit weights, a few bits of input | 256 or 128 |
+//! | [`multiply::ByteProducts`] | products that can be summed in 16 bits | 64 |
+//! | [`multiply::WordProducts`] | up to 8 bits each | 32 |
+//! | [`multiply::FloatProducts`], [`depthwise`] | anything | 16 |
+
+mod band;
+mod depthwise;
+mod filters;
+mod lookup;
+mod multiply;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use self::band::Band;
+use self::filters::Packing;
+pub use self::filters::{Coding, FilterShape, Filters, Method};
+use self::tile::{Job, Schedule};
+use crate::stage::Patch;
+use crate::{Activations, ActivationsMut, Axis, Isa, OutputStage};
+
+/// Filters whose sums go to the output stage together.
+const PANEL: usize = 64;
+/// Pixels whose sums go to the output stage together: a multiple of every tile's.
+const CHUNK: usize = 48;
+/// A staged band should stay in the second-level cache, beside a panel of weights.
+const BAND_BYTES: usize = 192 << 10;
+
+/// A cache line, and the widest vector.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+/// One pixel's sums for a panel: `i32` while they are added up, and then the bits of an `f32`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Sums([i32; PANEL]);
+
+/// A convolution of a batch of images.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution<'a> {
+    /// The height and the width.
+    pub axes: [Axis; 2],
+    /// The images, `[batch, height, width, channels]`, of the kind that the filters were packed for.
+    pub input: Activations<'a>,
+    /// The weights.
+    pub filters: &'a Filters,
+    /// What happens to the sums.
+    pub stage: &'a OutputStage,
+    /// What the stage adds, in the shape of the whole output.
+    pub residual: Option<Activations<'a>>,
+}
+
+#[derive(Default)]
+struct Scratch {
+    band: Band,
+    schedule: Schedule,
+    sums: Vec<Sums>,
+}
+
+impl Convolution<'_> {
+    /// Computes consecutive output pixels, counted over the whole batch from `first_pixel`, until
+    /// `out` is full. Returns whether a NaN was given a level.
+    pub fn run(&self, isa: Isa, first_pixel: usize, mut out: ActivationsMut) -> bool {
+        thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+
+        if out.len() == 0 {
+            return false;
+        }
+        let ([height, width], filters) = (self.axes, self.filters.shape.filters);
+        let row_bytes =
+            self.filters.staged_pixel_bytes() * width.span(width.output) * height.stride;
+        let most_rows = (BAND_BYTES / row_bytes.max(1)).max(CHUNK.div_ceil(width.output));
+        let band_pixels = height.output.div_ceil(height.output.div_ceil(most_rows)) * width.output;
+        let image_pixels = height.output * width.output;
+
+        let skipped = first_pixel * filters;
+        let residual = self.residual.map(|residual| match residual {
+            Activations::Floats(values) => Activations::Floats(&values[skipped..]),
+            Activations::Levels(values) => Activations::Levels(&values[skipped..]),
+        });
+        let own = Convolution { residual, ..*self };
+        let (mut done, total, mut saw_nan) = (0, out.len() / filters, false);
+        SCRATCH.with_borrow_mut(|scratch| {
+            scratch.sums.resize(CHUNK, Sums([0; PANEL]));
+            while done < total {
+                let (image, start) =
+                    ((first_pixel + done) / image_pixels, (first_pixel + done) % image_pixels);
+                let count = band_pixels.min(image_pixels - start).min(total - done);
+                saw_nan |= own.run_band(isa, scratch, image, start..start + count, done, &mut out);
+                done += count;
+            }
+        });
+        saw_nan
+    }
+
+    /// Computes some `pixels` of one image, of which the first is pixel `done` of `out`.
+    fn run_band(
+        &self,
+        isa: Isa,
+        Scratch { band, schedule, sums }: &mut Scratch,
+        image: usize,
+        pixels: Range<usize>,
+        done: usize,
+        out: &mut ActivationsMut,
+    ) -> bool {
+        let (filters, mut saw_nan) = (self.filters, false);
+        let shape = filters.staged_shape();
+        let group_filters = shape.filters / shape.groups;
+        band.locate(self.axes, pixels);
+        schedule.plan(self.axes, filters);
+        for group in 0..shape.groups {
+            band.stage(isa, self, image, group, schedule);
+            for first in (0..group_filters).step_by(PANEL) {
+                let channels = PANEL.min(group_filters - first);
+                for (index, corners) in band.corners.chunks(CHUNK).enumerate() {
+                    let job = Job {
+                        band,
+                        schedule,
+                        filters,
+                        group,
+                        first_filter: first,
+                        filter_count: channels,
+                        corners,
+                    };
+                    match filters.packing {
+                        Packing::Lookup(method) => tile::accumulate(isa, method, job, sums),
+                        Packing::Bytes => tile::accumulate(isa, multiply::ByteProducts, job, sums),
+                        Packing::Words => tile::accumulate(isa, multiply::WordProducts, job, sums),
+                        Packing::Floats => {
+                            tile::accumulate(isa, multiply::FloatProducts, job, sums)
+                        }
+                        Packing::Depthwise => depthwise::accumulate(isa, job, sums),
+                    }
+                    let patch = Patch {
+                        sums: bytemuck::cast_slice(sums),
+                        stride: PANEL,
+                        first_pixel: done + index * CHUNK,
+                        pixels: corners.len(),
+                        first_channel: group * group_filters + first,
+                        channels,
+                    };
+                    saw_nan |= self.stage.finish(isa, patch, self.residual, out);
+                }
+            }
+        }
+        saw_nan
+    }
+}

@@ -1,0 +1,142 @@
+//! Products by multiplication. A step spreads four bytes of a pixel over a vector of 16 filters.
+
+use fearless_simd::{f32x16, i16x32, i32x16, prelude::*, u8x64, u16x32, u32x16};
+
+use super::tile::Arithmetic;
+
+#[inline(always)]
+fn spread<S: Simd>(simd: S, input: &[u8; 4]) -> u32x16<S> {
+    u32x16::splat(simd, u32::from_ne_bytes(*input))
+}
+
+/// Four unsigned bytes against signed ones, summed in pairs as 16-bit integers.
+#[derive(Clone, Copy)]
+pub(super) struct ByteProducts;
+
+impl Arithmetic for ByteProducts {
+    type Input = [u8; 4];
+    type Wide<S: Simd> = i32x16<S>;
+    const BLOCK: usize = 16;
+    const NEVER_WIDENS: bool = false;
+
+    #[inline(always)]
+    fn zero<S: Simd>(simd: S) -> i32x16<S> {
+        i32x16::splat(simd, 0)
+    }
+
+    #[inline(always)]
+    fn step<S: Simd>(narrow: u8x64<S>, input: &[u8; 4], weights: u8x64<S>) -> u8x64<S> {
+        let products = byte_pair_products(spread(narrow.simd, input).bitcast(), weights);
+        (narrow.bitcast::<i16x32<S>>() + products).bitcast()
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(wide: i32x16<S>, narrow: u8x64<S>) -> i32x16<S> {
+        wide + narrow.bitcast::<i16x32<S>>().pairwise_widening_add()
+    }
+
+    #[inline(always)]
+    fn sums<S: Simd>(self, wide: i32x16<S>, _: usize) -> i32x16<S> {
+        wide
+    }
+}
+
+/// Multiplies unsigned bytes by signed ones, and adds neighbours. No sum may overflow.
+#[inline(always)]
+fn byte_pair_products<S: Simd>(unsigned: u8x64<S>, signed: u8x64<S>) -> i16x32<S> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(products) = x86::byte_pair_products(unsigned, signed) {
+        return products;
+    }
+    let (unsigned, signed): (u16x32<S>, i16x32<S>) = (unsigned.bitcast(), signed.bitcast());
+    (unsigned & 0xff).cast_signed() * (signed << 8 >> 8)
+        + (unsigned >> 8).cast_signed() * (signed >> 8)
+}
+
+/// x86 does in one instruction what takes the portable form three, and that has no portable name.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::{__m256i, __m512i, _mm256_maddubs_epi16, _mm512_maddubs_epi16};
+
+    use fearless_simd::{i16x16, i16x32, prelude::*, u8x64};
+
+    fearless_simd::kernel!(
+        #[inline(always)]
+        fn avx2(_token: Avx2, unsigned: __m256i, signed: __m256i) -> __m256i {
+            _mm256_maddubs_epi16(unsigned, signed)
+        }
+    );
+
+    fearless_simd::kernel!(
+        #[inline(always)]
+        fn avx512(_token: Avx512, unsigned: __m512i, signed: __m512i) -> __m512i {
+            _mm512_maddubs_epi16(unsigned, signed)
+        }
+    );
+
+    #[inline(always)]
+    pub(super) fn byte_pair_products<S: Simd>(
+        unsigned: u8x64<S>,
+        signed: u8x64<S>,
+    ) -> Option<i16x32<S>> {
+        let simd = unsigned.simd;
+        if let Some(token) = simd.level().as_avx512() {
+            return Some(avx512(token, unsigned.into(), signed.into()).simd_into(simd));
+        }
+        let (token, unsigned, signed) = (simd.level().as_avx2()?, unsigned.split(), signed.split());
+        let low: i16x16<S> = avx2(token, unsigned.0.into(), signed.0.into()).simd_into(simd);
+        let high: i16x16<S> = avx2(token, unsigned.1.into(), signed.1.into()).simd_into(simd);
+        Some(low.combine(high))
+    }
+}
+
+/// Two 16-bit integers against two, summed as 32-bit integers.
+#[derive(Clone, Copy)]
+pub(super) struct WordProducts;
+
+/// One float against one.
+#[derive(Clone, Copy)]
+pub(super) struct FloatProducts;
+
+/// Implements a method whose sums are 32 bits wide from the start.
+macro_rules! full_width {
+    ($name:ty, is_float = $is_float:literal, |$sums:ident: $vector:ident, $input:ident, $weights:ident| $step:expr) => {
+        impl Arithmetic for $name {
+            type Input = [u8; 4];
+            type Wide<S: Simd> = i32x16<S>;
+            const BLOCK: usize = 16;
+            const NEVER_WIDENS: bool = true;
+            const IS_FLOAT: bool = $is_float;
+
+            #[inline(always)]
+            fn zero<S: Simd>(simd: S) -> i32x16<S> {
+                i32x16::splat(simd, 0)
+            }
+
+            #[inline(always)]
+            fn step<S: Simd>(narrow: u8x64<S>, input: &[u8; 4], $weights: u8x64<S>) -> u8x64<S> {
+                let ($sums, $input): ($vector<S>, _) =
+                    (narrow.bitcast(), spread(narrow.simd, input));
+                $step.bitcast()
+            }
+
+            #[inline(always)]
+            fn widen<S: Simd>(_: i32x16<S>, narrow: u8x64<S>) -> i32x16<S> {
+                narrow.bitcast()
+            }
+
+            #[inline(always)]
+            fn sums<S: Simd>(self, wide: i32x16<S>, _: usize) -> i32x16<S> {
+                wide
+            }
+        }
+    };
+}
+
+full_width!(WordProducts, is_float = false, |sums: i32x16, input, weights| {
+    sums + input.bitcast::<i16x32<S>>().pairwise_dot_product(weights.bitcast::<i16x32<S>>())
+});
+
+full_width!(FloatProducts, is_float = true, |sums: f32x16, input, weights| {
+    input.bitcast::<f32x16<S>>().mul_add(weights.bitcast::<f32x16<S>>(), sums)
+});
