@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from command import Command
 from hypothesis import settings
 
 import demitasse as dt
@@ -22,6 +23,13 @@ def cli():
     if not path.is_file():
         pytest.fail(f"{path} is missing: run scripts/test, or set DEMITASSE_BIN", pytrace=False)
     return path
+
+
+@pytest.fixture
+def command(cli, tmp_path, monkeypatch):
+    """The command, in an empty folder that is also the test's working directory."""
+    monkeypatch.chdir(tmp_path)
+    return Command(cli, tmp_path)
 
 
 @pytest.fixture(autouse=True)

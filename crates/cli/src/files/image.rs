@@ -1,5 +1,7 @@
 //! PNG and JPEG images.
 
+use std::io::{self, BufRead, Read};
+
 use anyhow::{Context, Result, ensure};
 use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
@@ -20,8 +22,13 @@ pub(crate) struct Image {
 }
 
 impl Image {
-    pub(super) fn decode(source: Box<dyn Source>, format: ImageFormat) -> Result<Self> {
+    pub(super) fn decode(mut source: Box<dyn Source>, format: ImageFormat) -> Result<Self> {
         let damaged = "the image cannot be decoded";
+        if format == ImageFormat::Jpeg {
+            // The decoder would fill in whatever is missing.
+            skip_jpeg(&mut source).context("it is cut off").context(damaged)?;
+            source.rewind()?;
+        }
         let mut decoder =
             ImageReader::with_format(source, format).into_decoder().context(damaged)?;
         let (width, height) = decoder.dimensions();
@@ -73,6 +80,29 @@ impl Image {
             imageops::resize(&plane, width as u32, height as u32, FilterType::Triangle).into_raw()
         };
         Ok((0..channels).map(plane).collect())
+    }
+}
+
+/// Reads up to the marker that ends a JPEG. Segments are stepped over, as one may hold a thumbnail.
+fn skip_jpeg(source: &mut impl BufRead) -> io::Result<()> {
+    const MARKER: u8 = 0xff;
+    loop {
+        source.skip_until(MARKER)?;
+        let mut code = [MARKER];
+        while code == [MARKER] {
+            source.read_exact(&mut code)?;
+        }
+        match code {
+            [0xd9] => return Ok(()),
+            // An escaped byte of data, or a marker that has no segment.
+            [0x00 | 0x01 | 0xd0..=0xd8] => {}
+            _ => {
+                let mut len = [0; 2];
+                source.read_exact(&mut len)?;
+                let rest = u16::from_be_bytes(len).saturating_sub(2);
+                io::copy(&mut source.take(rest.into()), &mut io::sink())?;
+            }
+        }
     }
 }
 

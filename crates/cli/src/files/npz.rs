@@ -1,6 +1,6 @@
 //! NumPy's `.npz` format: a ZIP archive with an entry `NAME.npy` for each array.
 
-use std::io::{Seek, Write};
+use std::io::{Cursor, Write};
 
 use anyhow::{Context, Result, ensure};
 use demitasse::Tensor;
@@ -14,6 +14,8 @@ const ENDING: &str = ".npy";
 const MAX_EXPANSION: u64 = 1032;
 /// Entries from this size use ZIP64, which leaves room for a header below the limit of 4 GiB.
 const LARGE_ENTRY_BYTES: usize = 1 << 31;
+/// More than the headers of an entry and of its array take, apart from the name.
+const ENTRY_OVERHEAD_BYTES: usize = 2048;
 
 pub(super) struct Npz {
     zip: ZipArchive<Box<dyn Source>>,
@@ -55,8 +57,14 @@ impl Archive for Npz {
     }
 }
 
-pub(super) fn write(target: impl Write + Seek, arrays: &[(String, Tensor)]) -> Result<()> {
-    let mut zip = ZipWriter::new(target);
+pub(super) fn write(mut target: impl Write, arrays: &[(String, Tensor)]) -> Result<()> {
+    // The archive is built in memory, since a `ZipWriter` whose target fails prints a message of its own.
+    let mut bytes = Vec::new();
+    let room = |(name, tensor): &(String, Tensor)| {
+        tensor.as_bytes().len() + 2 * key(name).len() + ENTRY_OVERHEAD_BYTES
+    };
+    bytes.try_reserve_exact(arrays.iter().map(room).sum())?;
+    let mut zip = ZipWriter::new(Cursor::new(bytes));
     for (name, tensor) in arrays {
         let options = SimpleFileOptions::default()
             .compression_method(CompressionMethod::Stored)
@@ -67,8 +75,7 @@ pub(super) fn write(target: impl Write + Seek, arrays: &[(String, Tensor)]) -> R
         zip.start_file(entry, options).with_context(|| format!("output {name:?}"))?;
         npy::write(&mut zip, tensor).with_context(|| format!("output {name:?}"))?;
     }
-    zip.finish()?;
-    Ok(())
+    Ok(target.write_all(zip.finish()?.get_ref())?)
 }
 
 /// The key under which an array is saved: its name, percent-encoded where it could lead out of the

@@ -97,8 +97,10 @@ impl Layout {
             [c @ Some(3), h, w] => planar(c, h, w),
             [h, w, c @ Some(1 | 3)] => interleaved(h, w, c),
             [None | Some(1), h, w] => grey(h, w).batched(),
-            [None | Some(1), Some(len)] => Self::flat(len, own)?.batched(),
-            [h, w] => grey(h, w),
+            [h @ Some(_), w] if h == w || (h, w) == (Some(own_height), Some(own_width)) => {
+                grey(h, w)
+            }
+            [_, Some(len)] => Self::flat(len, own)?.batched(),
             [Some(len)] => Self::flat(len, own)?,
             _ => return None,
         })

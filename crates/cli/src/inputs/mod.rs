@@ -124,6 +124,11 @@ impl<'a> Binder<'a> {
             Contents::Image(image) => {
                 let input = self.target(named)?;
                 let tensor = image::fit(&image, &self.ports[input], self.arguments, self.notes)?;
+                ensure!(
+                    self.parts[input].is_empty() || tensor.shape()[0] == 1,
+                    "the model takes {}, which has no batch axis for a second image",
+                    self.ports[input]
+                );
                 self.parts[input].push((path, tensor));
                 self.has_image = true;
                 Ok(())

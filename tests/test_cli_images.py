@@ -1,0 +1,182 @@
+"""Images as Pillow writes them, against what Pillow reads back."""
+
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command import assert_same
+from PIL import ExifTags, Image, ImageOps
+
+RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+GREY = RGB[..., 0]
+
+
+def scaled(pixels):
+    return np.asarray(pixels, np.float32) / 255
+
+
+def gradient():
+    """An image that is smooth enough for JPEG decoders to agree on."""
+    rows, columns = np.mgrid[:48, :64]
+    return Image.fromarray(np.stack([rows * 5, columns * 3, rows + columns], -1).astype("u1"))
+
+
+def seen(command, image, shape, *arguments, dtype="f4", name="in.png", **options):
+    """What an input of this shape receives for the image."""
+    command.identity(dtype, shape)
+    image.save(name, **options)
+    return command.outputs("--input", name, *arguments)["y"]
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA"])
+def test_every_colour_type(command, mode):
+    image = Image.fromarray(RGB).convert(mode)
+    assert_same(seen(command, image, [1, 6, 8, 3])[0], scaled(image.convert("RGB")))
+    grey = seen(command, image, [1, 1, 6, 8])[0, 0]
+    np.testing.assert_allclose(grey, scaled(image.convert("L")), atol=0.51 / 255)
+    assert command.notes == ""
+
+
+def test_grey_is_the_same_however_it_is_stored(command):
+    levels = np.arange(256, dtype="u1").reshape(16, 16)
+    for pixels in [levels, np.stack([levels] * 3, -1), levels.astype("u2") * 257]:
+        assert_same(seen(command, Image.fromarray(pixels), [1, 1, 16, 16])[0, 0], scaled(levels))
+
+
+def test_sixteen_bits_keep_their_precision(command):
+    pixels = np.array([[0, 1], [258, 65535]], "u2")
+    got = seen(command, Image.fromarray(pixels), [1, 1, 2, 2])
+    assert_same(got[0, 0], pixels.astype("f4") / 65535)
+
+
+def test_alpha_is_dropped_with_a_note_unless_the_model_takes_it(command):
+    pixels = np.dstack([RGB, GREY])
+    assert_same(seen(command, Image.fromarray(pixels), [1, 6, 8, 3])[0], scaled(RGB))
+    assert "transparency" in command.notes
+    assert_same(seen(command, Image.fromarray(pixels), [1, 6, 8, 4])[0], scaled(pixels))
+    assert command.notes == ""
+
+
+@pytest.mark.parametrize(
+    ("pixels", "shape", "expected"),
+    [
+        (RGB, [1, 3, 6, 8], RGB.transpose(2, 0, 1)[None]),
+        (RGB, [None, 3, None, None], RGB.transpose(2, 0, 1)[None]),
+        (RGB, None, RGB.transpose(2, 0, 1)[None]),
+        (RGB, [None, None, None, 3], RGB[None]),
+        (RGB, [3, 6, 8], RGB.transpose(2, 0, 1)),
+        (RGB, [6, 8, 3], RGB),
+        (RGB, [1, 144], RGB.transpose(2, 0, 1).reshape(1, -1)),
+        (GREY, None, GREY[None, None]),
+        (GREY, [1, 6, 8, 1], GREY[None, ..., None]),
+        (GREY, [None, 6, 8], GREY[None]),
+        (GREY, [6, 8], GREY),
+        (GREY, [None, 48], GREY.reshape(1, -1)),
+        (GREY, [48], GREY.ravel()),
+    ],
+)
+def test_layouts(command, pixels, shape, expected):
+    assert_same(seen(command, Image.fromarray(pixels), shape), scaled(expected))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"), [([1, 1, 3, 5], (5, 3)), ([1, 1, 13, 11], (11, 13)), ([1, 16], (4, 4))]
+)
+def test_resizing_matches_pillow(command, shape, size):
+    expected = Image.fromarray(scaled(GREY)).resize(size, Image.Resampling.BILINEAR)
+    got = seen(command, Image.fromarray(GREY), shape)
+    np.testing.assert_allclose(got, np.reshape(expected, shape), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "progressive"), [("RGB", False), ("RGB", True), ("L", False), ("CMYK", False)]
+)
+def test_jpeg(command, mode, progressive):
+    image = gradient().convert(mode)
+    got = seen(command, image, [1, 48, 64, 3], name="IN.JPG", quality=95, progressive=progressive)
+    with Image.open("IN.JPG") as stored:
+        np.testing.assert_allclose(got[0], scaled(stored.convert("RGB")), atol=5 / 255)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_under_a_wrong_ending(command, kind, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    got = seen(command, gradient(), [1, None, None, 3], name="in.npy", format=kind, exif=exif)
+    with Image.open("in.npy") as stored:
+        np.testing.assert_allclose(got[0], scaled(ImageOps.exif_transpose(stored)), atol=5 / 255)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_mean_and_std(command, channels_last):
+    shape = [1, 6, 8, 3] if channels_last else [1, 3, 6, 8]
+    got = seen(command, Image.fromarray(RGB), shape, "--mean", "-0.5,0.25,1", "--std", "0.2")
+    expected = (scaled(RGB) - np.float32([-0.5, 0.25, 1])) / np.float32(0.2)
+    assert_same(got[0], expected if channels_last else expected.transpose(2, 0, 1))
+
+
+def test_other_input_types(command):
+    image = Image.fromarray(RGB)
+    assert_same(seen(command, image, [1, 6, 8, 3], dtype="u1")[0], RGB)
+    assert "raw pixels" in command.refusal("--input", "in.png", "--mean", "0.5")
+    assert_same(seen(command, image, [1, 6, 8, 3], dtype="f2")[0], scaled(RGB).astype("f2"))
+    command.identity("i8", [1, 6, 8, 3])
+    assert "floats or of uint8" in command.refusal("--input", "in.png")
+
+
+def test_normalization_that_cannot_apply_is_refused(command):
+    np.save("x.npy", seen(command, Image.fromarray(RGB), [1, 3, 6, 8]))
+    assert "--std has 2 values" in command.refusal("--input", "in.png", "--std", "1,2")
+    assert "apply to images" in command.refusal("--input", "x.npy", "--mean", "0.5")
+    for value in ["0", "nan", "red"]:
+        assert "--std" in command.run("--input", "in.png", "--std", value, status=2).stderr
+
+
+def test_images_form_a_batch_if_the_model_has_an_axis_for_it(command):
+    Image.fromarray(RGB).save("a.png")
+    Image.fromarray(~RGB).save("b.png")
+    arguments = ["--input", "b.png", "--input", "a.png"]
+    command.identity("u1", [1, 6, 8, 3])
+    assert_same(command.outputs(*arguments)["y"], np.stack([~RGB, RGB]))
+    command.identity("u1", [None, None, 3])
+    assert "no batch axis" in command.refusal(*arguments)
+
+
+@pytest.mark.parametrize("shape", [[1, 7], [1, None], [1, 5, 6, 8], [1, 1, 3, 6, 8], []])
+def test_an_input_that_is_no_image_is_refused(command, shape):
+    command.identity("f4", shape)
+    Image.fromarray(RGB).save("in.png")
+    assert "not the shape of an image" in command.refusal("--input", "in.png")
+
+
+@pytest.mark.parametrize("name", ["in.png", "in.jpg"])
+@pytest.mark.parametrize("share", [0.1, 0.6, 0.9])
+def test_a_cut_off_image_is_refused(command, name, share):
+    command.identity("f4", [1, 3, 6, 8])
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), "u1")).save(name)
+    whole = Path(name).read_bytes()
+    Path(name).write_bytes(whole[: int(share * len(whole))])
+    assert "cannot be decoded" in command.refusal("--input", name)
+
+
+def test_a_jpeg_ends_at_its_own_end_marker(command):
+    options = {"comment": b"\xff\xd9", "restart_marker_blocks": 2}
+    expected = seen(command, gradient(), [1, 48, 64, 3], name="in.jpg", **options)
+    whole = Path("in.jpg").read_bytes()
+    Path("in.jpg").write_bytes(whole + b"a trailer \xff\xda")
+    assert_same(command.outputs("--input", "in.jpg")["y"], expected)
+    Path("in.jpg").write_bytes(whole[:-50])
+    assert "cut off" in command.refusal("--input", "in.jpg")
+
+
+def test_a_huge_declared_image_is_refused(command):
+    command.identity("f4", [1, 1, 6, 8])
+    Image.fromarray(GREY).save("in.png")
+    png = bytearray(Path("in.png").read_bytes())
+    png[16:24] = struct.pack(">II", 60_000, 60_000)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    Path("in.png").write_bytes(png)
+    assert "60000 by 60000 pixels" in command.refusal("--input", "in.png")

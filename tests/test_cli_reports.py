@@ -1,0 +1,58 @@
+"""`demitasse inspect` and `demitasse bench`."""
+
+import json
+
+import numpy as np
+import pytest
+from onnx_models import node
+
+NODES = [node("Add", ["x", "x"], ["twice"], "double"), node("Mul", ["twice", "x"], ["y"], "scale")]
+
+
+def report(command, *arguments):
+    return json.loads(command(*arguments, "model.onnx", "--json").stdout)
+
+
+@pytest.mark.parametrize("batch", [1, None])
+def test_inspect_lists_ports_and_steps(command, batch):
+    command.model(NODES, {"x": ("f4", [batch, 3])})
+    found = report(command, "inspect")
+    assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": [batch, 3]}]
+    assert [output["name"] for output in found["outputs"]] == ["y"]
+    steps = [(step["name"], step["operator"], step["shape"]) for step in found["steps"]]
+    assert steps == [("double", "Add", [1, 3]), ("scale", "Mul", [1, 3])]
+
+    text = command("inspect", "model.onnx", "--threads", "1").stdout
+    assert f"x: float32 [{batch or '?'}, 3]" in text
+    assert "double  Add       float32 [1, 3]" in text
+
+
+def test_open_sizes_need_an_example(command):
+    command.model(NODES, {"x": ("f4", [1, None])})
+    done = command("inspect", "model.onnx")
+    assert "x: float32 [1, ?]" in done.stdout
+    assert "--input" in done.stderr
+    assert report(command, "inspect")["steps"] is None
+    assert "--input" in command("bench", "model.onnx", status=1).stderr
+
+    np.save("x.npy", np.zeros((1, 5), "f4"))
+    assert report(command, "inspect", "--input", "x.npy")["steps"][0]["shape"] == [1, 5]
+    assert report(command, "bench", "--input", "x.npy", "--runs", "1")["steps"][0]["shape"] == [
+        1,
+        5,
+    ]
+
+
+def test_bench_times_the_model_and_its_steps(command):
+    command.model(NODES, {"x": ("f4", [None, 300])})
+    found = report(command, "bench", "--threads", "3", "--runs", "7")
+    assert (found["threads"], found["runs"]) == (3, 7)
+    assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": [1, 300]}]
+    assert 0 < found["min_seconds"] <= found["median_seconds"] < 1
+    assert [step["name"] for step in found["steps"]] == ["double", "scale"]
+    assert all(step["median_seconds"] > 0 for step in found["steps"])
+
+    text = command("bench", "model.onnx", "--threads", "1").stdout
+    assert f"threads  1, with {found['instruction_set']}" in text
+    shares = [float(word[:-1]) for word in text.split() if word.endswith("%")]
+    assert sum(shares) == pytest.approx(100, abs=0.2)
