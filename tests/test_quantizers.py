@@ -92,8 +92,16 @@ def test_multi_threshold(x, layout, axis, is_shared):
     assert_array_equal(y, 2 * counts - 1)
 
 
-def assert_as_onnx_runtime(op, x, *parameters, **attributes):
-    model = build(op, x, parameters, domain="", opset=21, **attributes)
+def test_quant_avg_pool_drops_the_low_bits_of_sums():
+    x = np.random.default_rng(3).integers(-8, 8, (2, 3, 6, 9))
+    # Nine 4-bit numbers need 8 bits, of which 5 stay.
+    expected = x.reshape(2, 3, 2, 3, 3, 3).sum((3, 5)) >> 3
+    y = run("QuantAvgPool2d", x.astype("f4"), kernel=3, stride=3, ibits=4, obits=5, signed=1)
+    assert_array_equal(y, expected)
+
+
+def assert_as_onnx_runtime(op, x, *parameters, opset=21, **attributes):
+    model = build(op, x, parameters, domain="", opset=opset, **attributes)
     [expected] = onnxruntime.InferenceSession(model).run(None, {"x": x})
     assert_array_equal(dt.load(model).run({"x": x})["y"], expected, strict=True)
     return expected
@@ -111,6 +119,13 @@ def test_linear_quantization_along_an_axis(dtype, axis):
 def test_linear_quantization_without_a_zero_point(dtype):
     codes = assert_as_onnx_runtime("QuantizeLinear", X, np.float32(0.25))
     assert_as_onnx_runtime("DequantizeLinear", (7 * codes).astype(dtype), np.float32(0.3))
+
+
+def test_clip_takes_attributes_or_inputs():
+    for attributes in [{"min": -1.0, "max": 2.0}, {"min": -1.0}, {"max": 2.0}, {}]:
+        assert_as_onnx_runtime("Clip", X, opset=10, **attributes)
+    assert_as_onnx_runtime("Clip", X.astype("i1"), np.int8(-2), np.int8(1))
+    assert_as_onnx_runtime("Clip", X.astype("i1"), np.int8(-2))
 
 
 def test_batch_normalization_rounds_as_onnx_runtime_does():

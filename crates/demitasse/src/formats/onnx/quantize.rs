@@ -4,14 +4,15 @@ use super::builder::Builder;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
-use crate::ops::elementwise::{Cast, Relu};
+use crate::ops::elementwise::{Cast, Floor, Mul, Relu, Round};
+use crate::ops::layers::{AveragePool, Window};
 use crate::ops::quantize::{
     BipolarQuant, DequantizeLinear, FloatQuant, Grid, MultiThreshold, Overflow, Quant,
     QuantizeLinear, Rounding, Trunc, TruncToScale, check_bits,
 };
 use crate::ops::shape::{AlongAxis, Transpose};
 use crate::ops::{List, evaluate_one};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Shape, Tensor};
 
 const ROUNDING_MODES: [(&str, Rounding); 8] = [
     ("ROUND", Rounding::HalfEven),
@@ -88,6 +89,36 @@ pub(super) fn multi_threshold(node: &mut Builder) -> Result<Value> {
     let x = node.add(moving(axis, -1), &[x])?;
     let y = node.add(count, &[x, thresholds])?;
     node.add(moving(-1, axis), &[y])
+}
+
+/// Sums each window of whole numbers, and drops low bits until any such sum fits in `obits`.
+pub(super) fn quant_avg_pool(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["signed"]);
+    let size = |name, most: usize| {
+        let size = node.required(name, Builder::size)?;
+        let rule = (1..=most).contains(&size);
+        ensure!(rule, Value, "attribute {name:?} is {size}, but must be from 1 to {most}");
+        Ok(size)
+    };
+    let (side, stride) = (size("kernel", 1 << 12)?, size("stride", 1 << 12)?);
+    let (in_bits, out_bits) = (size("ibits", 32)?, size("obits", 32)?);
+    let area = side * side;
+    let largest_sum = ((1u64 << in_bits) - 1) * area as u64;
+    let shift = (largest_sum.ilog2() + 1).saturating_sub(out_bits as u32);
+
+    let pool = |node: &mut Builder| {
+        let window = Window { strides: Shape::from_elem(stride, 2), ..Window::default() };
+        let kernel = Shape::from_elem(side, 2);
+        let mean = node.apply(AveragePool { kernel, window, counts_padding: false })?;
+        let area = node.constant(Tensor::scalar(area as f32));
+        let sum = node.add(Mul, &[mean, area])?;
+        let whole = node.add(Round, &[sum])?;
+        let shrink = node.constant(Tensor::scalar(((1u64 << shift) as f32).recip()));
+        let shifted = node.add(Mul, &[whole, shrink])?;
+        node.add(Floor, &[shifted])
+    };
+    let is_channels_first = node.choice("data_layout", &[("NCHW", true), ("NHWC", false)])?;
+    if is_channels_first { node.with_channels_last(pool) } else { pool(node) }
 }
 
 pub(super) fn debug_marker(node: &mut Builder) -> Result<Value> {

@@ -70,6 +70,7 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         (Qonnx, "FloatQuant") => quantize::float_quant,
         (Qonnx, "MultiThreshold") => quantize::multi_threshold,
         (Qonnx, "Quant" | "IntQuant") => quantize::quant,
+        (Qonnx, "QuantAvgPool2d") => quantize::quant_avg_pool,
         (Qonnx, "Trunc") => quantize::trunc,
 
         // Convolutions and matrix products.

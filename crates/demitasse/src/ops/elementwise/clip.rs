@@ -77,6 +77,7 @@ impl Function for PRelu {
         Class::Numbers.common_type(2, operands)
     }
 
+    #[allow(clippy::absurd_extreme_comparisons, reason = "only some of the types are unsigned")]
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
         let (x, slope) = (operands[0], operands[1]);
         match_dtype!(x.dtype, T in numbers => {

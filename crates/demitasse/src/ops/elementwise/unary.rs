@@ -34,6 +34,7 @@ macro_rules! unary {
                 unary!(@class $class).common_type(1, operands)
             }
 
+            #[allow(clippy::absurd_extreme_comparisons, reason = "only some of the types are unsigned")]
             fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
                 let x = operands[0];
                 $(if x.dtype == DType::F32 {
