@@ -1,6 +1,9 @@
 """The package as a whole."""
 
+import doctest
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -9,6 +12,18 @@ import demitasse as dt
 
 def test_the_version_is_a_release_number():
     assert re.fullmatch(r"\d+\.\d+\.\d+", dt.__version__)
+
+
+def test_the_stub_matches_the_module(tmp_path):
+    command = [sys.executable, "-m", "mypy.stubtest", "demitasse"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_examples_in_docstrings_hold():
+    results = doctest.testmod(dt)
+    assert results.attempted > 0
+    assert results.failed == 0
 
 
 def test_the_thread_count_is_kept():

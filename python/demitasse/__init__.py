@@ -1,6 +1,7 @@
 """A CPU engine for compressed and sparse neural networks.
 
-`load` reads an ONNX or QONNX file, and `Model.run` runs it on NumPy arrays.
+`load` reads an ONNX or QONNX file, and `Model.run` runs it on NumPy arrays. `QConv` is a single
+low-bit convolution.
 
 Arrays may have any layout. Those that are C-contiguous, aligned and in the machine's byte order are
 read in place; others are copied first. Calls release the GIL while they compute.
@@ -13,6 +14,7 @@ from demitasse import bits
 from demitasse._native import (
     Model,
     Port,
+    QConv,
     __version__,
     get_num_threads,
     load,
@@ -22,6 +24,7 @@ from demitasse._native import (
 __all__ = [
     "Model",
     "Port",
+    "QConv",
     "__version__",
     "bits",
     "get_num_threads",

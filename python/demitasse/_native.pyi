@@ -1,9 +1,28 @@
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+__all__ = [
+    "Model",
+    "Port",
+    "QConv",
+    "__version__",
+    "bits_binary_conv",
+    "bits_conv",
+    "bits_im2col",
+    "bits_mean_magnitudes",
+    "bits_pad",
+    "bits_quantize_sign",
+    "bits_quantize_uniform",
+    "bits_sign_sums",
+    "bits_unify",
+    "get_num_threads",
+    "load",
+    "set_num_threads",
+]
 
 __version__: str
 
@@ -31,6 +50,23 @@ class Port:
     def dtype(self) -> np.dtype[Any] | None: ...
     @property
     def shape(self) -> tuple[int | None, ...] | None: ...
+
+@final
+class QConv:
+    def __new__(
+        cls,
+        weights: ArrayLike,
+        bias: ArrayLike | None = None,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        *,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        offset: float = 0.5,
+        step: float = 1.0,
+        l1_scale: bool = False,
+    ) -> QConv: ...
+    def __call__(self, x: ArrayLike) -> NDArray[np.float32]: ...
 
 _Steps = tuple[list[int], list[int], list[int]]
 

@@ -8,12 +8,13 @@ use std::ffi::c_int;
 use std::fmt::Display;
 use std::{ptr, slice};
 
-use demitasse::{DType, Tensor, TensorView};
+use demitasse::{DType, Tensor, TensorView, TensorViewMut};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use smallvec::SmallVec;
 
@@ -86,6 +87,25 @@ impl<'py> Input<'py> {
         };
         TensorView::from_bytes(self.dtype, &self.shape, bytes).or_raise()
     }
+}
+
+/// A new array, from `numpy.empty`. `fill` runs without the GIL, and must write every element.
+pub(crate) fn new_array<'py>(
+    py: Python<'py>,
+    dtype: DType,
+    shape: &[usize],
+    fill: impl FnOnce(TensorViewMut) -> demitasse::Result<()> + Send,
+) -> PyResult<Bound<'py, PyAny>> {
+    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let arguments = (PyTuple::new(py, shape)?, dtypes::to_numpy(py, dtype)?);
+    let array: NdArray = EMPTY.import(py, "numpy", "empty")?.call1(arguments)?.cast_into()?;
+    let bytes = match array.len() * array.dtype().itemsize() {
+        0 => &mut [],
+        // SAFETY: the array is contiguous and of this size, and nothing else has seen it yet.
+        len => unsafe { slice::from_raw_parts_mut(data(&array), len) },
+    };
+    py.detach(|| fill(TensorViewMut::from_bytes(dtype, shape, bytes)?)).or_raise()?;
+    Ok(array.into_any())
 }
 
 /// The `base` of an array whose memory the library allocated.

@@ -3,12 +3,14 @@
 //! A binding converts its arguments, releases the GIL, calls the library and converts the result.
 //! Doc comments on bindings are their Python docstrings; their types are in `_native.pyi`.
 
+mod arguments;
 mod arrays;
 mod bits;
 mod dtypes;
 mod errors;
 mod interrupt;
 mod model;
+mod qconv;
 mod threads;
 
 /// The compiled part of demitasse. Import its names from `demitasse`.
@@ -21,6 +23,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::model::{Model, Port, load};
+    #[pymodule_export]
+    use crate::qconv::QConv;
     #[pymodule_export]
     use crate::threads::{get_num_threads, set_num_threads};
 

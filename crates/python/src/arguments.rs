@@ -1,0 +1,58 @@
+//! The geometry of a convolution, from a number or a sequence. The library checks the values.
+
+use pyo3::exceptions::{PyOverflowError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::errors::wrong_type;
+
+pub(crate) fn stride(object: &Bound<'_, PyAny>) -> PyResult<[usize; 2]> {
+    repeated(object, "stride", "a number or (height, width)")
+}
+
+pub(crate) fn dilation(object: &Bound<'_, PyAny>) -> PyResult<[usize; 2]> {
+    repeated(object, "dilation", "a number or (height, width)")
+}
+
+pub(crate) fn padding(object: &Bound<'_, PyAny>) -> PyResult<[usize; 4]> {
+    repeated(object, "padding", "a number, (height, width) or (top, left, bottom, right)")
+}
+
+pub(crate) fn groups(object: &Bound<'_, PyAny>) -> PyResult<usize> {
+    size(object, "groups")
+}
+
+/// A number, or a sequence that is repeated to fill `N` places.
+fn repeated<const N: usize>(
+    object: &Bound<'_, PyAny>,
+    name: &str,
+    forms: &str,
+) -> PyResult<[usize; N]> {
+    if object.is_instance_of::<PyString>() {
+        return Err(wrong_type(name, object, forms));
+    }
+    let Ok(len) = object.len() else {
+        return Ok([size(object, name)?; N]);
+    };
+    if len != 2 && len != N {
+        let message = format!("{name} has length {len}, but must be {forms}");
+        return Err(PyValueError::new_err(message));
+    }
+    let mut sizes = [0; N];
+    for (place, slot) in sizes.iter_mut().enumerate() {
+        let index = place % len;
+        *slot = size(&object.get_item(index)?, &format!("{name}[{index}]"))?;
+    }
+    Ok(sizes)
+}
+
+fn size(object: &Bound<'_, PyAny>, name: &str) -> PyResult<usize> {
+    match object.extract::<usize>() {
+        Ok(size) => Ok(size),
+        Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => {
+            let rule = if object.lt(0)? { "must not be negative" } else { "that is too large" };
+            Err(PyValueError::new_err(format!("{name} is {object}, but {rule}")))
+        }
+        Err(_) => Err(wrong_type(name, object, "an integer")),
+    }
+}
