@@ -157,6 +157,13 @@ def test_other_outputs_are_summarized(command, x, expected):
     assert expected in printed
 
 
+def test_warnings_are_printed_unless_the_run_fails(chain):
+    sign = node("BipolarQuant", ["r", "scale"], ["y"], domain="qonnx.custom_op.general")
+    chain.model([node("Relu", ["x"], ["r"]), sign], {"x": X}, constants={"scale": np.float32(1)})
+    assert chain.run("--input", "x.npy").stderr.startswith("warning: ")
+    assert "is missing" in chain.refusal()
+
+
 def test_a_cut_off_model_is_refused(chain):
     whole = Path("model.onnx").read_bytes()
     for length in [0, 1, len(whole) // 2, len(whole) - 1]:
