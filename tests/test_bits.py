@@ -84,11 +84,11 @@ def test_groups_are_separate_convolutions(layer):
     ("options", "error", "message"),
     [
         ({"stride": 0}, ValueError, "cannot hold a 0"),
-        ({"stride": 1.5}, TypeError, "stride is 1.5"),
+        ({"stride": 1.5}, TypeError, "stride is of type float"),
         ({"padding": -1}, ValueError, "padding is -1"),
         ({"padding": 2**70}, ValueError, "padding is"),
         ({"padding": 2**40}, MemoryError, "too large"),
-        ({"padding": (1, 2, 3)}, ValueError, "must have 1 or 2 or 4"),
+        ({"padding": (1, 2, 3)}, ValueError, "padding has length 3"),
         ({"groups": 3}, ValueError, "divide the 2 filters"),
         ({"bias": [1.0]}, ValueError, "there are 2 filters"),
         ({"bias": np.ones(2, "i4")}, TypeError, "bias is int32"),

@@ -26,6 +26,8 @@ __all__ = [
 
 __version__: str
 
+_Sizes = int | Sequence[int]
+
 def load(
     path_or_bytes: str | PathLike[str] | PathLike[bytes] | bytes | bytearray | memoryview,
 ) -> Model: ...
@@ -57,10 +59,10 @@ class QConv:
         cls,
         weights: ArrayLike,
         bias: ArrayLike | None = None,
-        stride: int | Sequence[int] = 1,
-        padding: int | Sequence[int] = 0,
+        stride: _Sizes = 1,
+        padding: _Sizes = 0,
         *,
-        dilation: int | Sequence[int] = 1,
+        dilation: _Sizes = 1,
         groups: int = 1,
         offset: float = 0.5,
         step: float = 1.0,
@@ -68,7 +70,7 @@ class QConv:
     ) -> QConv: ...
     def __call__(self, x: ArrayLike) -> NDArray[np.float32]: ...
 
-_Steps = tuple[list[int], list[int], list[int]]
+_Steps = tuple[_Sizes, _Sizes, _Sizes]
 
 def bits_quantize_uniform(
     x: ArrayLike, offset: float, step: float
@@ -76,8 +78,8 @@ def bits_quantize_uniform(
 def bits_quantize_sign(weights: ArrayLike) -> NDArray[np.uint8]: ...
 def bits_sign_sums(filters: ArrayLike) -> NDArray[np.float32]: ...
 def bits_mean_magnitudes(weights: ArrayLike) -> NDArray[np.float32]: ...
-def bits_pad(x: ArrayLike, padding: list[int]) -> NDArray[np.uint8]: ...
-def bits_im2col(x: ArrayLike, kernel: list[int], steps: _Steps) -> NDArray[np.uint8]: ...
+def bits_pad(x: ArrayLike, padding: _Sizes) -> NDArray[np.uint8]: ...
+def bits_im2col(x: ArrayLike, kernel: _Sizes, steps: _Steps) -> NDArray[np.uint8]: ...
 def bits_binary_conv(
     x: ArrayLike, filters: ArrayLike, bias: ArrayLike | None, steps: _Steps
 ) -> NDArray[np.float32]: ...

@@ -10,8 +10,6 @@ A kernel, a stride or a dilation is one number, or (down, across). Padding is on
 (top and bottom, left and right), or (top, left, bottom, right).
 """
 
-import operator
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -62,7 +60,7 @@ def mean_magnitudes(weights: ArrayLike) -> NDArray[np.float32]:
 
 def pad(x: ArrayLike, padding: _Sizes) -> NDArray[np.uint8]:
     """Surround each packed image with zero bytes."""
-    return _native.bits_pad(x, _sizes("padding", padding, 4))
+    return _native.bits_pad(x, padding)
 
 
 def im2col(
@@ -72,7 +70,7 @@ def im2col(
 
     The result is [N, OH, OW, KH * KW * bytes], with zero bytes for padding.
     """
-    return _native.bits_im2col(x, _sizes("kernel", kernel, 2), _steps(stride, padding, dilation))
+    return _native.bits_im2col(x, kernel, (stride, padding, dilation))
 
 
 def binary_conv(
@@ -88,7 +86,7 @@ def binary_conv(
 
     Padding is zero bytes, so it stands for -1, and each spare bit adds 1.
     """
-    return _native.bits_binary_conv(x, filters, bias, _steps(stride, padding, dilation))
+    return _native.bits_binary_conv(x, filters, bias, (stride, padding, dilation))
 
 
 def unify(
@@ -116,29 +114,4 @@ def conv(
     Levels are those of `quantize_uniform` by default, and padding is level 0. `weights` is
     [F, KH, KW, C / groups], and the result [N, OH, OW, F].
     """
-    steps = _steps(stride, padding, dilation)
-    return _native.bits_conv(x, weights, bias, steps, *_sizes("groups", groups, 1))
-
-
-def _steps(
-    stride: _Sizes, padding: _Sizes, dilation: _Sizes
-) -> tuple[list[int], list[int], list[int]]:
-    return (
-        _sizes("stride", stride, 2),
-        _sizes("padding", padding, 4),
-        _sizes("dilation", dilation, 2),
-    )
-
-
-def _sizes(name: str, given: _Sizes, count: int) -> list[int]:
-    """Repeat the given numbers until there are `count`."""
-    try:
-        sizes = [operator.index(size) for size in np.atleast_1d(given)]
-    except TypeError:
-        raise TypeError(f"{name} is {given!r}, but must hold integers") from None
-    if not sizes or count % len(sizes):
-        lengths = " or ".join(str(length) for length in (1, 2, 4) if length <= count)
-        raise ValueError(f"{name} has {len(sizes)} numbers, but must have {lengths}")
-    if not all(0 <= size <= sys.maxsize for size in sizes):
-        raise ValueError(f"{name} is {given!r}, but each number must be from 0 to {sys.maxsize}")
-    return sizes * (count // len(sizes))
+    return _native.bits_conv(x, weights, bias, (stride, padding, dilation), groups)

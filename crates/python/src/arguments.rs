@@ -6,6 +6,10 @@ use pyo3::types::PyString;
 
 use crate::errors::wrong_type;
 
+pub(crate) fn kernel(object: &Bound<'_, PyAny>) -> PyResult<[usize; 2]> {
+    repeated(object, "kernel", "a number or (height, width)")
+}
+
 pub(crate) fn stride(object: &Bound<'_, PyAny>) -> PyResult<[usize; 2]> {
     repeated(object, "stride", "a number or (height, width)")
 }
@@ -34,7 +38,7 @@ fn repeated<const N: usize>(
     let Ok(len) = object.len() else {
         return Ok([size(object, name)?; N]);
     };
-    if len != 2 && len != N {
+    if !N.is_multiple_of(len) {
         let message = format!("{name} has length {len}, but must be {forms}");
         return Err(PyValueError::new_err(message));
     }

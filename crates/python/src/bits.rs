@@ -5,13 +5,11 @@ use demitasse::bits::{self, Window};
 use demitasse::{DType, Tensor};
 use pyo3::prelude::*;
 
+use crate::arguments;
 use crate::arrays::{Input, into_numpy};
 use crate::errors::OrRaise;
 
 type Array<'py> = Bound<'py, PyAny>;
-
-/// The stride, the padding and the dilation.
-type Steps = ([usize; 2], [usize; 4], [usize; 2]);
 
 #[pyfunction]
 pub(crate) fn bits_quantize_uniform<'py>(
@@ -51,7 +49,7 @@ pub(crate) fn bits_mean_magnitudes<'py>(py: Python<'py>, weights: &Array) -> PyR
 pub(crate) fn bits_pad<'py>(
     py: Python<'py>,
     x: &Array,
-    padding: [usize; 4],
+    #[pyo3(from_py_with = arguments::padding)] padding: [usize; 4],
 ) -> PyResult<Array<'py>> {
     let x = input(x, "x", U8)?;
     let x = x.view()?;
@@ -62,12 +60,12 @@ pub(crate) fn bits_pad<'py>(
 pub(crate) fn bits_im2col<'py>(
     py: Python<'py>,
     x: &Array,
-    kernel: [usize; 2],
-    steps: Steps,
+    #[pyo3(from_py_with = arguments::kernel)] kernel: [usize; 2],
+    #[pyo3(from_py_with = window)] steps: Window,
 ) -> PyResult<Array<'py>> {
     let x = input(x, "x", U8)?;
     let x = x.view()?;
-    compute(py, || bits::im2col(x, kernel, window(steps)))
+    compute(py, || bits::im2col(x, kernel, steps))
 }
 
 #[pyfunction]
@@ -76,13 +74,13 @@ pub(crate) fn bits_binary_conv<'py>(
     x: &Array,
     filters: &Array,
     bias: Option<&Array>,
-    steps: Steps,
+    #[pyo3(from_py_with = window)] steps: Window,
 ) -> PyResult<Array<'py>> {
     let (x, filters) = (input(x, "x", U8)?, input(filters, "filters", U8)?);
     let bias = bias.map(|bias| input(bias, "bias", F32)).transpose()?;
     let (x, filters, bias) =
         (x.view()?, filters.view()?, bias.as_ref().map(Input::view).transpose()?);
-    compute(py, || bits::binary_conv(x, filters, bias, window(steps)))
+    compute(py, || bits::binary_conv(x, filters, bias, steps))
 }
 
 #[pyfunction]
@@ -107,22 +105,26 @@ pub(crate) fn bits_conv<'py>(
     x: &Array,
     weights: &Array,
     bias: Option<&Array>,
-    steps: Steps,
-    groups: usize,
+    #[pyo3(from_py_with = window)] steps: Window,
+    #[pyo3(from_py_with = arguments::groups)] groups: usize,
 ) -> PyResult<Array<'py>> {
     let (x, weights) = (input(x, "x", F32)?, input(weights, "weights", F32)?);
     let bias = bias.map(|bias| input(bias, "bias", F32)).transpose()?;
     let (x, weights, bias) =
         (x.view()?, weights.view()?, bias.as_ref().map(Input::view).transpose()?);
-    compute(py, || bits::conv(x, weights, bias, window(steps), groups))
+    compute(py, || bits::conv(x, weights, bias, steps, groups))
 }
 
 fn input<'py>(object: &Array<'py>, name: &str, dtype: DType) -> PyResult<Input<'py>> {
     Input::new(object, name, Some(dtype))
 }
 
-fn window((stride, padding, dilation): Steps) -> Window {
-    Window::new().stride(stride).padding(padding).dilation(dilation)
+/// From a tuple of the stride, the padding and the dilation.
+fn window(steps: &Bound<'_, PyAny>) -> PyResult<Window> {
+    Ok(Window::new()
+        .stride(arguments::stride(&steps.get_item(0)?)?)
+        .padding(arguments::padding(&steps.get_item(1)?)?)
+        .dilation(arguments::dilation(&steps.get_item(2)?)?))
 }
 
 fn compute(
