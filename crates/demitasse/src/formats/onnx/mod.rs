@@ -11,6 +11,7 @@ mod order;
 mod proto;
 mod quantize;
 mod reduce;
+mod resize;
 mod shape;
 mod table;
 mod tensor;

@@ -2,7 +2,7 @@
 
 use super::builder::Build;
 use super::proto::NodeProto;
-use super::{elementwise, linear, quantize, reduce, shape};
+use super::{elementwise, linear, quantize, reduce, resize, shape};
 use crate::ops::elementwise as function;
 use crate::ops::layers::{MatMul, Reduction};
 use crate::ops::shape::Expand;
@@ -112,6 +112,7 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         (Standard, "ReduceMax") => |node| reduce::reduce(node, Reduction::Max),
         (Standard, "ReduceMean") => |node| reduce::reduce(node, Reduction::Mean),
         (Standard, "ReduceSum") => |node| reduce::reduce(node, Reduction::Sum),
+        (Standard, "Resize" | "Upsample") => |node| node.with_channels_last(resize::resize),
         (Standard, "Softmax") => reduce::softmax,
         (Standard, "TopK") => reduce::top_k,
 
