@@ -1,0 +1,165 @@
+"""How ONNX files store tensors and graphs, and how bad ones are refused."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from onnx_models import make_model, node
+
+import demitasse as dt
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+B = np.array([10, 20, 30], np.float32)
+DTYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
+
+
+def adder():
+    return make_model([node("Add", ["x", "b"], ["y"])], {"x": X}, constants={"b": B})
+
+
+def load(model):
+    return dt.load(model.SerializeToString())
+
+
+def read_back(tensor):
+    """The tensor, by way of a model that only outputs it."""
+    model = make_model([node("Identity", [tensor.name], ["y"])], {})
+    model.graph.initializer.append(tensor)
+    return load(model).run({})["y"]
+
+
+@pytest.mark.parametrize("dtype", map(np.dtype, DTYPES), ids=str)
+def test_raw_and_typed_fields(dtype):
+    ends = [np.iinfo(dtype).min, np.iinfo(dtype).max] if dtype.kind in "iu" else [-1.5, 0]
+    array = np.array([ends, [1, 2]], dtype)
+    typed = helper.make_tensor("t", helper.np_dtype_to_tensor_dtype(dtype), [2, 2], array.ravel())
+    for tensor in typed, numpy_helper.from_array(array, "t"):
+        np.testing.assert_array_equal(read_back(tensor), array, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"dims": [3], "raw_data": b"ab"}, "takes 3 bytes, but 2 are stored"),
+        ({"dims": [1 << 40], "int32_data": [1]}, "but 1 are stored"),
+        ({"dims": [-1]}, "cannot be negative"),
+        ({"dims": [1], "int32_data": [256]}, "256, which does not fit in uint8"),
+        ({"data_type": TensorProto.BFLOAT16}, "bfloat16"),
+    ],
+)
+def test_bad_tensors(fields, message):
+    with pytest.raises(ValueError, match=f'initializer "t": .*{message}'):
+        read_back(TensorProto(**{"name": "t", "data_type": TensorProto.UINT8, **fields}))
+
+
+def test_sparse_initializers():
+    def run(indices):
+        values, indices = numpy_helper.from_array(B[:2], "b"), np.array(indices, np.int64)
+        model = make_model([node("Identity", ["b"], ["y"])], {})
+        sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(indices), [2, 3])
+        model.graph.sparse_initializer.append(sparse)
+        return load(model).run({})["y"].tolist()
+
+    assert run([1, 5]) == run([[0, 1], [1, 2]]) == [[0, 10, 0], [0, 0, 20]]
+    with pytest.raises(ValueError, match="outside"):
+        run([[0, 1], [0, 3]])
+
+
+def test_external_data(tmp_path, monkeypatch):
+    model = adder()
+    model.graph.initializer.insert(0, numpy_helper.from_array(X, "unused"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    monkeypatch.chdir(tmp_path)
+    for path in tmp_path / "m.onnx", "m.onnx":
+        np.testing.assert_array_equal(dt.load(path).run({"x": X})["y"], X + B)
+    with pytest.raises(ValueError, match="loaded by its path"):
+        dt.load((tmp_path / "m.onnx").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("entries", "error", "message"),
+    [
+        ({"location": "../outside"}, ValueError, "inside the model's folder"),
+        ({"location": "{root}/outside"}, ValueError, "inside the model's folder"),
+        ({"location": "link"}, ValueError, "leads out of the model's folder"),
+        ({"location": "."}, ValueError, "not a file"),
+        ({"location": "missing"}, FileNotFoundError, "missing"),
+        ({"location": "data", "offset": "1"}, ValueError, "has only 12 bytes"),
+        ({"location": "data", "offset": str(2**64 - 1)}, ValueError, "has only 12 bytes"),
+        ({"location": "data", "offset": "-4"}, ValueError, "count of bytes"),
+        ({"location": "data", "length": "8"}, ValueError, "takes 12 bytes"),
+        ({}, ValueError, "no location"),
+    ],
+)
+def test_bad_external_data(tmp_path, entries, error, message):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for path in folder / "data", tmp_path / "outside":
+        path.write_bytes(B.tobytes())
+    (folder / "link").symlink_to(tmp_path / "outside")
+    model = adder()
+    tensor = model.graph.initializer[0]
+    tensor.ClearField("raw_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=value.format(root=tmp_path))
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(error, match=message):
+        dt.load(folder / "m.onnx")
+
+
+def test_a_file_cut_anywhere_is_refused():
+    whole = adder().SerializeToString()
+    for length in range(len(whole)):
+        with pytest.raises(ValueError, match=r"cut off|empty"):
+            dt.load(whole[:length])
+
+
+def test_a_git_lfs_pointer_is_named():
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        dt.load(b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+
+
+def test_exporters_quirks():
+    nodes = [node("Mul", ["sum", "b"], ["y"]), node("Add", ["x", "b"], ["sum"])]
+    model = make_model(nodes, {"x": X, "b": B}, outputs=["y"], constants={"b": B}, opset=9)
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", TensorProto.FLOAT, [7]))
+    outputs = load(model).run({"x": X}, fetch=["y", "sum"])
+    np.testing.assert_array_equal(outputs["sum"], X + B)
+    np.testing.assert_array_equal(outputs["y"], (X + B) * B)
+
+
+def test_every_unsupported_operator_is_listed_once():
+    nodes = [
+        node("LSTM", ["x"], ["a"]),
+        node("Add", ["a", "a"], ["b"], domain="com.example"),
+        node("LSTM", ["b"], ["y"]),
+    ]
+    with pytest.raises(ValueError, match=r"not supported: LSTM, com\.example\.Add$"):
+        load(make_model(nodes, {"x": X}))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([node("Add", ["x", "z"], ["y"])], 'nothing defines its input "z"'),
+        ([node("Add", ["x", "y"], ["z"]), node("Add", ["x", "z"], ["y"])], "cycle"),
+        ([node("Identity", ["x"], ["y"])] * 2, '"y" is defined twice'),
+        ([node("Identity", ["x"], ["x"])], '"x" is defined twice'),
+        ([node("Identity", ["x"], ["z"])], 'nothing defines the output "y"'),
+        ([node("Add", ["", "x"], ["y"])], "input 0 is missing"),
+        ([node("Identity", ["x", "x"], ["y"])], "at most 1"),
+        ([node("Identity", ["x"], ["y", "z"])], 'output 1, "z", is not supported'),
+        ([node("Add", ["x", "x"], ["y"], broadcast=1)], '"broadcast" is not supported'),
+        ([node("Flatten", ["x"], ["y"], axis="one")], '"axis" must be an integer'),
+        ([node("Pad", ["x"], ["y"], mode="odd")], '"odd", but must be one of'),
+    ],
+)
+def test_bad_graphs(nodes, message):
+    with pytest.raises(ValueError, match=message):
+        load(make_model(nodes, {"x": X}, outputs=["y"]))
+
+
+def test_an_old_opset_is_refused():
+    with pytest.raises(ValueError, match="opset 6"):
+        load(make_model([node("Identity", ["x"], ["y"])], {"x": X}, opset=6))
