@@ -160,6 +160,8 @@ def test_bad_graphs(nodes, message):
         load(make_model(nodes, {"x": X}, outputs=["y"]))
 
 
-def test_an_old_opset_is_refused():
-    with pytest.raises(ValueError, match="opset 6"):
-        load(make_model([node("Identity", ["x"], ["y"])], {"x": X}, opset=6))
+def test_an_old_opset_is_refused_where_its_rules_differ():
+    transpose = make_model([node("Transpose", ["x"], ["y"])], {"x": X}, opset=6)
+    np.testing.assert_array_equal(load(transpose).run({"x": X})["y"], X.T)
+    with pytest.raises(ValueError, match="opset 6, but Add needs 7"):
+        load(make_model([node("Add", ["x", "x"], ["y"])], {"x": X}, opset=6))

@@ -29,7 +29,26 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Terminal, Value};
 use crate::tensor::Tensor;
 
-const OLDEST_OPSET: i64 = 9;
+/// Before it, broadcasting and training modes followed other rules, some of them by default.
+const OLDEST_OPSET: i64 = 7;
+
+/// Operators that meant the same in the opsets before [`OLDEST_OPSET`], and so are read in those too.
+const UNCHANGED: &[&str] = &[
+    "Constant",
+    "Conv",
+    "Flatten",
+    "Gather",
+    "GlobalAveragePool",
+    "GlobalMaxPool",
+    "Identity",
+    "MatMul",
+    "MaxPool",
+    "Not",
+    "Relu",
+    "Shape",
+    "Softmax",
+    "Transpose",
+];
 
 /// Reads a model. `folder` is where its external data may be.
 pub(super) fn read(bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
@@ -88,11 +107,17 @@ fn decode(bytes: Bytes) -> Result<(GraphProto, i64)> {
         }
         None => OLDEST_OPSET,
     };
-    ensure!(
-        opset >= OLDEST_OPSET,
-        Unsupported,
-        "the model uses opset {opset}, but the oldest that is supported is {OLDEST_OPSET}"
-    );
+    let has_changed =
+        |node: &&NodeProto| is_standard(&node.domain) && !UNCHANGED.contains(&&*node.op_type);
+    if opset < OLDEST_OPSET
+        && let Some(node) = graph.node.iter().find(has_changed)
+    {
+        let operator = node.op_type.escape_debug();
+        bail!(
+            Unsupported,
+            "the model uses opset {opset}, but {operator} needs {OLDEST_OPSET} or later"
+        );
+    }
     ensure!(!graph.output.is_empty(), Format, "the graph has no outputs");
     Ok((graph, opset))
 }

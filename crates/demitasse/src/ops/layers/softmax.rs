@@ -28,6 +28,7 @@ impl Operator for Softmax {
         let (slab, stride) = (len * inner, if self.spans_later_axes { 1 } else { inner });
         let cx = cx.sized_for(x.len().saturating_mul(4));
         match_dtype!(x.dtype(), T in floats => {
+            let widen: fn(T) -> f64 = f64::from;
             let normalize = |scores: &[T], out: &mut [T]| {
                 let scores = scores.iter().step_by(stride);
                 // With the largest score at 0, no exponential overflows.
@@ -35,7 +36,7 @@ impl Operator for Softmax {
                 let mut sum = 0.0;
                 for (out, score) in out.iter_mut().step_by(stride).zip(scores.clone()) {
                     *out = (score - max).exp();
-                    sum += f64::from(*out);
+                    sum += widen(*out);
                 }
                 let (out, sum, log_sum) = (out.iter_mut().step_by(stride), sum as T, sum.ln() as T);
                 if self.gives_logarithm {

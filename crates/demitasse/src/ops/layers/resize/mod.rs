@@ -128,9 +128,10 @@ fn by_scales(before: &[usize], scales: &[f64]) -> Result<Vec<(usize, f64)>> {
 fn floats(list: Operand, name: &str) -> Result<Vec<f64>> {
     list.require_dtype(name, &[DType::F32, DType::F64])?;
     let list = list.values()?;
-    Ok(
-        match_dtype!(list.dtype(), T in floats => list.values::<T>().iter().copied().map(f64::from).collect()),
-    )
+    Ok(match list.dtype() {
+        DType::F32 => list.values::<f32>().iter().copied().map(f64::from).collect(),
+        _ => list.values().to_vec(),
+    })
 }
 
 impl Operator for Resize {
