@@ -28,7 +28,7 @@ def read_back(tensor):
     return load(model).run({})["y"]
 
 
-@pytest.mark.parametrize("dtype", map(np.dtype, DTYPES), ids=str)
+@pytest.mark.parametrize("dtype", [np.dtype(code) for code in DTYPES], ids=str)
 def test_raw_and_typed_fields(dtype):
     ends = [np.iinfo(dtype).min, np.iinfo(dtype).max] if dtype.kind in "iu" else [-1.5, 0]
     array = np.array([ends, [1, 2]], dtype)
