@@ -188,3 +188,54 @@ impl<'a> QConvBuilder<'a> {
         Ok(QConv { quantizer, layer: layer.with_bias(bias) })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+    use crate::bits;
+
+    fn tensor(shape: &[usize], pool: &[f32], salt: usize) -> Tensor {
+        let value = |at: usize| pool[(at * at / 7 + at * salt) % pool.len()];
+        Tensor::new(shape, (0..shape.iter().product()).map(value).collect()).unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(64))]
+
+        #[test]
+        fn the_kernel_equals_the_bit_plane_routines(
+            pool in prop::collection::vec(prop_oneof![
+                3 => -1.0f32..4.0,
+                1 => select(vec![0.5, 1.5, 2.5, 1.5f32.next_down(), 0.0, -0.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY]),
+            ], 101),
+            [images, groups, channels, filters] in [0..3usize, 1..3, 1..70, 0..70],
+            (size, kernel) in ([5..8usize, 5..8], [1..4usize, 1..4]),
+            (stride, dilation, padding) in ([1..3usize, 1..3], [1..3usize, 1..3], [0..3usize, 0..3, 0..3, 0..3]),
+        ) {
+            let x = tensor(&[images, size[0], size[1], groups * channels], &pool, 1);
+            let weights = tensor(&[groups * filters, kernel[0], kernel[1], channels], &pool, 2);
+            let bias = tensor(&[groups * filters], &[0.1, -7.3, 0.0, 1e6], 3);
+            let window = bits::Window::new().stride(stride).dilation(dilation).padding(padding);
+            let expected = bits::conv(x.view(), weights.view(), Some(bias.view()), window, groups).unwrap();
+
+            let builder = QConv::builder(weights.view()).bias(bias.view()).groups(groups);
+            let conv = builder.stride(stride).dilation(dilation).padding(padding).build().unwrap();
+            for cx in Context::all() {
+                let mut actual = tensor(expected.shape(), &[f32::NAN], 0);
+                conv.run_on(cx, x.view(), actual.view_mut()).unwrap();
+                prop_assert!(actual.as_bytes() == expected.as_bytes(), "{:?}", cx);
+            }
+        }
+    }
+
+    #[test]
+    fn the_options_move_the_thresholds_and_scale_the_sums() {
+        let weights = Tensor::new(&[1, 1, 1, 2], vec![0.5f32, -1.0]).unwrap();
+        let conv = QConv::builder(weights.view()).offset(-1.0).step(0.25).l1_scale(true).build().unwrap();
+        let x = Tensor::new(&[1, 1, 2, 2], vec![-0.5f32, -1.0, -1.1, -0.75]).unwrap();
+        assert_eq!(conv.run(x.view()).unwrap().as_slice::<f32>().unwrap(), [(3.0 - 1.0) * 0.75, -2.0 * 0.75]);
+    }
+}

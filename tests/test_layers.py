@@ -1,0 +1,82 @@
+"""Float convolutions and matrix products against ONNX Runtime and NumPy."""
+
+import demitasse as dt
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx_models import make_model, node
+
+
+def normal(rng, *shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
+def check(operator, x, parameters, **attributes):
+    """The parameters as constants, which get packed, and as inputs, which do not."""
+    layer = [node(operator, ["x", *parameters], ["y"], **attributes)]
+    for inputs, constants in [({"x": x}, parameters), ({"x": x, **parameters}, {})]:
+        model = make_model(layer, inputs, constants=constants).SerializeToString()
+        (expected,) = ort.InferenceSession(model).run(None, inputs)
+        actual = dt.load(model).run(inputs)["y"]
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_conv(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = rng.integers(1, 3), int(rng.choice([1, 1, 2, 19]))
+    channels, filters = rng.choice([1, 1, 3, 20], 2)
+    attributes = {"group": groups, "strides": rng.integers(1, 4, rank).tolist()}
+    if seed % 4:
+        attributes["pads"] = rng.integers(0, 3, 2 * rank).tolist()
+        attributes["dilations"] = rng.integers(1, 3, rank).tolist()
+    else:
+        attributes["auto_pad"] = rng.choice(["SAME_UPPER", "SAME_LOWER", "VALID"])
+    x = normal(rng, 2, groups * channels, *rng.integers(7, 12, rank))
+    weights = normal(rng, groups * filters, channels, *rng.integers(1, 5, rank))
+    check("Conv", x, {"w": weights, "b": normal(rng, groups * filters)}, **attributes)
+
+
+@pytest.mark.parametrize("transposed", [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize("bias", [None, (), (70,), (5, 1), (5, 70)])
+def test_gemm(transposed, bias):
+    rng = np.random.default_rng(0)
+    a, b = normal(rng, 5, 9), normal(rng, 9, 70)
+    a, b = (m.T.copy() if flag else m for m, flag in zip((a, b), transposed, strict=True))
+    parameters = {"w": b} | ({} if bias is None else {"c": normal(rng, *bias)})
+    check("Gemm", a, parameters, transA=transposed[0], transB=transposed[1], alpha=0.3, beta=-2.0)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(4,), (4,)],
+        [(4,), (2, 4, 3)],
+        [(2, 3, 4), (4,)],
+        [(2, 3, 4), (4, 17)],
+        [(2, 1, 50, 40), (3, 40, 70)],
+        [(3, 0), (0, 2)],
+        [(0, 3), (3, 2)],
+    ],
+)
+def test_matmul(shapes):
+    rng = np.random.default_rng(0)
+    check("MatMul", normal(rng, *shapes[0]), {"w": normal(rng, *shapes[1])})
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes", "message"),
+    [
+        ((2, 4, 3, 3), {}, "the input has 3 channels, but the weights take 4"),
+        ((2, 1, 3, 3), {"group": 3}, "2 filters cannot be split into 3 groups"),
+        ((2, 3, 9, 9), {}, "the kernel spans 9 along spatial axis 0"),
+        ((2, 3, 3, 3), {"strides": [0, 1]}, r"strides is \[0, 1\]"),
+        ((2, 3, 3, 3, 3), {}, "the weights have rank 5"),
+    ],
+)
+def test_a_bad_convolution_is_refused_at_load(shape, attributes, message):
+    layer = [node("Conv", ["x", "w"], ["y"], name="first", **attributes)]
+    weights = {"w": np.ones(shape, np.float32)}
+    model = make_model(layer, {"x": (np.float32, [1, 3, 5, 5])}, constants=weights)
+    with pytest.raises(ValueError, match=rf'node "first" \(Conv\): {message}'):
+        dt.load(model.SerializeToString())

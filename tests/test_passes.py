@@ -1,0 +1,163 @@
+"""The passes change how a model runs, and not what it gives."""
+
+import json
+import subprocess
+
+import demitasse as dt
+import numpy as np
+import pytest
+from random_networks import QONNX, Network, RandomNetwork
+
+LOOKUP = "low-bit lookup"
+
+
+def assert_passes_change_nothing(model, inputs):
+    plain, fast = (dt.load(model, optimize=optimize).run(inputs) for optimize in (False, True))
+    for name in plain:
+        np.testing.assert_array_equal(fast[name], plain[name], strict=True)
+    return next(reversed(fast.values()))
+
+
+@pytest.fixture
+def check(cli, tmp_path):
+    """Compare both plans on `x`, and give the result and the optimized plan's steps."""
+
+    def run(net, x):
+        path = tmp_path / "model.onnx"
+        path.write_bytes(net.serialize({"x": x}))
+        report = subprocess.run([cli, "inspect", path, "--json"], check=True, capture_output=True)
+        result = assert_passes_change_nothing(path, {"x": x})
+        return result, json.loads(report.stdout)["steps"]
+
+    return run
+
+
+def kernels(steps):
+    return [step["kernel"] for step in steps if step["kernel"]]
+
+
+def operators(steps):
+    return [step["operator"] for step in steps]
+
+
+def signs(net, *shape):
+    return net.rng.choice([-1.0, 1.0], shape)
+
+
+def image(*shape):
+    return (np.random.default_rng(1).integers(-16, 17, shape) / 4).astype(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_a_random_network_gives_the_same_bits(seed):
+    net = RandomNetwork(seed)
+    assert_passes_change_nothing(net.serialize({"x": net.input}, net.outputs), {"x": net.input})
+
+
+def test_a_residual_block_is_two_steps_on_levels(check):
+    net = Network()
+    x = net.quant("x", 0.5, 2)
+    for shortcut in (None, x):
+        x = net.add("Conv", x, signs(net, 8, 8, 3, 3) / 8, pads=[1] * 4)
+        x = net.add("BatchNormalization", x, *[[1] * 7 + [4]] * 4, epsilon=0.0)
+        x = net.quant(net.add("Relu", net.add("Add", x, shortcut) if shortcut else x), 1, 2)
+    net.add("Conv", x, signs(net, 1, 8, 5, 5))
+    _, steps = check(net, image(1, 8, 5, 5))
+    assert operators(steps) == ["ToLevels", "Transpose", "Conv", "Conv", "Conv"]
+    assert kernels(steps) == [LOOKUP] * 3
+
+
+@pytest.mark.parametrize("pad_value", [0, -1, 1])
+def test_im2col_and_matmul_are_one_convolution(check, pad_value):
+    net, x = Network(), image(1, 6, 5, 3)
+    weights = signs(net, 2 * 3 * 3, 4)
+    geometry = {"kernel_size": [2, 3], "stride": [2, 1], "pad_amount": [1, 0, 1, 2]}
+    bits = net.add("BipolarQuant", "x", 1, domain=QONNX)
+    rows = net.add("Im2Col", bits, domain=QONNX, pad_value=pad_value, **geometry)
+    net.add("MatMul", rows, weights)
+    result, steps = check(net, x)
+
+    border = [(0, 0), (1, 1), (0, 2), (0, 0)]
+    padded = np.pad(np.where(x >= 0, 1, -1), border, constant_values=pad_value)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (2, 3), (1, 2))[:, ::2]
+    expected = np.einsum("nhwcij,ijcf->nhwf", windows, weights.reshape(2, 3, 3, 4))
+    np.testing.assert_array_equal(result, expected)
+    assert (operators(steps), kernels(steps)) == (["ToLevels", "MatMul"], [LOOKUP])
+
+
+def test_xnor_popcount_counts_agreements(check):
+    net, x = Network(), image(3, 20)
+    weights = signs(net, 20, 6) > 0
+    bits = net.add("MultiThreshold", "x", [[0]], domain=QONNX, out_dtype="BINARY")
+    net.add("XnorPopcountMatMul", bits, weights * 1.0, domain=QONNX)
+    result, steps = check(net, x)
+    np.testing.assert_array_equal(result, ((x >= 0)[:, :, None] == weights).sum(axis=1))
+    assert (operators(steps), kernels(steps)) == (["ToLevels", "XnorPopcountMatMul"], [LOOKUP])
+
+
+def test_the_channels_last_domain_needs_no_transpose(check):
+    net, x = Network(), image(1, 4, 4, 3)
+    weights = signs(net, 5, 4, 4, 3)
+    net.add("Conv", net.quant("x", 1, 2), weights, domain="qonnx.custom_op.channels_last")
+    result, steps = check(net, x)
+    expected = (x.round().clip(0, 3) * weights).sum(axis=(1, 2, 3))
+    np.testing.assert_array_equal(result, expected.reshape(1, 1, 1, 5))
+    assert operators(steps) == ["ToLevels", "Conv"]
+
+
+def test_levels_survive_a_pad_a_sum_and_a_concatenation(check):
+    net = Network()
+    a, b = net.quant("x", 0.5, 2), net.quant(net.add("Neg", "x"), 0.5, 2)
+    joined = net.add("Concat", net.add("Add", a, b), a, axis=1)
+    net.add("Conv", net.add("Pad", joined, np.int64([0, 0, 1, 0] * 2)), signs(net, 4, 6, 3, 3))
+    assert kernels(check(net, image(1, 3, 5, 5))[1]) == [LOOKUP]
+
+
+@pytest.mark.parametrize(("groups", "kernel"), [(2, "depthwise"), (1, "float")])
+def test_per_channel_input_scales_fold_only_within_a_group(cli, tmp_path, groups, kernel):
+    net, x, path = Network(), image(1, 2, 4, 4), tmp_path / "model.onnx"
+    levels = net.quant("x", np.reshape([0.731, np.pi / 4], (2, 1, 1)), 2)
+    net.add("Conv", levels, signs(net, 2, 2 // groups, 3, 3), group=groups)
+    path.write_bytes(net.serialize({"x": x}))
+    plain, fast = (dt.load(path, optimize=on).run({"x": x})["v1"] for on in (False, True))
+    np.testing.assert_allclose(fast, plain, atol=1e-5)
+    report = subprocess.run([cli, "inspect", path, "--json"], check=True, capture_output=True)
+    assert kernels(json.loads(report.stdout)["steps"]) == [kernel]
+
+
+@pytest.mark.parametrize(
+    ("bits", "weights", "reason"),
+    [(16, [[1], [-1]], "its input is not"), (2, [[1], [np.e]], "its weights are not")],
+)
+def test_a_float_layer_says_why(check, bits, weights, reason):
+    net = Network()
+    net.add("MatMul", net.quant("x", 0.25, bits), weights)
+    layer = check(net, image(3, 2))[1][-1]
+    assert layer["kernel"] == "float"
+    assert layer["note"].startswith(reason)
+
+
+@pytest.mark.parametrize("bits", [2, 8])
+def test_nan_reaches_the_outputs_of_its_own_sample(bits):
+    net, x = Network(), image(3, 4)
+    x[1, 2] = np.nan
+    net.add("MatMul", net.quant("x", 0.5, bits), signs(net, 4, 2))
+    result = assert_passes_change_nothing(net.serialize({"x": x[:1]}), {"x": x})
+    assert np.isnan(result).tolist() == [[False] * 2, [True] * 2, [False] * 2]
+
+
+def test_a_bipolar_quantizer_takes_nan_and_both_zeros(check):
+    net = Network()
+    net.add("MatMul", net.add("BipolarQuant", "x", 1, domain=QONNX), np.eye(4))
+    result, steps = check(net, np.float32([[np.nan, -0.0, 0.0, -1e-45]]))
+    assert (result.tolist(), kernels(steps)) == ([[-1, 1, 1, -1]], [LOOKUP])
+
+
+def test_a_fetched_value_is_the_one_in_the_file():
+    net = RandomNetwork(3)
+    model = net.serialize({"x": net.input}, net.outputs)
+    names = [each.output[0] for each in net.nodes if each.op_type in ("Conv", "Flatten", "Relu")]
+    plain, fast = (dt.load(model, optimize=on).run({"x": net.input}, names) for on in (False, True))
+    assert list(fast) == names
+    for name in names:
+        np.testing.assert_allclose(fast[name], plain[name], atol=1e-5, strict=True)
