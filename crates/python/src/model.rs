@@ -19,12 +19,15 @@ use crate::interrupt::interruptible;
 /// Load an ONNX or QONNX model from a path, or from the bytes of a file.
 ///
 /// A model with external data must be loaded from its path. Whatever in the file is legal, but
-/// probably not what its author meant, is reported as a UserWarning.
+/// probably not what its author meant, is reported as a UserWarning. With `optimize=False`, each
+/// operator runs in float, as the file has it.
 ///
 /// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
 /// demitasse does not implement.
 #[pyfunction]
-pub(crate) fn load(path_or_bytes: &Bound<'_, PyAny>) -> PyResult<Model> {
+#[pyo3(signature = (path_or_bytes, *, optimize=true))]
+pub(crate) fn load(path_or_bytes: &Bound<'_, PyAny>, optimize: bool) -> PyResult<Model> {
+    let options = Options::new().optimize(optimize);
     let (py, source) = (path_or_bytes.py(), path_or_bytes);
     let is_contents = source.is_instance_of::<PyBytes>()
         || source.is_instance_of::<PyByteArray>()
@@ -32,10 +35,10 @@ pub(crate) fn load(path_or_bytes: &Bound<'_, PyAny>) -> PyResult<Model> {
     let model = if is_contents {
         let bytes = py.get_type::<PyBytes>().call1((source,))?.cast_into::<PyBytes>()?;
         let bytes = bytes.as_bytes();
-        py.detach(|| Options::new().load_bytes(bytes))
+        py.detach(|| options.load_bytes(bytes))
     } else if source.is_instance_of::<PyString>() || source.hasattr("__fspath__")? {
         let path: PathBuf = py.import("os")?.call_method1("fsdecode", (source,))?.extract()?;
-        py.detach(|| Options::new().load(path))
+        py.detach(|| options.load(path))
     } else {
         return Err(wrong_type("the model", source, "a path or bytes"));
     };
