@@ -116,10 +116,11 @@ def test_levels_survive_a_pad_a_sum_and_a_concatenation(check):
 @pytest.mark.parametrize(("groups", "kernel"), [(2, "depthwise"), (1, "float")])
 def test_per_channel_input_scales_fold_only_within_a_group(cli, tmp_path, groups, kernel):
     net, x, path = Network(), image(1, 2, 4, 4), tmp_path / "model.onnx"
-    levels = net.quant("x", np.reshape([0.731, np.pi / 4], (2, 1, 1)), 2)
+    scale = np.reshape([0.731, np.pi / 4], (2, 1, 1))
+    levels = net.quant(net.add("MaxPool", "x", kernel_shape=[1, 1]), scale, 2)
     net.add("Conv", levels, signs(net, 2, 2 // groups, 3, 3), group=groups)
     path.write_bytes(net.serialize({"x": x}))
-    plain, fast = (dt.load(path, optimize=on).run({"x": x})["v1"] for on in (False, True))
+    plain, fast = (dt.load(path, optimize=on).run({"x": x})["v2"] for on in (False, True))
     np.testing.assert_allclose(fast, plain, atol=1e-5)
     report = subprocess.run([cli, "inspect", path, "--json"], check=True, capture_output=True)
     assert kernels(json.loads(report.stdout)["steps"]) == [kernel]

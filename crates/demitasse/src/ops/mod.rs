@@ -54,6 +54,9 @@ pub(crate) enum Role<'a> {
     /// Each output element is an element of the first input, chosen by position or by order, so the
     /// operator commutes with any increasing function. It takes uint8 as well as float32.
     Select,
+    /// The only output is the first input with some elements changed. `run` finds the input's values
+    /// already in the output, often in the same memory, and reads nothing but that input's type.
+    Update,
     /// Applies a function to each element of its broadcast inputs.
     Pointwise(&'a dyn Function),
 }
@@ -95,7 +98,10 @@ pub(crate) fn evaluate_as(
     inputs: &[TensorView],
     types: &[TensorType],
 ) -> Result<List<Tensor>> {
-    let outputs = types.iter().map(|output| Tensor::zeros(output.dtype, &output.shape));
+    let outputs = types.iter().map(|output| match op.role() {
+        Role::Update => inputs[0].to_tensor(),
+        _ => Tensor::zeros(output.dtype, &output.shape),
+    });
     let mut outputs = outputs.collect::<Result<List<Tensor>>>()?;
     op.run(cx, inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>())?;
     Ok(outputs)

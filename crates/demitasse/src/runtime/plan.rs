@@ -102,6 +102,9 @@ impl Run<'_> {
             }
             let mut outputs =
                 types.iter().map(|output| buffers.take(output)).collect::<Result<List<_>>>()?;
+            if let Role::Update = node.op.role() {
+                outputs[0].view_mut().as_bytes_mut().copy_from_slice(inputs[0].as_bytes());
+            }
             node.op.run(
                 cx,
                 &inputs,

@@ -94,12 +94,6 @@ impl<'a> TensorView<'a> {
             _ => bail!(Type, "{name} is {}, but must be of an integer type", self.dtype))
     }
 
-    /// The same elements in another shape of the same size.
-    pub(crate) fn reshaped(self, shape: &'a [usize]) -> Self {
-        debug_assert_eq!(self.len(), shape.iter().product());
-        Self { shape, ..self }
-    }
-
     pub(crate) fn tensor_type(&self) -> TensorType {
         TensorType::new(self.dtype, self.shape)
     }

@@ -135,7 +135,8 @@ impl Arithmetic for Lookup {
 
     #[inline(always)]
     fn sums<S: Simd>(self, [pairs, odd]: Self::Wide<S>, index: usize) -> i32x16<S> {
-        let words: u32x16<S> = if index % 2 == 0 { pairs - (odd << 8) } else { odd }.bitcast();
+        let words: u32x16<S> =
+            if index.is_multiple_of(2) { pairs - (odd << 8) } else { odd }.bitcast();
         let sums = if index < 2 { words & 0xffff } else { words >> 16 };
         sums.cast_signed() * self.gap
     }

@@ -77,7 +77,7 @@ impl PerChannel {
     }
 }
 
-/// See the [module](self)'s formula.
+/// Scales each channel's sums, adds a bias and any residual, and applies an [`Activation`].
 #[derive(Clone, Debug)]
 pub struct OutputStage {
     channels: usize,

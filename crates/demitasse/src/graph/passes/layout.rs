@@ -3,6 +3,7 @@
 //! Importers wrap each image operator in a pair of transposes. This pass moves transposes and
 //! reshapes below the operators that do not care about order, until they meet and cancel.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::have_one_shape;
@@ -15,13 +16,14 @@ use crate::ops::{List, Role, evaluate_one, resolve_axis};
 use crate::tensor::Shape;
 
 pub(super) fn layout(cx: Context, graph: &mut Graph) -> Result<()> {
+    let mut transposes = HashMap::new();
     graph.rewrite(|graph, node| {
         let is_typed =
             node.inputs.iter().chain(&node.outputs).all(|&value| graph.type_of(value).is_some());
         if !is_typed || node.outputs.len() != 1 {
             return Ok(None);
         }
-        let mut mover = Mover { cx, graph, origin: &node.origin };
+        let mut mover = Mover { cx, graph, origin: &node.origin, transposes: &mut transposes };
         if let Some(transpose) = node.op.downcast::<Transpose>() {
             let axes = transpose.axes(mover.shape(node.inputs[0]).len())?;
             return mover.transpose(node.inputs[0], &axes).map(Some);
@@ -46,6 +48,8 @@ struct Mover<'a> {
     cx: Context,
     graph: &'a mut Graph,
     origin: &'a Arc<Origin>,
+    /// The transposes that have been added, by input and axes, for other readers to share.
+    transposes: &'a mut HashMap<(Value, Shape), Value>,
 }
 
 impl Mover<'_> {
@@ -79,13 +83,19 @@ impl Mover<'_> {
         if axes.iter().filter(|&&axis| shape[axis] != 1).is_sorted() {
             return self.reshape(value, &axes.iter().map(|&axis| shape[axis]).collect::<Shape>());
         }
-        match self.graph.constant(value) {
-            Some(constant) => {
-                let moved = evaluate_one(self.cx, &Transpose::Axes(axes), &[constant.view()])?;
-                Ok(self.graph.add_constant(moved))
-            }
-            None => self.graph.add(self.origin, Transpose::Axes(axes), &[value]),
+        if let Some(&shared) = self.transposes.get(&(value, axes.clone())) {
+            return Ok(shared);
         }
+        let transpose = Transpose::Axes(axes.clone());
+        let moved = match self.graph.constant(value) {
+            Some(constant) => {
+                let moved = evaluate_one(self.cx, &transpose, &[constant.view()])?;
+                self.graph.add_constant(moved)
+            }
+            None => self.graph.add(self.origin, transpose, &[value])?,
+        };
+        self.transposes.insert((value, axes), moved);
+        Ok(moved)
     }
 
     fn reshape(&mut self, value: Value, shape: &[usize]) -> Result<Value> {
@@ -123,16 +133,17 @@ impl Mover<'_> {
         else {
             return Ok(None);
         };
+        let mut inverse = axes.clone();
+        axes.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
         let follows_cheaply = |&input: &Value| {
             self.graph.constant(input).is_some()
                 || self.len(input) < self.len(leader)
+                || self.transposes.contains_key(&(input, inverse.clone()))
                 || self.transposed_from(input).is_some_and(|(_, own)| own == axes)
         };
         if !node.inputs.iter().all(follows_cheaply) {
             return Ok(None);
         }
-        let mut inverse = axes.clone();
-        axes.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
         let mut inputs = List::new();
         for &input in &node.inputs {
             let input = self.with_rank(input, axes.len())?;

@@ -100,6 +100,9 @@ struct Point {
     result: f32,
 }
 
+/// The ends of an interval of inputs.
+type Span = [Point; 2];
+
 impl Chain<'_> {
     /// The chain's results for rows of one probe for each channel.
     fn evaluate(&self, channels: usize, probes: Vec<f32>) -> Option<Tensor> {
@@ -117,7 +120,7 @@ impl Chain<'_> {
     }
 
     /// For each channel, the ends of the whole range, and each pair of neighbours whose results differ.
-    fn bisect(&self, channels: usize) -> Option<Vec<([Point; 2], Vec<[Point; 2]>)>> {
+    fn bisect(&self, channels: usize) -> Option<Vec<(Span, Vec<Span>)>> {
         let probe = |probes: Vec<f32>| {
             self.evaluate(channels, probes).filter(|results| {
                 !results.view().values::<f32>().iter().any(|result| result.is_nan())
@@ -125,13 +128,13 @@ impl Chain<'_> {
         };
         let ends = probe([vec![-REACH; channels], vec![REACH; channels]].concat())?;
         let end = |x, at: usize| Point { rank: rank(x), result: ends.view().values()[at] };
-        let differs = |[low, high]: &[Point; 2]| low.result != high.result;
+        let differs = |[low, high]: &Span| low.result != high.result;
         let ranges =
             (0..channels).map(|channel| [end(-REACH, channel), end(REACH, channels + channel)]);
         let mut found: Vec<_> =
             ranges.map(|range| (range, Vec::from_iter(Some(range).filter(differs)))).collect();
 
-        let middle = |[low, high]: &[Point; 2]| (low.rank + high.rank).div_euclid(2);
+        let middle = |[low, high]: &Span| (low.rank + high.rank).div_euclid(2);
         let mut halves = Vec::new();
         while found.iter().flat_map(|(_, steps)| steps).any(|[low, high]| high.rank - low.rank > 1)
         {

@@ -14,6 +14,7 @@ use crate::tensor::{DType, Shape, TensorViewMut};
 const MAX_BORDER: usize = 1 << 26;
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a layer has one")]
 pub(crate) enum Geometry {
     /// A product with each row along the input's last axis.
     Dense,

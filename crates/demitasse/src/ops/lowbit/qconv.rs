@@ -234,8 +234,12 @@ mod tests {
     #[test]
     fn the_options_move_the_thresholds_and_scale_the_sums() {
         let weights = Tensor::new(&[1, 1, 1, 2], vec![0.5f32, -1.0]).unwrap();
-        let conv = QConv::builder(weights.view()).offset(-1.0).step(0.25).l1_scale(true).build().unwrap();
+        let conv =
+            QConv::builder(weights.view()).offset(-1.0).step(0.25).l1_scale(true).build().unwrap();
         let x = Tensor::new(&[1, 1, 2, 2], vec![-0.5f32, -1.0, -1.1, -0.75]).unwrap();
-        assert_eq!(conv.run(x.view()).unwrap().as_slice::<f32>().unwrap(), [(3.0 - 1.0) * 0.75, -2.0 * 0.75]);
+        assert_eq!(
+            conv.run(x.view()).unwrap().as_slice::<f32>().unwrap(),
+            [(3.0 - 1.0) * 0.75, -2.0 * 0.75]
+        );
     }
 }
