@@ -11,6 +11,7 @@ mod conv;
 mod isa;
 mod map;
 mod pool;
+mod prefetch;
 mod reduce;
 mod stage;
 #[cfg(test)]
@@ -22,6 +23,7 @@ pub use conv::{Coding, Convolution, FilterShape, Filters, Method};
 pub use isa::Isa;
 pub use map::{map1, map2, map3, map4};
 pub use pool::Pool;
+pub use prefetch::{prefetch, prefetch_row};
 pub use reduce::reduce;
 pub use stage::{Activation, Activations, ActivationsMut, OutputStage, Staircase};
 pub use transcendental::{exp, sigmoid, tanh};
