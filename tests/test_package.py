@@ -1,10 +1,12 @@
 """The package as a whole."""
 
 import doctest
+import inspect
 import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import demitasse as dt
@@ -20,10 +22,24 @@ def test_the_stub_matches_the_module(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_the_examples_in_docstrings_hold():
-    results = doctest.testmod(dt)
-    assert results.attempted > 0
-    assert results.failed == 0
+def examples():
+    """Every docstring with an example, each of which may use `np`, `dt` and the package's names."""
+    names = {**vars(dt), "dt": dt, "np": np}
+    finder = doctest.DocTestFinder()
+    for name in dt.__all__:
+        member = getattr(dt, name)
+        if callable(member) or inspect.ismodule(member):
+            globs = {**names, **vars(member)} if inspect.ismodule(member) else names
+            yield from (test for test in finder.find(member, name, globs=globs) if test.examples)
+
+
+@pytest.mark.parametrize("docstring", list(examples()), ids=lambda docstring: docstring.name)
+def test_the_examples_in_docstrings_hold(docstring):
+    assert doctest.DocTestRunner().run(docstring).failed == 0
+
+
+def test_examples_are_found_in_the_compiled_module():
+    assert "QConv" in [docstring.name for docstring in examples()]
 
 
 def test_the_thread_count_is_kept():

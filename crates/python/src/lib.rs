@@ -8,6 +8,7 @@ mod arrays;
 mod bits;
 mod dtypes;
 mod errors;
+mod gil;
 mod interrupt;
 mod model;
 mod qconv;

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use crate::arguments;
 use crate::arrays::{Input, new_array};
 use crate::errors::OrRaise;
+use crate::gil;
 
 /// A convolution of 2-bit activations with 1-bit weights, on channels-last float32 arrays.
 ///
@@ -76,6 +77,6 @@ impl QConv {
         let x = Input::new(x, "x", Some(DType::F32))?;
         let x = x.view()?;
         let shape = self.0.output_shape(x.shape()).or_raise()?;
-        new_array(py, DType::F32, &shape, |y| self.0.run_into(x, y))
+        new_array(py, DType::F32, &shape, gil::LONG, |y| self.0.run_into(x, y))
     }
 }

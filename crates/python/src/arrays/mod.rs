@@ -1,31 +1,36 @@
-//! Arrays, between NumPy and the library. All of the crate's `unsafe` is here.
+//! Arrays, between NumPy and the library. All of the crate's `unsafe` is in this module.
 //!
 //! The library reads memory that is C-contiguous, aligned and in the machine's byte order. Such an
 //! array is borrowed, and NumPy copies any other. As with NumPy's own functions, a caller must not
 //! write to an array, or resize it, while another thread has passed it to a call.
 
+mod out;
+
 use std::ffi::c_int;
 use std::fmt::Display;
+use std::ops::Range;
 use std::{ptr, slice};
 
 use demitasse::{DType, Tensor, TensorView, TensorViewMut};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use smallvec::SmallVec;
 
+pub(crate) use self::out::write_out;
 use crate::dtypes;
 use crate::errors::OrRaise;
+use crate::gil::detach_if_long;
 
 type NdArray<'py> = Bound<'py, PyUntypedArray>;
 
 /// An argument, in memory that the library can read.
 pub(crate) struct Input<'py> {
-    _owner: NdArray<'py>,
+    owner: NdArray<'py>,
     dtype: DType,
     /// A copy, since Python code that reshapes the array in place frees NumPy's.
     shape: SmallVec<[usize; 6]>,
@@ -33,7 +38,7 @@ pub(crate) struct Input<'py> {
 }
 
 impl<'py> Input<'py> {
-    /// Takes whatever `numpy.asarray` takes. `name` is for messages.
+    /// Takes whatever `numpy.asarray` or `numpy.from_dlpack` takes. `name` is for messages.
     ///
     /// Floats of any width are rounded to a `wanted` float type, and Python's own numbers and lists
     /// take a `wanted` type that can hold them. Any other mismatch is left for the library to refuse.
@@ -43,15 +48,8 @@ impl<'py> Input<'py> {
         wanted: Option<DType>,
     ) -> PyResult<Self> {
         let py = object.py();
-        let mut array = match object.cast::<PyUntypedArray>() {
-            Ok(array) => array.clone(),
-            Err(_) => call_numpy(py, "asarray", (object,))?.cast_into()?,
-        };
-        let descr = array.dtype();
-        let Some(given) = dtypes::from_numpy(&descr) else {
-            let rule = "must hold bools, integers, or floats of at most 64 bits";
-            return Err(PyTypeError::new_err(format!("{name} has dtype {descr}, but {rule}")));
-        };
+        let mut array = as_array(object, &name)?;
+        let given = element_type(&array, &name)?;
         let adapts = |&wanted: &DType| match (dtypes::is_float(given), dtypes::is_float(wanted)) {
             (true, true) => true,
             (true, false) => is_literal(object) && array.is_empty(),
@@ -59,10 +57,7 @@ impl<'py> Input<'py> {
         };
         let dtype = wanted.filter(|&wanted| wanted != given).filter(adapts).unwrap_or(given);
 
-        let is_clean = array.is_c_contiguous()
-            && descr.is_native_byteorder() != Some(false)
-            && data(&array).addr().is_multiple_of(given.size());
-        if dtype != given || !is_clean {
+        if dtype != given || !is_clean(&array, given) {
             // A subclass could override `astype`, so it is called on a plain array.
             let plain = call_numpy(py, "asarray", (&array,))?;
             let arguments = (dtypes::to_numpy(py, dtype)?, intern!(py, "C"));
@@ -73,39 +68,61 @@ impl<'py> Input<'py> {
                 return Err(PyValueError::new_err(message));
             }
         }
-        Ok(Self { dtype, shape: array.shape().into(), data: data(&array), _owner: array })
+        Ok(Self { dtype, shape: array.shape().into(), data: data(&array), owner: array })
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub(crate) fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn addresses(&self) -> Range<usize> {
+        self.data.addr()..self.data.addr() + self.len() * self.dtype.size()
     }
 
     pub(crate) fn view(&self) -> PyResult<TensorView<'_>> {
-        let len = self.shape.iter().product::<usize>() * self.dtype.size();
+        let len = self.addresses().len();
         let bytes = if len == 0 {
             &[]
         } else {
             // SAFETY: `new` saw a contiguous array of this shape and type at `data`, and
-            // `_owner` keeps its memory alive.
+            // `owner` keeps its memory alive.
             unsafe { slice::from_raw_parts(self.data, len) }
         };
         TensorView::from_bytes(self.dtype, &self.shape, bytes).or_raise()
     }
 }
 
-/// A new array, from `numpy.empty`. `fill` runs without the GIL, and must write every element.
+/// A new array, of which `fill` must write every element. `work` is as for [`detach_if_long`].
 pub(crate) fn new_array<'py>(
     py: Python<'py>,
     dtype: DType,
     shape: &[usize],
+    work: usize,
     fill: impl FnOnce(TensorViewMut) -> demitasse::Result<()> + Send,
 ) -> PyResult<Bound<'py, PyAny>> {
-    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let arguments = (PyTuple::new(py, shape)?, dtypes::to_numpy(py, dtype)?);
-    let array: NdArray = EMPTY.import(py, "numpy", "empty")?.call1(arguments)?.cast_into()?;
+    let array = empty(py, dtype, shape)?;
     let bytes = match array.len() * array.dtype().itemsize() {
         0 => &mut [],
         // SAFETY: the array is contiguous and of this size, and nothing else has seen it yet.
         len => unsafe { slice::from_raw_parts_mut(data(&array), len) },
     };
-    py.detach(|| fill(TensorViewMut::from_bytes(dtype, shape, bytes)?)).or_raise()?;
+    detach_if_long(py, work, || fill(TensorViewMut::from_bytes(dtype, shape, bytes)?))?;
     Ok(array.into_any())
+}
+
+fn empty<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<NdArray<'py>> {
+    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let arguments = (PyTuple::new(py, shape)?, dtypes::to_numpy(py, dtype)?);
+    Ok(EMPTY.import(py, "numpy", "empty")?.call1(arguments)?.cast_into()?)
 }
 
 /// The `base` of an array whose memory the library allocated.
@@ -148,13 +165,65 @@ pub(crate) fn into_numpy(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'
     }
 }
 
+fn as_array<'py>(object: &Bound<'py, PyAny>, name: &dyn Display) -> PyResult<NdArray<'py>> {
+    let py = object.py();
+    if let Ok(array) = object.cast::<PyUntypedArray>() {
+        return Ok(array.clone());
+    }
+    if !is_literal(object) && object.hasattr(intern!(py, "__dlpack__"))? {
+        let shared = from_dlpack(object, name);
+        // What cannot be shared may still know how to convert itself.
+        if shared.is_ok() || !object.hasattr(intern!(py, "__array__"))? {
+            return shared;
+        }
+    }
+    static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    Ok(AS_ARRAY.import(py, "numpy", "asarray")?.call1((object,))?.cast_into()?)
+}
+
+/// An array over the memory of another library's array.
+fn from_dlpack<'py>(object: &Bound<'py, PyAny>, name: &dyn Display) -> PyResult<NdArray<'py>> {
+    let py = object.py();
+    match call_numpy(py, "from_dlpack", (object,)) {
+        Ok(array) => Ok(array.cast_into()?),
+        Err(cause) if cause.is_instance_of::<PyException>(py) => {
+            let reason = cause.value(py);
+            let error = PyTypeError::new_err(format!("{name} cannot be read by DLPack: {reason}"));
+            error.set_cause(py, Some(cause));
+            Err(error)
+        }
+        Err(interrupt) => Err(interrupt),
+    }
+}
+
+fn element_type(array: &NdArray<'_>, name: &dyn Display) -> PyResult<DType> {
+    let descr = array.dtype();
+    dtypes::from_numpy(&descr).ok_or_else(|| {
+        let rule = "must hold bools, integers, or floats of at most 64 bits";
+        PyTypeError::new_err(format!("{name} has dtype {descr}, but {rule}"))
+    })
+}
+
+/// Whether the library can use the array's memory as it is.
+fn is_clean(array: &NdArray<'_>, dtype: DType) -> bool {
+    array.is_c_contiguous()
+        && array.dtype().is_native_byteorder() != Some(false)
+        && data(array).addr().is_multiple_of(dtype.size())
+}
+
+fn is_writable(array: &NdArray<'_>) -> bool {
+    // SAFETY: `array` is a live array object, and the thread is attached to Python.
+    let flags = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).flags };
+    flags & NPY_ARRAY_WRITEABLE != 0
+}
+
 fn data(array: &NdArray<'_>) -> *mut u8 {
     // SAFETY: `array` is a live array object, and the thread is attached to Python.
     unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
 }
 
 /// Whether `object` is made of Python's own numbers, which have no width.
-fn is_literal(object: &Bound<'_, PyAny>) -> bool {
+pub(crate) fn is_literal(object: &Bound<'_, PyAny>) -> bool {
     object.is_instance_of::<PyList>()
         || object.is_instance_of::<PyTuple>()
         || object.is_instance_of::<PyInt>()

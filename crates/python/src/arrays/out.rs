@@ -1,0 +1,143 @@
+//! The `out` argument, which may have any layout and may overlap the inputs.
+
+use std::{array, slice};
+
+use demitasse::{TensorView, TensorViewMut};
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+use super::{
+    Input, NdArray, call_numpy, data, element_type, empty, from_dlpack, is_clean, is_writable,
+};
+use crate::errors::{OrRaise, wrong_type};
+use crate::gil::detach_if_long;
+
+/// Has `fill` write a result to `out`, as if every input had been copied first, and returns `out`.
+///
+/// `fill` gets the views of `reusable`, those of `others`, and one of `out`'s own type and shape,
+/// which it must check. One of `reusable` comes as `None` if `out` is that very array, and so holds
+/// its values. Otherwise `fill` must write every element. It must write nothing if it fails.
+/// `work` is as for [`detach_if_long`].
+///
+/// All of a call's inputs must pass through here: taking them by value proves that no view of them
+/// is alive beside the view of `out`.
+pub(crate) fn write_out<'py, const M: usize, const N: usize>(
+    out: &Bound<'py, PyAny>,
+    reusable: [Input<'py>; M],
+    mut others: [Input<'py>; N],
+    work: usize,
+    fill: impl FnOnce([Option<TensorView>; M], [TensorView; N], TensorViewMut) -> demitasse::Result<()>
+    + Send,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = out.py();
+    let target = writable_array(out)?;
+    let dtype = element_type(&target, &"out")?;
+    let shape: SmallVec<[usize; 6]> = target.shape().into();
+    let is_direct = is_clean(&target, dtype);
+    let buffer = if is_direct {
+        target.clone()
+    } else {
+        if overlaps_itself(&shape, target.strides(), dtype.size()) {
+            let message = "out has elements that share memory, but each must have its own";
+            return Err(PyValueError::new_err(message));
+        }
+        empty(py, dtype, &shape)?
+    };
+    let result = Input { dtype, shape, data: data(&buffer), owner: buffer };
+
+    let mut reusable = reusable.map(|input| (!input.is_same_as(&result)).then_some(input));
+    for input in reusable.iter_mut().flatten().chain(&mut others) {
+        // Copying the input, and not `out`, keeps a small update of a large table cheap.
+        if input.overlaps(&result) {
+            input.move_to_a_copy()?;
+        }
+    }
+    let reusable = try_map(&reusable, |input| input.as_ref().map(Input::view).transpose())?;
+    let others = try_map(&others, Input::view)?;
+    let bytes = match result.addresses().len() {
+        0 => &mut [],
+        // SAFETY: `result` owns a writable, contiguous array of this size, which no input overlaps.
+        len => unsafe { slice::from_raw_parts_mut(result.data.cast_mut(), len) },
+    };
+    let view = TensorViewMut::from_bytes(dtype, &result.shape, bytes).or_raise()?;
+    detach_if_long(py, work, || fill(reusable, others, view))?;
+    if !is_direct {
+        call_numpy(py, "copyto", (target, result.owner))?;
+    }
+    Ok(out.clone())
+}
+
+impl Input<'_> {
+    fn is_same_as(&self, other: &Self) -> bool {
+        self.data == other.data && self.dtype == other.dtype && self.shape == other.shape
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.addresses(), other.addresses());
+        ours.start.max(theirs.start) < ours.end.min(theirs.end)
+    }
+
+    fn move_to_a_copy(&mut self) -> PyResult<()> {
+        let copy = empty(self.owner.py(), self.dtype, &self.shape)?;
+        let bytes = self.view()?.as_bytes();
+        // SAFETY: `copy` is a new array of the same type and shape.
+        unsafe { data(&copy).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        self.data = data(&copy);
+        self.owner = copy;
+        Ok(())
+    }
+}
+
+fn writable_array<'py>(out: &Bound<'py, PyAny>) -> PyResult<NdArray<'py>> {
+    let array = match out.cast::<PyUntypedArray>() {
+        Ok(array) => array.clone(),
+        Err(_) if out.hasattr(intern!(out.py(), "__dlpack__"))? => from_dlpack(out, &"out")?,
+        Err(_) => return Err(wrong_type("out", out, "an array")),
+    };
+    if !is_writable(&array) {
+        return Err(PyValueError::new_err("out is read-only, but must be writable"));
+    }
+    Ok(array)
+}
+
+/// Whether two elements of an array, each `size` bytes wide, have a byte in common.
+fn overlaps_itself(shape: &[usize], strides: &[isize], size: usize) -> bool {
+    if shape.contains(&0) {
+        return false;
+    }
+    let axes = strides.iter().map(|stride| stride.unsigned_abs()).zip(shape.iter().copied());
+    let mut axes: Vec<(usize, usize)> = axes.filter(|&(_, len)| len > 1).collect();
+    axes.sort_unstable();
+    // Slicing and transposing give axes that each step over the whole span of the finer ones.
+    let (mut span, mut count, mut is_nested) = (size, 1usize, true);
+    for &(stride, len) in &axes {
+        is_nested &= stride >= span;
+        span = span.saturating_add(stride.saturating_mul(len - 1));
+        count = count.saturating_mul(len);
+        if count > span / size {
+            return true;
+        }
+    }
+    if is_nested {
+        return false;
+    }
+    let mut offsets = vec![0usize];
+    for (stride, len) in axes {
+        let along =
+            |start: usize| (0..len).map(move |i| start.wrapping_add(i.wrapping_mul(stride)));
+        offsets = offsets.into_iter().flat_map(along).collect();
+    }
+    offsets.sort_unstable();
+    offsets.windows(2).any(|pair| pair[1] - pair[0] < size)
+}
+
+fn try_map<'a, T, U: Copy, const N: usize>(
+    items: &'a [T; N],
+    convert: impl Fn(&'a T) -> PyResult<U>,
+) -> PyResult<[U; N]> {
+    let converted = items.iter().map(convert).collect::<PyResult<SmallVec<[U; 4]>>>()?;
+    Ok(array::from_fn(|index| converted[index]))
+}
