@@ -1,19 +1,45 @@
-//! Readers of model files and of tensor files.
+//! Readers of model files, which are told apart by their contents.
 
+mod builder;
+mod caffe2;
 mod onnx;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
+use bytes::Bytes;
+
+pub(crate) use self::caffe2::Net;
 use crate::error::{Result, ensure};
 use crate::graph::Graph;
 
+/// What a model file holds.
+pub(crate) enum Imported {
+    Onnx(Graph),
+    Caffe2(Net),
+}
+
 /// Reads a model. `folder` is where its external data may be, if it came from a file.
-pub(crate) fn read_model(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Graph> {
+pub(crate) fn read_model(bytes: Bytes, folder: Option<&Path>) -> Result<Imported> {
     ensure!(!bytes.is_empty(), Format, "the file is empty");
     ensure!(
         !bytes.starts_with(b"version https://git-lfs"),
         Format,
         "the file is a Git LFS pointer, not a model; `git lfs pull` fetches the model"
     );
-    onnx::read(bytes.into(), folder)
+    match caffe2::decode(&bytes)? {
+        Some(net) => caffe2::import(&net).map(Imported::Caffe2),
+        None => onnx::read(bytes, folder).map(Imported::Onnx),
+    }
+}
+
+/// Names all the unsupported operators at once, so that the user need not find them one by one.
+fn refuse_unsupported(operators: impl Iterator<Item = String>) -> Result<()> {
+    let operators = Vec::from_iter(BTreeSet::from_iter(operators)).join(", ");
+    ensure!(
+        operators.is_empty(),
+        Unsupported,
+        "the model uses operators that are not supported: {operators}"
+    );
+    Ok(())
 }

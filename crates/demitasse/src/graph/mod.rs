@@ -53,6 +53,12 @@ pub(crate) struct Terminal {
     pub shape: Option<Vec<Option<usize>>>,
 }
 
+impl Terminal {
+    pub(crate) fn untyped(name: &str, value: Value) -> Self {
+        Self { name: name.to_owned(), value, dtype: None, shape: None }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 struct Facts {
     constant: Option<Tensor>,
@@ -80,6 +86,14 @@ impl Graph {
     pub(crate) fn add_value(&mut self) -> Value {
         self.facts.push(Facts::default());
         Value(self.facts.len() - 1)
+    }
+
+    /// An input of any type and shape. Its name stands for it, unless it already stands for a value.
+    pub(crate) fn add_input(&mut self, name: &str) -> Value {
+        let value = self.add_value();
+        self.names.entry(name.to_owned()).or_insert(value);
+        self.inputs.push(Terminal::untyped(name, value));
+        value
     }
 
     pub(crate) fn add_constant(&mut self, tensor: Tensor) -> Value {

@@ -10,6 +10,7 @@ use super::plan::{Plan, Scratch};
 use super::{Options, Port, RunOptions, Step};
 use crate::context::{Context, lock};
 use crate::error::{Result, Signal, bail, ensure};
+use crate::formats::{Imported, Net};
 use crate::graph::{Graph, Terminal, passes};
 use crate::tensor::{Tensor, TensorType, TensorView, byte_count};
 
@@ -39,7 +40,8 @@ impl Model {
         Options::new().load(path)
     }
 
-    pub(crate) fn new(mut graph: Graph, options: &Options) -> Result<Self> {
+    pub(crate) fn new(imported: Imported, options: &Options) -> Result<Self> {
+        let (Imported::Onnx(mut graph) | Imported::Caffe2(Net { mut graph, .. })) = imported;
         let cx = Context::current()?;
         passes::prepare(cx, &mut graph, options.optimize)?;
         let ports = |terminals: &[Terminal]| terminals.iter().cloned().map(Port).collect();

@@ -37,13 +37,14 @@ impl Options {
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
         let path = path.as_ref();
         let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
-        let model = read_model(bytes, path.parent()).and_then(|graph| Model::new(graph, self));
+        let model =
+            read_model(bytes.into(), path.parent()).and_then(|model| Model::new(model, self));
         model.map_err(|error| error.within(format_args!("{path:?}")))
     }
 
     /// Loads a model from the contents of a file that has no external data.
     pub fn load_bytes(&self, bytes: impl Into<Vec<u8>>) -> Result<Model> {
-        Model::new(read_model(bytes.into(), None)?, self)
+        Model::new(read_model(bytes.into().into(), None)?, self)
     }
 }
 

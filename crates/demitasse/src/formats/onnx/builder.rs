@@ -5,33 +5,26 @@
 
 use std::cell::Cell;
 use std::path::Path;
-use std::sync::Arc;
 
 use super::proto::{AttributeProto, NodeProto};
 use super::tensor;
-use crate::error::{Error, Result, bail, ensure};
+use crate::error::{Result, bail, ensure};
+use crate::formats::builder::{NodeBuilder, to_size};
 use crate::graph::{Graph, Origin, Value};
 use crate::ops::layers::{Padding, Window};
-use crate::ops::shape::Transpose;
-use crate::ops::{List, Operator};
 use crate::tensor::{DType, Shape, Tensor};
 
 /// Adds the operators that a node stands for, and gives its first output.
 pub(super) type Build = fn(&mut Builder) -> Result<Value>;
 
-pub(super) struct Builder<'a> {
-    pub graph: &'a mut Graph,
-    pub origin: Arc<Origin>,
+pub(super) type Builder<'a> = NodeBuilder<'a, Source<'a>>;
+
+pub(super) struct Source<'a> {
     /// The version of the standard operators that the model imports.
     pub opset: i64,
     folder: Option<&'a Path>,
     proto: &'a NodeProto,
-    inputs: List<Option<Value>>,
-    inputs_read: Cell<usize>,
     attributes_read: Vec<Cell<bool>>,
-    later_outputs: List<Value>,
-    /// Whether the graph refused an operator, in which case the error already names the node.
-    graph_refused: bool,
 }
 
 impl<'a> Builder<'a> {
@@ -41,81 +34,29 @@ impl<'a> Builder<'a> {
         opset: i64,
         folder: Option<&'a Path>,
     ) -> Self {
-        Self {
-            inputs: proto.input.iter().map(|name| graph.names.get(name).copied()).collect(),
-            graph,
-            origin: Arc::new(origin(proto)),
-            opset,
-            folder,
-            proto,
-            inputs_read: Cell::new(0),
-            attributes_read: vec![Cell::new(false); proto.attribute.len()],
-            later_outputs: List::new(),
-            graph_refused: false,
-        }
+        let attributes_read = vec![Cell::new(false); proto.attribute.len()];
+        let source = Source { opset, folder, proto, attributes_read };
+        Self::with_source(graph, origin(proto), &proto.input, source)
     }
 
     /// Imports the node, and names its outputs in the graph.
-    pub(super) fn import(mut self, build: Build) -> Result<()> {
-        let imported = build(&mut self).and_then(|first| self.finish(first));
-        imported
-            .map_err(|error| if self.graph_refused { error } else { error.within(&self.origin) })
-    }
-
-    fn finish(&mut self, first: Value) -> Result<()> {
-        let mut attributes = self.proto.attribute.iter().zip(&self.attributes_read);
-        if let Some((unread, _)) = attributes.find(|(_, is_read)| !is_read.get()) {
-            bail!(Unsupported, "attribute {:?} is not supported", unread.name);
-        }
-        let (given, read) = (self.input_count(), self.inputs_read.get());
-        ensure!(
-            given <= read,
-            Value,
-            "the number of inputs is {given}, but must be at most {read}"
-        );
-        self.later_outputs.insert(0, first);
-        for (index, name) in self.proto.output.iter().enumerate() {
-            match self.later_outputs.get(index) {
-                _ if name.is_empty() => {}
-                Some(&value) => drop(self.graph.names.insert(name.clone(), value)),
-                None => bail!(Unsupported, "output {index}, {name:?}, is not supported"),
+    pub(super) fn import(self, build: Build) -> Result<()> {
+        let proto = self.proto;
+        self.build_as(&proto.output, |node| {
+            let first = build(node)?;
+            let mut attributes = proto.attribute.iter().zip(&node.attributes_read);
+            if let Some((unread, _)) = attributes.find(|(_, is_read)| !is_read.get()) {
+                bail!(Unsupported, "attribute {:?} is not supported", unread.name);
             }
-        }
-        Ok(())
+            Ok(first)
+        })
     }
 }
 
 /// Inputs and outputs.
 impl Builder<'_> {
-    /// The number of inputs, up to the last one that is not left out.
-    pub(super) fn input_count(&self) -> usize {
-        self.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1)
-    }
-
     pub(super) fn output_count(&self) -> usize {
         self.proto.output.len()
-    }
-
-    pub(super) fn optional_input(&self, index: usize) -> Option<Value> {
-        self.inputs_read.set(self.inputs_read.get().max(index + 1));
-        self.inputs.get(index).copied().flatten()
-    }
-
-    pub(super) fn input(&self, index: usize) -> Result<Value> {
-        match self.optional_input(index) {
-            Some(value) => Ok(value),
-            None => bail!(Value, "input {index} is missing"),
-        }
-    }
-
-    /// Every input. None may be left out but at the end.
-    pub(super) fn inputs(&self) -> Result<List<Value>> {
-        (0..self.input_count()).map(|index| self.input(index)).collect()
-    }
-
-    /// An optional input, with a constant in its place if it is left out.
-    pub(super) fn input_or(&mut self, index: usize, default: Tensor) -> Value {
-        self.optional_input(index).unwrap_or_else(|| self.constant(default))
     }
 
     /// A list of integers that older opsets hold in the attribute `name`, and newer ones in an input.
@@ -124,50 +65,6 @@ impl Builder<'_> {
             Some(input) => Ok(Some(input)),
             None => Ok(self.ints(name)?.map(|ints| self.constant(Tensor::vector(ints.to_vec())))),
         }
-    }
-
-    pub(super) fn constant(&mut self, tensor: Tensor) -> Value {
-        self.graph.add_constant(tensor)
-    }
-
-    /// Appends an operator with one output.
-    pub(super) fn add(&mut self, op: impl Operator, inputs: &[Value]) -> Result<Value> {
-        Ok(self.add_several(op, inputs, 1)?[0])
-    }
-
-    /// Appends an operator with `count` outputs.
-    pub(super) fn add_several(
-        &mut self,
-        op: impl Operator,
-        inputs: &[Value],
-        count: usize,
-    ) -> Result<List<Value>> {
-        let outputs = self.graph.add_node(&self.origin, Arc::new(op), inputs, count);
-        self.graph_refused = outputs.is_err();
-        outputs
-    }
-
-    /// Appends an operator that takes the node's inputs as they are.
-    pub(super) fn apply(&mut self, op: impl Operator) -> Result<Value> {
-        self.add(op, &self.inputs()?)
-    }
-
-    /// The result of a [`Build`] that has several outputs.
-    pub(super) fn outputs(&mut self, outputs: &[Value]) -> Result<Value> {
-        self.later_outputs = outputs[1..].into();
-        Ok(outputs[0])
-    }
-
-    /// Imports a node whose first input and output have their channels first, with a `build` that
-    /// takes and gives them last. The layout pass cancels the transposes between such nodes.
-    pub(super) fn with_channels_last(
-        &mut self,
-        build: impl FnOnce(&mut Self) -> Result<Value>,
-    ) -> Result<Value> {
-        let image = self.add(Transpose::CHANNELS_LAST, &[self.input(0)?])?;
-        self.inputs[0] = Some(image);
-        let result = build(self)?;
-        self.add(Transpose::CHANNELS_FIRST, &[result])
     }
 }
 
@@ -253,17 +150,6 @@ impl<'a> Builder<'a> {
         self.attribute(name).map(read).transpose()
     }
 
-    /// The value that `get` finds for an attribute that has no default.
-    pub(super) fn required<T>(
-        &self,
-        name: &str,
-        get: impl FnOnce(&Self, &str) -> Result<Option<T>>,
-    ) -> Result<T> {
-        let missing =
-            || Error::new(crate::ErrorKind::Value, format!("attribute {name:?} is missing"));
-        get(self, name)?.ok_or_else(missing)
-    }
-
     /// Accepts attributes that cannot change the result.
     pub(super) fn ignore(&self, names: &[&str]) {
         for name in names {
@@ -314,11 +200,4 @@ impl<'a> Builder<'a> {
 pub(super) fn origin(node: &NodeProto) -> Origin {
     let name = std::iter::once(&node.name).chain(&node.output).find(|name| !name.is_empty());
     Origin { name: name.cloned().unwrap_or_default(), operator: node.op_type.clone() }
-}
-
-fn to_size(name: &str, number: i64) -> Result<usize> {
-    match usize::try_from(number) {
-        Ok(size) => Ok(size),
-        Err(_) => bail!(Value, "attribute {name:?} holds {number}, but cannot be negative"),
-    }
 }

@@ -16,7 +16,6 @@ mod shape;
 mod table;
 mod tensor;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -25,6 +24,7 @@ use prost::Message;
 use self::builder::Builder;
 use self::proto::{GraphProto, ModelProto, NodeProto, ValueInfoProto};
 use self::table::Domain;
+use super::refuse_unsupported;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Terminal, Value};
 use crate::tensor::Tensor;
@@ -53,7 +53,7 @@ const UNCHANGED: &[&str] = &[
 /// Reads a model. `folder` is where its external data may be.
 pub(super) fn read(bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
     let (proto, opset) = decode(bytes)?;
-    refuse_unsupported(&proto.node)?;
+    refuse_unsupported(proto.node.iter().filter(|node| table::find(node).is_none()).map(label))?;
 
     let mut graph = Graph::default();
     for dense in &proto.initializer {
@@ -122,21 +122,12 @@ fn decode(bytes: Bytes) -> Result<(GraphProto, i64)> {
     Ok((graph, opset))
 }
 
-/// Names all the unsupported operators at once, so that the user need not find them one by one.
-fn refuse_unsupported(nodes: &[NodeProto]) -> Result<()> {
-    let label = |node: &NodeProto| match node.domain.as_str() {
+/// An operator's name, with its domain unless that is the default.
+fn label(node: &NodeProto) -> String {
+    match node.domain.as_str() {
         "" => node.op_type.escape_debug().to_string(),
         domain => format!("{}.{}", domain.escape_debug(), node.op_type.escape_debug()),
-    };
-    let unsupported: BTreeSet<String> =
-        nodes.iter().filter(|node| table::find(node).is_none()).map(label).collect();
-    ensure!(
-        unsupported.is_empty(),
-        Unsupported,
-        "the model uses operators that are not supported: {}",
-        Vec::from_iter(unsupported).join(", ")
-    );
-    Ok(())
+    }
 }
 
 fn add_initializer(graph: &mut Graph, name: &str, tensor: Result<Tensor>) -> Result<()> {
