@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::filters::{Packing, Source};
-use super::tile::Schedule;
+use super::schedule::Schedule;
 use super::{Convolution, Line};
 use crate::{Activations, Axis, Isa, map1};
 

@@ -156,8 +156,8 @@ impl Filters {
     /// Packs whole-number weights, `[filters, height, width, channels]`, for an input of levels.
     /// Sums are exact. `None` if the input's codes span more than a byte, or a sum could overflow.
     pub fn from_codes(shape: FilterShape, codes: &[i8], input: Coding) -> Option<Self> {
-        /// With shorter bursts, widening costs more than multiplying bytes saves.
-        const MIN_BYTE_BURST: usize = 4;
+        /// With shorter passes, storing the sums costs more than multiplying bytes saves.
+        const MIN_BYTE_PASS: usize = 8;
 
         let len = shape.filter_len();
         assert_eq!(codes.len(), shape.filters * len);
@@ -165,7 +165,7 @@ impl Filters {
         let largest = usize::from(codes.iter().map(|code| code.unsigned_abs()).max().unwrap_or(0));
         let reach = usize::from(staging.max) + staging.shift.unsigned_abs() as usize;
         let bound = i32::try_from(len.checked_mul(largest * reach)?).ok()?;
-        let byte_burst = i16::MAX as usize / (2 * largest * usize::from(staging.max)).max(1);
+        let byte_pass = i16::MAX as usize / (2 * largest * usize::from(staging.max)).max(1);
         let code = |filter: usize, index: Option<usize>| {
             index.map_or(0, |index| codes[filter * len + index])
         };
@@ -195,8 +195,8 @@ impl Filters {
                     Lookup::lane,
                 ),
             };
-        } else if byte_burst >= MIN_BYTE_BURST {
-            filters = Self { burst: byte_burst, ..unpacked(Packing::Bytes) };
+        } else if byte_pass >= MIN_BYTE_PASS {
+            filters = Self { pass: byte_pass, ..unpacked(Packing::Bytes) };
             filters.lines =
                 filters.pack::<_, 4>(|filter, at| at.map(|index| code(filter, index)), |lane| lane);
         } else {
@@ -275,6 +275,11 @@ impl Filters {
             // A step may straddle pixels, so that an image's three colours waste nothing.
             Packing::Bytes | Packing::Words | Packing::Floats => 1,
         })
+    }
+
+    /// The staged bytes that one step reads for a pixel.
+    pub(super) fn step_bytes(&self) -> usize {
+        if let Packing::Lookup(_) = self.packing { Lookup::TABLE_BYTES } else { 4 }
     }
 
     /// The steps in a run. The last may reach past the run, with weights of zero.

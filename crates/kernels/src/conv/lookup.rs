@@ -113,7 +113,7 @@ impl Arithmetic for Lookup {
     /// subtracting the second from it, shifted, leaves the even bytes' sums.
     type Wide<S: Simd> = [u16x32<S>; 2];
     const BLOCK: usize = 64;
-    const NEVER_WIDENS: bool = false;
+    const WIDENS_OFTEN: bool = true;
 
     #[inline(always)]
     fn zero<S: Simd>(simd: S) -> Self::Wide<S> {

@@ -17,6 +17,7 @@ mod depthwise;
 mod filters;
 mod lookup;
 mod multiply;
+mod schedule;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -27,14 +28,15 @@ use std::ops::Range;
 use self::band::Band;
 use self::filters::Packing;
 pub use self::filters::{Coding, FilterShape, Filters, Method};
-use self::tile::{Job, Schedule};
+use self::schedule::Schedule;
+use self::tile::Job;
 use crate::stage::Patch;
 use crate::{Activations, ActivationsMut, Axis, Isa, OutputStage};
 
 /// Filters whose sums go to the output stage together.
 const PANEL: usize = 64;
-/// Pixels whose sums go to the output stage together: a multiple of every tile's.
-const CHUNK: usize = 48;
+/// Pixels whose sums go to the output stage together.
+const CHUNK: usize = Patch::MAX_PIXELS;
 /// A staged band should stay in the second-level cache, beside a panel of weights.
 const BAND_BYTES: usize = 192 << 10;
 
@@ -86,11 +88,7 @@ impl Convolution<'_> {
         let band_pixels = height.output.div_ceil(height.output.div_ceil(most_rows)) * width.output;
         let image_pixels = height.output * width.output;
 
-        let skipped = first_pixel * filters;
-        let residual = self.residual.map(|residual| match residual {
-            Activations::Floats(values) => Activations::Floats(&values[skipped..]),
-            Activations::Levels(values) => Activations::Levels(&values[skipped..]),
-        });
+        let residual = self.residual.map(|residual| residual.skip(first_pixel * filters));
         let own = Convolution { residual, ..*self };
         let (mut done, total, mut saw_nan) = (0, out.len() / filters, false);
         SCRATCH.with_borrow_mut(|scratch| {
@@ -151,6 +149,7 @@ impl Convolution<'_> {
                         pixels: corners.len(),
                         first_channel: group * group_filters + first,
                         channels,
+                        are_numbers: matches!(self.input, Activations::Levels(_)),
                     };
                     saw_nan |= self.stage.finish(isa, patch, self.residual, out);
                 }

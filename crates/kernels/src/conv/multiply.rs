@@ -17,7 +17,7 @@ impl Arithmetic for ByteProducts {
     type Input = [u8; 4];
     type Wide<S: Simd> = i32x16<S>;
     const BLOCK: usize = 16;
-    const NEVER_WIDENS: bool = false;
+    const WIDENS_OFTEN: bool = false;
 
     #[inline(always)]
     fn zero<S: Simd>(simd: S) -> i32x16<S> {
@@ -105,7 +105,7 @@ macro_rules! full_width {
             type Input = [u8; 4];
             type Wide<S: Simd> = i32x16<S>;
             const BLOCK: usize = 16;
-            const NEVER_WIDENS: bool = true;
+            const WIDENS_OFTEN: bool = false;
             const IS_FLOAT: bool = $is_float;
 
             #[inline(always)]

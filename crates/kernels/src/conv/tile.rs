@@ -5,9 +5,10 @@ use fearless_simd_macros::simd;
 
 use super::band::Band;
 use super::filters::Filters;
+use super::schedule::{Run, Schedule};
 use super::{Line, Sums};
+use crate::Isa;
 use crate::stage::LANES;
-use crate::{Axis, Isa};
 
 /// The arithmetic of one method. Sums start narrow, in registers, and are widened in bursts.
 pub(super) trait Arithmetic: Copy {
@@ -17,8 +18,8 @@ pub(super) trait Arithmetic: Copy {
     type Wide<S: Simd>: Copy;
     /// The filters in a line of weights.
     const BLOCK: usize;
-    /// Whether the narrow sums are final, and are the bits of floats or of integers.
-    const NEVER_WIDENS: bool;
+    /// Whether a pass has several bursts. If not, the narrow sums are widened once, at its end.
+    const WIDENS_OFTEN: bool;
     /// Whether the sums are the bits of floats.
     const IS_FLOAT: bool = false;
 
@@ -39,59 +40,6 @@ pub(super) trait Arithmetic: Copy {
     }
 }
 
-/// Where a window's weights meet the band.
-#[derive(Default)]
-pub(super) struct Schedule {
-    /// Each tap's distance from the first, in staged pixels.
-    pub taps: Vec<usize>,
-    runs: Vec<Run>,
-    runs_in_pass: usize,
-    burst: usize,
-}
-
-/// Steps whose inputs are contiguous.
-#[derive(Clone, Copy)]
-struct Run {
-    /// The distance from the window's corner to the run's first pixel, in bytes.
-    offset: usize,
-    /// The steps of that pixel and the next ones that belong to earlier runs.
-    skipped: usize,
-    steps: usize,
-}
-
-impl Schedule {
-    pub(super) fn plan(&mut self, [height, width]: [Axis; 2], filters: &Filters) {
-        self.taps.clear();
-        for row in 0..height.kernel {
-            let start = row * height.dilation * width.span(width.output);
-            self.taps.extend((0..width.kernel).map(|column| start + column * width.dilation));
-        }
-
-        let steps = filters.run_steps().max(1);
-        let longest = steps.min(filters.pass);
-        self.runs.clear();
-        for tap in self.taps.iter().step_by(filters.shape.taps_in_run()) {
-            let offset = tap * filters.staged_pixel_bytes();
-            let piece = |skipped| Run {
-                offset,
-                skipped,
-                steps: longest.min(filters.run_steps() - skipped),
-            };
-            self.runs.extend((0..steps).step_by(longest).map(piece));
-        }
-        self.runs_in_pass = filters.pass / longest;
-
-        // Loops of one length are predicted best, so prefer a burst that divides the run.
-        let limit = filters.burst.min(steps * self.taps.len());
-        self.burst = match limit / steps {
-            0 => (limit * 2 / 3 + 1..=limit)
-                .rfind(|&burst| steps.is_multiple_of(burst))
-                .unwrap_or(limit),
-            runs => runs * steps,
-        };
-    }
-}
-
 /// A chunk of pixels against a panel of filters.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
@@ -109,8 +57,8 @@ pub(super) struct Job<'a> {
 struct Pass<'a> {
     band: &'a Band,
     pixel_bytes: usize,
+    window_bytes: usize,
     runs: &'a [Run],
-    burst: usize,
     lines: &'a [Line],
     /// What the sums start from, in the first pass. Later ones add to what is stored.
     offsets: Option<&'a [i32]>,
@@ -129,13 +77,13 @@ pub(super) fn accumulate<A: Arithmetic>(isa: Isa, arithmetic: A, job: Job, sums:
         let filter = job.first_filter + column;
         let mut lines = &filters.lines[(job.group * blocks + filter / A::BLOCK) * block_steps..];
         let mut offsets = Some(&filters.offsets[job.group * group_filters + filter..]);
-        let mut passes = schedule.runs.chunks(schedule.runs_in_pass).peekable();
+        let mut passes = schedule.runs.split_inclusive(|run| run.ends_pass).peekable();
         while let Some(runs) = passes.next() {
             let pass = Pass {
                 band,
                 pixel_bytes: filters.staged_pixel_bytes(),
+                window_bytes: schedule.window_bytes,
                 runs,
-                burst: schedule.burst,
                 lines,
                 offsets: offsets.take(),
                 is_last: passes.peek().is_none(),
@@ -179,7 +127,8 @@ fn tiles<S: Simd, A: Arithmetic, const P: usize>(
 ) -> usize {
     let (tiles, _) = corners.as_chunks::<P>();
     for (corners, sums) in tiles.iter().zip(sums.as_chunks_mut::<P>().0) {
-        let wide = multiply::<S, A, P>(simd, pass, corners);
+        let mut wide = [A::zero(simd); P];
+        multiply::<S, A, P>(simd, pass, corners, &mut wide);
         for pixel in 0..P {
             let window_term = arithmetic.window_term(pass.band, corners[pixel]);
             let stored = sums[pixel].0[pass.column..][..A::BLOCK].as_chunks_mut::<LANES>().0;
@@ -209,42 +158,42 @@ fn multiply<S: Simd, A: Arithmetic, const P: usize>(
     simd: S,
     pass: &Pass,
     corners: &[usize; P],
-) -> [A::Wide<S>; P] {
-    let (staged, zero) = (pass.band.bytes(), u8x64::splat(simd, 0));
-    let (mut wide, mut narrow) = ([A::zero(simd); P], [zero; P]);
-    let (mut lines, mut room) = (pass.lines, pass.burst);
+    wide: &mut [A::Wide<S>; P],
+) {
+    // The windows have one length, so one bounds check serves them all.
+    let mut windows: [&[u8]; P] = [&[]; P];
+    for pixel in 0..P {
+        windows[pixel] =
+            &pass.band.bytes()[corners[pixel] * pass.pixel_bytes..][..pass.window_bytes];
+    }
+    let zeros = [u8x64::splat(simd, 0); P];
+    let (mut narrow, mut lines) = (zeros, pass.lines);
     for run in pass.runs {
         let weights;
         (weights, lines) = lines.split_at(run.steps);
         let mut inputs: [&[A::Input]; P] = [&[]; P];
         for pixel in 0..P {
-            let start = corners[pixel] * pass.pixel_bytes
-                + run.offset
-                + run.skipped * size_of::<A::Input>();
-            let bytes = &staged[start..][..run.steps * size_of::<A::Input>()];
+            let bytes = &windows[pixel][run.offset..][..weights.len() * size_of::<A::Input>()];
             inputs[pixel] = &bytemuck::cast_slice(bytes)[..weights.len()];
         }
-        let mut done = 0;
-        while done < weights.len() {
-            if !A::NEVER_WIDENS && room == 0 {
-                for pixel in 0..P {
-                    wide[pixel] = A::widen(wide[pixel], narrow[pixel]);
-                }
-                (narrow, room) = ([zero; P], pass.burst);
+        for step in 0..weights.len() {
+            let line = u8x64::load_array_ref(simd, &weights[step].0);
+            for pixel in 0..P {
+                narrow[pixel] = A::step(narrow[pixel], &inputs[pixel][step], line);
             }
-            let end = if A::NEVER_WIDENS { weights.len() } else { weights.len().min(done + room) };
-            for step in done..end {
-                let line = u8x64::load_array_ref(simd, &weights[step].0);
-                for pixel in 0..P {
-                    narrow[pixel] = A::step(narrow[pixel], &inputs[pixel][step], line);
-                }
+        }
+        if A::WIDENS_OFTEN && run.ends_burst {
+            for pixel in 0..P {
+                wide[pixel] = A::widen(wide[pixel], narrow[pixel]);
             }
-            room = room.wrapping_sub(end - done);
-            done = end;
+            narrow = zeros;
+            // The wide sums belong in memory. Left to itself, the compiler spills each of them twice.
+            std::hint::black_box(&mut *wide);
         }
     }
-    for pixel in 0..P {
-        wide[pixel] = A::widen(wide[pixel], narrow[pixel]);
+    if !A::WIDENS_OFTEN {
+        for pixel in 0..P {
+            wide[pixel] = A::widen(wide[pixel], narrow[pixel]);
+        }
     }
-    wide
 }

@@ -14,6 +14,7 @@ mod staircase;
 use fearless_simd::{dispatch, f32x16, i32x16, prelude::*, u8x16};
 use fearless_simd_macros::simd;
 
+use self::staircase::Ramp;
 pub use self::staircase::Staircase;
 use crate::Isa;
 
@@ -38,7 +39,23 @@ pub enum ActivationsMut<'a> {
     Levels(&'a mut [u8]),
 }
 
+impl Activations<'_> {
+    pub(crate) fn skip(self, count: usize) -> Self {
+        match self {
+            Self::Floats(values) => Self::Floats(&values[count..]),
+            Self::Levels(values) => Self::Levels(&values[count..]),
+        }
+    }
+}
+
 impl ActivationsMut<'_> {
+    fn skip(&mut self, count: usize) -> ActivationsMut<'_> {
+        match self {
+            Self::Floats(values) => ActivationsMut::Floats(&mut values[count..]),
+            Self::Levels(values) => ActivationsMut::Levels(&mut values[count..]),
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Floats(values) => values.len(),
@@ -98,6 +115,14 @@ pub(crate) struct Patch<'a> {
     pub pixels: usize,
     pub first_channel: usize,
     pub channels: usize,
+    /// Whether the sums come from integers, and so are not NaN.
+    pub are_numbers: bool,
+}
+
+impl Patch<'_> {
+    /// Few enough pixels to stay in the cache while their channels are visited in turn, and a
+    /// multiple of every tile's.
+    pub(crate) const MAX_PIXELS: usize = 48;
 }
 
 impl OutputStage {
@@ -111,8 +136,7 @@ impl OutputStage {
     /// Passes `values` through the stage, as if they were sums. They start at channel 0 and may
     /// end at any. Returns whether a NaN was given a level.
     pub fn apply(&self, isa: Isa, values: &[f32], mut out: ActivationsMut) -> bool {
-        /// Few enough pixels to stay in the cache while their channels are visited in turn.
-        const PIXELS: usize = 64;
+        const PIXELS: usize = Patch::MAX_PIXELS;
 
         assert_eq!(values.len(), out.len());
         let stride = self.channels;
@@ -122,7 +146,15 @@ impl OutputStage {
         let mut saw_nan = false;
         for (first_pixel, pixels, channels) in patches.chain([(whole, 1, rest)]) {
             let sums = &values[first_pixel * stride..];
-            let patch = Patch { sums, stride, first_pixel, pixels, first_channel: 0, channels };
+            let patch = Patch {
+                sums,
+                stride,
+                first_pixel,
+                pixels,
+                first_channel: 0,
+                channels,
+                are_numbers: false,
+            };
             saw_nan |= self.finish(isa, patch, None, &mut out);
         }
         saw_nan
@@ -136,133 +168,249 @@ impl OutputStage {
         residual: Option<Activations>,
         out: &mut ActivationsMut,
     ) -> bool {
-        dispatch!(isa.level, simd => finish(simd, self, patch, residual, out))
+        let mut saw_nan = false;
+        for offset in (0..patch.channels).step_by(LANES) {
+            let (first_channel, width) = (patch.first_channel + offset, patch.channels - offset);
+            let at = patch.first_pixel * self.channels + first_channel;
+            let strip = Strip {
+                first_channel,
+                pixels: patch.pixels,
+                sums: &patch.sums[offset..],
+                sums_stride: patch.stride,
+                residual: residual.map(|residual| residual.skip(at)),
+                stride: self.channels,
+                are_numbers: patch.are_numbers && !matches!(residual, Some(Activations::Floats(_))),
+            };
+            saw_nan |= match width {
+                LANES.. => self.finish_strip(isa, &strip, out.skip(at)),
+                _ => self.finish_narrow_strip(isa, &strip, width, out.skip(at)),
+            };
+        }
+        saw_nan
+    }
+
+    fn finish_strip(&self, isa: Isa, strip: &Strip, out: ActivationsMut) -> bool {
+        match (&self.activation, out) {
+            (&Activation::Clamp(low, high), ActivationsMut::Floats(out)) => {
+                dispatch!(isa.level, simd => clamp(simd, self, strip, [low, high], out));
+                false
+            }
+            (Activation::Quantize(stairs), ActivationsMut::Levels(out)) => {
+                dispatch!(isa.level, simd => quantize(simd, self, strip, stairs, out))
+            }
+            _ => panic!("the output does not match the activation"),
+        }
+    }
+
+    /// The last channels do not fill a vector, so they are worked on in buffers where they do.
+    fn finish_narrow_strip(
+        &self,
+        isa: Isa,
+        strip: &Strip,
+        width: usize,
+        out: ActivationsMut,
+    ) -> bool {
+        fn copy<T: Copy>(
+            from: &[T],
+            to: &mut [T],
+            strides: [usize; 2],
+            [pixels, width]: [usize; 2],
+        ) {
+            for pixel in 0..pixels {
+                to[pixel * strides[1]..][..width]
+                    .copy_from_slice(&from[pixel * strides[0]..][..width]);
+            }
+        }
+        const LEN: usize = Patch::MAX_PIXELS * LANES;
+
+        let (size, [gather, scatter]) =
+            ([strip.pixels, width], [[strip.stride, LANES], [LANES, strip.stride]]);
+        let (mut sums, mut floats, mut levels) = ([0.0; LEN], [0.0; LEN], [0; LEN]);
+        copy(strip.sums, &mut sums, [strip.sums_stride, LANES], size);
+        let residual = match strip.residual {
+            None => None,
+            Some(Activations::Floats(values)) => {
+                copy(values, &mut floats, gather, size);
+                Some(Activations::Floats(&floats))
+            }
+            Some(Activations::Levels(values)) => {
+                copy(values, &mut levels, gather, size);
+                Some(Activations::Levels(&levels))
+            }
+        };
+        let whole = Strip { sums: &sums, sums_stride: LANES, residual, stride: LANES, ..*strip };
+        let saw_nan;
+        match out {
+            ActivationsMut::Floats(out) => {
+                let mut results = [0.0; LEN];
+                saw_nan = self.finish_strip(isa, &whole, ActivationsMut::Floats(&mut results));
+                copy(&results, out, scatter, size);
+            }
+            ActivationsMut::Levels(out) => {
+                let mut results = [0; LEN];
+                saw_nan = self.finish_strip(isa, &whole, ActivationsMut::Levels(&mut results));
+                copy(&results, out, scatter, size);
+            }
+        }
+        saw_nan
     }
 }
 
+/// One vector of channels, for consecutive pixels. Each slice starts at the first of both.
+#[derive(Clone, Copy)]
+struct Strip<'a> {
+    first_channel: usize,
+    pixels: usize,
+    sums: &'a [f32],
+    sums_stride: usize,
+    residual: Option<Activations<'a>>,
+    /// The distance between pixels in the residual and in the output.
+    stride: usize,
+    /// Whether nothing can be NaN.
+    are_numbers: bool,
+}
+
 #[simd]
-fn finish<S: Simd>(
+fn clamp<S: Simd>(
     simd: S,
     stage: &OutputStage,
-    patch: Patch,
-    residual: Option<Activations>,
-    out: &mut ActivationsMut,
+    strip: &Strip,
+    [low, high]: [f32; 2],
+    out: &mut [f32],
+) {
+    let (low, high) = (f32x16::splat(simd, low), f32x16::splat(simd, high));
+    map_strip(
+        simd,
+        stage,
+        strip,
+        out,
+        #[inline(always)]
+        |v| {
+            let raised = v.simd_lt(low).select(low, v);
+            raised.simd_gt(high).select(high, raised).to_array()
+        },
+    );
+}
+
+/// Returns whether there was a NaN.
+#[simd]
+fn quantize<S: Simd>(
+    simd: S,
+    stage: &OutputStage,
+    strip: &Strip,
+    stairs: &Staircase,
+    out: &mut [u8],
 ) -> bool {
     let mut saw_nan = false;
-    for offset in (0..patch.channels).step_by(LANES) {
-        let (first_channel, channels) =
-            (patch.first_channel + offset, LANES.min(patch.channels - offset));
-        let strip = Patch { sums: &patch.sums[offset..], first_channel, channels, ..patch };
-        match (&stage.activation, &mut *out) {
-            (&Activation::Clamp(low, high), ActivationsMut::Floats(out)) => {
-                let (low, high) = (f32x16::splat(simd, low), f32x16::splat(simd, high));
-                map_strip(
-                    simd,
-                    stage,
-                    strip,
-                    residual,
-                    out,
-                    #[inline(always)]
-                    |v| {
-                        let raised = v.simd_lt(low).select(low, v);
-                        raised.simd_gt(high).select(high, raised).to_array()
-                    },
-                );
+    match stairs.few(simd, strip.first_channel) {
+        Some(few) if strip.are_numbers => map_strip(
+            simd,
+            stage,
+            strip,
+            out,
+            #[inline(always)]
+            |v| narrow(few.level(v)),
+        ),
+        Some(few) => {
+            let mut nans = i32x16::splat(simd, 0);
+            map_strip(
+                simd,
+                stage,
+                strip,
+                out,
+                #[inline(always)]
+                |v| {
+                    nans |= v.simd_ne(v).to_vector();
+                    narrow(few.level(v))
+                },
+            );
+            saw_nan = nans.simd_ne(0).any_true();
+        }
+        None => {
+            let ramp = stairs.ramp(simd, strip.first_channel);
+            if quantize_at_once(simd, stage, strip, &ramp, out) {
+                return false;
             }
-            (Activation::Quantize(stairs), ActivationsMut::Levels(out)) => {
-                let mut nans = i32x16::splat(simd, 0);
-                if let Some(few) = stairs.few(simd, first_channel) {
-                    map_strip(
-                        simd,
-                        stage,
-                        strip,
-                        residual,
-                        out,
-                        #[inline(always)]
-                        |v| {
-                            nans |= v.simd_ne(v).to_vector();
-                            narrow(few.level(v))
-                        },
-                    );
-                } else {
-                    let ramp = stairs.ramp(simd, first_channel);
-                    map_strip(
-                        simd,
-                        stage,
-                        strip,
-                        residual,
-                        out,
-                        #[inline(always)]
-                        |v| {
-                            narrow(ramp.level(v).unwrap_or_else(
-                                #[inline(always)]
-                                || {
-                                    nans |= v.simd_ne(v).to_vector();
-                                    stairs.count(simd, first_channel, v)
-                                },
-                            ))
-                        },
-                    );
-                }
-                saw_nan |= nans.simd_ne(0).to_bitmask() & ((1 << channels) - 1) != 0;
-            }
-            _ => panic!("the output does not match the activation"),
+            map_strip(
+                simd,
+                stage,
+                strip,
+                out,
+                #[inline(always)]
+                |v| match ramp.estimate(v) {
+                    (level, distance) if ramp.is_sure(distance) => narrow(level),
+                    _ => {
+                        saw_nan |= v.simd_ne(v).any_true();
+                        narrow(stairs.count(simd, strip.first_channel, v))
+                    }
+                },
+            );
         }
     }
     saw_nan
 }
 
-/// Stores `activate(v)` for each pixel of a patch that is at most one vector wide.
+/// Estimates a whole strip's levels straight from its sums, and tells whether all of them are sure.
+#[inline(always)]
+fn quantize_at_once<S: Simd>(
+    simd: S,
+    stage: &OutputStage,
+    strip: &Strip,
+    ramp: &Ramp<S>,
+    out: &mut [u8],
+) -> bool {
+    let Strip { first_channel, pixels, sums, sums_stride, residual: None, stride, .. } = *strip
+    else {
+        return false;
+    };
+    let Some(ramp) =
+        ramp.before(stage.scale.load(simd, first_channel), stage.bias.load(simd, first_channel))
+    else {
+        return false;
+    };
+    // Distances are not negative, so their bits are ordered as they are, with NaN on top.
+    let mut farthest = i32x16::splat(simd, 0);
+    for pixel in 0..pixels {
+        let (level, distance) =
+            ramp.estimate(f32x16::from_slice(simd, &sums[pixel * sums_stride..][..LANES]));
+        farthest = farthest.max(distance.bitcast::<i32x16<S>>());
+        out[pixel * stride..][..LANES].copy_from_slice(&narrow(level));
+    }
+    ramp.is_sure(farthest.bitcast())
+}
+
+/// Stores `activate(v)` for each pixel of a strip.
 #[inline(always)]
 fn map_strip<S: Simd, T: Copy>(
     simd: S,
     stage: &OutputStage,
-    strip: Patch,
-    residual: Option<Activations>,
+    strip: &Strip,
     out: &mut [T],
     mut activate: impl FnMut(f32x16<S>) -> [T; LANES],
 ) {
-    let scale = stage.scale.load(simd, strip.first_channel);
-    let bias = stage.bias.load(simd, strip.first_channel);
-    let residual_scale = stage.residual_scale.load(simd, strip.first_channel);
-    for pixel in 0..strip.pixels {
-        let at = (strip.first_pixel + pixel) * stage.channels + strip.first_channel;
-        let mut v =
-            f32x16::load_array(simd, lanes(strip.sums, pixel * strip.stride)) * scale + bias;
-        match residual {
-            None => {}
-            Some(Activations::Floats(values)) => {
-                v += f32x16::load_array(simd, lanes(values, at)) * residual_scale
+    let Strip { first_channel, pixels, sums, sums_stride, stride, .. } = *strip;
+    let (scale, bias) =
+        (stage.scale.load(simd, first_channel), stage.bias.load(simd, first_channel));
+    let residual_scale = stage.residual_scale.load(simd, first_channel);
+    // Each kind of residual gets a loop of its own.
+    macro_rules! for_each_pixel {
+        ($at:ident $(=> $residual:expr)?) => {
+            for pixel in 0..pixels {
+                let $at = pixel * stride;
+                let sum = f32x16::from_slice(simd, &sums[pixel * sums_stride..][..LANES]);
+                out[$at..][..LANES].copy_from_slice(&activate(sum * scale + bias $(+ $residual * residual_scale)?));
             }
-            Some(Activations::Levels(levels)) => {
-                v += widen(u8x16::load_array(simd, lanes(levels, at))) * residual_scale
-            }
+        };
+    }
+    match strip.residual {
+        None => for_each_pixel!(at),
+        Some(Activations::Floats(values)) => {
+            for_each_pixel!(at => f32x16::from_slice(simd, &values[at..][..LANES]))
         }
-        let result = activate(v);
-        if strip.channels == LANES {
-            out[at..at + LANES].copy_from_slice(&result);
-        } else {
-            store_part(&mut out[at..at + strip.channels], result);
+        Some(Activations::Levels(levels)) => {
+            for_each_pixel!(at => widen(u8x16::from_slice(simd, &levels[at..][..LANES])))
         }
     }
-}
-
-/// The values from `at`, with zeros where the slice ends early.
-#[inline(always)]
-fn lanes<T: Copy + Default>(values: &[T], at: usize) -> [T; LANES] {
-    #[cold]
-    fn padded<T: Copy + Default>(values: &[T]) -> [T; LANES] {
-        std::array::from_fn(|lane| values.get(lane).copied().unwrap_or_default())
-    }
-    match values[at..].first_chunk() {
-        Some(&whole) => whole,
-        None => padded(&values[at..]),
-    }
-}
-
-#[cold]
-fn store_part<T: Copy>(out: &mut [T], result: [T; LANES]) {
-    out.copy_from_slice(&result[..out.len()]);
 }
 
 #[inline(always)]

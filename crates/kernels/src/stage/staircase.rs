@@ -96,17 +96,34 @@ pub(super) struct Ramp<S: Simd> {
 }
 
 impl<S: Simd> Ramp<S> {
-    /// `None` if some lane is NaN, or too near a threshold to be sure of.
+    /// The estimated level, and how far the line is from it.
     #[inline(always)]
-    pub(super) fn level(&self, v: f32x16<S>) -> Option<i32x16<S>> {
+    pub(super) fn estimate(&self, v: f32x16<S>) -> (i32x16<S>, f32x16<S>) {
         /// Adding this rounds a small float to a whole number, which it leaves in the low bits.
         const ROUNDER: f32 = (1 << 23) as f32;
 
         // Every instruction set's `max` and `min` pass on a NaN in their second operand.
-        let estimate = self.highest.min(self.lowest.max(v * self.slope + self.intercept));
-        let shifted = estimate + ROUNDER;
-        let is_sure = (estimate - (shifted - ROUNDER)).abs().simd_lt(self.tolerance);
-        is_sure.all_true().then_some(shifted.bitcast::<i32x16<S>>() & 0xff)
+        let line = self.highest.min(self.lowest.max(v * self.slope + self.intercept));
+        let shifted = line + ROUNDER;
+        (shifted.bitcast::<i32x16<S>>() & 0xff, (line - (shifted - ROUNDER)).abs())
+    }
+
+    /// Whether estimates that were at most this far from the line are right. NaN never is.
+    #[inline(always)]
+    pub(super) fn is_sure(&self, distance: f32x16<S>) -> bool {
+        distance.simd_lt(self.tolerance).all_true()
+    }
+
+    /// The ramp for `x` in place of `x * scale + bias`, if so few values would be in doubt that a
+    /// whole strip can be checked at once.
+    #[inline(always)]
+    pub(super) fn before(&self, scale: f32x16<S>, bias: f32x16<S>) -> Option<Self> {
+        // Either way there are at most four roundings, of numbers no larger than this.
+        let largest = (bias * self.slope).abs() + self.intercept.abs() + self.highest + 1.0;
+        let tolerance = self.tolerance - largest * (8.0 * f32::EPSILON);
+        let (slope, intercept) = (scale * self.slope, bias * self.slope + self.intercept);
+        let is_tight = tolerance.simd_gt(0.4995) & slope.is_finite();
+        is_tight.all_true().then_some(Self { slope, intercept, tolerance, ..*self })
     }
 }
 

@@ -172,7 +172,7 @@ impl Layer {
     }
 
     pub(crate) fn report(&self) -> Report {
-        let weight_bits = self.weights.codes.as_ref().map(|codes| codes.bits());
+        let weight_bits = self.weights.bits();
         match &self.input {
             Input::Floats(why) => Report {
                 kernel: "float",

@@ -12,6 +12,8 @@ pub(crate) struct Weights {
     pub shape: FilterShape,
     pad: f32,
     pub codes: Option<Codes>,
+    /// The width of the codes, once it has been asked for.
+    bits: OnceLock<u32>,
     /// Packed for float input. Weights that have codes are packed only when that is first needed.
     for_floats: OnceLock<Filters>,
     /// Packed for the input's levels, as they were last asked for.
@@ -35,7 +37,7 @@ impl Weights {
             None => Filters::from_floats(shape, pad, |filter, index| values[filter * len + index])
                 .into(),
         };
-        Self { shape, pad, codes, for_floats, for_levels: Mutex::default() }
+        Self { shape, pad, codes, bits: OnceLock::new(), for_floats, for_levels: Mutex::default() }
     }
 
     pub(crate) fn from_codes(shape: FilterShape, codes: Codes) -> Self {
@@ -43,9 +45,14 @@ impl Weights {
             shape,
             pad: 0.0,
             codes: Some(codes),
+            bits: OnceLock::new(),
             for_floats: OnceLock::new(),
             for_levels: Mutex::default(),
         }
+    }
+
+    pub(super) fn bits(&self) -> Option<u32> {
+        self.codes.as_ref().map(|codes| *self.bits.get_or_init(|| codes.bits()))
     }
 
     pub(super) fn for_floats(&self) -> &Filters {
@@ -102,7 +109,7 @@ impl Codes {
     }
 
     /// The width of the smallest evenly spaced grid that holds the codes.
-    pub(super) fn bits(&self) -> u32 {
+    fn bits(&self) -> u32 {
         let mut is_used = [false; 256];
         self.values.iter().for_each(|&code| is_used[usize::from(code as u8)] = true);
         let used =
