@@ -1,16 +1,16 @@
 //! What an operator may use of the machine: an instruction set and some threads.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError, TryLockError};
 
-use demitasse_kernels::Isa;
+use demitasse_kernels::{Isa, Team};
 
 use crate::error::{Result, bail, ensure};
 
 const MAX_THREADS: usize = 1024;
 
 /// The least work that is worth handing to another thread, in nanoseconds.
-const MIN_SHARE_NANOS: usize = 20_000;
+const MIN_SHARE_NANOS: usize = 8_000;
 
 static THREADS: LazyLock<AtomicUsize> =
     LazyLock::new(|| AtomicUsize::new(std::thread::available_parallelism().map_or(1, usize::from)));
@@ -77,17 +77,13 @@ impl Context {
         tasks: impl Iterator<Item = T> + Send,
         work: impl Fn(T) + Sync,
     ) {
-        let Some(pool) = (self.threads > 1).then(pool).flatten() else {
+        let has_several = self.threads > 1 && tasks.size_hint().1.is_none_or(|most| most > 1);
+        let Some(mut team) = has_several.then(team).flatten() else {
             return tasks.for_each(work);
         };
         let tasks = Mutex::new(tasks);
-        let drain = || std::iter::from_fn(|| lock(&tasks).next()).for_each(&work);
-        pool.in_place_scope(|scope| {
-            for _ in 1..self.threads {
-                scope.spawn(|_| drain());
-            }
-            drain();
-        });
+        team.1
+            .run(self.threads - 1, &|| std::iter::from_fn(|| lock(&tasks).next()).for_each(&work));
     }
 
     /// Cuts `out`, which is made of rows of `row_len` elements, into one share for each thread,
@@ -113,19 +109,18 @@ impl Context {
     }
 }
 
-/// The helper threads, or `None` if the system will not start them.
-fn pool() -> Option<Arc<rayon::ThreadPool>> {
-    static POOL: Mutex<Option<(u32, Arc<rayon::ThreadPool>)>> = Mutex::new(None);
-    let (process, helpers) = (std::process::id(), get_num_threads().max(2) - 1);
-    let mut slot = lock(&POOL);
-    match slot.take() {
-        // A forked child has the parent's pool but none of its threads.
-        Some(inherited) if inherited.0 != process => std::mem::forget(inherited),
-        kept => *slot = kept.filter(|(_, pool)| pool.current_num_threads() == helpers),
+/// The helper threads, unless another call is using them.
+fn team() -> Option<MutexGuard<'static, (u32, Team)>> {
+    static TEAM: LazyLock<Mutex<(u32, Team)>> = LazyLock::new(Mutex::default);
+    let mut team = match TEAM.try_lock() {
+        Ok(team) => team,
+        Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+        Err(TryLockError::WouldBlock) => return None,
+    };
+    // A forked child has the parent's team but none of its threads.
+    let process = std::process::id();
+    if team.0 != process {
+        *team = (process, Team::default());
     }
-    if slot.is_none() {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(helpers).build().ok()?;
-        *slot = Some((process, Arc::new(pool)));
-    }
-    slot.as_ref().map(|(_, pool)| Arc::clone(pool))
+    Some(team)
 }

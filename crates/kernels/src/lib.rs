@@ -2,28 +2,33 @@
 //!
 //! A kernel is written once for all instruction sets and takes an [`Isa`] as its first argument.
 //! Kernels start no threads and return no errors: the caller has checked the arguments, and a
-//! mismatch here is a bug, which panics.
+//! mismatch here is a bug, which panics. The caller spreads them over a [`Team`], which is in this
+//! crate because it needs `unsafe`.
 //!
 //! This crate is an implementation detail, and its interface may change in any release.
 
 mod axis;
 mod conv;
+mod interleave;
 mod isa;
 mod map;
 mod pool;
 mod prefetch;
 mod reduce;
 mod stage;
+mod team;
 #[cfg(test)]
 mod testing;
 mod transcendental;
 
 pub use axis::Axis;
 pub use conv::{Coding, Convolution, FilterShape, Filters, Method};
+pub use interleave::interleave;
 pub use isa::Isa;
 pub use map::{map1, map2, map3, map4};
 pub use pool::Pool;
 pub use prefetch::{prefetch, prefetch_row};
 pub use reduce::reduce;
 pub use stage::{Activation, Activations, ActivationsMut, OutputStage, Staircase};
+pub use team::Team;
 pub use transcendental::{exp, sigmoid, tanh};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::filters::{Packing, Source};
+use super::filters::{Packing, Source, Staging};
 use super::schedule::Schedule;
 use super::{Convolution, Line};
 use crate::{Activations, Axis, Isa, map1};
@@ -23,7 +23,37 @@ pub(super) struct Band {
     pixel_sums: Vec<i32>,
 }
 
+/// An axis as it is in the band, which leaves out the pixels that a lone tap strides over.
+pub(super) fn as_staged(axis: Axis) -> Axis {
+    Axis { stride: if axis.kernel == 1 { 1 } else { axis.stride }, ..axis }
+}
+
 impl Band {
+    /// The band's bytes, if the input already has them in the staged form.
+    pub(super) fn find_in_input<'a>(
+        &self,
+        conv: &Convolution<'a>,
+        image: usize,
+    ) -> Option<&'a [u8]> {
+        let (filters, [height, width]) = (conv.filters, conv.axes);
+        let bytes = match (conv.input, filters.packing, filters.source) {
+            (Activations::Floats(values), Packing::Floats, _) => bytemuck::cast_slice(values),
+            (
+                Activations::Levels(levels),
+                Packing::Bytes,
+                Source::Levels(Staging { gap: 1, first: 0, .. }),
+            ) => levels,
+            _ => return None,
+        };
+        let is_whole = |axis: Axis| {
+            axis.pad_before == 0 && axis == as_staged(axis) && axis.span(axis.output) == axis.input
+        };
+        let (pixel_bytes, is_grouped) = (filters.staged_pixel_bytes(), filters.shape.groups > 1);
+        let overruns = !pixel_bytes.is_multiple_of(filters.step_bytes());
+        (is_whole(height) && is_whole(width) && !is_grouped && !overruns)
+            .then(|| &bytes[(image * height.input + self.rows.start) * width.input * pixel_bytes..])
+    }
+
     pub(super) fn bytes(&self) -> &[u8] {
         bytemuck::cast_slice(&self.staged)
     }
@@ -51,7 +81,7 @@ impl Band {
         group: usize,
         schedule: &Schedule,
     ) {
-        let (filters, width) = (conv.filters, conv.axes[1]);
+        let (filters, width) = (conv.filters, as_staged(conv.axes[1]));
         let (pixels, channels) =
             (self.rows.len() * width.span(width.output), filters.staged_channels());
         let len = pixels * channels;
@@ -81,7 +111,19 @@ impl Band {
                             map1(isa, from, to, move |level| i16::from(code(level)));
                         },
                     ),
-                    Packing::Floats | Packing::Depthwise => {
+                    Packing::DepthwiseWords => {
+                        let value =
+                            move |code: u8| i16::from(code).wrapping_add(staging.shift as i16);
+                        frame.fill(
+                            levels,
+                            value(staging.pad),
+                            room(&mut self.staged, len),
+                            |from, to| {
+                                map1(isa, from, to, move |level| value(code(level)));
+                            },
+                        );
+                    }
+                    Packing::Floats | Packing::DepthwiseFloats => {
                         let value = move |code: u8| (i32::from(code) + staging.shift) as f32;
                         frame.fill(
                             levels,
@@ -174,26 +216,29 @@ impl Frame<'_> {
                 pixels.chunks_exact_mut(staged).for_each(|pixel| pixel[own..].fill(T::zeroed()));
             }
         };
-        let columns = width.span(width.output);
-        let left = width.pad_before.min(columns);
-        let inside = width.input.min(columns - left);
+        // The distance, in the padded image, between neighbours in the band.
+        let [down, across] = [height, width].map(|axis| axis.stride / as_staged(axis).stride);
+        let columns = as_staged(width).span(width.output);
+        let left = width.pad_before.div_ceil(across).min(columns);
+        let skipped = (left * across).saturating_sub(width.pad_before).min(width.input);
+        let inside = (width.input - skipped).div_ceil(across).min(columns - left);
         for (row, out) in self.rows.clone().zip(out.chunks_exact_mut(columns * staged)) {
-            let Some(row) = row.checked_sub(height.pad_before).filter(|&row| row < height.input)
+            let Some(row) =
+                (row * down).checked_sub(height.pad_before).filter(|&row| row < height.input)
             else {
                 border(out);
                 continue;
             };
-            let from =
-                &input[(self.image * height.input + row) * width.input * all..][..inside * all];
+            let from = &input[((self.image * height.input + row) * width.input + skipped) * all..];
             let (before, rest) = out.split_at_mut(left * staged);
             let (to, after) = rest.split_at_mut(inside * staged);
             border(before);
             border(after);
-            if all == own && own == staged {
-                convert(from, to);
+            if all == own && own == staged && across == 1 {
+                convert(&from[..to.len()], to);
                 continue;
             }
-            for (from, to) in from.chunks_exact(all).zip(to.chunks_exact_mut(staged)) {
+            for (from, to) in from.chunks(all * across).zip(to.chunks_exact_mut(staged)) {
                 convert(&from[self.group * own..][..own], &mut to[..own]);
                 to[own..].fill(T::zeroed());
             }

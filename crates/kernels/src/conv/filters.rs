@@ -5,9 +5,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::depthwise::{self, Lane};
 use super::lookup::Lookup;
-use super::{Line, PANEL, depthwise};
-use crate::stage::LANES;
+use super::{Line, PANEL};
 
 /// The shape of a layer's weights, which are `[filters, height, width, channels]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,7 +107,8 @@ pub(super) enum Packing {
     Bytes,
     Words,
     Floats,
-    Depthwise,
+    DepthwiseWords,
+    DepthwiseFloats,
 }
 
 impl Packing {
@@ -117,7 +118,7 @@ impl Packing {
             Self::Lookup(lookup) => lookup.weights_per_index,
             Self::Bytes => 4,
             Self::Words => 2,
-            Self::Floats | Self::Depthwise => 1,
+            Self::Floats | Self::DepthwiseWords | Self::DepthwiseFloats => 1,
         }
     }
 }
@@ -141,10 +142,10 @@ impl Filters {
     /// Packs float weights, for a float input that is padded with `pad`. `weight(filter, index)`
     /// gives the weights, with a filter's in the order height, width, channel.
     pub fn from_floats(shape: FilterShape, pad: f32, weight: impl Fn(usize, usize) -> f32) -> Self {
-        let packing = if shape.is_depthwise() { Packing::Depthwise } else { Packing::Floats };
+        let packing = if shape.is_depthwise() { Packing::DepthwiseFloats } else { Packing::Floats };
         let mut filters = Self::unpacked(shape, packing, Source::Floats { pad });
         filters.lines = match packing {
-            Packing::Depthwise => depthwise::pack(shape, weight),
+            Packing::DepthwiseFloats => depthwise::pack(shape, weight),
             _ => filters.pack::<f32, 1>(
                 |filter, [index]| index.map_or(0.0, |index| weight(filter, index)),
                 |lane| lane,
@@ -171,10 +172,15 @@ impl Filters {
         };
         let unpacked = |packing| Self::unpacked(shape, packing, Source::Levels(staging));
 
+        if shape.is_depthwise() && bound.max(reach as i32) <= i16::MAX.into() {
+            let lines =
+                depthwise::pack(shape, |filter, index| i16::from(codes[filter * len + index]));
+            return Some(Self { lines, ..unpacked(Packing::DepthwiseWords) });
+        }
         if shape.is_depthwise() && bound <= 1 << f32::MANTISSA_DIGITS {
             let lines =
                 depthwise::pack(shape, |filter, index| f32::from(codes[filter * len + index]));
-            return Some(Self { lines, ..unpacked(Packing::Depthwise) });
+            return Some(Self { lines, ..unpacked(Packing::DepthwiseFloats) });
         }
         let mut filters;
         if let Some((lookup, largest_entry)) = Lookup::new(codes, staging.max) {
@@ -224,7 +230,7 @@ impl Filters {
             Packing::Lookup(_) => Method::Lookup,
             Packing::Bytes | Packing::Words => Method::Integer,
             Packing::Floats => Method::Float,
-            Packing::Depthwise => Method::Depthwise,
+            Packing::DepthwiseWords | Packing::DepthwiseFloats => Method::Depthwise,
         }
     }
 
@@ -234,14 +240,14 @@ impl Filters {
         match self.packing {
             Packing::Lookup(lookup) => channels / lookup.weights_per_index * Lookup::TABLE_BYTES,
             Packing::Bytes => channels,
-            Packing::Words => channels * size_of::<i16>(),
-            Packing::Floats | Packing::Depthwise => channels * size_of::<f32>(),
+            Packing::Words | Packing::DepthwiseWords => channels * size_of::<i16>(),
+            Packing::Floats | Packing::DepthwiseFloats => channels * size_of::<f32>(),
         }
     }
 
     /// Roughly how long one output pixel takes, in nanoseconds.
     pub fn pixel_nanos(&self) -> usize {
-        (self.lines.len() + self.shape.filters).div_ceil(3)
+        (3 * self.lines.len() + 2 * self.shape.filters).div_ceil(6)
     }
 
     fn unpacked(shape: FilterShape, packing: Packing, source: Source) -> Self {
@@ -259,8 +265,8 @@ impl Filters {
 
     /// The shape as the band sees it. Depthwise layers stage all of their groups at once.
     pub(super) fn staged_shape(&self) -> FilterShape {
-        match self.packing {
-            Packing::Depthwise => {
+        match self.method() {
+            Method::Depthwise => {
                 FilterShape { channels: self.shape.groups, groups: 1, ..self.shape }
             }
             _ => self.shape,
@@ -271,7 +277,8 @@ impl Filters {
     pub(super) fn staged_channels(&self) -> usize {
         self.staged_shape().channels.next_multiple_of(match self.packing {
             Packing::Lookup(lookup) => lookup.weights_per_index,
-            Packing::Depthwise => LANES,
+            Packing::DepthwiseWords => i16::COUNT,
+            Packing::DepthwiseFloats => f32::COUNT,
             // A step may straddle pixels, so that an image's three colours waste nothing.
             Packing::Bytes | Packing::Words | Packing::Floats => 1,
         })

@@ -12,7 +12,6 @@
 use fearless_simd::{dispatch, i32x16, prelude::*, u8x16, u8x32, u8x64, u16x32, u32x16};
 use fearless_simd_macros::simd;
 
-use super::band::Band;
 use super::tile::Arithmetic;
 use crate::Isa;
 
@@ -142,7 +141,7 @@ impl Arithmetic for Lookup {
     }
 
     #[inline(always)]
-    fn window_term(self, band: &Band, corner: usize) -> i32 {
-        self.least * band.window_sums[corner]
+    fn window_term(self, window_sums: &[i32], corner: usize) -> i32 {
+        self.least * window_sums[corner]
     }
 }

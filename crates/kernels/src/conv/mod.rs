@@ -10,7 +10,8 @@
 //! | [`lookup`] | 1- or 2-bit weights, a few bits of input | 256 or 128 |
 //! | [`multiply::ByteProducts`] | products that can be summed in 16 bits | 64 |
 //! | [`multiply::WordProducts`] | up to 8 bits each | 32 |
-//! | [`multiply::FloatProducts`], [`depthwise`] | anything | 16 |
+//! | [`multiply::FloatProducts`] | anything | 16 |
+//! | [`depthwise`] | anything | 32 or 16 |
 
 mod band;
 mod depthwise;
@@ -81,7 +82,8 @@ impl Convolution<'_> {
         if out.len() == 0 {
             return false;
         }
-        let ([height, width], filters) = (self.axes, self.filters.shape.filters);
+        let ([height, width], filters) =
+            (self.axes.map(band::as_staged), self.filters.shape.filters);
         let row_bytes =
             self.filters.staged_pixel_bytes() * width.span(width.output) * height.stride;
         let most_rows = (BAND_BYTES / row_bytes.max(1)).max(CHUNK.div_ceil(width.output));
@@ -117,15 +119,23 @@ impl Convolution<'_> {
         let (filters, mut saw_nan) = (self.filters, false);
         let shape = filters.staged_shape();
         let group_filters = shape.filters / shape.groups;
-        band.locate(self.axes, pixels);
-        schedule.plan(self.axes, filters);
+        let axes = self.axes.map(band::as_staged);
+        band.locate(axes, pixels);
+        schedule.plan(axes, filters);
         for group in 0..shape.groups {
-            band.stage(isa, self, image, group, schedule);
+            let staged = match band.find_in_input(self, image) {
+                Some(as_it_is) => as_it_is,
+                None => {
+                    band.stage(isa, self, image, group, schedule);
+                    band.bytes()
+                }
+            };
             for first in (0..group_filters).step_by(PANEL) {
                 let channels = PANEL.min(group_filters - first);
                 for (index, corners) in band.corners.chunks(CHUNK).enumerate() {
                     let job = Job {
-                        band,
+                        staged,
+                        window_sums: &band.window_sums,
                         schedule,
                         filters,
                         group,
@@ -140,7 +150,8 @@ impl Convolution<'_> {
                         Packing::Floats => {
                             tile::accumulate(isa, multiply::FloatProducts, job, sums)
                         }
-                        Packing::Depthwise => depthwise::accumulate(isa, job, sums),
+                        Packing::DepthwiseWords => depthwise::accumulate::<i16>(isa, job, sums),
+                        Packing::DepthwiseFloats => depthwise::accumulate::<f32>(isa, job, sums),
                     }
                     let patch = Patch {
                         sums: bytemuck::cast_slice(sums),

@@ -130,7 +130,7 @@ fn cases() -> impl Strategy<Value = Case> {
             1..4usize,
             select(vec![1, 1, 2, 3]),
             select(vec![1, 1, 2]),
-            [0..3usize, 0..3usize],
+            prop_oneof![Just([0, 0]), [0..3usize, 0..3usize]],
         );
         settings.prop_map(|(input, kernel, stride, dilation, pads)| {
             axis(input, kernel, stride, dilation, pads)
@@ -169,7 +169,7 @@ fn cases() -> impl Strategy<Value = Case> {
 }
 
 proptest! {
-    #![proptest_config(seeded(150))]
+    #![proptest_config(seeded(200))]
 
     #[test]
     fn levels_give_exact_sums(case in cases(), seed: u64) {

@@ -3,7 +3,6 @@
 use fearless_simd::{dispatch, f32x16, i32x16, prelude::*, u8x64};
 use fearless_simd_macros::simd;
 
-use super::band::Band;
 use super::filters::Filters;
 use super::schedule::{Run, Schedule};
 use super::{Line, Sums};
@@ -35,7 +34,7 @@ pub(super) trait Arithmetic: Copy {
 
     /// What every filter's sum gains from the window whose first tap is at `corner`.
     #[inline(always)]
-    fn window_term(self, _band: &Band, _corner: usize) -> i32 {
+    fn window_term(self, _window_sums: &[i32], _corner: usize) -> i32 {
         0
     }
 }
@@ -43,7 +42,8 @@ pub(super) trait Arithmetic: Copy {
 /// A chunk of pixels against a panel of filters.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
-    pub band: &'a Band,
+    pub staged: &'a [u8],
+    pub window_sums: &'a [i32],
     pub schedule: &'a Schedule,
     pub filters: &'a Filters,
     pub group: usize,
@@ -55,7 +55,8 @@ pub(super) struct Job<'a> {
 
 /// One block of filters over the runs that its wide sums can take.
 struct Pass<'a> {
-    band: &'a Band,
+    staged: &'a [u8],
+    window_sums: &'a [i32],
     pixel_bytes: usize,
     window_bytes: usize,
     runs: &'a [Run],
@@ -69,7 +70,7 @@ struct Pass<'a> {
 
 /// Leaves the job's sums, as floats, in the first rows of `sums`.
 pub(super) fn accumulate<A: Arithmetic>(isa: Isa, arithmetic: A, job: Job, sums: &mut [Sums]) {
-    let Job { band, schedule, filters, .. } = job;
+    let Job { staged, window_sums, schedule, filters, .. } = job;
     let group_filters = filters.shape.filters / filters.shape.groups;
     let blocks = group_filters.div_ceil(A::BLOCK);
     let block_steps = filters.lines.len() / (blocks * filters.shape.groups);
@@ -80,7 +81,8 @@ pub(super) fn accumulate<A: Arithmetic>(isa: Isa, arithmetic: A, job: Job, sums:
         let mut passes = schedule.runs.split_inclusive(|run| run.ends_pass).peekable();
         while let Some(runs) = passes.next() {
             let pass = Pass {
-                band,
+                staged,
+                window_sums,
                 pixel_bytes: filters.staged_pixel_bytes(),
                 window_bytes: schedule.window_bytes,
                 runs,
@@ -130,7 +132,7 @@ fn tiles<S: Simd, A: Arithmetic, const P: usize>(
         let mut wide = [A::zero(simd); P];
         multiply::<S, A, P>(simd, pass, corners, &mut wide);
         for pixel in 0..P {
-            let window_term = arithmetic.window_term(pass.band, corners[pixel]);
+            let window_term = arithmetic.window_term(pass.window_sums, corners[pixel]);
             let stored = sums[pixel].0[pass.column..][..A::BLOCK].as_chunks_mut::<LANES>().0;
             for (index, stored) in stored.iter_mut().enumerate() {
                 let mut sum = arithmetic.sums(wide[pixel], index);
@@ -163,8 +165,7 @@ fn multiply<S: Simd, A: Arithmetic, const P: usize>(
     // The windows have one length, so one bounds check serves them all.
     let mut windows: [&[u8]; P] = [&[]; P];
     for pixel in 0..P {
-        windows[pixel] =
-            &pass.band.bytes()[corners[pixel] * pass.pixel_bytes..][..pass.window_bytes];
+        windows[pixel] = &pass.staged[corners[pixel] * pass.pixel_bytes..][..pass.window_bytes];
     }
     let zeros = [u8x64::splat(simd, 0); P];
     let (mut narrow, mut lines) = (zeros, pass.lines);

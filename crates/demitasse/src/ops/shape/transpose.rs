@@ -1,6 +1,7 @@
 //! Permuting axes.
 
 use bytemuck::Pod;
+use demitasse_kernels::{Isa, interleave};
 use smallvec::SmallVec;
 
 use crate::context::Context;
@@ -83,7 +84,7 @@ impl Operator for Transpose {
             cx.for_each_share(outputs[0].values(), slab, |first, out| {
                 let mut walk = walk.clone();
                 walk[0].0 = out.len() / slab;
-                gather(&walk, &values[first * stride..], out);
+                gather(cx.isa, &walk, &values[first * stride..], out);
             });
         });
         Ok(())
@@ -97,13 +98,13 @@ impl Operator for Transpose {
 /// The output's axes from the outermost, as a size and a stride in the input. There are at least two.
 type Walk = SmallVec<[(usize, usize); 6]>;
 
-fn gather<T: Pod>(walk: &[(usize, usize)], values: &[T], out: &mut [T]) {
+fn gather<T: Pod>(isa: Isa, walk: &[(usize, usize)], values: &[T], out: &mut [T]) {
     /// The side of a block whose cache lines stay loaded while it is transposed.
     const BLOCK: usize = 64;
 
     let &[(rows, row_stride), (columns, column_stride)] = walk else {
         for (index, slab) in out.chunks_mut(out.len() / walk[0].0).enumerate() {
-            gather(&walk[1..], &values[index * walk[0].1..], slab);
+            gather(isa, &walk[1..], &values[index * walk[0].1..], slab);
         }
         return;
     };
@@ -111,8 +112,10 @@ fn gather<T: Pod>(walk: &[(usize, usize)], values: &[T], out: &mut [T]) {
         for (row, out) in out.chunks_mut(columns).enumerate() {
             out.copy_from_slice(&values[row * row_stride..][..columns]);
         }
+    } else if (columns, row_stride) == (3, 1) {
+        interleave(isa, [0, 1, 2].map(|column| &values[column * column_stride..]), out);
     } else if columns < 8 {
-        // Few columns, such as an image's colours, would make for a short inner loop.
+        // Few columns would make for a short inner loop.
         for (block, out) in out.chunks_mut(BLOCK * BLOCK * columns).enumerate() {
             for column in 0..columns {
                 let values = &values[block * BLOCK * BLOCK * row_stride + column * column_stride..];
