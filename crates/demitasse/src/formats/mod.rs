@@ -2,6 +2,7 @@
 
 mod builder;
 mod caffe2;
+mod normalization;
 mod onnx;
 
 use std::collections::BTreeSet;

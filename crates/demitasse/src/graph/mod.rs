@@ -75,6 +75,8 @@ pub(crate) struct Graph {
     pub outputs: Vec<Terminal>,
     /// The values that a caller may fetch, by their names in the file.
     pub names: HashMap<String, Value>,
+    /// Whether weights keep their names, and so their memory, after they have been packed.
+    pub keeps_weights: bool,
     /// Things that are legal but probably not what the author meant.
     pub warnings: Vec<String>,
     nodes: Vec<Node>,
@@ -94,6 +96,16 @@ impl Graph {
         self.names.entry(name.to_owned()).or_insert(value);
         self.inputs.push(Terminal::untyped(name, value));
         value
+    }
+
+    /// Turns the inputs for which `value_of` has a tensor into constants.
+    pub(crate) fn bind_inputs(&mut self, value_of: impl Fn(&str) -> Option<Tensor>) {
+        for input in std::mem::take(&mut self.inputs) {
+            match value_of(&input.name) {
+                Some(tensor) => self.set_constant(input.value, tensor),
+                None => self.inputs.push(input),
+            }
+        }
     }
 
     pub(crate) fn add_constant(&mut self, tensor: Tensor) -> Value {

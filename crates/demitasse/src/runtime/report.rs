@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::graph::{Graph, Node, Terminal};
 use crate::ops::layers::{Conv, Layer, MatMul, Report};
+use crate::ops::lowbit::QConvOperator;
 use crate::tensor::{DType, TensorType};
 
 /// An input or an output of a model. It is displayed as `x: float32 [?, 3, 32, 32]`.
@@ -65,8 +66,10 @@ impl Step {
         let why_float = Some("its weights are not packed ahead of time");
         let plain =
             || Report { kernel: "float", weight_bits: None, activation_bits: None, why_float };
-        let layer =
-            node.op.downcast::<Layer>().map(Layer::report).or_else(|| is_plain_layer.then(plain));
+        let qconv =
+            || node.op.downcast::<QConvOperator>()?.report(graph.type_of(node.inputs[1])?).ok();
+        let layer = node.op.downcast::<Layer>().map(Layer::report);
+        let layer = layer.or_else(qconv).or_else(|| is_plain_layer.then(plain));
         let layer = layer.as_ref();
         Self {
             name: node.origin.name.clone(),

@@ -4,10 +4,15 @@
 //! its own, and a name ends up standing for the last.
 
 mod builder;
+mod fill;
+mod layers;
+mod linear;
 mod proto;
 mod scanner;
+mod shape;
 mod table;
 mod text;
+mod window;
 
 use std::collections::HashSet;
 

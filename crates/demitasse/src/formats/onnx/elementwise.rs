@@ -5,10 +5,8 @@ use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::Operator;
 use crate::ops::elementwise::{
-    Add, Cast, Clip, HardSigmoid, LeakyRelu, Max, Min, Mul, PRelu, Reciprocal, Sqrt, Sub,
+    Cast, Clip, HardSigmoid, LeakyRelu, Max, Min, PRelu,
 };
-use crate::ops::shape::AlongAxis;
-use crate::tensor::{DType, Tensor};
 
 pub(super) fn cast(node: &mut Builder) -> Result<Value> {
     // These concern only the 8-bit floats.
@@ -21,7 +19,7 @@ pub(super) fn cast(node: &mut Builder) -> Result<Value> {
 pub(super) fn clip(node: &mut Builder) -> Result<Value> {
     let x = node.input(0)?;
     let mut bound = |name, index| match node.float(name)? {
-        Some(attribute) => scalar_like(node, attribute, x).map(Some),
+        Some(attribute) => node.scalar_like(attribute, x).map(Some),
         None => Ok(node.optional_input(index)),
     };
     match (bound("min", 1)?, bound("max", 2)?) {
@@ -53,35 +51,12 @@ pub(super) fn variadic(node: &mut Builder, op: impl Operator + Copy) -> Result<V
     node.inputs()?[1..].iter().try_fold(first, |result, &next| node.add(op, &[result, next]))
 }
 
-/// One product and one sum, rounded as ONNX Runtime rounds them. The channel is `axis`.
+/// The channel is `axis`.
 pub(super) fn batch_normalization(node: &mut Builder, axis: i64) -> Result<Value> {
     let is_training = node.flag("training_mode")?.unwrap_or(false);
     ensure!(!is_training, Unsupported, "training mode is not supported");
     let is_by_channel = node.flag("spatial")?.unwrap_or(true);
     ensure!(is_by_channel, Unsupported, "attribute \"spatial\" is 0, but must be 1");
     node.ignore(&["momentum"]);
-    let (x, scale, bias) = (node.input(0)?, node.input(1)?, node.input(2)?);
-    let (mean, variance) = (node.input(3)?, node.input(4)?);
-
-    let epsilon = scalar_like(node, node.float("epsilon")?.unwrap_or(1e-5), variance)?;
-    let variance = node.add(Add, &[variance, epsilon])?;
-    let deviation = node.add(Sqrt, &[variance])?;
-    let inverse = node.add(Reciprocal, &[deviation])?;
-    let factor = node.add(Mul, &[inverse, scale])?;
-    let scaled_mean = node.add(Mul, &[mean, factor])?;
-    let shift = node.add(Sub, &[bias, scaled_mean])?;
-
-    let factor = node.add(AlongAxis { axis }, &[factor, x])?;
-    let shift = node.add(AlongAxis { axis }, &[shift, x])?;
-    let scaled = node.add(Mul, &[x, factor])?;
-    node.add(Add, &[scaled, shift])
-}
-
-/// A constant of the type of `like`, or of float32 if that is not known.
-fn scalar_like(node: &mut Builder, number: f32, like: Value) -> Result<Value> {
-    let scalar = node.constant(Tensor::scalar(number));
-    match node.graph.type_of(like).map(|known| known.dtype) {
-        None | Some(DType::F32) => Ok(scalar),
-        Some(dtype) => node.add(Cast(dtype), &[scalar]),
-    }
+    node.batch_normalization(node.float("epsilon")?.unwrap_or(1e-5), axis)
 }

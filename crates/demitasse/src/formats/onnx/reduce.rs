@@ -5,7 +5,7 @@ use super::shape::input_and_list;
 use crate::error::Result;
 use crate::graph::Value;
 use crate::ops::layers::{
-    ArgMax, AveragePool, GlobalPool, MaxPool, Reduce, Reduction, Softmax, TopK,
+    ArgMax, AveragePool, GlobalPool, Lrn, MaxPool, Reduce, Reduction, Softmax, TopK,
 };
 use crate::tensor::Tensor;
 
@@ -25,6 +25,17 @@ pub(super) fn average_pool(node: &mut Builder) -> Result<Value> {
         kernel: node.required("kernel_shape", Builder::sizes)?,
         window: node.window()?,
         counts_padding: node.flag("count_include_pad")?.unwrap_or(false),
+    })
+}
+
+/// For an image with its channels last.
+pub(super) fn lrn(node: &mut Builder) -> Result<Value> {
+    node.apply(Lrn {
+        size: node.required("size", Builder::size)?,
+        alpha: node.float("alpha")?.unwrap_or(1e-4),
+        beta: node.float("beta")?.unwrap_or(0.75),
+        bias: node.float("bias")?.unwrap_or(1.0),
+        gives_scale: false,
     })
 }
 

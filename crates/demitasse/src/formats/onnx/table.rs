@@ -106,6 +106,7 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         (Standard, "AveragePool") => |node| node.with_channels_last(reduce::average_pool),
         (Standard, "GlobalAveragePool") => |node| reduce::global_pool(node, Reduction::Mean),
         (Standard, "GlobalMaxPool") => |node| reduce::global_pool(node, Reduction::Max),
+        (Standard, "LRN") => |node| node.with_channels_last(reduce::lrn),
         (Standard, "LogSoftmax") => reduce::log_softmax,
         (Standard, "MaxPool") => |node| node.with_channels_last(reduce::max_pool),
         (ChannelsLast, "MaxPool") | (Qonnx, "MaxPoolNHWC") => reduce::max_pool,

@@ -9,11 +9,15 @@ use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
 use crate::ops::evaluate_one;
 use crate::ops::layers::{Conv, Geometry, Im2Col, Layer, MatMul, Weights};
+use crate::ops::lowbit::QConvOperator;
 use crate::ops::shape::Transpose;
 use crate::tensor::{DType, Tensor};
 
 pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
     graph.rewrite(|graph, node| {
+        if let Some(op) = node.op.downcast::<QConvOperator>() {
+            return pack_qconv(graph, node, op);
+        }
         let found = find(cx, graph, node).map_err(|error| error.within(&node.origin))?;
         let Some((input, geometry, shape, values)) = found else {
             return Ok(None);
@@ -22,8 +26,14 @@ pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
             Weights::new(cx.isa, shape, geometry.pad().unwrap_or(0.0), values.view().values());
         graph.add(&node.origin, Layer::new(geometry, weights), &[input]).map(Some)
     })?;
+    if !graph.keeps_weights {
+        forget_packed_weights(graph);
+    }
+    Ok(())
+}
 
-    // Latent weights are most of a file. Keeping them fetchable would keep them in memory.
+/// Latent weights are most of a file. Keeping them fetchable would keep them in memory.
+fn forget_packed_weights(graph: &mut Graph) {
     let read: HashSet<Value> =
         graph.nodes.iter().flat_map(|node| node.inputs.iter().copied()).collect();
     let Graph { names, facts, outputs, .. } = graph;
@@ -31,7 +41,15 @@ pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
     names.retain(|_, value| {
         facts[value.0].constant.is_none() || read.contains(value) || is_output(value)
     });
-    Ok(())
+}
+
+fn pack_qconv(graph: &mut Graph, node: &Node, op: &QConvOperator) -> Result<Option<Value>> {
+    let parameters = node.inputs[1..].iter().map(|&input| graph.constant(input).map(Tensor::view));
+    let Some(parameters) = parameters.collect::<Option<Vec<_>>>() else { return Ok(None) };
+    let packed = op.pack(&parameters).map_err(|error| error.within(&node.origin))?;
+    let (quantizer, layer) = packed.into_parts();
+    let levels = graph.add(&node.origin, quantizer, &node.inputs[..1])?;
+    graph.add(&node.origin, layer, &[levels]).map(Some)
 }
 
 /// A layer's input and its weights, with the filters along the first axis.

@@ -24,6 +24,9 @@ pub(crate) enum Padding {
     Explicit(Shape),
     /// Enough for `ceil(input / stride)` positions, split evenly but for an odd element.
     Same { odd_goes_first: bool },
+    /// Caffe's rule, for pads listed as in `Explicit`. Both ends of an axis get its leading pad, and
+    /// the far end gets a stride more if one more window then reaches input that was left over.
+    RoundingUp(Shape),
 }
 
 impl Default for Padding {
@@ -60,6 +63,13 @@ impl Window {
                     let pads = settings("pads", pads, 2 * rank, 0)?;
                     (pads[index], pads[rank + index])
                 }
+                Padding::RoundingUp(pads) => {
+                    let pad = settings("pads", pads, 2 * rank, 0)?[index];
+                    let room = (input + 2 * pad).saturating_sub(extent);
+                    let gains_window =
+                        room % stride != 0 && room.next_multiple_of(stride) < pad + input;
+                    (pad, pad + if gains_window { stride } else { 0 })
+                }
                 &Padding::Same { odd_goes_first } => {
                     let total =
                         (input.saturating_sub(1) / stride * stride + extent).saturating_sub(input);
@@ -90,7 +100,9 @@ impl Window {
         settings("strides", &self.strides, rank, 1)?;
         settings("dilations", &self.dilations, rank, 1)?;
         match &self.padding {
-            Padding::Explicit(pads) => settings("pads", pads, 2 * rank, 0).map(drop),
+            Padding::Explicit(pads) | Padding::RoundingUp(pads) => {
+                settings("pads", pads, 2 * rank, 0).map(drop)
+            }
             Padding::Same { .. } => Ok(()),
         }
     }

@@ -77,8 +77,23 @@ impl QConv {
             "out has shape {:?}, but the result has {shape:?}",
             out.shape()
         );
+        self.convolve(cx, x, &mut [out])
+    }
+
+    /// The one output must be of the right type and shape.
+    pub(super) fn convolve(
+        &self,
+        cx: Context,
+        x: TensorView,
+        outputs: &mut [TensorViewMut],
+    ) -> Result<()> {
         let levels = evaluate_one(cx, &self.quantizer, &[x])?;
-        self.layer.run(cx, &[levels.view()], &mut [out])
+        self.layer.run(cx, &[levels.view()], outputs)
+    }
+
+    /// The two steps of the convolution.
+    pub(crate) fn into_parts(self) -> (ToLevels, Layer) {
+        (self.quantizer, self.layer)
     }
 }
 
@@ -126,6 +141,10 @@ impl<'a> QConvBuilder<'a> {
     /// bias is added. By default, the size of the weights has no effect.
     pub fn l1_scale(self, l1_scale: bool) -> Self {
         Self { l1_scale, ..self }
+    }
+
+    pub(super) fn with_conv(self, conv: Conv) -> Self {
+        Self { conv, ..self }
     }
 
     /// Checks the settings and packs the weights.

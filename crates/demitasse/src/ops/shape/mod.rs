@@ -1,6 +1,7 @@
 //! Operators that move elements without reading them.
 
 mod blocks;
+mod by_rule;
 mod concat;
 mod expand;
 mod gather;
@@ -12,6 +13,7 @@ mod slice;
 mod transpose;
 
 pub(crate) use blocks::{Blocks, DepthToSpace, SpaceToDepth};
+pub(crate) use by_rule::{MeasureBy, ReshapeBy};
 pub(crate) use concat::{Concat, Split};
 pub(crate) use expand::{Expand, ShapeOf};
 pub(crate) use gather::Gather;

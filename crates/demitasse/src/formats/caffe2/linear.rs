@@ -1,0 +1,119 @@
+//! Convolutions and matrix products. A bias becomes a node of its own, which the passes fold back
+//! in with whatever else follows the layer.
+
+use super::builder::Builder;
+use crate::error::{Result, ensure};
+use crate::graph::Value;
+use crate::ops::elementwise::Add;
+use crate::ops::layers::{Conv, MatMul};
+use crate::ops::lowbit::QConvOperator;
+use crate::ops::shape::{Flatten, ReshapeBy, Transpose};
+use crate::ops::{List, exactly, resolve_axis};
+use crate::tensor::Shape;
+
+pub(super) fn conv(node: &mut Builder) -> Result<Value> {
+    let stated = node.kernel()?;
+    let has_stated_kernel = ReshapeBy::check(move |weights| {
+        let [_, kernel @ .., _] = weights[0].shape else { return Ok(()) };
+        let agrees = stated.is_empty() || kernel == stated.as_slice();
+        ensure!(agrees, Value, "the kernel is {stated:?}, but that of the weights is {kernel:?}");
+        Ok(())
+    });
+    let weights = filters(node)?;
+    let weights = node.add(has_stated_kernel, &[weights])?;
+    let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
+    node.in_either_order(|node| {
+        let sums = node.add(conv, &[node.input(0)?, weights])?;
+        node.optional_input(2).map_or(Ok(sums), |bias| add_bias(node, sums, bias, weights))
+    })
+}
+
+pub(super) fn qconv(node: &mut Builder) -> Result<Value> {
+    let weights = filters(node)?;
+    let window = node.window_without_legacy_padding()?;
+    let op = QConvOperator::new(Conv { window, groups: node.size("group")?.unwrap_or(1) });
+    node.in_either_order(|node| {
+        let inputs = [node.input(0)?, weights].into_iter().chain(node.optional_input(2));
+        node.add(op, &inputs.collect::<List<Value>>())
+    })
+}
+
+/// A convolution's weights, with their channels last.
+fn filters(node: &mut Builder) -> Result<Value> {
+    let weights = node.input(1)?;
+    if node.has_channels_last()? {
+        Ok(weights)
+    } else {
+        node.add(Transpose::CHANNELS_LAST, &[weights])
+    }
+}
+
+/// `weights` has its filters along the first axis, and `sums` along the last.
+fn add_bias(node: &mut Builder, sums: Value, bias: Value, weights: Value) -> Result<Value> {
+    let as_vector = ReshapeBy::new(|inputs| {
+        let [bias, weights] = exactly(inputs)?;
+        let filters = weights.shape.first().copied().unwrap_or(1);
+        ensure!(
+            bias.len() == filters,
+            Value,
+            "the bias has shape {:?}, but there are {filters} filters",
+            bias.shape
+        );
+        Ok(Shape::from_elem(filters, 1))
+    });
+    let bias = node.add(as_vector, &[bias, weights])?;
+    node.add(Add, &[sums, bias])
+}
+
+pub(super) fn fully_connected(node: &mut Builder) -> Result<Value> {
+    let axis = node.int("axis")?.unwrap_or(1);
+    let join_later_axes = ReshapeBy::new(move |x| {
+        let (outer, inner) = x[0].shape.split_at(resolve_axis(axis, x[0].rank())?);
+        Ok(outer.iter().copied().chain([inner.iter().product()]).collect())
+    });
+    let x = node.add(join_later_axes, &[node.input(0)?])?;
+    let weights =
+        node.add(Flatten { axis: node.int("axis_w")?.unwrap_or(1) }, &[node.input(1)?])?;
+    let columns = node.add(Transpose::Reverse, &[weights])?;
+    let sums = node.add(MatMul, &[x, columns])?;
+    add_bias(node, sums, node.input(2)?, weights)
+}
+
+pub(super) fn matmul(node: &mut Builder) -> Result<Value> {
+    let mut matrix = |index, axis, flag| {
+        let matrix =
+            node.add(Flatten { axis: node.int(axis)?.unwrap_or(1) }, &[node.input(index)?])?;
+        transposed_if(node, flag, matrix)
+    };
+    let operands = [matrix(0, "axis_a", "trans_a")?, matrix(1, "axis_b", "trans_b")?];
+    node.add(MatMul, &operands)
+}
+
+pub(super) fn batch_matmul(node: &mut Builder) -> Result<Value> {
+    let a = transposed_if(node, "trans_a", node.input(0)?)?;
+    let b = transposed_if(node, "trans_b", node.input(1)?)?;
+    let product = node.add(MatMul, &[a, b])?;
+    let broadcasts = node.flag("broadcast")?.unwrap_or(false);
+    let finish = ReshapeBy::new(move |inputs| {
+        let [product, a, b] = exactly(inputs)?;
+        if let ([a @ .., _, _], [b @ .., _, _]) = (a.shape, b.shape) {
+            ensure!(
+                broadcasts || a == b,
+                Value,
+                "the batch axes are {a:?} and {b:?}, but must be equal unless broadcast is 1"
+            );
+        }
+        // The product of two vectors has an axis.
+        Ok(if product.rank() == 0 { &[1] } else { product.shape }.into())
+    });
+    node.add(finish, &[product, a, b])
+}
+
+fn transposed_if(node: &mut Builder, flag: &str, matrices: Value) -> Result<Value> {
+    match node.flag(flag)? {
+        Some(true) => {
+            node.add(Transpose::MoveExceptAtRank { rank: 1, from: -1, to: -2 }, &[matrices])
+        }
+        _ => Ok(matrices),
+    }
+}
