@@ -47,6 +47,28 @@ def test_gemm(transposed, bias):
     check("Gemm", a, parameters, transA=transposed[0], transB=transposed[1], alpha=0.3, beta=-2.0)
 
 
+@pytest.mark.parametrize("shape", [(9,), (2, 9, 9), (2, 0, 9, 9)])
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_gemm_of_any_rank(shape, transposed):
+    rng = np.random.default_rng(0)
+    a, b, c = normal(rng, *shape), normal(rng, 7, 9), normal(rng, 7)
+    layer = [node("Gemm", ["a", "b", "c"], ["y"], transA=transposed, transB=1)]
+    model = make_model(layer, {"a": a}, constants={"b": b, "c": c}, opset=29)
+    left = a.swapaxes(-1, -2) if transposed and a.ndim > 1 else a
+    actual = dt.load(model.SerializeToString()).run({"a": a})["y"]
+    np.testing.assert_allclose(actual, left @ b.T + c, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("axis", "scale", "bias"),
+    [(-1, (37,), (37,)), (-1, (37,), None), (1, (50, 37), (37,)), (2, (40, 1, 37), (1,))],
+)
+def test_layer_normalization(axis, scale, bias):
+    rng = np.random.default_rng(0)
+    parameters = {"s": normal(rng, *scale)} | ({"b": normal(rng, *bias)} if bias else {})
+    check("LayerNormalization", normal(rng, 40, 50, 37) + 3, parameters, axis=axis, epsilon=0.01)
+
+
 @pytest.mark.parametrize(
     "shapes",
     [

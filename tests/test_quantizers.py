@@ -115,6 +115,18 @@ def test_linear_quantization_along_an_axis(dtype, axis):
     assert_as_onnx_runtime("DequantizeLinear", codes, *parameters, axis=axis)
 
 
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("block", [1, 2, 99])
+def test_linear_quantization_in_blocks(axis, block):
+    rng, shape = np.random.default_rng(0), list(X.shape)
+    shape[axis] = -(-shape[axis] // block)
+    parameters = rng.uniform(0.1, 1, shape).astype("f4"), rng.integers(-9, 9, shape, "i1")
+    codes = assert_as_onnx_runtime("QuantizeLinear", X, *parameters, axis=axis, block_size=block)
+    assert_as_onnx_runtime("DequantizeLinear", codes, *parameters, axis=axis, block_size=block)
+    with pytest.raises(ValueError, match=f"for blocks of {block}"):
+        run("QuantizeLinear", X, SCALE, domain="", opset=21, axis=axis, block_size=block)
+
+
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i4"])
 def test_linear_quantization_without_a_zero_point(dtype):
     codes = assert_as_onnx_runtime("QuantizeLinear", X, np.float32(0.25))
@@ -147,7 +159,7 @@ def test_batch_normalization_rounds_as_onnx_runtime_does():
         ("Quant", [1, 0, 2], {"rounding_mode": "DITHER"}, "DITHER"),
         ("Trunc", [1, 0, 8, -1], {}, "the bit width is -1"),
         ("FloatQuant", [1, 4, 3, 7, 448], {"saturation": 0}, "has_inf or has_nan"),
-        ("QuantizeLinear", [SCALE], {"domain": "", "block_size": 2}, "blocks"),
+        ("QuantizeLinear", [SCALE], {"domain": "", "block_size": -2}, "cannot be negative"),
         ("BatchNormalization", [SCALE] * 4, {"domain": "", "training_mode": 1}, "training"),
     ],
 )

@@ -18,6 +18,10 @@ from demitasse._native import (
     __version__,
     get_num_threads,
     load,
+    scatter,
+    scatter_grad,
+    scatter_nd_add,
+    scatter_nd_add_grad,
     set_num_threads,
 )
 
@@ -29,5 +33,9 @@ __all__ = [
     "bits",
     "get_num_threads",
     "load",
+    "scatter",
+    "scatter_grad",
+    "scatter_nd_add",
+    "scatter_nd_add_grad",
     "set_num_threads",
 ]

@@ -21,6 +21,10 @@ __all__ = [
     "bits_unify",
     "get_num_threads",
     "load",
+    "scatter",
+    "scatter_grad",
+    "scatter_nd_add",
+    "scatter_nd_add_grad",
     "set_num_threads",
 ]
 
@@ -35,6 +39,18 @@ def load(
 ) -> Model: ...
 def set_num_threads(threads: int, /) -> None: ...
 def get_num_threads() -> int: ...
+def scatter(
+    x: ArrayLike,
+    index: ArrayLike,
+    updates: ArrayLike,
+    overwrite: bool = True,
+    out: NDArray[Any] | None = None,
+) -> NDArray[Any]: ...
+def scatter_grad(index: ArrayLike, grad: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]: ...
+def scatter_nd_add(
+    x: ArrayLike, index: ArrayLike, updates: ArrayLike, out: NDArray[Any] | None = None
+) -> NDArray[Any]: ...
+def scatter_nd_add_grad(index: ArrayLike, grad: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]: ...
 
 @final
 class Model:

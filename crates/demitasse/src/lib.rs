@@ -26,5 +26,9 @@ mod testing;
 pub use context::{get_num_threads, instruction_set, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
 pub use ops::lowbit::{QConv, QConvBuilder, bits};
+pub use ops::scatter::{
+    scatter, scatter_grad, scatter_in_place, scatter_nd_add, scatter_nd_add_grad,
+    scatter_nd_add_in_place,
+};
 pub use runtime::{Model, Options, Port, RunOptions, Step};
 pub use tensor::{DType, Element, Tensor, TensorView, TensorViewMut};

@@ -15,6 +15,7 @@ mod map;
 mod pool;
 mod prefetch;
 mod reduce;
+mod scatter;
 mod stage;
 mod team;
 #[cfg(test)]
@@ -29,6 +30,7 @@ pub use map::{map1, map2, map3, map4};
 pub use pool::Pool;
 pub use prefetch::{prefetch, prefetch_row};
 pub use reduce::reduce;
+pub use scatter::{Band, gather_rows};
 pub use stage::{Activation, Activations, ActivationsMut, OutputStage, Staircase};
 pub use team::Team;
 pub use transcendental::{exp, sigmoid, tanh};

@@ -12,6 +12,7 @@ mod gil;
 mod interrupt;
 mod model;
 mod qconv;
+mod scatter;
 mod threads;
 
 /// The compiled part of demitasse. Import its names from `demitasse`.
@@ -26,6 +27,8 @@ mod _native {
     use crate::model::{Model, Port, load};
     #[pymodule_export]
     use crate::qconv::QConv;
+    #[pymodule_export]
+    use crate::scatter::{scatter, scatter_grad, scatter_nd_add, scatter_nd_add_grad};
     #[pymodule_export]
     use crate::threads::{get_num_threads, set_num_threads};
 

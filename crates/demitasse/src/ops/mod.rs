@@ -8,6 +8,7 @@ pub(crate) mod levels;
 pub(crate) mod lowbit;
 mod operand;
 pub(crate) mod quantize;
+pub(crate) mod scatter;
 pub(crate) mod shape;
 
 use std::any::Any;

@@ -21,7 +21,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use smallvec::SmallVec;
 
-pub(crate) use self::out::write_out;
+pub(crate) use self::out::{check_out, write_out};
 use crate::dtypes;
 use crate::errors::OrRaise;
 use crate::gil::detach_if_long;

@@ -4,7 +4,7 @@ use std::{array, slice};
 
 use demitasse::{TensorView, TensorViewMut};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -68,6 +68,20 @@ pub(crate) fn write_out<'py, const M: usize, const N: usize>(
         call_numpy(py, "copyto", (target, result.owner))?;
     }
     Ok(out.clone())
+}
+
+/// Refuses an `out` that differs from `like` in type or shape, and tells whether it is `like` itself.
+pub(crate) fn check_out(out: &Bound<'_, PyAny>, like: &Input) -> PyResult<bool> {
+    let array = writable_array(out)?;
+    let (dtype, shape) = (element_type(&array, &"out")?, array.shape());
+    if dtype != like.dtype {
+        return Err(PyTypeError::new_err(format!("out is {dtype}, but must be {}", like.dtype)));
+    }
+    if shape != like.shape() {
+        let message = format!("out has shape {shape:?}, but must have shape {:?}", like.shape);
+        return Err(PyValueError::new_err(message));
+    }
+    Ok(data(&array).cast_const() == like.data)
 }
 
 impl Input<'_> {

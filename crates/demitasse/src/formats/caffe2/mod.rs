@@ -9,6 +9,7 @@ mod layers;
 mod linear;
 mod proto;
 mod scanner;
+mod scatter;
 mod shape;
 mod table;
 mod text;

@@ -1,7 +1,7 @@
 //! The table from an operator's name to the function that imports it.
 
 use super::builder::Build;
-use super::{fill, layers, linear, shape};
+use super::{fill, layers, linear, scatter, shape};
 use crate::ops::elementwise::LeakyRelu;
 use crate::ops::layers::Reduction;
 use crate::ops::shape::{Flatten, Squeeze, Transpose, Unsqueeze};
@@ -17,6 +17,12 @@ pub(super) fn find(operator: &str) -> Option<Build> {
         // Sharding and pooled lookups.
 
         // Scatters.
+        "ScatterAssign" => scatter::assign,
+        "ScatterNdAdd" => scatter::nd_add,
+        "ScatterNdAddGradient" => scatter::nd_add_gradient,
+        "ScatterRows" => scatter::rows,
+        "ScatterRowsGradient" => scatter::rows_gradient,
+        "ScatterWeightedSum" => scatter::weighted_sum,
 
         // Convolutions and matrix products.
         "BatchMatMul" => linear::batch_matmul,

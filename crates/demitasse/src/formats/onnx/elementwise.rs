@@ -4,9 +4,7 @@ use super::builder::Builder;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::Operator;
-use crate::ops::elementwise::{
-    Cast, Clip, HardSigmoid, LeakyRelu, Max, Min, PRelu,
-};
+use crate::ops::elementwise::{Cast, Clip, HardSigmoid, LeakyRelu, Max, Min, PRelu};
 
 pub(super) fn cast(node: &mut Builder) -> Result<Value> {
     // These concern only the 8-bit floats.

@@ -29,7 +29,8 @@ fn convolve(node: &mut Builder, weights: Value) -> Result<Value> {
 }
 
 pub(super) fn gemm(node: &mut Builder) -> Result<Value> {
-    let (a, b) = (matrix(node, 0, "transA")?, matrix(node, 1, "transB")?);
+    let a = if node.opset < 29 { matrix(node, 0, "transA") } else { left_of_any_rank(node) }?;
+    let b = matrix(node, 1, "transB")?;
     let product = node.add(MatMul, &[a, b])?;
     let product = scaled(node, product, "alpha")?;
     let beta = node.float("beta")?;
@@ -44,6 +45,13 @@ pub(super) fn gemm(node: &mut Builder) -> Result<Value> {
 fn matrix(node: &mut Builder, index: usize, transposed: &str) -> Result<Value> {
     let axes = if node.int(transposed)?.unwrap_or(0) == 0 { [0, 1] } else { [1, 0] };
     node.add(Transpose::Axes(axes[..].into()), &[node.input(index)?])
+}
+
+fn left_of_any_rank(node: &mut Builder) -> Result<Value> {
+    match node.int("transA")?.unwrap_or(0) {
+        0 => node.input(0),
+        _ => node.add(Transpose::MoveExceptAtRank { rank: 1, from: -1, to: -2 }, &[node.input(0)?]),
+    }
 }
 
 fn scaled(node: &mut Builder, value: Value, factor: &str) -> Result<Value> {

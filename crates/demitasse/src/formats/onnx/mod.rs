@@ -6,6 +6,7 @@
 
 mod builder;
 mod elementwise;
+mod indexing;
 mod linear;
 mod order;
 mod proto;

@@ -1,5 +1,7 @@
 //! Imports the quantizers of QONNX, and ONNX's own.
 
+use std::num::NonZeroUsize;
+
 use super::builder::Builder;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
@@ -8,7 +10,7 @@ use crate::ops::elementwise::{Cast, Floor, Mul, Relu, Round};
 use crate::ops::layers::{AveragePool, Window};
 use crate::ops::quantize::{
     BipolarQuant, DequantizeLinear, FloatQuant, Grid, MultiThreshold, Overflow, Quant,
-    QuantizeLinear, Rounding, Trunc, TruncToScale, check_bits,
+    QuantizeLinear, RepeatOverBlocks, Rounding, Trunc, TruncToScale, check_bits,
 };
 use crate::ops::shape::{AlongAxis, Transpose};
 use crate::ops::{List, evaluate_one};
@@ -147,14 +149,14 @@ pub(super) fn dequantize_linear(node: &mut Builder) -> Result<Value> {
 
 /// The input, the scale and the zero point, which is a zero of type `default` if it is left out.
 fn linear_operands(node: &mut Builder, default: DType) -> Result<[Value; 3]> {
-    let block = node.int("block_size")?.unwrap_or(0);
-    ensure!(block == 0, Unsupported, "block_size is {block}, but blocks are not supported");
+    let block = node.size("block_size")?.and_then(NonZeroUsize::new);
     let axis = node.int("axis")?.unwrap_or(1);
     let (x, scale) = (node.input(0)?, node.input(1)?);
     let zero_point = node.input_or(2, Tensor::zeros(default, &[])?);
-    let mut along_axis = |parameter| match node.graph.type_of(parameter) {
-        Some(known) if known.shape.is_empty() => Ok(parameter),
-        _ => node.add(AlongAxis { axis }, &[parameter, x]),
+    let mut along_axis = |parameter| match (node.graph.type_of(parameter), block) {
+        (Some(known), _) if known.shape.is_empty() => Ok(parameter),
+        (_, Some(block)) => node.add(RepeatOverBlocks { axis, block }, &[parameter, x]),
+        (_, None) => node.add(AlongAxis { axis }, &[parameter, x]),
     };
     Ok([x, along_axis(scale)?, along_axis(zero_point)?])
 }

@@ -2,12 +2,13 @@
 
 use super::builder::Builder;
 use super::shape::input_and_list;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::graph::Value;
+use crate::ops::elementwise::{Add, Mul};
 use crate::ops::layers::{
-    ArgMax, AveragePool, GlobalPool, Lrn, MaxPool, Reduce, Reduction, Softmax, TopK,
+    ArgMax, AveragePool, GlobalPool, LayerNorm, Lrn, MaxPool, Reduce, Reduction, Softmax, TopK,
 };
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// For an image with its channels last.
 pub(super) fn max_pool(node: &mut Builder) -> Result<Value> {
@@ -70,6 +71,27 @@ pub(super) fn top_k(node: &mut Builder) -> Result<Value> {
         None => node.input(1)?,
     };
     let outputs = node.add_several(op, &[node.input(0)?, k], 2)?;
+    node.outputs(&outputs)
+}
+
+pub(super) fn layer_normalization(node: &mut Builder) -> Result<Value> {
+    let stash = node.dtype("stash_type")?.unwrap_or(DType::F32);
+    ensure!(stash == DType::F32, Unsupported, "stash_type is {stash}, but must be float32");
+    let (axis, epsilon) = (node.int("axis")?.unwrap_or(-1), node.float("epsilon")?.unwrap_or(1e-5));
+    let (x, scale, bias) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    // The operator takes parameters that span the normalized axes. Others have to be broadcast.
+    let spans_last_axis = |parameter| {
+        node.graph.type_of(parameter).is_some_and(|known| matches!(*known.shape, [len] if len != 1))
+    };
+    let is_fused = axis == -1 && spans_last_axis(scale) && bias.is_none_or(spans_last_axis);
+    let inputs = if is_fused { node.inputs()? } else { [x][..].into() };
+    let mut outputs = node.add_several(LayerNorm { axis, epsilon }, &inputs, 3)?;
+    if !is_fused {
+        outputs[0] = node.add(Mul, &[outputs[0], scale])?;
+        if let Some(bias) = bias {
+            outputs[0] = node.add(Add, &[outputs[0], bias])?;
+        }
+    }
     node.outputs(&outputs)
 }
 

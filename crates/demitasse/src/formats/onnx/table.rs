@@ -2,7 +2,7 @@
 
 use super::builder::Build;
 use super::proto::NodeProto;
-use super::{elementwise, linear, quantize, reduce, resize, shape};
+use super::{elementwise, indexing, linear, quantize, reduce, resize, shape};
 use crate::ops::elementwise as function;
 use crate::ops::layers::{MatMul, Reduction};
 use crate::ops::shape::Expand;
@@ -101,12 +101,19 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         (Standard, "Transpose") => shape::transpose,
         (Standard, "Unsqueeze") => shape::unsqueeze,
 
+        // Reads and writes by coordinates.
+        (Standard, "GatherElements") => indexing::gather_elements,
+        (Standard, "GatherND") => indexing::gather_nd,
+        (Standard, "ScatterElements" | "Scatter") => indexing::scatter_elements,
+        (Standard, "ScatterND") => indexing::scatter_nd,
+
         // Pools, reductions and resizes.
         (Standard, "ArgMax") => reduce::arg_max,
         (Standard, "AveragePool") => |node| node.with_channels_last(reduce::average_pool),
         (Standard, "GlobalAveragePool") => |node| reduce::global_pool(node, Reduction::Mean),
         (Standard, "GlobalMaxPool") => |node| reduce::global_pool(node, Reduction::Max),
         (Standard, "LRN") => |node| node.with_channels_last(reduce::lrn),
+        (Standard, "LayerNormalization") => reduce::layer_normalization,
         (Standard, "LogSoftmax") => reduce::log_softmax,
         (Standard, "MaxPool") => |node| node.with_channels_last(reduce::max_pool),
         (ChannelsLast, "MaxPool") | (Qonnx, "MaxPoolNHWC") => reduce::max_pool,

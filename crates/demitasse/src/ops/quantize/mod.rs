@@ -3,6 +3,7 @@
 //! All arithmetic is in float32, one operation at a time and in the order of each formula: a value
 //! on the edge between two levels must fall on the side where the training framework put it.
 
+mod blocks;
 mod float;
 mod grid;
 mod integer;
@@ -10,6 +11,7 @@ mod linear;
 mod multi_threshold;
 mod truncate;
 
+pub(crate) use self::blocks::RepeatOverBlocks;
 pub(crate) use self::float::{FloatQuant, Overflow};
 pub(crate) use self::grid::{Grid, Rounding, check_bits};
 pub(crate) use self::integer::{BipolarQuant, Quant};
