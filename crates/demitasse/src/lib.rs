@@ -25,6 +25,7 @@ mod testing;
 
 pub use context::{get_num_threads, instruction_set, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
+pub use ops::elementwise::api::*;
 pub use ops::lowbit::{QConv, QConvBuilder, bits};
 pub use ops::scatter::{
     scatter, scatter_grad, scatter_in_place, scatter_nd_add, scatter_nd_add_grad,

@@ -17,6 +17,7 @@ mod prefetch;
 mod reduce;
 mod scatter;
 mod stage;
+mod sum;
 mod team;
 #[cfg(test)]
 mod testing;
@@ -32,5 +33,6 @@ pub use prefetch::{prefetch, prefetch_row};
 pub use reduce::reduce;
 pub use scatter::{Band, gather_rows};
 pub use stage::{Activation, Activations, ActivationsMut, OutputStage, Staircase};
+pub use sum::Summand;
 pub use team::Team;
-pub use transcendental::{exp, sigmoid, tanh};
+pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};

@@ -1,62 +1,289 @@
-//! Vectorized approximations, good to a few units in the last place.
+//! Approximations for float32, good to a few units in the last place.
 //!
-//! The library behind them chooses its own instruction set, so they take no [`Isa`](crate::Isa).
+//! Each is a scalar formula without branches or tables, which the compiler vectorizes. So an
+//! element's result does not depend on its position, only on whether the instruction set fuses a
+//! product with a sum. The polynomials are minimax fits, listed from the highest power down.
 
-use rten_simd::SimdUnaryOp;
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
-/// Sets `out[i]` to e to the power of `x[i]`.
-pub fn exp(x: &[f32], out: &mut [f32]) {
-    map(rten_vecmath::Exp {}, x, out);
+use crate::{Isa, map1};
+
+/// Below this, e^x is not a normal number.
+const UNDERFLOW: f32 = -87.336;
+
+/// ln 2 to so few bits that its product with any exponent is exact, and the remainder.
+const LN_2_SPLIT: (f32, f32) = (355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32);
+
+macro_rules! kernels {
+    ($($(#[$doc:meta])* $name:ident($($setting:ident),*);)+) => {$(
+        $(#[$doc])*
+        pub fn $name(isa: Isa, x: &[f32], out: &mut [f32] $(, $setting: f32)*) {
+            if isa.has_fused_multiply_add() {
+                map1(isa, x, out, #[inline(always)] move |x| Formulas::<true>::$name(x $(, $setting)*));
+            } else {
+                map1(isa, x, out, #[inline(always)] move |x| Formulas::<false>::$name(x $(, $setting)*));
+            }
+        }
+    )+};
 }
 
-/// Sets `out[i] = 1 / (1 + exp(-x[i]))`.
-pub fn sigmoid(x: &[f32], out: &mut [f32]) {
-    map(rten_vecmath::Sigmoid {}, x, out);
+kernels! {
+    /// Sets `out[i]` to e to the power of `x[i]`.
+    exp();
+    /// Sets `out[i]` to the natural logarithm of `x[i]`.
+    log();
+    /// Sets `out[i] = 1 / (1 + exp(-x[i]))`. A result that would be subnormal is 0.
+    sigmoid();
+    /// Sets `out[i] = x[i] * sigmoid(x[i])`.
+    swish();
+    /// Sets `out[i]` to the hyperbolic tangent of `x[i]`.
+    tanh();
+    /// Sets `out[i]` to `alpha * (exp(x[i]) - 1)` if `x[i]` is negative, and otherwise to `x[i]`.
+    elu(alpha);
+    /// Sets `out[i]` to the error function of `x[i]`.
+    erf();
+    /// Sets `out[i]` to `x[i]` times the probability that a standard normal variable is below it.
+    gelu();
+    /// The usual approximation of [`gelu`] by a hyperbolic tangent.
+    gelu_tanh();
 }
 
-/// Sets `out[i]` to the hyperbolic tangent of `x[i]`.
-pub fn tanh(x: &[f32], out: &mut [f32]) {
-    map(rten_vecmath::Tanh {}, x, out);
+struct Formulas<const FUSED: bool>;
+
+impl<const FUSED: bool> Formulas<FUSED> {
+    #[inline(always)]
+    fn exp(x: f32) -> f32 {
+        // `clamp` keeps NaN. Its bounds are past those at which the result becomes 0 and infinite.
+        let (n, fraction) = Self::split_exp(x.clamp(-104.0, 89.0));
+        // Two factors reach both the subnormal numbers and 2^128.
+        let half = power_of_two(n >> 1);
+        Self::mul_add(fraction, half, half) * power_of_two(n.wrapping_sub(n >> 1))
+    }
+
+    #[inline(always)]
+    fn log(x: f32) -> f32 {
+        /// (ln(1 + f) - f) / f², for |f| ≤ 1/3.
+        const CURVE: [f32; 8] = [
+            0.14020583,
+            -0.15383598,
+            0.13997135,
+            -0.1641703,
+            0.20011073,
+            -0.2500775,
+            0.333332,
+            -0.49999937,
+        ];
+        let (normal, shift) = if x < f32::MIN_POSITIVE { (x * 16_777_216.0, 24) } else { (x, 0) };
+        // `normal` is 2^n · (1 + f).
+        let n = normal.to_bits().wrapping_sub((2.0f32 / 3.0).to_bits()).cast_signed() >> 23;
+        let f = f32::from_bits(normal.to_bits().wrapping_sub((n << 23).cast_unsigned())) - 1.0;
+        let near_one = Self::mul_add(Self::polynomial(CURVE, f), f * f, f);
+        let y = Self::mul_add((n - shift) as f32, LN_2, near_one);
+        let y = if x < f32::INFINITY { y } else { x };
+        let y = if x == 0.0 { f32::NEG_INFINITY } else { y };
+        if x < 0.0 { f32::NAN } else { y }
+    }
+
+    #[inline(always)]
+    fn sigmoid(x: f32) -> f32 {
+        let small = Self::exp_of_negative(-x.abs());
+        (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+    }
+
+    #[inline(always)]
+    fn swish(x: f32) -> f32 {
+        x * Self::sigmoid(x)
+    }
+
+    #[inline(always)]
+    fn tanh(x: f32) -> f32 {
+        let below_one = Self::exp_m1_of_negative(-2.0 * x.abs());
+        (below_one / (below_one + 2.0)).copysign(x)
+    }
+
+    #[inline(always)]
+    fn elu(x: f32, alpha: f32) -> f32 {
+        let bent = alpha * Self::exp_m1_of_negative(x);
+        if x < 0.0 { bent } else { x }
+    }
+
+    #[inline(always)]
+    fn erf(x: f32) -> f32 {
+        /// erf(x) / x - 1 in terms of x², for |x| ≤ 1.
+        const CURVE: [f32; 7] = [
+            7.806903e-05,
+            -0.0007997853,
+            0.005187162,
+            -0.026853347,
+            0.11283579,
+            -0.37612626,
+            0.12837917,
+        ];
+        let near_zero = Self::mul_add(Self::polynomial(CURVE, x * x), x, x);
+        let far = 1.0 - Self::erfc(x.abs(), x * x);
+        (if x.abs() < 1.0 { near_zero } else { far }).copysign(x)
+    }
+
+    #[inline(always)]
+    fn gelu(x: f32) -> f32 {
+        // Unlike 1 + erf, this does not cancel for negative x.
+        let tail = 0.5 * Self::erfc(x.abs() * FRAC_1_SQRT_2, 0.5 * x * x);
+        x * if x < 0.0 { tail } else { 1.0 - tail }
+    }
+
+    #[inline(always)]
+    fn gelu_tanh(x: f32) -> f32 {
+        // (1 + tanh u) / 2 is sigmoid 2u.
+        const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+        x * Self::sigmoid(x * Self::mul_add(x * x, 0.044_715 * SLOPE, SLOPE))
+    }
+
+    /// 1 - erf(x) for x ≥ 0, given x² too.
+    #[inline(always)]
+    fn erfc(x: f32, square: f32) -> f32 {
+        /// erfc(x) · exp(x²) / t in terms of t, until exp(-x²) underflows.
+        const CURVE: [f32; 9] = [
+            -0.05888873,
+            0.28369248,
+            -0.48536512,
+            0.27595818,
+            -0.025164874,
+            0.20206484,
+            0.24326216,
+            0.28235334,
+            0.28208768,
+        ];
+        let t = 2.0 / (2.0 + x);
+        Self::polynomial(CURVE, t) * t * Self::exp_of_negative(-square)
+    }
+
+    /// e^x for x ≤ 0, or 0 if that is subnormal.
+    #[inline(always)]
+    fn exp_of_negative(x: f32) -> f32 {
+        let (n, fraction) = Self::split_exp(x);
+        let y = Self::mul_add(fraction, power_of_two(n), power_of_two(n));
+        if x < UNDERFLOW { 0.0 } else { y }
+    }
+
+    /// e^x - 1 for x ≤ 0, which stays accurate near 0.
+    #[inline(always)]
+    fn exp_m1_of_negative(x: f32) -> f32 {
+        let (n, fraction) = Self::split_exp(if x < -20.0 { -20.0 } else { x });
+        Self::mul_add(fraction, power_of_two(n), power_of_two(n) - 1.0)
+    }
+
+    /// The n and the f for which e^x = 2^n · (1 + f).
+    #[inline(always)]
+    fn split_exp(x: f32) -> (i32, f32) {
+        /// (e^r - 1 - r) / r², for |r| ≤ ln 2 / 2.
+        const CURVE: [f32; 5] = [0.0013870646, 0.008366259, 0.041667435, 0.16666546, 0.49999997];
+        /// Adding this leaves a number's nearest integer in the low bits.
+        const ROUNDER: f32 = 12_582_912.0;
+        let shifted = Self::mul_add(x, LOG2_E, ROUNDER);
+        let n = shifted - ROUNDER;
+        let r = Self::mul_add(n, -LN_2_SPLIT.1, Self::mul_add(n, -LN_2_SPLIT.0, x));
+        let fraction = Self::mul_add(Self::polynomial(CURVE, r), r * r, r);
+        (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed(), fraction)
+    }
+
+    #[inline(always)]
+    fn polynomial<const N: usize>(coefficients: [f32; N], x: f32) -> f32 {
+        let mut sum = coefficients[0];
+        for &coefficient in &coefficients[1..] {
+            sum = Self::mul_add(sum, x, coefficient);
+        }
+        sum
+    }
+
+    /// Without the instruction, `f32::mul_add` is a slow call.
+    #[inline(always)]
+    fn mul_add(a: f32, b: f32, c: f32) -> f32 {
+        if FUSED { a.mul_add(b, c) } else { a * b + c }
+    }
 }
 
-fn map(function: impl SimdUnaryOp<f32>, x: &[f32], out: &mut [f32]) {
-    out.copy_from_slice(x);
-    function.map_mut(out);
+/// 2^n, for n from -126 to 127.
+#[inline(always)]
+fn power_of_two(n: i32) -> f32 {
+    f32::from_bits((n.wrapping_add(127) << 23).cast_unsigned())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::f64::consts::{FRAC_2_PI, SQRT_2};
+
     use super::*;
 
+    type Kernel = fn(Isa, &[f32], &mut [f32]);
+
     /// Tries floats of every sign and exponent, and the special ones in the body and in the tail.
-    fn assert_close(kernel: fn(&[f32], &mut [f32]), exact: fn(f64) -> f64) -> Vec<f32> {
-        let special = [-18.0, -18.25, -80.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
-        let spread = (0..=u32::MAX).step_by(1 << 14).map(f32::from_bits).skip(1);
+    /// `tolerance` gives the relative error that is allowed at each.
+    fn assert_within(kernel: Kernel, exact: fn(f64) -> f64, tolerance: fn(f32) -> f32) {
+        let special = [-18.0, -18.25, -80.0, -0.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
+        let spread = (0..=u32::MAX).step_by(16_381).map(f32::from_bits);
         let x: Vec<f32> = special.into_iter().chain(spread).chain(special).collect();
-        let mut y = vec![0.0; x.len()];
-        kernel(&x, &mut y);
-        for (&x, &y) in x.iter().zip(&y) {
-            let expected = exact(f64::from(x)) as f32;
-            let is_close = (y - expected).abs() <= 5e-7 * expected.abs() + f32::MIN_POSITIVE;
-            let is_same = y == expected || (y.is_nan() && expected.is_nan());
-            assert!(is_same || (is_close && expected.is_finite()), "{x} gives {y}, not {expected}");
+        let expected: Vec<f32> = x.iter().map(|&x| exact(x.into()) as f32).collect();
+        for isa in Isa::supported() {
+            let mut y = vec![0.0; x.len()];
+            kernel(isa, &x, &mut y);
+            for ((&x, &y), &expected) in x.iter().zip(&y).zip(&expected) {
+                // A factor of x can lift a result whose other factor was flushed to 0.
+                let flushed = f32::MIN_POSITIVE * x.abs().clamp(1.0, 128.0);
+                let is_close = (y - expected).abs() <= tolerance(x) * expected.abs() + flushed;
+                let is_same = y == expected || (y.is_nan() && expected.is_nan());
+                assert!(
+                    is_same || (is_close && expected.is_finite()),
+                    "{isa:?}: {x} gives {y}, not {expected}"
+                );
+            }
         }
-        y
+    }
+
+    fn assert_close(kernel: Kernel, exact: fn(f64) -> f64) {
+        assert_within(kernel, exact, |_| 3.0 * f32::EPSILON);
+    }
+
+    fn exact_sigmoid(x: f64) -> f64 {
+        1.0 / (1.0 + (-x).exp())
     }
 
     #[test]
-    fn exp_is_close_everywhere() {
+    fn exponentials_and_logarithms_are_close_everywhere() {
         assert_close(exp, f64::exp);
+        assert_close(log, f64::ln);
+        assert_close(
+            |isa, x, out| elu(isa, x, out, 2.0),
+            |x| if x < 0.0 { 2.0 * x.exp_m1() } else { x },
+        );
     }
 
     #[test]
-    fn sigmoid_is_close_everywhere_and_stays_in_range() {
-        let y = assert_close(sigmoid, |x| 1.0 / (1.0 + (-x).exp()));
-        assert!(y.iter().all(|y| y.is_nan() || (0.0..=1.0).contains(y)));
-    }
-
-    #[test]
-    fn tanh_is_close_everywhere() {
+    fn sigmoids_are_close_everywhere() {
+        assert_close(sigmoid, exact_sigmoid);
+        assert_close(swish, |x| x * exact_sigmoid(x));
         assert_close(tanh, f64::tanh);
+        assert_close(erf, libm::erf);
+    }
+
+    #[test]
+    fn sigmoids_stay_in_range() {
+        let x: Vec<f32> = (-100_000..100_000).map(|i| i as f32 / 1000.0).collect();
+        let mut y = x.clone();
+        for isa in Isa::supported() {
+            for (kernel, least) in [(sigmoid as Kernel, 0.0), (tanh, -1.0), (erf, -1.0)] {
+                kernel(isa, &x, &mut y);
+                assert!(y.iter().all(|y| (least..=1.0).contains(y)), "{isa:?}");
+            }
+        }
+    }
+
+    /// On the left, the rounding of the exponential's argument grows with the argument.
+    #[test]
+    fn gelu_is_close_even_in_its_tail() {
+        let tolerance = |x: f32| f32::EPSILON * (4.0 + 2.0 * x.clamp(-15.0, 0.0).powi(2));
+        assert_within(gelu, |x| 0.5 * x * libm::erfc(-x / SQRT_2), tolerance);
+        let by_tanh =
+            |x: f64| x * exact_sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3)));
+        assert_within(gelu_tanh, by_tanh, tolerance);
     }
 }

@@ -19,7 +19,7 @@ use smallvec::SmallVec;
 use self::elementwise::Function;
 pub(crate) use self::operand::{Operand, exactly, resolve_axis};
 use crate::context::Context;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut};
 
 /// One item for each input or output of an operator.
@@ -35,8 +35,7 @@ pub(crate) trait Operator: Any + Debug + Send + Sync {
 
     /// What `inspect` calls the operator.
     fn name(&self) -> &'static str {
-        let path = std::any::type_name::<Self>();
-        path.rsplit("::").next().unwrap_or(path)
+        short_type_name::<Self>()
     }
 
     /// What the graph passes may assume about the operator.
@@ -66,6 +65,12 @@ impl dyn Operator {
     pub(crate) fn downcast<T: Operator>(&self) -> Option<&T> {
         (self as &dyn Any).downcast_ref()
     }
+}
+
+/// The name of a type, without its path.
+fn short_type_name<T: ?Sized>() -> &'static str {
+    let path = std::any::type_name::<T>();
+    path.rsplit("::").next().unwrap_or(path)
 }
 
 /// The result of `infer` for an operator with one output.
@@ -106,4 +111,17 @@ pub(crate) fn evaluate_as(
     let mut outputs = outputs.collect::<Result<List<Tensor>>>()?;
     op.run(cx, inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>())?;
     Ok(outputs)
+}
+
+/// Checks that a caller's tensor has the type and shape of the result.
+pub(crate) fn check_out(out: &TensorViewMut, result: &TensorType) -> Result<()> {
+    let (dtype, shape) = (out.dtype(), out.shape());
+    ensure!(dtype == result.dtype, Type, "out is {dtype}, but the result is {}", result.dtype);
+    ensure!(
+        *shape == *result.shape,
+        Value,
+        "out has shape {shape:?}, but the result has shape {:?}",
+        result.shape
+    );
+    Ok(())
 }

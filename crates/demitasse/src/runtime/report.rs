@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::graph::{Graph, Node, Terminal};
+use crate::ops::elementwise::Fused;
 use crate::ops::layers::{Conv, Layer, MatMul, Report};
 use crate::ops::lowbit::QConvOperator;
 use crate::tensor::{DType, TensorType};
@@ -73,8 +74,11 @@ impl Step {
         let layer = layer.as_ref();
         Self {
             name: node.origin.name.clone(),
-            operator: if layer.is_some() { &node.origin.operator } else { node.op.name() }
-                .to_owned(),
+            operator: match node.op.downcast::<Fused>() {
+                Some(fused) => fused.contents(),
+                None if layer.is_some() => node.origin.operator.clone(),
+                None => node.op.name().to_owned(),
+            },
             output: node.outputs.first().and_then(|&output| graph.type_of(output)).cloned(),
             kernel: layer.map(|layer| layer.kernel),
             weight_bits: layer.and_then(|layer| layer.weight_bits),
@@ -89,7 +93,7 @@ impl Step {
         &self.name
     }
 
-    /// What the step does, such as `Conv`.
+    /// What the step does, such as `Conv`, or `Mul+Add+Tanh` for pointwise operators that run as one.
     pub fn operator(&self) -> &str {
         &self.operator
     }

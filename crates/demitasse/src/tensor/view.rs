@@ -121,6 +121,10 @@ impl<'a> TensorViewMut<'a> {
         self.shape
     }
 
+    pub(crate) fn view(&self) -> TensorView<'_> {
+        TensorView { dtype: self.dtype, shape: self.shape, bytes: self.bytes }
+    }
+
     /// The elements, in the machine's byte order.
     pub fn as_bytes_mut(&mut self) -> &mut [u8] {
         self.bytes

@@ -4,6 +4,7 @@
 //! its own, and a name ends up standing for the last.
 
 mod builder;
+mod elementwise;
 mod fill;
 mod layers;
 mod linear;

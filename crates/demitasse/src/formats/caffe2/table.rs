@@ -1,8 +1,11 @@
 //! The table from an operator's name to the function that imports it.
 
 use super::builder::Build;
+use super::elementwise::Blob::{DY, X, Y};
+use super::elementwise::{self, binary, binary_gradient, gradient};
 use super::{fill, layers, linear, scatter, shape};
 use crate::ops::elementwise::LeakyRelu;
+use crate::ops::elementwise::{self as function, BinaryGradient, Comparison, Connective};
 use crate::ops::layers::Reduction;
 use crate::ops::shape::{Flatten, Squeeze, Transpose, Unsqueeze};
 use crate::tensor::DType;
@@ -11,6 +14,82 @@ use crate::tensor::DType;
 pub(super) fn find(operator: &str) -> Option<Build> {
     Some(match operator {
         // Elementwise functions and their gradients.
+        "Abs" => |node| node.apply(function::Abs),
+        "AbsGradient" => |node| gradient(node, function::AbsGradient, &[X, DY]),
+        "Acos" => |node| node.apply(function::Acos),
+        "AcosGradient" => |node| gradient(node, function::AcosGradient, &[X, DY]),
+        "Add" => |node| binary(node, function::Add),
+        "AddGradient" => |node| binary_gradient(node, BinaryGradient::Add),
+        "And" => |node| binary(node, function::Logical(Connective::And)),
+        "Asin" => |node| node.apply(function::Asin),
+        "AsinGradient" => |node| gradient(node, function::AsinGradient, &[X, DY]),
+        "Atan" => |node| node.apply(function::Atan),
+        "AtanGradient" => |node| gradient(node, function::AtanGradient, &[X, DY]),
+        "BitwiseAnd" => |node| binary(node, function::Bitwise(Connective::And)),
+        "BitwiseOr" => |node| binary(node, function::Bitwise(Connective::Or)),
+        "BitwiseXor" => |node| binary(node, function::Bitwise(Connective::Xor)),
+        "Cbrt" => |node| node.apply(function::Cbrt),
+        "CbrtGradient" => |node| gradient(node, function::CbrtGradient, &[DY, Y]),
+        "Cos" => |node| node.apply(function::Cos),
+        "CosGradient" => |node| gradient(node, function::CosGradient, &[X, DY]),
+        "Cosh" => |node| node.apply(function::Cosh),
+        "CoshGradient" => |node| gradient(node, function::CoshGradient, &[DY, X]),
+        "Cube" => |node| node.apply(function::Cube),
+        "CubeGradient" => |node| gradient(node, function::CubeGradient, &[DY, X]),
+        "Div" => |node| binary(node, function::Div),
+        "DivGradient" => elementwise::div_gradient,
+        "EQ" => |node| binary(node, Comparison::Equal),
+        "Elu" => elementwise::elu,
+        "EluGradient" => elementwise::elu_gradient,
+        "Erf" => |node| node.apply(function::Erf),
+        "ErfGradient" => |node| gradient(node, function::ErfGradient, &[X, DY]),
+        "Exp" => |node| node.apply(function::Exp),
+        "GE" => |node| binary(node, Comparison::GreaterOrEqual),
+        "GT" => |node| binary(node, Comparison::Greater),
+        "HardSigmoid" => elementwise::hard_sigmoid,
+        "HardSigmoidGradient" => elementwise::hard_sigmoid_gradient,
+        "LE" => |node| binary(node, Comparison::LessOrEqual),
+        "LT" => |node| binary(node, Comparison::Less),
+        "Log" => |node| node.apply(function::Log),
+        "Log1p" => |node| node.apply(function::Log1p),
+        "Log1pGradient" => |node| gradient(node, function::Log1pGradient, &[X, DY]),
+        "Mul" => |node| binary(node, function::Mul),
+        "MulGradient" => |node| binary_gradient(node, BinaryGradient::Mul),
+        "NE" => |node| binary(node, Comparison::NotEqual),
+        "Negative" => |node| node.apply(function::Neg),
+        "Not" => |node| node.apply(function::Not),
+        "Or" => |node| binary(node, function::Logical(Connective::Or)),
+        "Pow" => elementwise::pow,
+        "Reciprocal" => |node| node.apply(function::Reciprocal),
+        "ReciprocalGradient" => |node| gradient(node, function::ReciprocalGradient, &[Y, DY]),
+        "Relu" => |node| node.apply(function::Relu),
+        "ReluGradient" => |node| gradient(node, function::ReluGradient, &[Y, DY]),
+        "ReluN" => elementwise::relu_n,
+        "ReluNGradient" => elementwise::relu_n_gradient,
+        "Rsqrt" => |node| node.apply(function::Rsqrt),
+        "RsqrtGradient" => |node| gradient(node, function::RsqrtGradient, &[DY, Y]),
+        "Scale" => elementwise::scale,
+        "Sigmoid" => |node| node.apply(function::Sigmoid),
+        "SigmoidGradient" => |node| gradient(node, function::SigmoidGradient, &[Y, DY]),
+        "Sign" => |node| node.apply(function::Sign),
+        "Sin" => |node| node.apply(function::Sin),
+        "SinGradient" => |node| gradient(node, function::SinGradient, &[X, DY]),
+        "Sinh" => |node| node.apply(function::Sinh),
+        "SinhGradient" => |node| gradient(node, function::SinhGradient, &[DY, X]),
+        "Softsign" => |node| node.apply(function::Softsign),
+        "SoftsignGradient" => |node| gradient(node, function::SoftsignGradient, &[X, DY]),
+        "Sqr" => |node| node.apply(function::Square),
+        "Sqrt" => |node| node.apply(function::Sqrt),
+        "Sub" => |node| binary(node, function::Sub),
+        "SubGradient" => |node| binary_gradient(node, BinaryGradient::Sub),
+        "SumReduceLike" => elementwise::sum_reduce_like,
+        "Swish" => |node| node.apply(function::Swish),
+        "SwishGradient" => |node| gradient(node, function::SwishGradient, &[X, Y, DY]),
+        "Tan" => |node| node.apply(function::Tan),
+        "TanGradient" => |node| gradient(node, function::TanGradient, &[X, DY]),
+        "Tanh" => |node| node.apply(function::Tanh),
+        "TanhGradient" => |node| gradient(node, function::TanhGradient, &[Y, DY]),
+        "Xor" => |node| binary(node, function::Logical(Connective::Xor)),
 
         // Codebooks.
 

@@ -1,10 +1,21 @@
 //! Imports the pointwise operators that take more than a row of the table.
 
 use super::builder::Builder;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::Operator;
-use crate::ops::elementwise::{Cast, Clip, HardSigmoid, LeakyRelu, Max, Min, PRelu};
+use crate::ops::elementwise::{
+    Add, Cast, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, LeakyRelu, Max, Min, Mod, PRelu,
+    ShiftLeft, ShiftRight,
+};
+
+pub(super) fn bit_shift(node: &mut Builder) -> Result<Value> {
+    match node.required("direction", Builder::string)? {
+        "LEFT" => node.apply(ShiftLeft),
+        "RIGHT" => node.apply(ShiftRight),
+        other => bail!(Value, "attribute \"direction\" is {other:?}, but must be LEFT or RIGHT"),
+    }
+}
 
 pub(super) fn cast(node: &mut Builder) -> Result<Value> {
     // These concern only the 8-bit floats.
@@ -28,6 +39,15 @@ pub(super) fn clip(node: &mut Builder) -> Result<Value> {
     }
 }
 
+pub(super) fn elu(node: &mut Builder) -> Result<Value> {
+    node.apply(Elu { alpha: node.float("alpha")?.unwrap_or(1.0) })
+}
+
+pub(super) fn gelu(node: &mut Builder) -> Result<Value> {
+    let is_exact = node.choice("approximate", &[("none", true), ("tanh", false)])?;
+    if is_exact { node.apply(Gelu) } else { node.apply(GeluTanh) }
+}
+
 pub(super) fn hard_sigmoid(node: &mut Builder) -> Result<Value> {
     let (alpha, beta) = (node.float("alpha")?.unwrap_or(0.2), node.float("beta")?.unwrap_or(0.5));
     node.apply(HardSigmoid { alpha, beta })
@@ -35,6 +55,15 @@ pub(super) fn hard_sigmoid(node: &mut Builder) -> Result<Value> {
 
 pub(super) fn leaky_relu(node: &mut Builder) -> Result<Value> {
     node.apply(LeakyRelu { alpha: node.float("alpha")?.unwrap_or(0.01) })
+}
+
+pub(super) fn mean(node: &mut Builder) -> Result<Value> {
+    let sum = variadic(node, Add)?;
+    node.add(DivideBy { divisor: node.input_count() as f32 }, &[sum])
+}
+
+pub(super) fn modulo(node: &mut Builder) -> Result<Value> {
+    node.apply(Mod { truncates: node.flag("fmod")?.unwrap_or(false) })
 }
 
 pub(super) fn prelu(node: &mut Builder) -> Result<Value> {

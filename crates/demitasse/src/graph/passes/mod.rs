@@ -1,5 +1,6 @@
 //! Rewrites that keep a graph's results and make it faster.
 
+mod chain;
 mod fold;
 mod fuse;
 mod layout;
@@ -25,7 +26,7 @@ pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<
 /// The work that is done for each set of input shapes, once the inputs have their types.
 pub(crate) fn specialize(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
     type Pass = fn(Context, &mut Graph) -> Result<()>;
-    const PASSES: [Pass; 4] = [fold::fold, layout::layout, lower::lower, fuse::fuse];
+    const PASSES: [Pass; 5] = [fold::fold, layout::layout, lower::lower, fuse::fuse, chain::chain];
 
     graph.names.clear();
     for pass in &PASSES[..if optimize { PASSES.len() } else { 1 }] {

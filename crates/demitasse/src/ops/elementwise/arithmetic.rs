@@ -1,11 +1,11 @@
-//! The four operations of arithmetic.
+//! The four operations of arithmetic, and remainders.
 
 use demitasse_kernels::{Isa, map2};
 
-use super::{Class, Function, Number, Tile, TileMut, broadcast_shapes, for_each_tile};
+use super::{Class, Function, Number, Tile, TileMut, Tiling, broadcast_shapes};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::tensor::{DType, Tensor, TensorView, match_dtype};
+use crate::tensor::{DType, TensorView, match_dtype};
 
 macro_rules! arithmetic {
     ($name:ident, $method:ident) => {
@@ -42,12 +42,14 @@ impl Function for Div {
         Class::Numbers.common_type(2, operands)
     }
 
-    fn check(&self, cx: Context, operands: &[TensorView]) -> Result<()> {
+    fn is_partial(&self, result: DType) -> bool {
+        !result.is_float()
+    }
+
+    fn check(&self, _: Context, operands: &[TensorView]) -> Result<()> {
         let (a, b) = (operands[0], operands[1]);
-        if !a.is_empty() {
-            match_dtype!(b.dtype(), T in integers => refuse_zero(b.values::<T>())?, _ => ());
-        }
-        match_dtype!(a.dtype(), T in [I8 i8, I16 i16, I32 i32, I64 i64] => refuse_overflow(cx, a, b, T::MIN, -1), _ => Ok(()))
+        refuse_zero(a, b)?;
+        match_dtype!(a.dtype(), T in [I8 i8, I16 i16, I32 i32, I64 i64] => refuse_overflow(a, b, T::MIN, -1), _ => Ok(()))
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
@@ -60,8 +62,52 @@ impl Function for Div {
     }
 }
 
-fn refuse_zero<T: Number>(divisors: &[T]) -> Result<()> {
-    match divisors.iter().position(|&divisor| divisor == T::ZERO) {
+/// What a division leaves.
+#[derive(Debug)]
+pub(crate) struct Mod {
+    /// Whether the quotient is rounded toward zero, which gives the remainder the dividend's sign.
+    /// Otherwise it is rounded down, and the sign is the divisor's.
+    pub truncates: bool,
+}
+
+impl Function for Mod {
+    fn result_type(&self, operands: &[DType]) -> Result<DType> {
+        Class::Numbers.common_type(2, operands)
+    }
+
+    fn is_partial(&self, result: DType) -> bool {
+        !result.is_float()
+    }
+
+    fn check(&self, _: Context, operands: &[TensorView]) -> Result<()> {
+        refuse_zero(operands[0], operands[1])
+    }
+
+    // No instruction set has a vector remainder.
+    fn apply(&self, _: Isa, operands: &[Tile], out: TileMut) {
+        match_dtype!(out.dtype, T in numbers => {
+            let pairs = operands[0].values::<T>().iter().zip(operands[1].values::<T>());
+            for (out, (&a, &b)) in out.values::<T>().iter_mut().zip(pairs) {
+                *out = if self.truncates { a.remainder(b) } else { floored_remainder(a, b) };
+            }
+        });
+    }
+}
+
+fn floored_remainder<T: Number>(a: T, b: T) -> T {
+    match a.remainder(b) {
+        // A float's zero has a sign too.
+        rest if rest == T::ZERO => T::ZERO.times(b.sign()),
+        rest if (rest < T::ZERO) != (b < T::ZERO) => rest.plus(b),
+        rest => rest,
+    }
+}
+
+fn refuse_zero(dividend: TensorView, divisor: TensorView) -> Result<()> {
+    let zero = match_dtype!(divisor.dtype(), T in integers => {
+        divisor.values::<T>().iter().position(|&value| value == 0)
+    }, _ => None);
+    match zero.filter(|_| !dividend.is_empty()) {
         Some(at) => {
             bail!(Value, "element {at} of the divisor is 0, and integers cannot be divided by zero")
         }
@@ -69,22 +115,17 @@ fn refuse_zero<T: Number>(divisors: &[T]) -> Result<()> {
     }
 }
 
-fn refuse_overflow<T: Number>(
-    cx: Context,
-    a: TensorView,
-    b: TensorView,
-    min: T,
-    minus_one: T,
-) -> Result<()> {
+fn refuse_overflow<T: Number>(a: TensorView, b: TensorView, min: T, minus_one: T) -> Result<()> {
     if !(b.values().contains(&minus_one) && a.values().contains(&min)) {
         return Ok(());
     }
-    let mut meets = Tensor::zeros(DType::U8, &broadcast_shapes([a.shape(), b.shape()])?)?;
-    for_each_tile(cx, &[a, b], &mut meets.view_mut(), &|tiles, out| {
-        let overflows = |a: T, b: T| u8::from(a == min && b == minus_one);
-        map2(cx.isa, tiles[0].values(), tiles[1].values(), out.values(), overflows);
+    let shape = broadcast_shapes([a.shape(), b.shape()])?;
+    let mut at = None;
+    Tiling::new(&[a, b], &shape).walk(0..shape.iter().product(), &mut |range, tiles| {
+        let mut pairs = tiles[0].values::<T>().iter().zip(tiles[1].values::<T>());
+        let found = pairs.position(|pair| pair == (&min, &minus_one));
+        at = at.or(found.map(|found| range.start + found));
     });
-    let at = meets.as_bytes().iter().position(|&meets| meets != 0);
     ensure!(
         at.is_none(),
         Value,
@@ -98,7 +139,9 @@ fn refuse_overflow<T: Number>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ops::elementwise::testing::{apply, assert_floats};
     use crate::ops::evaluate_one;
+    use crate::tensor::Tensor;
 
     fn divide(a: Vec<i32>, b: Vec<i32>) -> Result<Tensor> {
         evaluate_one(
@@ -112,6 +155,17 @@ mod tests {
     fn integers_round_toward_zero() {
         let quotient = divide(vec![-7, 7, i32::MIN], vec![2, -1, 2]).unwrap();
         assert_eq!(quotient.as_slice::<i32>().unwrap(), [-3, -7, i32::MIN / 2]);
+    }
+
+    #[test]
+    fn a_remainder_takes_the_sign_of_either_operand() {
+        let operands = [vec![-7, 7, 6, i32::MIN], vec![2, -2, -3, -1]].map(Tensor::vector);
+        assert_eq!(apply::<i32>(&Mod { truncates: true }, &operands).unwrap(), [-1, 1, 0, 0]);
+        assert_eq!(apply::<i32>(&Mod { truncates: false }, &operands).unwrap(), [1, -1, 0, 0]);
+        let (a, b): (&[f32], &[f32]) = (&[6.0, -1.0, 1.0], &[-3.0, f32::INFINITY, 0.0]);
+        assert_floats(&Mod { truncates: false }, &[a, b], &[-0.0, f32::INFINITY, f32::NAN]);
+        let by_zero = [Tensor::scalar(1u8), Tensor::scalar(0u8)];
+        assert!(apply::<u8>(&Mod { truncates: true }, &by_zero).is_err());
     }
 
     #[test]

@@ -5,18 +5,20 @@
 //! a scalar or a bias, that buffer is filled once.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
-use bytemuck::Pod;
-use smallvec::SmallVec;
-
+use super::source::Source;
 use super::{Tile, TileMut};
 use crate::context::Context;
 use crate::error::{Result, bail};
 use crate::ops::List;
-use crate::tensor::{Shape, TensorView, TensorViewMut, cast_mut, match_width};
+use crate::tensor::{Shape, TensorView, TensorViewMut};
 
 /// Elements in a tile. The tiles of several operands fit in the first-level cache together.
 const TILE: usize = 1024;
+
+/// Room for one tile of any type.
+pub(super) type Buffer = [u64; TILE];
 
 /// The shape that all of `shapes` stretch to.
 pub(crate) fn broadcast_shapes<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Shape> {
@@ -46,115 +48,66 @@ pub(crate) fn for_each_tile(
     out: &mut TensorViewMut,
     apply: &(dyn Fn(&[Tile], TileMut) + Sync),
 ) {
-    thread_local!(static BUFFERS: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) });
-
     let (dtype, shape) = (out.dtype(), out.shape());
-    let len: usize = shape.iter().product();
-    if len == 0 {
-        return;
-    }
-    let sources: List<Source> =
-        operands.iter().map(|&operand| Source::new(operand, shape)).collect();
-    let periods = sources.iter().filter(|source| source.is_stretched).map(|source| source.period);
-    let period = periods.filter(|&period| period <= TILE).max().unwrap_or(1);
-    let tile_len = TILE / period * period;
-    let tile_bytes = tile_len * dtype.size();
-
+    let (size, len) = (dtype.size(), shape.iter().product::<usize>());
+    let tiling = Tiling::new(operands, shape);
+    let tile_bytes = tiling.tile_len * size;
     cx.sized_for(len / 4).for_each_share(out.as_bytes_mut(), tile_bytes, |first_tile, share| {
-        // Taken, not borrowed, because `apply` may broadcast too.
-        let mut buffers = BUFFERS.take();
-        buffers.resize(buffers.len().max(sources.len() * TILE), 0);
-        for (index, bytes) in share.chunks_mut(tile_bytes).enumerate() {
-            let (start, count) = ((first_tile + index) * tile_len, bytes.len() / dtype.size());
-            let tiles = sources.iter().zip(buffers.chunks_mut(TILE)).map(|(source, buffer)| {
-                let is_filled = index > 0 && tile_len.is_multiple_of(source.period);
-                source.tile(start, count, bytemuck::cast_slice_mut(buffer), is_filled)
-            });
-            apply(&tiles.collect::<List<Tile>>(), TileMut { dtype, bytes });
-        }
-        BUFFERS.set(buffers);
+        let first = first_tile * tiling.tile_len;
+        tiling.walk(first..first + share.len() / size, &mut |range, tiles| {
+            let bytes = &mut share[(range.start - first) * size..][..range.len() * size];
+            apply(tiles, TileMut { dtype, bytes });
+        });
     });
 }
 
-/// An operand, as a function of the position in the result.
-struct Source<'a> {
-    operand: TensorView<'a>,
-    is_stretched: bool,
-    /// The result's axes from the innermost, as a size and the operand's stride. Neighbours that
-    /// are both stretched, or both not, are merged.
-    axes: SmallVec<[(usize, usize); 4]>,
-    /// After this many elements of the result, the operand's repeat.
-    period: usize,
+/// Operands, lined up with the shape that they broadcast to.
+pub(crate) struct Tiling<'a> {
+    sources: List<Source<'a>>,
+    tile_len: usize,
 }
 
-impl<'a> Source<'a> {
-    fn new(operand: TensorView<'a>, shape: &[usize]) -> Self {
-        let mut axes = SmallVec::<[(usize, usize); 4]>::new();
-        let (mut stride, mut covered, mut period) = (1, 1, 1);
-        let own_sizes = operand.shape().iter().rev().chain(std::iter::repeat(&1));
-        for (&size, &own) in shape.iter().rev().zip(own_sizes).filter(|&(&size, _)| size != 1) {
-            match axes.last_mut() {
-                Some((inner, inner_stride)) if (*inner_stride == 0) == (own == 1) => *inner *= size,
-                _ => axes.push((size, if own == 1 { 0 } else { stride })),
-            }
-            stride *= own;
-            covered *= size;
-            if own != 1 {
-                period = covered;
-            }
-        }
-        Self { operand, is_stretched: stride != covered, axes, period }
+impl<'a> Tiling<'a> {
+    pub(crate) fn new(operands: &[TensorView<'a>], shape: &[usize]) -> Self {
+        let sources: List<Source> =
+            operands.iter().map(|&operand| Source::new(operand, shape)).collect();
+        let periods = sources.iter().filter_map(Source::period);
+        let period = periods.filter(|period| (1..=TILE).contains(period)).max().unwrap_or(1);
+        Self { sources, tile_len: TILE / period * period }
     }
 
-    /// The `count` elements from position `start`. If `is_filled`, `buffer` already holds them.
-    fn tile<'b>(
-        &'b self,
-        start: usize,
-        count: usize,
-        buffer: &'b mut [u8],
-        is_filled: bool,
-    ) -> Tile<'b> {
-        let dtype = self.operand.dtype();
-        let size = dtype.size();
-        if !self.is_stretched {
-            return Tile { dtype, bytes: &self.operand.as_bytes()[start * size..][..count * size] };
-        }
-        let (run, stride) = self.axes[0];
-        if stride == 1 && start % run + count <= run {
-            return Tile {
-                dtype,
-                bytes: &self.operand.as_bytes()[self.offset(start) * size..][..count * size],
-            };
-        }
-        let bytes = &mut buffer[..count * size];
-        if !is_filled {
-            match_width!(dtype, T => self.fill::<T>(start, cast_mut(bytes)));
-        }
-        Tile { dtype, bytes }
-    }
-
-    fn fill<T: Pod>(&self, mut position: usize, mut out: &mut [T]) {
-        let (values, (run, stride)) = (self.operand.values::<T>(), self.axes[0]);
-        while !out.is_empty() {
-            let (head, rest) = out.split_at_mut((run - position % run).min(out.len()));
-            let offset = self.offset(position);
-            match stride {
-                0 => head.fill(values[offset]),
-                _ => head.copy_from_slice(&values[offset..][..head.len()]),
+    /// Cuts `positions` of the result into tiles, and calls `visit` with each one's positions and
+    /// the operands' elements there.
+    pub(crate) fn walk(
+        &self,
+        positions: Range<usize>,
+        visit: &mut dyn FnMut(Range<usize>, &[Tile]),
+    ) {
+        with_buffers(self.sources.len(), |buffers| {
+            for start in positions.clone().step_by(self.tile_len) {
+                let range = start..positions.end.min(start + self.tile_len);
+                let tiles = self.sources.iter().zip(&mut *buffers).map(|(source, buffer)| {
+                    let repeats =
+                        source.period().is_some_and(|period| self.tile_len.is_multiple_of(period));
+                    source.tile(range.clone(), buffer, repeats && start > positions.start)
+                });
+                visit(range.clone(), &tiles.collect::<List<Tile>>());
             }
-            position += head.len();
-            out = rest;
-        }
+        });
     }
+}
 
-    fn offset(&self, mut position: usize) -> usize {
-        let mut offset = 0;
-        for &(size, stride) in &self.axes {
-            offset += position % size * stride;
-            position /= size;
-        }
-        offset
+/// Lends `count` buffers, which hold stale values. Calls may nest.
+pub(super) fn with_buffers<R>(count: usize, work: impl FnOnce(&mut [Buffer]) -> R) -> R {
+    thread_local!(static SPARE: RefCell<Vec<Vec<Buffer>>> = const { RefCell::new(Vec::new()) });
+
+    let mut buffers = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+    if buffers.len() < count {
+        buffers.resize(count, [0; TILE]);
     }
+    let result = work(&mut buffers[..count]);
+    SPARE.with_borrow_mut(|spare| spare.push(buffers));
+    result
 }
 
 #[cfg(test)]
@@ -163,33 +116,14 @@ mod tests {
 
     use super::*;
     use crate::ops::elementwise::Sub;
+    use crate::ops::elementwise::testing::{counting, facing, shape_pairs};
     use crate::ops::evaluate_one;
-    use crate::tensor::{Tensor, strides};
-
-    /// The element of an operand that faces position `at` of the result.
-    fn facing(operand: &[usize], result: &[usize], at: usize) -> usize {
-        let coordinates =
-            result.iter().zip(strides(result)).map(|(size, stride)| at / stride % size);
-        let own = coordinates.skip(result.len() - operand.len()).zip(operand);
-        own.fold(0, |offset, (coordinate, size)| offset * size + coordinate % size)
-    }
-
-    fn counting(shape: &[usize], step: i64) -> Tensor {
-        Tensor::new(shape, (0..shape.iter().product::<usize>() as i64).map(|i| i * step).collect())
-            .unwrap()
-    }
 
     proptest! {
         #![proptest_config(crate::testing::seeded(200))]
 
         #[test]
-        fn tiles_match_a_naive_loop(
-            axes in prop::collection::vec((prop::sample::select(vec![0, 1, 2, 3, 7, 32, 50, 1100]), 0..4), 0..5),
-            dropped in 0..3usize,
-        ) {
-            prop_assume!(axes.iter().map(|axis| axis.0.max(1)).product::<usize>() < 200_000);
-            let side = |stretched| axes.iter().map(move |&(size, kind)| if kind == stretched { 1 } else { size });
-            let (a, b): (Vec<usize>, Vec<usize>) = (side(0).collect(), side(1).skip(dropped).collect());
+        fn tiles_match_a_naive_loop((a, b) in shape_pairs()) {
             let cx = Context { threads: 3, ..Context::current().unwrap() };
             let result = evaluate_one(cx, &Sub, &[counting(&a, 1 << 20).view(), counting(&b, 1).view()]).unwrap();
             for (at, &value) in result.as_slice::<i64>().unwrap().iter().enumerate() {

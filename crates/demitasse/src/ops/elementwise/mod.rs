@@ -3,12 +3,21 @@
 //! A [`Function`] sees only tiles: runs of equal length, one from each operand. Broadcasting and
 //! threads are handled once, here, so a function is a type rule and a loop.
 
+pub(crate) mod api;
 mod arithmetic;
 mod broadcast;
 mod cast;
 mod clip;
+mod compare;
+mod fit;
+mod formula;
+mod fused;
+mod gradient;
+mod logic;
 mod number;
 mod power;
+mod source;
+mod sum;
 #[cfg(test)]
 pub(crate) mod testing;
 mod unary;
@@ -19,14 +28,23 @@ use std::fmt::Debug;
 use bytemuck::Pod;
 use demitasse_kernels::Isa;
 
-pub(crate) use self::arithmetic::{Add, Div, Mul, Sub};
-pub(crate) use self::broadcast::{broadcast_shapes, for_each_tile};
+pub(crate) use self::arithmetic::{Add, Div, Mod, Mul, Sub};
+use self::broadcast::Buffer;
+pub(crate) use self::broadcast::{Tiling, broadcast_shapes, for_each_tile};
 pub(crate) use self::cast::Cast;
 pub(crate) use self::clip::{Clip, Max, Min, PRelu, clamp};
+pub(crate) use self::compare::{Comparison, Where};
+pub(crate) use self::fit::Fit;
+pub(crate) use self::fused::Fused;
+pub(crate) use self::gradient::BinaryGradient;
+pub(crate) use self::logic::{
+    Bitwise, BitwiseNot, Connective, Logical, Not, ShiftLeft, ShiftRight,
+};
 pub(crate) use self::number::Number;
 pub(crate) use self::power::Pow;
+pub(crate) use self::sum::SumLike;
 pub(crate) use self::unary::*;
-use super::{List, Operand, Operator, Role, single};
+use super::{List, Operand, Operator, Role, short_type_name, single};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, cast, cast_mut};
@@ -35,7 +53,13 @@ pub(crate) trait Function: Any + Debug + Send + Sync {
     /// Checks the operands' number and types, and gives the result's type.
     fn result_type(&self, operands: &[DType]) -> Result<DType>;
 
-    /// Refuses values for which the function is not defined, before anything is written.
+    /// Whether some values are refused, where the result is of this type. Such a function needs
+    /// its whole operands, so it is not fused.
+    fn is_partial(&self, _result: DType) -> bool {
+        false
+    }
+
+    /// Refuses the values for which a partial function is not defined, before anything is written.
     fn check(&self, _cx: Context, _operands: &[TensorView]) -> Result<()> {
         Ok(())
     }
@@ -47,6 +71,11 @@ pub(crate) trait Function: Any + Debug + Send + Sync {
     /// and the others stay fixed. Such functions can fold into a layer's thresholds.
     fn is_monotone_in(&self, _operand: usize, _dtype: DType) -> bool {
         false
+    }
+
+    /// What `inspect` calls the function.
+    fn label(&self) -> &'static str {
+        short_type_name::<Self>()
     }
 }
 
@@ -64,6 +93,11 @@ pub(crate) struct TileMut<'a> {
 }
 
 impl<'a> Tile<'a> {
+    /// The first `len` elements of a buffer.
+    fn in_buffer(buffer: &'a Buffer, dtype: DType, len: usize) -> Self {
+        Self { dtype, bytes: &bytemuck::bytes_of(buffer)[..len * dtype.size()] }
+    }
+
     /// The elements as a type that matches `dtype`. Bools are `u8`, and true is anything but 0.
     pub(crate) fn values<T: Pod>(self) -> &'a [T] {
         debug_assert_eq!(size_of::<T>(), self.dtype.size());
@@ -72,6 +106,15 @@ impl<'a> Tile<'a> {
 }
 
 impl<'a> TileMut<'a> {
+    /// The first `len` elements of a buffer.
+    fn in_buffer(buffer: &'a mut Buffer, dtype: DType, len: usize) -> Self {
+        Self { dtype, bytes: &mut bytemuck::bytes_of_mut(buffer)[..len * dtype.size()] }
+    }
+
+    fn len(&self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
     pub(crate) fn values<T: Pod>(self) -> &'a mut [T] {
         debug_assert_eq!(size_of::<T>(), self.dtype.size());
         cast_mut(self.bytes)
@@ -80,13 +123,15 @@ impl<'a> TileMut<'a> {
 
 impl<F: Function> Operator for F {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
-        infer(self, inputs)
+        single(result_of(self, inputs)?)
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        self.check(cx, inputs)?;
-        for_each_tile(cx, inputs, &mut outputs[0], &|tiles, out| self.apply(cx.isa, tiles, out));
-        Ok(())
+        run(cx, self, inputs, &mut outputs[0])
+    }
+
+    fn name(&self) -> &'static str {
+        self.label()
     }
 
     fn role(&self) -> Role<'_> {
@@ -94,10 +139,30 @@ impl<F: Function> Operator for F {
     }
 }
 
-fn infer(function: &dyn Function, inputs: &[Operand]) -> Result<List<TensorType>> {
+fn result_of(function: &dyn Function, inputs: &[Operand]) -> Result<TensorType> {
     let dtypes: List<DType> = inputs.iter().map(|input| input.dtype).collect();
     let dtype = function.result_type(&dtypes)?;
-    single(TensorType { dtype, shape: broadcast_shapes(inputs.iter().map(|input| input.shape))? })
+    Ok(TensorType { dtype, shape: broadcast_shapes(inputs.iter().map(|input| input.shape))? })
+}
+
+fn check(
+    cx: Context,
+    function: &dyn Function,
+    operands: &[TensorView],
+    result: DType,
+) -> Result<()> {
+    if function.is_partial(result) { function.check(cx, operands) } else { Ok(()) }
+}
+
+fn run(
+    cx: Context,
+    function: &dyn Function,
+    operands: &[TensorView],
+    out: &mut TensorViewMut,
+) -> Result<()> {
+    check(cx, function, operands, out.dtype())?;
+    for_each_tile(cx, operands, out, &|tiles, out| function.apply(cx.isa, tiles, out));
+    Ok(())
 }
 
 /// A set of element types that a function takes.
@@ -105,8 +170,14 @@ fn infer(function: &dyn Function, inputs: &[Operand]) -> Result<List<TensorType>
 pub(crate) enum Class {
     /// float32 and float64.
     Floats,
-    /// Those and the integers.
+    Integers,
+    /// Both of those.
     Numbers,
+    Bools,
+    IntegersOrBools,
+    NumbersOrBools,
+    /// The types whose gradients can be summed: float32, float64, int32 and int64.
+    Summands,
 }
 
 impl Class {
@@ -122,11 +193,21 @@ impl Class {
         if let Some(other) = operands.iter().find(|&&other| other != dtype) {
             bail!(Type, "the operands are {dtype} and {other}, but must be of one type");
         }
+        let (is_float, is_bool) = (matches!(dtype, DType::F32 | DType::F64), dtype == DType::Bool);
+        let is_integer = !is_bool && !dtype.is_float();
         let (allowed, rule) = match self {
-            Self::Floats => (matches!(dtype, DType::F32 | DType::F64), "float32 or float64"),
-            Self::Numbers => {
-                (!matches!(dtype, DType::Bool | DType::F16), "an integer type, float32 or float64")
+            Self::Floats => (is_float, "float32 or float64"),
+            Self::Integers => (is_integer, "an integer type"),
+            Self::Numbers => (is_integer || is_float, "an integer type, float32 or float64"),
+            Self::Bools => (is_bool, "bool"),
+            Self::IntegersOrBools => (is_integer || is_bool, "bool or an integer type"),
+            Self::NumbersOrBools => {
+                (dtype != DType::F16, "bool, an integer type, float32 or float64")
             }
+            Self::Summands => (
+                is_float || matches!(dtype, DType::I32 | DType::I64),
+                "int32, int64, float32 or float64",
+            ),
         };
         ensure!(allowed, Type, "an operand is {dtype}, but must be {rule}");
         Ok(dtype)

@@ -9,18 +9,35 @@ use crate::tensor::Element;
 /// An integer, which wraps on overflow, or a float.
 pub(crate) trait Number: Element + Pod + PartialOrd + Display {
     const ZERO: Self;
+    const ONE: Self;
 
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     /// Integers round toward zero. The caller has ruled out a divisor of zero.
     fn over(self, other: Self) -> Self;
+    /// What [`Self::over`] leaves, with the sign of `self`.
+    fn remainder(self, other: Self) -> Self;
+
+    /// A product, because `0 - x` would give the wrong zero.
+    #[inline(always)]
+    fn negated(self) -> Self {
+        self.times(Self::ZERO.minus(Self::ONE))
+    }
+
+    /// -1, 0 or 1. NaN gives 0.
+    #[inline(always)]
+    fn sign(self) -> Self {
+        let count = |holds| if holds { Self::ONE } else { Self::ZERO };
+        count(self > Self::ZERO).minus(count(self < Self::ZERO))
+    }
 }
 
 macro_rules! numbers {
-    ([$($type:ty),+] $zero:literal, $plus:expr, $minus:expr, $times:expr, $over:expr) => {$(
+    ([$($type:ty),+] $plus:expr, $minus:expr, $times:expr, $over:expr, $remainder:expr) => {$(
         impl Number for $type {
-            const ZERO: Self = $zero;
+            const ZERO: Self = 0 as Self;
+            const ONE: Self = 1 as Self;
 
             #[inline(always)]
             fn plus(self, other: Self) -> Self {
@@ -38,15 +55,19 @@ macro_rules! numbers {
             fn over(self, other: Self) -> Self {
                 $over(self, other)
             }
+            #[inline(always)]
+            fn remainder(self, other: Self) -> Self {
+                $remainder(self, other)
+            }
         }
     )+};
 }
 
 numbers!(
-    [i8, u8, i16, u16, i32, u32, i64, u64] 0,
-    Self::wrapping_add, Self::wrapping_sub, Self::wrapping_mul, Self::wrapping_div
+    [i8, u8, i16, u16, i32, u32, i64, u64]
+    Self::wrapping_add, Self::wrapping_sub, Self::wrapping_mul, Self::wrapping_div, Self::wrapping_rem
 );
 numbers!(
-    [f32, f64] 0.0,
-    std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul, std::ops::Div::div
+    [f32, f64]
+    std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul, std::ops::Div::div, std::ops::Rem::rem
 );

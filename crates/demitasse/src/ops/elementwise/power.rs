@@ -1,6 +1,6 @@
 //! Raising to a power.
 
-use demitasse_kernels::{Isa, map2};
+use demitasse_kernels::{Isa, map1, map2};
 
 use super::{Class, Function, Tile, TileMut};
 use crate::error::Result;
@@ -23,7 +23,7 @@ impl Function for Pow {
         let (base, exponent) = (operands[0], operands[1]);
         match (base.dtype, exponent.dtype) {
             (DType::F32, DType::F32) => {
-                map2(isa, base.values(), exponent.values(), out.values(), f32::powf);
+                float_powers(isa, base.values(), exponent.values(), out.values())
             }
             (b, e) if b.is_float() || e.is_float() => {
                 let exponents: Vec<f64> = match_dtype!(e, E in numbers => exponent.values::<E>().iter().map(|&e| e as f64).collect());
@@ -38,6 +38,23 @@ impl Function for Pow {
                 });
             }
         }
+    }
+}
+
+/// Squares and cubes, which normalizations and activations are spelled with, are vectorized. They
+/// are the same products in a mixed tile, so that a result does not depend on its neighbours.
+fn float_powers(isa: Isa, bases: &[f32], exponents: &[f32], out: &mut [f32]) {
+    let (square, cube) = (|x: f32| x * x, |x: f32| x * x * x);
+    let is_uniform =
+        exponents.iter().fold(true, |same, &exponent| same & (exponent == exponents[0]));
+    match exponents.first() {
+        Some(2.0) if is_uniform => map1(isa, bases, out, square),
+        Some(3.0) if is_uniform => map1(isa, bases, out, cube),
+        _ => map2(isa, bases, exponents, out, |base, exponent| match exponent {
+            2.0 => square(base),
+            3.0 => cube(base),
+            _ => base.powf(exponent),
+        }),
     }
 }
 

@@ -1,95 +1,123 @@
-//! Functions of one operand.
+//! Functions of one operand, each with its gradient.
 
-use demitasse_kernels::{self as kernels, Isa, map1};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::{Class, Function, Number, Tile, TileMut, clamp};
-use crate::error::Result;
-use crate::tensor::{DType, match_dtype};
+use demitasse_kernels as kernels;
 
-/// Defines a function from its name, its `f32` settings if any, its class of types and its formula,
-/// in which `T` is the element type. Two clauses may follow, in this order: `float32` names a kernel
-/// that replaces the formula for that type, and `monotone` says when the function is so.
-macro_rules! unary {
-    (@class floats) => { Class::Floats };
-    (@class numbers) => { Class::Numbers };
-    (@struct $(#[$doc:meta])* $name:ident) => {
-        $(#[$doc])*
-        #[derive(Debug)]
-        pub(crate) struct $name;
-    };
-    (@struct $(#[$doc:meta])* $name:ident $($setting:ident)+) => {
-        $(#[$doc])*
-        #[derive(Debug)]
-        pub(crate) struct $name { $(pub $setting: f32),+ }
-    };
-    (
-        $(#[$doc:meta])* $name:ident $({ $($setting:ident),+ })?, $class:ident, |$x:ident| $formula:expr
-        $(, float32: $kernel:path)?
-        $(, monotone: |$this:pat_param, $dtype:pat_param| $is_monotone:expr)?
-    ) => {
-        unary!(@struct $(#[$doc])* $name $($($setting)+)?);
+use super::formula::formula;
+use super::{Number, clamp};
 
-        impl Function for $name {
-            fn result_type(&self, operands: &[DType]) -> Result<DType> {
-                unary!(@class $class).common_type(1, operands)
-            }
-
-            #[allow(clippy::absurd_extreme_comparisons, reason = "only some of the types are unsigned")]
-            fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-                let x = operands[0];
-                $(if x.dtype == DType::F32 {
-                    return $kernel(x.values(), out.values());
-                })?
-                match_dtype!(x.dtype, T in $class => {
-                    $($(let $setting = T::from(self.$setting);)+)?
-                    map1(isa, x.values(), out.values(), move |$x: T| -> T { $formula })
-                });
-            }
-
-            $(fn is_monotone_in(&self, _operand: usize, $dtype: DType) -> bool {
-                let $this = self;
-                $is_monotone
-            })?
-        }
-    };
-}
-
-unary!(Abs, numbers, |x| if x <= T::ZERO { T::ZERO.minus(x) } else { x });
-unary!(
-    /// A product, because `0 - x` would give the wrong zero.
-    Neg, numbers, |x| x.times(T::ZERO.minus(T::from(true))), monotone: |_, dtype| dtype.is_float()
+formula!(
+    Abs, numbers, |x| if x <= T::ZERO { T::ZERO.minus(x) } else { x },
+    gradient: AbsGradient |dy, x, _| dy.times(x.sign())
 );
-unary!(
-    /// -1, 0 or 1. NaN gives 0.
-    Sign, numbers, |x| T::from(x > T::ZERO).minus(T::from(x < T::ZERO)), monotone: |_, _| true
+formula!(
+    Neg, numbers, |x| x.negated(),
+    monotone: |_, dtype| dtype.is_float(),
+    gradient: NegGradient |dy, _, _| dy.negated()
+);
+formula!(Sign, numbers, |x| x.sign(), monotone: |_, _| true);
+formula!(Scale { factor }, floats, |x| x * factor, monotone: |_, _| true);
+formula!(DivideBy { divisor }, floats, |x| x / divisor, monotone: |_, _| true);
+
+formula!(Ceil, floats, |x| x.ceil(), monotone: |_, _| true);
+formula!(Floor, floats, |x| x.floor(), monotone: |_, _| true);
+formula!(Round, floats, |x| x.round_ties_even(), monotone: |_, _| true);
+
+// Powers and logarithms.
+
+formula!(Square, numbers, |x| x.times(x), gradient: SquareGradient |dy, x, _| dy.plus(dy).times(x));
+formula!(
+    Cube, numbers, |x| x.times(x).times(x),
+    gradient: CubeGradient |dy, x, _| dy.times(x).times(x).times(3 as T)
+);
+formula!(Sqrt, floats, |x| x.sqrt(), gradient: SqrtGradient |dy, _, y| 0.5 * dy / y);
+formula!(Rsqrt, floats, |x| x.sqrt().recip(), gradient: RsqrtGradient |dy, _, y| -0.5 * dy * y * y * y);
+formula!(Cbrt, floats, |x| x.cbrt(), gradient: CbrtGradient |dy, _, y| dy / (3.0 * y * y));
+formula!(Reciprocal, floats, |x| x.recip(), gradient: ReciprocalGradient |dy, _, y| -dy * y * y);
+formula!(Exp, floats, |x| x.exp(), float32: kernels::exp, gradient: ExpGradient |dy, _, y| dy * y);
+formula!(Log, floats, |x| x.ln(), float32: kernels::log, gradient: LogGradient |dy, x, _| dy / x);
+formula!(Log1p, floats, |x| x.ln_1p(), gradient: Log1pGradient |dy, x, _| dy / (1.0 + x));
+
+// Circular and hyperbolic functions.
+
+formula!(Sin, floats, |x| x.sin(), gradient: SinGradient |dy, x, _| dy * x.cos());
+formula!(Cos, floats, |x| x.cos(), gradient: CosGradient |dy, x, _| -dy * x.sin());
+formula!(Tan, floats, |x| x.tan(), gradient: TanGradient |dy, x, _| dy / x.cos().powi(2));
+formula!(Asin, floats, |x| x.asin(), gradient: AsinGradient |dy, x, _| dy / ((1.0 - x) * (1.0 + x)).sqrt());
+formula!(Acos, floats, |x| x.acos(), gradient: AcosGradient |dy, x, _| -dy / ((1.0 - x) * (1.0 + x)).sqrt());
+formula!(Atan, floats, |x| x.atan(), gradient: AtanGradient |dy, x, _| dy / (1.0 + x * x));
+formula!(Sinh, floats, |x| x.sinh(), gradient: SinhGradient |dy, x, _| dy * x.cosh());
+formula!(Cosh, floats, |x| x.cosh(), gradient: CoshGradient |dy, x, _| dy * x.sinh());
+formula!(
+    Tanh, floats, |x| x.tanh(),
+    float32: kernels::tanh,
+    gradient: TanhGradient |dy, _, y| dy * (1.0 - y * y)
 );
 
-unary!(Ceil, floats, |x| x.ceil(), monotone: |_, _| true);
-unary!(Floor, floats, |x| x.floor(), monotone: |_, _| true);
-unary!(Round, floats, |x| x.round_ties_even(), monotone: |_, _| true);
+// Activations.
 
-unary!(Exp, floats, |x| x.exp(), float32: kernels::exp);
-unary!(Log, floats, |x| x.ln());
-unary!(Reciprocal, floats, |x| x.recip());
-unary!(Sqrt, floats, |x| x.sqrt());
-
-unary!(Relu, numbers, |x| if x < T::ZERO { T::ZERO } else { x }, monotone: |_, _| true);
-unary!(
+formula!(
+    Relu, numbers, |x| if x < T::ZERO { T::ZERO } else { x },
+    monotone: |_, _| true,
+    gradient: ReluGradient |dy, _, y| if y > T::ZERO { dy } else { T::ZERO }
+);
+formula!(
+    ReluN { n }, floats, |x| clamp(x, 0.0, n),
+    monotone: |_, _| true,
+    gradient: ReluNGradient |dy, _, y| if 0.0 < y && y < n { dy } else { 0.0 }
+);
+formula!(
     LeakyRelu { alpha }, floats, |x| if x < 0.0 { alpha * x } else { x },
     monotone: |this, _| this.alpha >= 0.0
 );
-unary!(
-    HardSigmoid { alpha, beta }, floats, |x| clamp(alpha * x + beta, 0.0, 1.0),
-    monotone: |_, _| true
+formula!(
+    Elu { alpha }, floats, |x| if x < 0.0 { alpha * x.exp_m1() } else { x },
+    float32: kernels::elu,
+    gradient: EluGradient |dy, _, y| if y < 0.0 { dy * (y + alpha) } else { dy }
 );
-unary!(Sigmoid, floats, |x| 1.0 / (1.0 + (-x).exp()), float32: kernels::sigmoid);
-unary!(Tanh, floats, |x| x.tanh(), float32: kernels::tanh);
+formula!(
+    Sigmoid, floats, |x| 1.0 / (1.0 + (-x).exp()),
+    float32: kernels::sigmoid,
+    gradient: SigmoidGradient |dy, _, y| dy * y * (1.0 - y)
+);
+formula!(
+    HardSigmoid { alpha, beta }, floats, |x| clamp(alpha * x + beta, 0.0, 1.0),
+    monotone: |_, _| true,
+    gradient: HardSigmoidGradient |dy, _, y| if 0.0 < y && y < 1.0 { dy * alpha } else { 0.0 }
+);
+formula!(
+    Softsign, floats, |x| x / (1.0 + x.abs()),
+    gradient: SoftsignGradient |dy, x, _| dy / (1.0 + x.abs()).powi(2)
+);
+formula!(
+    Swish, floats, |x| x / (1.0 + (-x).exp()),
+    float32: kernels::swish,
+    gradient: SwishGradient |dy, x, y| dy * (y + (1.0 - y) / (1.0 + (-x).exp()))
+);
+formula!(HardSwish, floats, |x| x * clamp(x * (1.0 / 6.0) + 0.5, 0.0, 1.0));
+formula!(
+    Erf, floats, |x| libm::Libm::<T>::erf(x),
+    float32: kernels::erf,
+    gradient: ErfGradient |dy, x, _| dy * FRAC_2_SQRT_PI as T * (-x * x).exp()
+);
+formula!(
+    Gelu, floats, |x| 0.5 * x * libm::Libm::<T>::erfc(-x * FRAC_1_SQRT_2 as T),
+    float32: kernels::gelu
+);
+formula!(
+    /// The usual approximation of [`Gelu`] by a hyperbolic tangent.
+    GeluTanh, floats,
+    |x| 0.5 * x * (1.0 + ((FRAC_2_SQRT_PI * FRAC_1_SQRT_2) as T * (x + 0.044_715 * x * x * x)).tanh()),
+    float32: kernels::gelu_tanh
+);
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ops::elementwise::Function;
     use crate::ops::elementwise::testing::{apply, assert_floats};
-    use crate::tensor::Tensor;
+    use crate::tensor::{DType, Tensor};
 
     const NAN: f32 = f32::NAN;
 

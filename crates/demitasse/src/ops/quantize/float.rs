@@ -31,6 +31,10 @@ impl Function for FloatQuant {
         all_float32(6, operands)
     }
 
+    fn is_partial(&self, _result: DType) -> bool {
+        true
+    }
+
     fn check(&self, _cx: Context, operands: &[TensorView]) -> Result<()> {
         check_whole("the exponent's bit width", operands[2], 0.0..=64.0)?;
         check_whole("the mantissa's bit width", operands[3], 0.0..=64.0)?;

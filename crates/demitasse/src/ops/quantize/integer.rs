@@ -21,6 +21,10 @@ impl Function for Quant {
         all_float32(4, operands)
     }
 
+    fn is_partial(&self, _result: DType) -> bool {
+        true
+    }
+
     fn check(&self, _cx: Context, operands: &[TensorView]) -> Result<()> {
         check_bits("the bit width", operands[3])
     }

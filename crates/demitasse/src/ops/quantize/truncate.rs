@@ -22,6 +22,10 @@ impl Function for Trunc {
         all_float32(5, operands)
     }
 
+    fn is_partial(&self, _result: DType) -> bool {
+        true
+    }
+
     fn check(&self, _cx: Context, operands: &[TensorView]) -> Result<()> {
         check_bits("the input bit width", operands[3])?;
         check_bits("the output bit width", operands[4])
@@ -53,6 +57,10 @@ pub(crate) struct TruncToScale {
 impl Function for TruncToScale {
     fn result_type(&self, operands: &[DType]) -> Result<DType> {
         all_float32(5, operands)
+    }
+
+    fn is_partial(&self, _result: DType) -> bool {
+        true
     }
 
     fn check(&self, _cx: Context, operands: &[TensorView]) -> Result<()> {

@@ -1,0 +1,118 @@
+//! Several functions as one, whose intermediate results exist one tile at a time.
+
+use std::sync::Arc;
+
+use demitasse_kernels::Isa;
+
+use super::broadcast::{Buffer, with_buffers};
+use super::{Function, Tile, TileMut};
+use crate::error::Result;
+use crate::ops::{List, Operator, Role};
+use crate::tensor::DType;
+
+/// Runs the very loops that its functions would run alone, so it gives the same bits.
+///
+/// Its values are numbered: first the operands, then the result of each stage. The last is its own.
+#[derive(Debug)]
+pub(crate) struct Fused {
+    operand_count: usize,
+    stages: Vec<Stage>,
+    buffer_count: usize,
+}
+
+#[derive(Debug)]
+struct Stage {
+    op: Arc<dyn Operator>,
+    reads: List<usize>,
+    dtype: DType,
+    /// Where the result is kept until its last use.
+    buffer: usize,
+}
+
+impl Fused {
+    /// Each stage is a pointwise operator that is not partial, the numbers of the values that it
+    /// reads, and the type of its result.
+    pub(crate) fn new(
+        operand_count: usize,
+        stages: impl IntoIterator<Item = (Arc<dyn Operator>, List<usize>, DType)>,
+    ) -> Self {
+        let stage = |(op, reads, dtype)| Stage { op, reads, dtype, buffer: 0 };
+        let mut stages: Vec<Stage> = stages.into_iter().map(stage).collect();
+        // Reusing buffers keeps a long chain in the first-level cache.
+        let mut holds: Vec<usize> = Vec::new();
+        for index in 0..stages.len() - 1 {
+            let is_dead = |value| stages[index..].iter().all(|stage| !stage.reads.contains(value));
+            let buffer = holds.iter().position(is_dead).unwrap_or(holds.len());
+            holds.resize(holds.len().max(buffer + 1), 0);
+            (holds[buffer], stages[index].buffer) = (operand_count + index, buffer);
+        }
+        Self { operand_count, stages, buffer_count: holds.len() }
+    }
+
+    /// The names of the functions in order, such as `Mul+Add+Tanh`.
+    pub(crate) fn contents(&self) -> String {
+        self.stages.iter().map(|stage| stage.op.name()).collect::<Vec<_>>().join("+")
+    }
+
+    /// The `len` elements of each value that `stage` reads.
+    fn tiles<'a>(
+        &self,
+        stage: &Stage,
+        operands: &[Tile<'a>],
+        len: usize,
+        buffer: impl Fn(usize) -> &'a Buffer,
+    ) -> List<Tile<'a>> {
+        let tile = |&value: &usize| match value.checked_sub(self.operand_count) {
+            Some(index) => {
+                Tile::in_buffer(buffer(self.stages[index].buffer), self.stages[index].dtype, len)
+            }
+            None => operands[value],
+        };
+        stage.reads.iter().map(tile).collect()
+    }
+}
+
+impl Stage {
+    fn function(&self) -> &dyn Function {
+        match self.op.role() {
+            Role::Pointwise(function) => function,
+            _ => unreachable!("only pointwise operators are fused"),
+        }
+    }
+}
+
+impl Function for Fused {
+    fn result_type(&self, operands: &[DType]) -> Result<DType> {
+        let mut dtypes = operands.to_vec();
+        for stage in &self.stages {
+            let read: List<DType> = stage.reads.iter().map(|&value| dtypes[value]).collect();
+            dtypes.push(stage.function().result_type(&read)?);
+        }
+        Ok(dtypes[dtypes.len() - 1])
+    }
+
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        let len = out.len();
+        let (last, earlier) = self.stages.split_last().expect("there is a stage");
+        with_buffers(self.buffer_count, |buffers| {
+            for stage in earlier {
+                let (before, rest) = buffers.split_at_mut(stage.buffer);
+                let (own, after) = rest.split_at_mut(1);
+                let other = |index: usize| {
+                    before.get(index).unwrap_or_else(|| &after[index - stage.buffer - 1])
+                };
+                let tiles = self.tiles(stage, operands, len, other);
+                stage.function().apply(
+                    isa,
+                    &tiles,
+                    TileMut::in_buffer(&mut own[0], stage.dtype, len),
+                );
+            }
+            last.function().apply(
+                isa,
+                &self.tiles(last, operands, len, |index| &buffers[index]),
+                out,
+            );
+        });
+    }
+}

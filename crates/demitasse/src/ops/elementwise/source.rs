@@ -1,0 +1,140 @@
+//! Which element of an operand faces each position of a broadcast result.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use smallvec::SmallVec;
+
+use super::broadcast::Buffer;
+use super::{Tile, TileMut};
+use crate::tensor::{TensorView, match_width};
+
+/// How an operand's shape stretches to the result's.
+pub(super) struct Stretch {
+    /// The result's axes from the innermost, as a size and the operand's stride. Neighbours that
+    /// are both stretched, or both not, are merged, so the two kinds alternate.
+    axes: SmallVec<[(usize, usize); 4]>,
+    /// After this many elements of the result, the operand's repeat.
+    period: usize,
+}
+
+/// Consecutive rows of the result, and the operand's elements that face them.
+pub(super) struct Block {
+    /// The rows' place among the positions that were asked for.
+    pub positions: Range<usize>,
+    pub elements: Range<usize>,
+    /// Whether each element faces a whole row. Otherwise each row faces all the elements.
+    pub is_one_per_row: bool,
+}
+
+impl Stretch {
+    /// `None` if the operand has an element for each of the result's.
+    pub(super) fn new(operand: &[usize], result: &[usize]) -> Option<Self> {
+        if operand.iter().product::<usize>() == result.iter().product() {
+            return None;
+        }
+        let mut axes = SmallVec::<[(usize, usize); 4]>::new();
+        let (mut stride, mut covered, mut period) = (1, 1, 1);
+        let own_sizes = operand.iter().rev().chain(std::iter::repeat(&1));
+        for (&size, &own) in result.iter().rev().zip(own_sizes).filter(|&(&size, _)| size != 1) {
+            match axes.last_mut() {
+                Some((inner, inner_stride)) if (*inner_stride == 0) == (own == 1) => *inner *= size,
+                _ => axes.push((size, if own == 1 { 0 } else { stride })),
+            }
+            stride *= own;
+            covered *= size;
+            if own != 1 {
+                period = covered;
+            }
+        }
+        Some(Self { axes, period })
+    }
+
+    /// Cuts `positions` into as few blocks as the two innermost axes allow.
+    pub(super) fn blocks(&self, positions: Range<usize>) -> impl Iterator<Item = Block> {
+        let (row_len, is_one_per_row) = (self.axes[0].0, self.axes[0].1 == 0);
+        let row_count = self.axes.get(1).map_or(1, |axis| axis.0);
+        let mut done = 0;
+        std::iter::from_fn(move || {
+            let (position, left) = (positions.start + done, positions.len() - done);
+            if left == 0 {
+                return None;
+            }
+            let width = left.min(row_len - position % row_len);
+            let rows_left = row_count - position / row_len % row_count;
+            let rows = if width == row_len { rows_left.min(left / row_len) } else { 1 };
+            let (first, offset) = (done, self.offset(position));
+            done += rows * width;
+            let elements = offset..offset + if is_one_per_row { rows } else { width };
+            Some(Block { positions: first..done, elements, is_one_per_row })
+        })
+    }
+
+    fn offset(&self, mut position: usize) -> usize {
+        let mut offset = 0;
+        for &(size, stride) in &self.axes {
+            offset += position % size * stride;
+            position /= size;
+        }
+        offset
+    }
+
+    /// The elements that face `positions`, if they are consecutive.
+    fn run(&self, positions: &Range<usize>) -> Option<Range<usize>> {
+        let (row_len, stride) = self.axes[0];
+        let is_in_one_row = stride == 1 && positions.start % row_len + positions.len() <= row_len;
+        is_in_one_row.then(|| self.offset(positions.start)).map(|at| at..at + positions.len())
+    }
+
+    fn fill<T: Pod>(&self, values: &[T], positions: Range<usize>, out: &mut [T]) {
+        for block in self.blocks(positions) {
+            let (values, out) = (&values[block.elements], &mut out[block.positions]);
+            if block.is_one_per_row {
+                let rows = out.chunks_exact_mut(out.len() / values.len());
+                rows.zip(values).for_each(|(row, &value)| row.fill(value));
+            } else {
+                out.chunks_exact_mut(values.len()).for_each(|row| row.copy_from_slice(values));
+            }
+        }
+    }
+}
+
+/// An operand, as a function of the position in the result.
+pub(super) struct Source<'a> {
+    operand: TensorView<'a>,
+    stretch: Option<Stretch>,
+}
+
+impl<'a> Source<'a> {
+    pub(super) fn new(operand: TensorView<'a>, result: &[usize]) -> Self {
+        Self { operand, stretch: Stretch::new(operand.shape(), result) }
+    }
+
+    /// The distance at which a stretched operand's elements repeat.
+    pub(super) fn period(&self) -> Option<usize> {
+        self.stretch.as_ref().map(|stretch| stretch.period)
+    }
+
+    /// The elements that face `positions`. If `is_filled`, `buffer` already holds them.
+    pub(super) fn tile<'b>(
+        &'b self,
+        positions: Range<usize>,
+        buffer: &'b mut Buffer,
+        is_filled: bool,
+    ) -> Tile<'b> {
+        let (dtype, len) = (self.operand.dtype(), positions.len());
+        let lend = |run: Range<usize>| Tile {
+            dtype,
+            bytes: &self.operand.as_bytes()[run.start * dtype.size()..run.end * dtype.size()],
+        };
+        let Some(stretch) = &self.stretch else { return lend(positions) };
+        if let Some(run) = stretch.run(&positions) {
+            return lend(run);
+        }
+        if !is_filled {
+            let out = TileMut::in_buffer(buffer, dtype, len);
+            match_width!(dtype, T => stretch.fill::<T>(self.operand.values(), positions, out.values()));
+        }
+        Tile::in_buffer(buffer, dtype, len)
+    }
+}
