@@ -25,8 +25,14 @@ mod testing;
 
 pub use context::{get_num_threads, instruction_set, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
+pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into};
 pub use ops::elementwise::api::*;
 pub use ops::lowbit::{QConv, QConvBuilder, bits};
+pub use ops::partition::{
+    Pooling, embedding_bag, embedding_bag_grad, embedding_bag_into, embedding_bag_sparse_grad,
+    gather_by_key, gather_by_key_grad, gather_by_key_into, lengths_partition,
+    lengths_partition_into, partition, partition_into,
+};
 pub use ops::scatter::{
     scatter, scatter_grad, scatter_in_place, scatter_nd_add, scatter_nd_add_grad,
     scatter_nd_add_in_place,

@@ -8,7 +8,10 @@
 //! This crate is an implementation detail, and its interface may change in any release.
 
 mod axis;
+mod bags;
+mod codebook;
 mod conv;
+mod indices;
 mod interleave;
 mod isa;
 mod map;
@@ -16,7 +19,9 @@ mod pool;
 mod prefetch;
 mod reduce;
 mod scatter;
+mod shard;
 mod stage;
+mod stream;
 mod sum;
 mod team;
 #[cfg(test)]
@@ -24,7 +29,10 @@ mod testing;
 mod transcendental;
 
 pub use axis::Axis;
+pub use bags::{Bags, Real};
+pub use codebook::{decode, sum_by_code};
 pub use conv::{Coding, Convolution, FilterShape, Filters, Method};
+pub use indices::{Codes, Keys};
 pub use interleave::interleave;
 pub use isa::Isa;
 pub use map::{map1, map2, map3, map4};
@@ -32,7 +40,9 @@ pub use pool::Pool;
 pub use prefetch::{prefetch, prefetch_row};
 pub use reduce::reduce;
 pub use scatter::{Band, gather_rows};
+pub use shard::{ShardIds, ShardIdsMut, route};
 pub use stage::{Activation, Activations, ActivationsMut, OutputStage, Staircase};
+pub use stream::Stores;
 pub use sum::Summand;
 pub use team::Team;
 pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};

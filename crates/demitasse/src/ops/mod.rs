@@ -2,11 +2,13 @@
 //!
 //! Operators know nothing of file formats. Those that work on images take the channels last.
 
+pub(crate) mod codebook;
 pub(crate) mod elementwise;
 pub(crate) mod layers;
 pub(crate) mod levels;
 pub(crate) mod lowbit;
 mod operand;
+pub(crate) mod partition;
 pub(crate) mod quantize;
 pub(crate) mod scatter;
 pub(crate) mod shape;
@@ -111,6 +113,18 @@ pub(crate) fn evaluate_as(
     let mut outputs = outputs.collect::<Result<List<Tensor>>>()?;
     op.run(cx, inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>())?;
     Ok(outputs)
+}
+
+/// Like [`evaluate_one`], into a caller's tensor.
+pub(crate) fn evaluate_into(
+    cx: Context,
+    op: &dyn Operator,
+    inputs: &[TensorView],
+    out: TensorViewMut,
+) -> Result<()> {
+    let operands: List<Operand> = inputs.iter().map(|&input| input.into()).collect();
+    check_out(&out, &op.infer(&operands)?[0])?;
+    op.run(cx, inputs, &mut [out])
 }
 
 /// Checks that a caller's tensor has the type and shape of the result.

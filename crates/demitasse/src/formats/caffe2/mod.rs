@@ -4,10 +4,12 @@
 //! its own, and a name ends up standing for the last.
 
 mod builder;
+mod codebook;
 mod elementwise;
 mod fill;
 mod layers;
 mod linear;
+mod partition;
 mod proto;
 mod scanner;
 mod scatter;

@@ -3,10 +3,12 @@
 use super::builder::Build;
 use super::elementwise::Blob::{DY, X, Y};
 use super::elementwise::{self, binary, binary_gradient, gradient};
-use super::{fill, layers, linear, scatter, shape};
+use super::{codebook, fill, layers, linear, partition, scatter, shape};
+use crate::ops::codebook::{Decode, DecodeGradient, DecodeOnce};
 use crate::ops::elementwise::LeakyRelu;
 use crate::ops::elementwise::{self as function, BinaryGradient, Comparison, Connective};
 use crate::ops::layers::Reduction;
+use crate::ops::partition::LengthsSum;
 use crate::ops::shape::{Flatten, Squeeze, Transpose, Unsqueeze};
 use crate::tensor::DType;
 
@@ -92,8 +94,18 @@ pub(super) fn find(operator: &str) -> Option<Build> {
         "Xor" => |node| binary(node, function::Logical(Connective::Xor)),
 
         // Codebooks.
+        "QuantDecode" => |node| codebook::decode(node, Decode),
+        "MPSCNNQuantDecode" => |node| codebook::decode(node, DecodeOnce::new()),
+        "QuantDecodeGradient" => |node| node.apply(DecodeGradient),
 
         // Sharding and pooled lookups.
+        "Partition" => |node| partition::partition(node, false),
+        "LengthsPartition" => |node| partition::partition(node, true),
+        "GatherByKey" => partition::gather_by_key,
+        "LengthsSum" => |node| node.apply(LengthsSum),
+        "SparseLengthsSum" => |node| partition::pool(node, false),
+        "SparseLengthsMean" => |node| partition::pool(node, true),
+        "SparseLengthsWeightedSum" => partition::weighted_sum,
 
         // Scatters.
         "ScatterAssign" => scatter::assign,

@@ -1,0 +1,175 @@
+//! Looking codes up in a codebook, and summing values by code.
+//!
+//! Entries are moved as words, so every bit of a float survives. Every code must be in range.
+
+use fearless_simd::{dispatch, prelude::*, u8x16, u16x8};
+use fearless_simd_macros::simd;
+
+use crate::indices::position;
+use crate::stream::{LINE, map_lines};
+use crate::{Codes, Isa, Stores};
+
+/// The entries that one byte shuffle can choose from.
+const SHUFFLE_ENTRIES: usize = 16;
+
+/// The sums kept for each entry, so that a run of equal codes does not wait for its own stores.
+const LANES: usize = 8;
+
+/// Below this many codes, setting up a table costs more than it saves.
+const FEW_CODES: usize = 256;
+
+/// Sets `out[i] = book[codes[i]]`.
+pub fn decode(isa: Isa, book: &[u32], codes: Codes, out: &mut [u32], stores: Stores) {
+    match codes {
+        Codes::U8(codes) if codes.len() < FEW_CODES => look_up(book, codes, out, stores),
+        Codes::U8(codes) if book.len() <= SHUFFLE_ENTRIES && isa.name() != "sse2" => {
+            dispatch!(isa.level, simd => shuffle(simd, &padded(book), codes, out, stores));
+        }
+        // No byte is out of this table's bounds, so the checks compile away.
+        Codes::U8(codes) => look_up(&padded::<256>(book), codes, out, stores),
+        Codes::U16(codes) => look_up(book, codes, out, stores),
+        Codes::I32(codes) => look_up(book, codes, out, stores),
+    }
+}
+
+fn padded<const N: usize>(book: &[u32]) -> [u32; N] {
+    std::array::from_fn(|code| book.get(code).copied().unwrap_or(0))
+}
+
+#[inline(always)]
+fn look_up<C: Copy + Into<i64>>(book: &[u32], codes: &[C], out: &mut [u32], stores: Stores) {
+    let entry = |code: C| book[position(code)];
+    map_lines(
+        codes,
+        out,
+        stores,
+        entry,
+        #[inline(always)]
+        |codes| {
+            let mut line = [0; LINE];
+            for (word, &code) in line.iter_mut().zip(codes) {
+                *word = entry(code);
+            }
+            line
+        },
+    );
+}
+
+/// Keeps the codebook in four registers, one for each byte of an entry. Four shuffles look up a
+/// line's codes, and two rounds of interleaving put each entry's bytes together again.
+#[simd]
+fn shuffle<S: Simd>(
+    simd: S,
+    book: &[u32; SHUFFLE_ENTRIES],
+    codes: &[u8],
+    out: &mut [u32],
+    stores: Stores,
+) {
+    let [plane0, plane1, plane2, plane3] = [0, 1, 2, 3]
+        .map(|byte| u8x16::from_slice(simd, &book.map(|entry| entry.to_ne_bytes()[byte])));
+    map_lines(
+        codes,
+        out,
+        stores,
+        |code| book[usize::from(code)],
+        #[inline(always)]
+        |codes| {
+            let codes = u8x16::from_slice(simd, codes);
+            let (byte0, byte1) = (plane0.swizzle_dyn(codes), plane1.swizzle_dyn(codes));
+            let (byte2, byte3) = (plane2.swizzle_dyn(codes), plane3.swizzle_dyn(codes));
+            let halves: [(u16x8<S>, u16x8<S>); 2] = [
+                (byte0.zip_low(byte1).bitcast(), byte2.zip_low(byte3).bitcast()),
+                (byte0.zip_high(byte1).bitcast(), byte2.zip_high(byte3).bitcast()),
+            ];
+            let mut line = [[[0u16; 8]; 2]; 2];
+            for ([first, second], (low, high)) in line.iter_mut().zip(halves) {
+                low.zip_low(high).store_slice(first);
+                low.zip_high(high).store_slice(second);
+            }
+            bytemuck::cast(line)
+        },
+    );
+}
+
+/// Adds `values[i]` to `sums[codes[i]]`, in an order that depends only on the type and number of codes.
+pub fn sum_by_code(codes: Codes, values: &[f32], sums: &mut [f64]) {
+    match codes {
+        Codes::U8(codes) if codes.len() < FEW_CODES => sum_in_order(codes, values, sums),
+        Codes::U8(codes) => sum_in_lanes(codes, values, sums),
+        Codes::U16(codes) => sum_in_order(codes, values, sums),
+        Codes::I32(codes) => sum_in_order(codes, values, sums),
+    }
+}
+
+fn sum_in_order<C: Copy + Into<i64>>(codes: &[C], values: &[f32], sums: &mut [f64]) {
+    assert_eq!(codes.len(), values.len());
+    for (&code, &value) in codes.iter().zip(values) {
+        sums[position(code)] += f64::from(value);
+    }
+}
+
+fn sum_in_lanes(codes: &[u8], values: &[f32], sums: &mut [f64]) {
+    assert_eq!(codes.len(), values.len());
+    let (code_blocks, code_tail) = codes.as_chunks::<LANES>();
+    let (value_blocks, value_tail) = values.as_chunks::<LANES>();
+    let mut lanes = [[0.0; LANES]; 256];
+    for (codes, values) in code_blocks.iter().zip(value_blocks) {
+        for lane in 0..LANES {
+            lanes[usize::from(codes[lane])][lane] += f64::from(values[lane]);
+        }
+    }
+    for (sum, lanes) in sums.iter_mut().zip(&lanes) {
+        *sum += lanes.iter().sum::<f64>();
+    }
+    sum_in_order(code_tail, value_tail, sums);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Random;
+
+    /// Calls `test` with a codebook's size, random positions in it, and those as codes of each type.
+    fn for_each_case(mut test: impl FnMut(usize, &[usize], Codes)) {
+        let mut random = Random(1);
+        for entries in [1, 15, 16, 17, 256, 300] {
+            for len in [0, 1, 40, FEW_CODES, FEW_CODES + 37] {
+                let at: Vec<usize> = (0..len).map(|_| random.below(entries.min(256))).collect();
+                test(entries, &at, Codes::U8(&at.iter().map(|&c| c as u8).collect::<Vec<_>>()));
+                let at: Vec<usize> = (0..len).map(|_| random.below(entries)).collect();
+                test(entries, &at, Codes::U16(&at.iter().map(|&c| c as u16).collect::<Vec<_>>()));
+                test(entries, &at, Codes::I32(&at.iter().map(|&c| c as i32).collect::<Vec<_>>()));
+            }
+        }
+    }
+
+    #[test]
+    fn every_level_decodes_at_any_alignment() {
+        let levels = Isa::supported();
+        for_each_case(|entries, positions, codes| {
+            let book: Vec<u32> =
+                (1..=entries as u32).map(|i| i.wrapping_mul(0x9e37_79b9)).collect();
+            let expected: Vec<u32> = positions.iter().map(|&at| book[at]).collect();
+            for &isa in &levels {
+                for (offset, stores) in [0, 1, 7].into_iter().flat_map(|offset| {
+                    [Stores::Cached, Stores::Streaming].map(|stores| (offset, stores))
+                }) {
+                    let mut out = vec![0; offset + expected.len()];
+                    decode(isa, &book, codes, &mut out[offset..], stores);
+                    assert_eq!(out[offset..], expected, "{isa:?}, {entries} entries, {stores:?}");
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn sums_match_a_plain_loop() {
+        for_each_case(|entries, positions, codes| {
+            let values: Vec<f32> = (0..positions.len()).map(|i| i as f32 - 9.5).collect();
+            let (mut sums, mut expected) = (vec![1.0; entries], vec![1.0; entries]);
+            positions.iter().zip(&values).for_each(|(&at, &v)| expected[at] += f64::from(v));
+            sum_by_code(codes, &values, &mut sums);
+            assert_eq!(sums, expected);
+        });
+    }
+}

@@ -1,0 +1,257 @@
+//! Sending rows to shards by key, and bringing them back.
+//!
+//! [`route`] divides each key once and records its shard, in a byte if that is enough. The other
+//! kernels only follow those records. Rows are moved as bytes, whatever their type.
+
+use bytemuck::Pod;
+
+use crate::{Keys, prefetch};
+
+/// How far ahead of a shard's cursor its memory is asked for, in bytes. The hardware follows only
+/// a few streams by itself.
+const AHEAD: usize = 256;
+
+/// The shard of each key.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "each variant is named after its type")]
+pub enum ShardIds<'a> {
+    U8(&'a [u8]),
+    U32(&'a [u32]),
+}
+
+/// Room for [`ShardIds`].
+#[derive(Debug)]
+#[expect(missing_docs, reason = "each variant is named after its type")]
+pub enum ShardIdsMut<'a> {
+    U8(&'a mut [u8]),
+    U32(&'a mut [u32]),
+}
+
+/// Evaluates `$body` with `$slice` as the contents of either variant.
+macro_rules! either {
+    ($value:expr, $enum:ident::{$first:ident, $second:ident}($slice:ident) => $body:expr) => {
+        match $value {
+            $enum::$first($slice) => $body,
+            $enum::$second($slice) => $body,
+        }
+    };
+}
+
+/// Evaluates `$fixed` with `$Row` as an array of `$bytes` bytes if that is a common size, which
+/// makes a copy a few moves in place of a call. Any other size evaluates `$other`.
+macro_rules! match_row {
+    ($bytes:expr, $Row:ident => $fixed:expr, _ => $other:expr) => {
+        match_row!($bytes, $Row in [1, 2, 4, 8, 16, 32, 64] => $fixed, _ => $other)
+    };
+    ($bytes:expr, $Row:ident in [$($size:literal),+] => $fixed:expr, _ => $other:expr) => {
+        match $bytes {
+            $($size => {
+                type $Row = [u8; $size];
+                $fixed
+            })+
+            _ => $other,
+        }
+    };
+}
+
+/// Division that rounds down, as a product and a shift (Granlund and Montgomery, 1994).
+#[derive(Clone, Copy)]
+struct Divisor {
+    value: i64,
+    /// `2^(63 + shift) / value`, rounded up: exact for every dividend below `2^63`.
+    reciprocal: u64,
+    shift: u32,
+}
+
+impl Divisor {
+    fn new(value: usize) -> Self {
+        let shift = value.next_power_of_two().trailing_zeros();
+        let reciprocal = (1u128 << (63 + shift)).div_ceil(value as u128) as u64;
+        Self { value: value as i64, reciprocal, shift }
+    }
+
+    #[inline(always)]
+    fn quotient(self, key: i64) -> i64 {
+        // For a negative key, `floor(key / d) = !(!key / d)`, and `!key` is not negative.
+        let sign = key >> 63;
+        let doubled = ((key ^ sign) as u64) << 1;
+        let high = ((u128::from(doubled) * u128::from(self.reciprocal)) >> 64) as u64;
+        (high >> self.shift) as i64 ^ sign
+    }
+
+    #[inline(always)]
+    fn remainder(self, key: i64) -> usize {
+        key.wrapping_sub(self.quotient(key).wrapping_mul(self.value)) as usize
+    }
+}
+
+/// Writes each key's shard, which is its remainder by `counts.len()`, and each shard's number of keys.
+pub fn route(keys: Keys, ids: ShardIdsMut, counts: &mut [u64]) {
+    either!(keys, Keys::{I32, I64}(keys) => match ids {
+        ShardIdsMut::U8(ids) => route_as(keys, ids, counts, |shard| shard as u8),
+        ShardIdsMut::U32(ids) => route_as(keys, ids, counts, |shard| shard as u32),
+    });
+}
+
+fn route_as<K: Copy + Into<i64>, Id>(
+    keys: &[K],
+    ids: &mut [Id],
+    counts: &mut [u64],
+    narrow: impl Fn(usize) -> Id,
+) {
+    assert_eq!(keys.len(), ids.len());
+    counts.fill(0);
+    let shards = counts.len();
+    let mut record = |id: &mut Id, shard: usize| {
+        *id = narrow(shard);
+        counts[shard] += 1;
+    };
+    let pairs = ids.iter_mut().zip(keys);
+    if shards.is_power_of_two() {
+        pairs.for_each(|(id, &key)| record(id, key.into() as usize & (shards - 1)));
+    } else {
+        let divisor = Divisor::new(shards);
+        pairs.for_each(|(id, &key)| record(id, divisor.remainder(key.into())));
+    }
+}
+
+impl ShardIds<'_> {
+    /// The `len` ids from position `first` on.
+    pub fn part(self, first: usize, len: usize) -> Self {
+        match self {
+            Self::U8(ids) => Self::U8(&ids[first..][..len]),
+            Self::U32(ids) => Self::U32(&ids[first..][..len]),
+        }
+    }
+
+    /// Appends each of `rows`, which is not empty, to its shard's part.
+    pub fn split(self, rows: &[u8], parts: &mut [&mut [u8]]) {
+        either!(self, Self::{U8, U32}(ids) => match_row!(rows.len() / ids.len(),
+            Row => deal(ids, bytemuck::cast_slice::<_, Row>(rows).iter().copied(), parts),
+            _ => deal_slices(ids, rows, parts)
+        ));
+    }
+
+    /// Appends each key, divided by the number of shards and rounded down, to its shard's part.
+    pub fn split_packed(self, keys: Keys, parts: &mut [&mut [u8]]) {
+        let divisor = Divisor::new(parts.len());
+        let narrow = move |&key: &i32| (divisor.quotient(key.into()) as i32).to_ne_bytes();
+        let wide = move |&key: &i64| divisor.quotient(key).to_ne_bytes();
+        either!(self, Self::{U8, U32}(ids) => match keys {
+            Keys::I32(keys) => deal(ids, keys.iter().map(narrow), parts),
+            Keys::I64(keys) => deal(ids, keys.iter().map(wide), parts),
+        });
+    }
+
+    /// Fills each row of `out`, which is not empty, with the next row of its shard's part.
+    pub fn merge(self, parts: &[&[u8]], out: &mut [u8]) {
+        either!(self, Self::{U8, U32}(ids) => match_row!(out.len() / ids.len(),
+            Row => collect::<_, Row>(ids, parts, bytemuck::cast_slice_mut(out)),
+            _ => collect_slices(ids, parts, out)
+        ));
+    }
+
+    /// Sets `lengths[shard][bag]` to the shard's number of keys in `offsets[bag]..offsets[bag + 1]`.
+    pub fn count_by_bag(self, offsets: &[usize], lengths: &mut [&mut [i32]]) {
+        lengths.iter_mut().for_each(|lengths| lengths.fill(0));
+        either!(self, Self::{U8, U32}(ids) => {
+            for (bag, bounds) in offsets.windows(2).enumerate() {
+                for &id in &ids[bounds[0]..bounds[1]] {
+                    lengths[shard(id)][bag] += 1;
+                }
+            }
+        });
+    }
+}
+
+const PART_FITS: &str = "a part has a row for each of its keys";
+
+#[inline(always)]
+fn shard(id: impl Into<u32>) -> usize {
+    id.into() as usize
+}
+
+fn deal<Id: Copy + Into<u32>, Row: Pod>(
+    ids: &[Id],
+    rows: impl Iterator<Item = Row>,
+    parts: &mut [&mut [u8]],
+) {
+    let cursors = parts.iter_mut().map(|part| bytemuck::cast_slice_mut::<_, Row>(part).iter_mut());
+    let mut cursors: Vec<_> = cursors.collect();
+    for (&id, row) in ids.iter().zip(rows) {
+        let cursor = &mut cursors[shard(id)];
+        prefetch(cursor.as_slice(), AHEAD / size_of::<Row>());
+        *cursor.next().expect(PART_FITS) = row;
+    }
+}
+
+fn deal_slices<Id: Copy + Into<u32>>(ids: &[Id], rows: &[u8], parts: &mut [&mut [u8]]) {
+    for (&id, row) in ids.iter().zip(rows.chunks_exact(rows.len() / ids.len())) {
+        let part = &mut parts[shard(id)];
+        prefetch(part, AHEAD);
+        part.split_off_mut(..row.len()).expect(PART_FITS).copy_from_slice(row);
+    }
+}
+
+fn collect<Id: Copy + Into<u32>, Row: Pod>(ids: &[Id], parts: &[&[u8]], out: &mut [Row]) {
+    let mut cursors: Vec<_> =
+        parts.iter().map(|part| bytemuck::cast_slice::<_, Row>(part).iter()).collect();
+    for (&id, out) in ids.iter().zip(out) {
+        let cursor = &mut cursors[shard(id)];
+        prefetch(cursor.as_slice(), AHEAD / size_of::<Row>());
+        *out = *cursor.next().expect(PART_FITS);
+    }
+}
+
+fn collect_slices<Id: Copy + Into<u32>>(ids: &[Id], parts: &[&[u8]], out: &mut [u8]) {
+    let mut cursors = parts.to_vec();
+    for (&id, out) in ids.iter().zip(out.chunks_exact_mut(out.len() / ids.len())) {
+        let cursor = &mut cursors[shard(id)];
+        prefetch(cursor, AHEAD);
+        out.copy_from_slice(cursor.split_off(..out.len()).expect(PART_FITS));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Random;
+
+    #[test]
+    fn division_is_euclidean_up_to_the_extremes() {
+        let mut random = Random(2);
+        for shards in (1..70).chain([255, 256, 257, 65_537, (1 << 20) - 1, 1 << 20]) {
+            let (divisor, d) = (Divisor::new(shards), shards as i64);
+            let top = i64::MAX / d * d;
+            let edges = [0, 1, d - 1, d, top - 1, top, i64::MAX];
+            let others = [(); 20].map(|()| (random.below(1 << 31) as i64) << random.below(33));
+            for key in edges.into_iter().chain(others).flat_map(|key| [key, -key, !key]) {
+                assert_eq!(divisor.quotient(key), key.div_euclid(d), "{key} / {d}");
+                assert_eq!(divisor.remainder(key) as i64, key.rem_euclid(d), "{key} % {d}");
+            }
+        }
+    }
+
+    #[test]
+    fn rows_of_every_size_go_to_their_shards_and_back() {
+        let mut random = Random(3);
+        let keys: Vec<i64> = (0..50).map(|_| random.below(99) as i64 - 50).collect();
+        for (shards, size) in [1, 4, 7].into_iter().cycle().zip(1..=65) {
+            let (mut ids, mut counts) = (vec![0; keys.len()], vec![9; shards]);
+            route(Keys::I64(&keys), ShardIdsMut::U8(&mut ids), &mut counts);
+            let rows: Vec<u8> = (0..keys.len() * size).map(|_| random.below(256) as u8).collect();
+            let mut parts: Vec<_> = counts.iter().map(|&n| vec![0; n as usize * size]).collect();
+            let ids = ShardIds::U8(&ids);
+            ids.split(&rows, &mut parts.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>());
+
+            let mut expected = vec![Vec::<u8>::new(); shards];
+            for (key, row) in keys.iter().zip(rows.chunks(size)) {
+                expected[key.rem_euclid(shards as i64) as usize].extend(row);
+            }
+            assert_eq!(parts, expected);
+            let mut merged = vec![0; rows.len()];
+            ids.merge(&parts.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut merged);
+            assert_eq!(merged, rows);
+        }
+    }
+}
