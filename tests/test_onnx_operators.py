@@ -56,6 +56,36 @@ def check(op, x, *parameters, opset=19, outputs=1, oracle=onnx_runtime, **attrib
                 np.testing.assert_array_equal(got, want, err_msg=case)
 
 
+@pytest.mark.parametrize("repeats", [(1, 1, 1), (2, 3, 1), (1, 2, 700), (2, 0, 2)])
+def test_tile(repeats):
+    check("Tile", sample(2, 1, 3), ints(*repeats))
+
+
+@pytest.mark.parametrize("dtype", ["i2", "i8", "f4", "f8"])
+@pytest.mark.parametrize("bounds", [(0, 5, 1), (1, 8, 3), (9, -3, -4), (3, 3, 1), (3, 0, 2)])
+def test_range(dtype, bounds):
+    check("Range", *(np.array(bound, dtype) for bound in bounds))
+
+
+@pytest.mark.parametrize(
+    "bounds", [ints(0, 1, 0), floats(0, 1, 0), floats(0, np.nan, 1), ints(INT64.min, INT64.max, 1)]
+)
+def test_an_endless_range_is_refused(bounds):
+    feeds = {name: np.array(bound) for name, bound in zip("abc", bounds, strict=True)}
+    model = dt.load(make_model([node("Range", list(feeds), ["y"])], feeds).SerializeToString())
+    with pytest.raises((ValueError, MemoryError), match=r"delta is 0|must be finite|too large"):
+        model.run(feeds)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+def test_cumulative_sums(dtype):
+    for shape, axis, exclusive, reverse in product(
+        [(3, 4, 5), (2, 0, 1)], [0, 1, -1], *[[0, 1]] * 2
+    ):
+        x = sample(*shape, dtype=dtype)
+        check("CumSum", x, np.array(axis), exclusive=exclusive, reverse=reverse)
+
+
 def windows(rank):
     for kernel, stride, dilation, ceil_mode in product([2, 3], [1, 2, 3], [1, 2], [0, 1]):
         window = {"kernel_shape": [kernel, 2][:rank], "strides": [stride, 2][:rank]}

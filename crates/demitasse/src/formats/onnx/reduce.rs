@@ -6,7 +6,8 @@ use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Mul};
 use crate::ops::layers::{
-    ArgMax, AveragePool, GlobalPool, LayerNorm, Lrn, MaxPool, Reduce, Reduction, Softmax, TopK,
+    ArgMax, AveragePool, CumSum, GlobalPool, LayerNorm, Lrn, MaxPool, Reduce, Reduction, Softmax,
+    TopK,
 };
 use crate::tensor::{DType, Tensor};
 
@@ -49,6 +50,13 @@ pub(super) fn reduce(node: &mut Builder, reduction: Reduction) -> Result<Value> 
     let defaults_to_all = !node.flag("noop_with_empty_axes")?.unwrap_or(false);
     let inputs = input_and_list(node, "axes")?;
     node.add(Reduce { reduction, keeps_axes, defaults_to_all }, &inputs)
+}
+
+pub(super) fn cumulative_sum(node: &mut Builder) -> Result<Value> {
+    node.apply(CumSum {
+        is_exclusive: node.flag("exclusive")?.unwrap_or(false),
+        is_reversed: node.flag("reverse")?.unwrap_or(false),
+    })
 }
 
 pub(super) fn arg_max(node: &mut Builder) -> Result<Value> {

@@ -5,8 +5,8 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::List;
 use crate::ops::shape::{
-    Blocks, Concat, DepthToSpace, Expand, Flatten, Gather, Pad, PadMode, Reshape, ShapeOf, Slice,
-    SpaceToDepth, Split, Squeeze, Transpose, Unsqueeze,
+    Blocks, Concat, DepthToSpace, Expand, Flatten, Gather, Pad, PadMode, Range, Reshape, ShapeOf,
+    Slice, SpaceToDepth, Split, Squeeze, Transpose, Unsqueeze,
 };
 use crate::tensor::Tensor;
 
@@ -24,6 +24,12 @@ pub(super) fn constant(node: &mut Builder) -> Result<Value> {
         [] => bail!(Unsupported, "the node has no value of a numeric type"),
         values => bail!(Value, "the node has {} values, but must have one", values.len()),
     }
+}
+
+pub(super) fn range(node: &mut Builder) -> Result<Value> {
+    // This concerns only the 16-bit floats.
+    node.ignore(&["stash_type"]);
+    node.apply(Range)
 }
 
 pub(super) fn reshape(node: &mut Builder) -> Result<Value> {

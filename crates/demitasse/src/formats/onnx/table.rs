@@ -5,7 +5,7 @@ use super::proto::NodeProto;
 use super::{elementwise, indexing, linear, quantize, reduce, resize, shape};
 use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::{MatMul, Reduction};
-use crate::ops::shape::Expand;
+use crate::ops::shape::{Expand, Tile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Domain {
@@ -122,12 +122,14 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         (Standard, "Gather") => shape::gather,
         (Standard, "Identity") => |node| node.input(0),
         (Standard, "Pad") => shape::pad,
+        (Standard, "Range") => shape::range,
         (Standard, "Reshape") => shape::reshape,
         (Standard, "Shape") => shape::shape_of,
         (Standard, "Slice") => shape::slice,
         (Standard, "SpaceToDepth") => shape::space_to_depth,
         (Standard, "Split") => shape::split,
         (Standard, "Squeeze") => shape::squeeze,
+        (Standard, "Tile") => |node| node.apply(Tile),
         (Standard, "Transpose") => shape::transpose,
         (Standard, "Unsqueeze") => shape::unsqueeze,
 
@@ -140,6 +142,7 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         // Pools, reductions and resizes.
         (Standard, "ArgMax") => reduce::arg_max,
         (Standard, "AveragePool") => |node| node.with_channels_last(reduce::average_pool),
+        (Standard, "CumSum") => reduce::cumulative_sum,
         (Standard, "GlobalAveragePool") => |node| reduce::global_pool(node, Reduction::Mean),
         (Standard, "GlobalMaxPool") => |node| reduce::global_pool(node, Reduction::Max),
         (Standard, "LRN") => |node| node.with_channels_last(reduce::lrn),

@@ -1,6 +1,7 @@
 //! The layers of a network. Images are `[batch, height, width, channels]`, or `[batch, width, channels]`.
 
 mod conv;
+mod cumulative;
 mod geometry;
 mod im2col;
 mod layer;
@@ -16,6 +17,7 @@ mod weights;
 mod window;
 
 pub(crate) use conv::Conv;
+pub(crate) use cumulative::CumSum;
 pub(crate) use geometry::Geometry;
 pub(crate) use im2col::Im2Col;
 pub(crate) use layer::{Finish, Layer, Report};
