@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, final
+from typing import Any, Literal, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,8 +19,16 @@ __all__ = [
     "bits_quantize_uniform",
     "bits_sign_sums",
     "bits_unify",
+    "decode",
+    "decode_grad",
+    "embedding_bag",
+    "embedding_bag_grad",
+    "gather_by_key",
+    "gather_by_key_grad",
     "get_num_threads",
+    "lengths_partition",
     "load",
+    "partition",
     "scatter",
     "scatter_grad",
     "scatter_nd_add",
@@ -107,3 +115,33 @@ def bits_unify(
 def bits_conv(
     x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None, steps: _Steps, groups: int
 ) -> NDArray[np.float32]: ...
+def decode(
+    codebook: ArrayLike, codes: ArrayLike, out: NDArray[np.float32] | None = None
+) -> NDArray[np.float32]: ...
+def decode_grad(codebook: ArrayLike, codes: ArrayLike, grad: ArrayLike) -> NDArray[np.float32]: ...
+def partition(
+    keys: ArrayLike, *extras: ArrayLike, shards: int, pack: bool = False
+) -> list[tuple[NDArray[Any], ...]]: ...
+def lengths_partition(
+    lengths: ArrayLike, keys: ArrayLike, *extras: ArrayLike, shards: int, pack: bool = False
+) -> list[tuple[NDArray[Any], ...]]: ...
+def gather_by_key(keys: ArrayLike, parts: Iterable[ArrayLike]) -> NDArray[Any]: ...
+def gather_by_key_grad(keys: ArrayLike, grad: ArrayLike, *, shards: int) -> list[NDArray[Any]]: ...
+def embedding_bag(
+    table: ArrayLike,
+    keys: ArrayLike,
+    lengths: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    mode: Literal["sum", "mean"] = "sum",
+) -> NDArray[Any]: ...
+def embedding_bag_grad(
+    table: ArrayLike,
+    keys: ArrayLike,
+    lengths: ArrayLike,
+    grad: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    mode: Literal["sum", "mean"] = "sum",
+    sparse: bool = False,
+) -> tuple[NDArray[Any], NDArray[Any] | None]: ...

@@ -22,6 +22,7 @@ const FEW_CODES: usize = 256;
 pub fn decode(isa: Isa, book: &[u32], codes: Codes, out: &mut [u32], stores: Stores) {
     match codes {
         Codes::U8(codes) if codes.len() < FEW_CODES => look_up(book, codes, out, stores),
+        // SSE2 has no byte shuffle.
         Codes::U8(codes) if book.len() <= SHUFFLE_ENTRIES && isa.name() != "sse2" => {
             dispatch!(isa.level, simd => shuffle(simd, &padded(book), codes, out, stores));
         }

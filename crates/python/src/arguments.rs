@@ -1,4 +1,4 @@
-//! The geometry of a convolution, from a number or a sequence. The library checks the values.
+//! Counts and sizes, from a number or a sequence. The library checks the values.
 
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
@@ -24,6 +24,10 @@ pub(crate) fn padding(object: &Bound<'_, PyAny>) -> PyResult<[usize; 4]> {
 
 pub(crate) fn groups(object: &Bound<'_, PyAny>) -> PyResult<usize> {
     size(object, "groups")
+}
+
+pub(crate) fn shards(object: &Bound<'_, PyAny>) -> PyResult<usize> {
+    size(object, "shards")
 }
 
 /// A number, or a sequence that is repeated to fill `N` places.

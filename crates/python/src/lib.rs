@@ -6,11 +6,14 @@
 mod arguments;
 mod arrays;
 mod bits;
+mod codebook;
 mod dtypes;
+mod embedding_bag;
 mod errors;
 mod gil;
 mod interrupt;
 mod model;
+mod partition;
 mod qconv;
 mod scatter;
 mod threads;
@@ -24,7 +27,13 @@ mod _native {
         bits_quantize_sign, bits_quantize_uniform, bits_sign_sums, bits_unify,
     };
     #[pymodule_export]
+    use crate::codebook::{decode, decode_grad};
+    #[pymodule_export]
+    use crate::embedding_bag::{embedding_bag, embedding_bag_grad};
+    #[pymodule_export]
     use crate::model::{Model, Port, load};
+    #[pymodule_export]
+    use crate::partition::{gather_by_key, gather_by_key_grad, lengths_partition, partition};
     #[pymodule_export]
     use crate::qconv::QConv;
     #[pymodule_export]

@@ -109,14 +109,40 @@ pub(crate) fn new_array<'py>(
     work: usize,
     fill: impl FnOnce(TensorViewMut) -> demitasse::Result<()> + Send,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let array = empty(py, dtype, shape)?;
-    let bytes = match array.len() * array.dtype().itemsize() {
-        0 => &mut [],
-        // SAFETY: the array is contiguous and of this size, and nothing else has seen it yet.
-        len => unsafe { slice::from_raw_parts_mut(data(&array), len) },
-    };
+    let mut array = Unwritten(empty(py, dtype, shape)?);
+    let bytes = array.bytes();
     detach_if_long(py, work, || fill(TensorViewMut::from_bytes(dtype, shape, bytes)?))?;
-    Ok(array.into_any())
+    Ok(array.0.into_any())
+}
+
+/// Like [`new_array`], for several arrays. Also gives what `fill` returns.
+pub(crate) fn new_arrays<'py, T: Send>(
+    py: Python<'py>,
+    types: &[(DType, Vec<usize>)],
+    work: usize,
+    fill: impl FnOnce(&mut [TensorViewMut]) -> demitasse::Result<T> + Send,
+) -> PyResult<(Vec<Bound<'py, PyAny>>, T)> {
+    let arrays = types.iter().map(|(dtype, shape)| empty(py, *dtype, shape).map(Unwritten));
+    let mut arrays = arrays.collect::<PyResult<Vec<_>>>()?;
+    let views = arrays.iter_mut().zip(types);
+    let views = views
+        .map(|(array, (dtype, shape))| TensorViewMut::from_bytes(*dtype, shape, array.bytes()));
+    let mut views = views.collect::<demitasse::Result<Vec<_>>>().or_raise()?;
+    let result = detach_if_long(py, work, || fill(&mut views))?;
+    Ok((arrays.into_iter().map(|array| array.0.into_any()).collect(), result))
+}
+
+/// An array from [`empty`] that nothing else has seen yet.
+struct Unwritten<'py>(NdArray<'py>);
+
+impl Unwritten<'_> {
+    fn bytes(&mut self) -> &mut [u8] {
+        match self.0.len() * self.0.dtype().itemsize() {
+            0 => &mut [],
+            // SAFETY: the array is contiguous and of this size, and only `self` can reach it.
+            len => unsafe { slice::from_raw_parts_mut(data(&self.0), len) },
+        }
+    }
 }
 
 fn empty<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<NdArray<'py>> {
