@@ -4,7 +4,7 @@
 low-bit convolution.
 
 Arrays may have any layout. Those that are C-contiguous, aligned and in the machine's byte order are
-read in place; others are copied first. Calls release the GIL while they compute.
+read in place; others are copied first. Long calls release the GIL.
 
 A bad index raises IndexError, a bad type TypeError, a bad shape or model ValueError, and a file
 that cannot be read OSError.

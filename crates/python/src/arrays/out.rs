@@ -75,10 +75,13 @@ pub(crate) fn check_out(out: &Bound<'_, PyAny>, like: &Input) -> PyResult<bool> 
     let array = writable_array(out)?;
     let (dtype, shape) = (element_type(&array, &"out")?, array.shape());
     if dtype != like.dtype {
-        return Err(PyTypeError::new_err(format!("out is {dtype}, but must be {}", like.dtype)));
+        return Err(PyTypeError::new_err(format!(
+            "out is {dtype}, but the result is {}",
+            like.dtype
+        )));
     }
     if shape != like.shape() {
-        let message = format!("out has shape {shape:?}, but must have shape {:?}", like.shape);
+        let message = format!("out has shape {shape:?}, but the result has shape {:?}", like.shape);
         return Err(PyValueError::new_err(message));
     }
     Ok(data(&array).cast_const() == like.data)
