@@ -137,6 +137,7 @@ class RandomNetwork(Network):
 
     def residual(self, x):
         body = self.batch_norm(self.conv(x, keeps_shape=True), exact=True)
+        body = self.pick(body, body, self.activation(body))
         shortcut = self.pick(x, x, self.conv(x, keeps_shape=True))
         total = self.add("Add", *self.pick((body, shortcut), (shortcut, body)))
         return self.activation(self.batch_norm(total, exact=False) if self.pick(0, 1) else total)

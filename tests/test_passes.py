@@ -18,16 +18,31 @@ def assert_passes_change_nothing(model, inputs):
     return next(reversed(fast.values()))
 
 
+def assert_close_with_and_without_passes(model, x):
+    plain, fast = (dt.load(model, optimize=optimize).run({"x": x}) for optimize in (False, True))
+    for name in plain:
+        np.testing.assert_allclose(fast[name], plain[name], atol=1e-5, strict=True)
+
+
 @pytest.fixture
-def check(cli, tmp_path):
+def describe(cli, tmp_path):
+    """The steps of a model's optimized plan."""
+
+    def run(model):
+        (path := tmp_path / "model.onnx").write_bytes(model)
+        report = subprocess.run([cli, "inspect", path, "--json"], check=True, capture_output=True)
+        return json.loads(report.stdout)["steps"]
+
+    return run
+
+
+@pytest.fixture
+def check(describe):
     """Compare both plans on `x`, and give the result and the optimized plan's steps."""
 
     def run(net, x):
-        path = tmp_path / "model.onnx"
-        path.write_bytes(net.serialize({"x": x}))
-        report = subprocess.run([cli, "inspect", path, "--json"], check=True, capture_output=True)
-        result = assert_passes_change_nothing(path, {"x": x})
-        return result, json.loads(report.stdout)["steps"]
+        model = net.serialize({"x": x})
+        return assert_passes_change_nothing(model, {"x": x}), describe(model)
 
     return run
 
@@ -105,6 +120,33 @@ def test_the_channels_last_domain_needs_no_transpose(check):
     assert operators(steps) == ["ToLevels", "Conv"]
 
 
+@pytest.mark.parametrize(("mode", "pads"), [("constant", []), ("reflect", ["Pad"])])
+def test_a_pad_between_layers_stays_on_levels(check, mode, pads):
+    net = Network()
+    x = net.quant(net.add("Conv", net.quant("x", 1, 2), signs(net, 4, 1, 1, 1)), 1, 2)
+    x = net.add("Pad", x, np.int64([0, 0, 0, 1, 0, 0, 2, 1]), mode=mode)
+    net.add("Conv", x, signs(net, 1, 4, 3, 3), pads=[1, 0, 0, 0])
+    steps = [name for name in operators(check(net, image(1, 1, 5, 5))[1]) if name != "ReshapeTo"]
+    assert steps == ["ToLevels", "Conv", *pads, "Conv"]
+
+
+def test_a_diagonal_matrix_after_im2col_is_a_depthwise_layer(check):
+    net = Network()
+    rows = net.add("Im2Col", net.quant("x", 1, 4), domain=QONNX, kernel_size=[2, 2], stride=[1, 1])
+    net.add("MatMul", rows, (net.rng.integers(-7, 8, (4, 1, 5)) * np.eye(5)).reshape(20, 5))
+    assert kernels(check(net, image(1, 4, 4, 5))[1]) == ["depthwise"]
+
+
+@pytest.mark.parametrize("scale", [0.1, 0.137, 0.0421])
+def test_a_sum_that_cancels_stays_on_its_grid(describe, scale):
+    net = Network()
+    sides = [net.quant(x, scale, 6, signed=1) for x in ("x", net.add("Abs", "x"))]
+    net.add("MatMul", net.add("Add", *sides), signs(net, 8, 3))
+    model, x = net.serialize({"x": (np.float32, [4, 8])}), image(4, 8)
+    assert_close_with_and_without_passes(model, x)
+    assert kernels(describe(model)) == ["integer"]
+
+
 def test_levels_survive_a_pad_a_sum_and_a_concatenation(check):
     net = Network()
     a, b = net.quant("x", 0.5, 2), net.quant(net.add("Neg", "x"), 0.5, 2)
@@ -114,16 +156,14 @@ def test_levels_survive_a_pad_a_sum_and_a_concatenation(check):
 
 
 @pytest.mark.parametrize(("groups", "kernel"), [(2, "depthwise"), (1, "float")])
-def test_per_channel_input_scales_fold_only_within_a_group(cli, tmp_path, groups, kernel):
-    net, x, path = Network(), image(1, 2, 4, 4), tmp_path / "model.onnx"
+def test_per_channel_input_scales_fold_only_within_a_group(describe, groups, kernel):
+    net, x = Network(), image(1, 2, 4, 4)
     scale = np.reshape([0.731, np.pi / 4], (2, 1, 1))
     levels = net.quant(net.add("MaxPool", "x", kernel_shape=[1, 1]), scale, 2)
     net.add("Conv", levels, signs(net, 2, 2 // groups, 3, 3), group=groups)
-    path.write_bytes(net.serialize({"x": x}))
-    plain, fast = (dt.load(path, optimize=on).run({"x": x})["v2"] for on in (False, True))
-    np.testing.assert_allclose(fast, plain, atol=1e-5)
-    report = subprocess.run([cli, "inspect", path, "--json"], check=True, capture_output=True)
-    assert kernels(json.loads(report.stdout)["steps"]) == [kernel]
+    model = net.serialize({"x": x})
+    assert_close_with_and_without_passes(model, x)
+    assert kernels(describe(model)) == [kernel]
 
 
 @pytest.mark.parametrize(

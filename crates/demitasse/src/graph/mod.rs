@@ -81,6 +81,8 @@ pub(crate) struct Graph {
     pub warnings: Vec<String>,
     nodes: Vec<Node>,
     facts: Vec<Facts>,
+    /// Shared by clones, so that a plan for new shapes does not search for thresholds again.
+    staircases: Arc<passes::Staircases>,
 }
 
 impl Graph {
@@ -191,13 +193,18 @@ impl Graph {
         self.nodes.push(node);
     }
 
-    /// Records the types of a node's outputs, if enough is known about its inputs.
-    fn infer(&mut self, node: &Node) -> Result<()> {
+    /// A node's inputs as its operator sees them, if all of their types are known.
+    fn operands(&self, node: &Node) -> Option<Vec<Operand<'_>>> {
         let operand = |&input: &Value| match self.constant(input) {
             Some(constant) => Some(Operand::from(constant.view())),
             None => self.type_of(input).map(Operand::from),
         };
-        let Some(operands) = node.inputs.iter().map(operand).collect::<Option<Vec<_>>>() else {
+        node.inputs.iter().map(operand).collect()
+    }
+
+    /// Records the types of a node's outputs, if enough is known about its inputs.
+    fn infer(&mut self, node: &Node) -> Result<()> {
+        let Some(operands) = self.operands(node) else {
             return Ok(());
         };
         match node.infer(&operands) {

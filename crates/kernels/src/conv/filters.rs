@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::depthwise::{self, Lane};
 use super::lookup::Lookup;
 use super::{Line, PANEL};
+use crate::stage::LANES;
 
 /// The shape of a layer's weights, which are `[filters, height, width, channels]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -182,8 +183,15 @@ impl Filters {
                 depthwise::pack(shape, |filter, index| f32::from(codes[filter * len + index]));
             return Some(Self { lines, ..unpacked(Packing::DepthwiseFloats) });
         }
+        if let Some((shape, codes)) = merge_narrow_groups(shape, codes) {
+            return Self::from_codes(shape, &codes, input);
+        }
+        // Tables pay for themselves only if enough filters share them.
+        let shares_tables = shape.groups == 1 || shape.filters / shape.groups > LANES;
         let mut filters;
-        if let Some((lookup, largest_entry)) = Lookup::new(codes, staging.max) {
+        if let Some((lookup, largest_entry)) =
+            Lookup::new(codes, staging.max).filter(|_| shares_tables)
+        {
             filters = unpacked(Packing::Lookup(lookup));
             (filters.burst, filters.pass) =
                 (usize::from(u8::MAX) / largest_entry, usize::from(u16::MAX) / largest_entry);
@@ -219,7 +227,7 @@ impl Filters {
         Some(filters)
     }
 
-    /// The shape that the weights were given in.
+    /// The shape of the weights, after any groups have been joined.
     pub fn shape(&self) -> FilterShape {
         self.shape
     }
@@ -327,6 +335,23 @@ impl Filters {
         }
         lines
     }
+}
+
+/// Joins neighbouring groups whose filters would leave most of a vector empty. A filter gets
+/// weights of zero for the channels that it gains.
+fn merge_narrow_groups(shape: FilterShape, codes: &[i8]) -> Option<(FilterShape, Vec<i8>)> {
+    let FilterShape { channels, groups, .. } = shape;
+    let group_filters = shape.filters / groups;
+    let joined = (2..=LANES.checked_div(group_filters)?)
+        .rfind(|&joined| groups.is_multiple_of(joined) && channels > 0)?;
+    let mut merged = vec![0; codes.len() * joined];
+    for (tap, (from, to)) in
+        codes.chunks(channels).zip(merged.chunks_mut(channels * joined)).enumerate()
+    {
+        let group = tap / (shape.kernel[0] * shape.kernel[1] * group_filters);
+        to[group % joined * channels..][..channels].copy_from_slice(from);
+    }
+    Some((FilterShape { channels: channels * joined, groups: groups / joined, ..shape }, merged))
 }
 
 impl std::fmt::Debug for Filters {

@@ -139,7 +139,7 @@ fn cases() -> impl Strategy<Value = Case> {
     let channels = select(vec![0, 1, 2, 3, 4, 5, 7, 16, 33, 64]);
     let sizes = prop_oneof![
         4 => [select(vec![1, 1, 1, 2, 3]), channels, select(vec![1, 7, 16, 17, 64, 67])],
-        1 => select(vec![[2, 1, 1], [16, 1, 1], [70, 1, 1]]),
+        1 => select(vec![[2, 1, 1], [16, 1, 1], [70, 1, 1], [16, 1, 2], [12, 3, 4]]),
     ];
     let coding = select(vec![
         unsigned(2),

@@ -10,10 +10,11 @@ use super::have_one_shape;
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Origin, Value};
+use crate::ops::layers::{Layer, Reduce};
 use crate::ops::quantize::MultiThreshold;
-use crate::ops::shape::{Concat, ReshapeTo, Transpose};
+use crate::ops::shape::{Concat, Pad, ReshapeTo, Transpose};
 use crate::ops::{List, Role, evaluate_one, resolve_axis};
-use crate::tensor::Shape;
+use crate::tensor::{Shape, Tensor};
 
 pub(super) fn layout(cx: Context, graph: &mut Graph) -> Result<()> {
     let mut transposes = HashMap::new();
@@ -33,6 +34,15 @@ pub(super) fn layout(cx: Context, graph: &mut Graph) -> Result<()> {
         }
         if node.op.downcast::<MultiThreshold>().is_some() {
             return mover.lift_thresholds(node);
+        }
+        if let Some(layer) = node.op.downcast::<Layer>() {
+            return mover.absorb_pad(node, layer);
+        }
+        if node.op.downcast::<Pad>().is_some() {
+            return mover.lift_by_renaming_axes(node, 3);
+        }
+        if let Some(Reduce { keeps_axes: true, .. }) = node.op.downcast() {
+            return mover.lift_by_renaming_axes(node, 1);
         }
         match node.op.role() {
             Role::Pointwise(_) => mover
@@ -182,6 +192,41 @@ impl Mover<'_> {
         let inputs = inputs.collect::<Result<List<Value>>>()?;
         let lifted = self.repeat(node, &inputs)?;
         self.reshape(lifted, &result).map(Some)
+    }
+
+    /// Runs a node that keeps its input's rank before that input's transpose. The node's input at
+    /// `position` lists the axes that it works on.
+    fn lift_by_renaming_axes(&mut self, node: &Node, position: usize) -> Result<Option<Value>> {
+        let listed = node.inputs.get(position).and_then(|&listed| self.graph.constant(listed));
+        let Some(((source, axes), listed)) = self.transposed_from(node.inputs[0]).zip(listed)
+        else {
+            return Ok(None);
+        };
+        let mut listed = listed.view().to_integers("axes")?;
+        // To a pad, an empty list is every axis in order. To a reduction, order does not matter.
+        if listed.is_empty() && node.op.downcast::<Pad>().is_some() {
+            listed.extend(0..axes.len() as i64);
+        }
+        let renamed = listed.iter().map(|&axis| Ok(axes[resolve_axis(axis, axes.len())?] as i64));
+        let mut inputs = node.inputs.clone();
+        inputs[0] = source;
+        inputs[position] = self.graph.add_constant(Tensor::vector(renamed.collect::<Result<_>>()?));
+        let lifted = self.repeat(node, &inputs)?;
+        self.transpose(lifted, &axes).map(Some)
+    }
+
+    /// Lets a layer add the zeros of the pad before it, which may lie above a transpose.
+    fn absorb_pad(&mut self, node: &Node, layer: &Layer) -> Result<Option<Value>> {
+        let in_order = || (node.inputs[0], (0..self.shape(node.inputs[0]).len()).collect());
+        let (padded, axes) = self.transposed_from(node.inputs[0]).unwrap_or_else(in_order);
+        let absorbed = self.graph.produced_by::<Pad>(padded).and_then(|(pad, pad_node)| {
+            let added = pad.added_zeros(&self.graph.operands(pad_node)?)?;
+            let added: Vec<[usize; 2]> = axes.iter().map(|&axis| added[axis]).collect();
+            Some((layer.after_padding(&added)?, pad_node.inputs[0]))
+        });
+        let Some((layer, image)) = absorbed else { return Ok(None) };
+        let image = self.transpose(image, &axes)?;
+        self.graph.add(self.origin, layer, &[image]).map(Some)
     }
 
     /// Thresholds follow the last axis, so unless there is one row of them, that axis must stay last.

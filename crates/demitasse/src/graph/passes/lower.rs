@@ -5,7 +5,7 @@
 //! before. Layers, pools and moves then reach past the grid for the levels, and the floats are
 //! computed only if something else still reads them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::staircase::Staircase;
@@ -13,13 +13,13 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
 use crate::ops::layers::{Layer, MaxPool};
-use crate::ops::levels::{Grid, Thresholds, ToLevels};
+use crate::ops::levels::{Grid, Thresholds, ToLevels, whole_multiple};
 use crate::ops::shape::{Concat, Pad};
 use crate::ops::{List, Role, evaluate_one};
 use crate::tensor::{DType, Tensor};
 
 pub(super) fn lower(cx: Context, graph: &mut Graph) -> Result<()> {
-    let (wanted, mut staircases) = find_quantizers(cx, graph);
+    let (demands, mut staircases) = find_quantizers(cx, graph);
     let mut lowered = HashMap::new();
     graph.rewrite(|graph, node| {
         let &[output] = node.outputs.as_slice() else { return Ok(None) };
@@ -28,9 +28,11 @@ pub(super) fn lower(cx: Context, graph: &mut Graph) -> Result<()> {
         } else if let Some(Staircase { source, thresholds, grid }) = staircases.remove(&output) {
             let source = lowered.get(&source).copied().unwrap_or(source);
             Some(quantize(graph, node, source, thresholds, grid)?)
-        } else if wanted.contains(&output) {
-            move_levels(graph, node)?
-                .map_or_else(|| requantize(cx, graph, node), |moved| Ok(Some(moved)))?
+        } else if let Some(&demand) = demands.get(&output) {
+            match move_levels(graph, node)? {
+                None if demand == Demand::Needed => requantize(cx, graph, node)?,
+                moved => moved,
+            }
         } else {
             None
         };
@@ -39,26 +41,45 @@ pub(super) fn lower(cx: Context, graph: &mut Graph) -> Result<()> {
     })
 }
 
-/// The values that layers would like as levels, and the staircases that end at some of them.
-fn find_quantizers(cx: Context, graph: &mut Graph) -> (HashSet<Value>, HashMap<Value, Staircase>) {
+/// How much good it does to have a value as levels.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Demand {
+    /// Only a later quantizer reads it, but a staircase that ends here can fuse into its layer.
+    Welcome,
+    /// A layer can use the levels, which is worth a step of its own.
+    Needed,
+}
+
+/// The values that would do good as levels, and the staircases that end at some of them.
+fn find_quantizers(
+    cx: Context,
+    graph: &mut Graph,
+) -> (HashMap<Value, Demand>, HashMap<Value, Staircase>) {
+    fn raise(demands: &mut HashMap<Value, Demand>, values: &[Value], demand: Demand) {
+        for &value in values {
+            demands.entry(value).and_modify(|known| *known = demand.max(*known)).or_insert(demand);
+        }
+    }
+
     graph.count_readers();
-    let (mut wanted, mut staircases) = (HashSet::new(), HashMap::new());
+    let (mut demands, mut staircases) = (HashMap::new(), HashMap::new());
     for node in graph.nodes().iter().rev() {
         let &[output] = node.outputs.as_slice() else { continue };
         let is_float = graph.type_of(output).is_some_and(|known| known.dtype == DType::F32);
-        if let Some(layer) = node.op.downcast::<Layer>() {
-            wanted.extend(layer.has_quantized_weights().then_some(node.inputs[0]));
+        if node.op.downcast::<Layer>().is_some_and(Layer::has_quantized_weights) {
+            raise(&mut demands, &node.inputs, Demand::Needed);
         } else if !is_float {
-            wanted.remove(&output);
-        } else if wanted.contains(&output) {
-            match Staircase::ending_at(cx, graph, output) {
-                Some(staircase) => drop(staircases.insert(output, staircase)),
-                None if keeps_to_a_grid(node) => wanted.extend(&node.inputs),
-                None => {}
+            demands.remove(&output);
+        } else if let Some(&demand) = demands.get(&output) {
+            if let Some(staircase) = Staircase::ending_at(cx, graph, output) {
+                raise(&mut demands, &[staircase.source], Demand::Welcome);
+                staircases.insert(output, staircase);
+            } else if keeps_to_a_grid(node) {
+                raise(&mut demands, &node.inputs, demand);
             }
         }
     }
-    (wanted, staircases)
+    (demands, staircases)
 }
 
 /// Whether few distinct values in the inputs mean few in the output.
@@ -102,7 +123,6 @@ fn lower_layer(graph: &mut Graph, node: &Node, layer: &Layer) -> Result<Option<V
 /// Runs a node that only picks and moves elements on their levels instead.
 fn move_levels(graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
     let moved = match node.op.role() {
-        _ if node.op.downcast::<Pad>().is_some() => return Ok(None),
         Role::Select | Role::Reshape => 1,
         _ if node.op.downcast::<Concat>().is_some() => node.inputs.len(),
         _ => return Ok(None),
@@ -119,11 +139,15 @@ fn move_levels(graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
     if !keeps_steps || found.iter().any(|(_, other)| *other != grid) {
         return Ok(None);
     }
-    let inputs: List<Value> = found
+    let mut inputs: List<Value> = found
         .iter()
         .map(|&(levels, _)| levels)
         .chain(node.inputs[moved..].iter().copied())
         .collect();
+    if node.op.downcast::<Pad>().is_some() {
+        // This mode does not use the constant, which must still be of the input's type.
+        inputs[2] = graph.add_constant(Tensor::scalar(0u8));
+    }
     let levels = graph.add_node(&node.origin, Arc::clone(&node.op), &inputs, 1)?[0];
     graph.add(&node.origin, grid, &[levels]).map(Some)
 }
@@ -184,5 +208,14 @@ fn possible_values(cx: Context, graph: &Graph, node: &Node) -> Option<Vec<f32>> 
     let results =
         evaluate_one(cx, &*node.op, &operands.iter().map(Tensor::view).collect::<List<_>>())
             .ok()?;
-    results.as_slice().ok().map(<[f32]>::to_vec)
+    let results = results.as_slice::<f32>().ok()?;
+
+    // Where operands cancel, their roundings do not, and leave a result just off their own grid.
+    let step = node.inputs.iter().find_map(|&input| levels_of(graph, input))?.1.step(0);
+    let snapped: Vec<f32> =
+        results.iter().map(|&result| whole_multiple(result, step) * step).collect();
+    let largest = results.iter().fold(0.0, |largest: f32, result| largest.max(result.abs()));
+    let is_close =
+        |(snapped, result): (&f32, &f32)| (snapped - result).abs() <= 2.0 * f32::EPSILON * largest;
+    Some(if snapped.iter().zip(results).all(is_close) { snapped } else { results.to_vec() })
 }

@@ -8,6 +8,7 @@ mod lower;
 mod pack;
 mod staircase;
 
+pub(super) use self::staircase::Staircases;
 use super::{Graph, Node, Value};
 use crate::context::Context;
 use crate::error::Result;

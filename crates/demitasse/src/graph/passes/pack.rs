@@ -77,10 +77,28 @@ fn find(
             kernel[0].checked_mul(kernel[1]).filter(|&taps| rows.is_multiple_of(taps))
     {
         let weights = weights.reshape(&[filters, kernel[0], kernel[1], rows / taps])?;
-        let (_, shape) =
-            Conv { window: window.clone(), groups: 1 }.layout(weights.view().into())?;
+        let (weights, groups) = match diagonal(&weights) {
+            Some(diagonal) => {
+                (Tensor::new(&[filters, kernel[0], kernel[1], 1], diagonal)?, filters)
+            }
+            None => (weights, 1),
+        };
+        let (_, shape) = Conv { window: window.clone(), groups }.layout(weights.view().into())?;
         let geometry = Geometry::Sliding { window: window.clone(), rank: 2, pad: *pad };
         return Ok(Some((gather.inputs[0], geometry, shape, weights)));
     }
     Ok(Some((input, Geometry::Dense, FilterShape::dense(filters, rows), weights)))
+}
+
+/// Each filter's weights for its own channel, if it has no others: FINN's form of a depthwise layer.
+fn diagonal(weights: &Tensor) -> Option<Vec<f32>> {
+    let &[filters, height, width, channels] = weights.shape() else { return None };
+    let taps = weights.view().values::<f32>().chunks(channels).enumerate();
+    let own_weight = |(tap, weights): (usize, &[f32])| {
+        let own = tap / (height * width);
+        let is_alone =
+            weights.iter().enumerate().all(|(channel, &weight)| channel == own || weight == 0.0);
+        is_alone.then(|| weights[own])
+    };
+    (filters == channels).then(|| taps.map(own_weight).collect())?
 }

@@ -5,12 +5,15 @@
 //! neighbours. That gets each threshold's direction and its tie right, to the last bit, for any
 //! exporter's pattern. A chain that turns out to take too many values is not a quantizer.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
 use super::{have_one_shape, per_channel, sole_variable};
-use crate::context::Context;
+use crate::context::{Context, lock};
 use crate::graph::{Graph, Node, Value};
 use crate::ops::levels::{Grid, Thresholds};
 use crate::ops::quantize::MultiThreshold;
-use crate::ops::{Role, evaluate_one};
+use crate::ops::{Operator, Role, evaluate_one};
 use crate::tensor::{DType, Tensor};
 
 /// The probes stay within this magnitude, so that no operator overflows on the way to the quantizer.
@@ -43,9 +46,49 @@ impl Staircase {
             index == longest
                 || is_float(&links[index]) && !graph.has_one_reader(links[index].input())
         };
-        (0..=longest)
-            .filter(is_start)
-            .find_map(|start| Chain { cx, graph, links: &links[..=start] }.staircase())
+        (0..=longest).filter(is_start).find_map(|start| {
+            let (thresholds, grid) =
+                graph.staircases.search(Chain { cx, graph, links: &links[..=start] })?;
+            Some(Self { source: links[start].input(), thresholds, grid })
+        })
+    }
+}
+
+/// The outcome of each search so far.
+#[derive(Debug, Default)]
+pub(in crate::graph) struct Staircases(Mutex<HashMap<Vec<u8>, Outcome>>);
+
+#[derive(Debug)]
+struct Outcome {
+    found: Option<(Thresholds, Grid)>,
+    /// Keeps the addresses in the key from being reused.
+    _operators: Vec<Arc<dyn Operator>>,
+}
+
+impl Staircases {
+    /// Constants that depend on shapes could add outcomes without end.
+    const MAX_OUTCOMES: usize = 4096;
+
+    fn search(&self, chain: Chain) -> Option<(Thresholds, Grid)> {
+        // A chain is its operators, and the values of their constants.
+        let mut key = Vec::new();
+        for link in chain.links {
+            key.extend(Arc::as_ptr(&link.node.op).addr().to_ne_bytes());
+            for &input in &link.node.inputs {
+                let constant = chain.graph.constant(input).map_or(&[][..], Tensor::as_bytes);
+                key.extend(constant.len().to_ne_bytes());
+                key.extend(constant);
+            }
+        }
+        let mut outcomes = lock(&self.0);
+        if outcomes.len() >= Self::MAX_OUTCOMES {
+            outcomes.clear();
+        }
+        let search = || Outcome {
+            found: chain.staircase(),
+            _operators: chain.links.iter().map(|link| Arc::clone(&link.node.op)).collect(),
+        };
+        outcomes.entry(key).or_insert_with(search).found.clone()
     }
 }
 
@@ -163,7 +206,7 @@ impl Chain<'_> {
         Some(found)
     }
 
-    fn staircase(&self) -> Option<Staircase> {
+    fn staircase(&self) -> Option<(Thresholds, Grid)> {
         let channels =
             self.links.iter().map(|link| link.channels).max().filter(|&channels| channels > 0)?;
         let mut signs = Vec::new();
@@ -208,8 +251,7 @@ impl Chain<'_> {
             .iter()
             .enumerate()
             .all(|(channel, &result)| result == grid.value(channel, 0));
-        let source = self.links.last()?.input();
-        Some(Staircase { source, thresholds: Thresholds { rows, signs, takes_nan }, grid })
+        Some((Thresholds { rows, signs, takes_nan }, grid))
     }
 }
 

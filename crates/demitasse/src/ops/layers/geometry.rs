@@ -36,6 +36,21 @@ impl Geometry {
         }
     }
 
+    /// The same result from an image that lacks the zeros `added` before and after each of its axes.
+    pub(super) fn absorbing(&self, added: &[[usize; 2]]) -> Option<Self> {
+        let (Self::Sliding { window, rank, pad: 0.0 }, [[0, 0], spatial @ .., [0, 0]]) =
+            (self, added)
+        else {
+            return None;
+        };
+        let Padding::Explicit(own) = &window.padding else { return None };
+        let sides = (0..2).flat_map(|side| spatial.iter().map(move |added| added[side]));
+        let pads = sides.enumerate().map(|(index, added)| added + own.get(index).unwrap_or(&0));
+        let window = Window { padding: Padding::Explicit(pads.collect()), ..window.clone() };
+        window.check(&[1, 1][..*rank]).ok()?;
+        Some(Self::Sliding { window, rank: *rank, pad: 0.0 })
+    }
+
     /// The kernel's axes, and the output's shape.
     pub(crate) fn place(
         &self,

@@ -53,8 +53,10 @@ pub(crate) enum WhyFloat {
 impl WhyFloat {
     fn describe(self) -> &'static str {
         match self {
-            Self::Weights => "its weights are not quantized to 8 bits or fewer",
-            Self::Input => "its input is not quantized to 8 bits or fewer",
+            Self::Weights => {
+                "its weights are not signed 8-bit multiples of one step for each filter"
+            }
+            Self::Input => "its input is not known to lie on one grid of 256 levels or fewer",
             Self::ChannelScales => {
                 "its input's scale differs between the channels that one filter reads"
             }
@@ -115,6 +117,11 @@ impl Layer {
                 *scale *= f64::from(codes.steps[filter]) * f64::from(input_step(filter));
             }
         }))
+    }
+
+    /// This layer, adding for itself the zeros that were `added` before and after each axis of its input.
+    pub(crate) fn after_padding(&self, added: &[[usize; 2]]) -> Option<Self> {
+        Some(Self { geometry: self.geometry.absorbing(added)?, ..self.clone() })
     }
 
     /// Gives a new layer a bias for each filter, or none if `bias` is empty.

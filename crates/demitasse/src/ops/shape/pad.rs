@@ -67,6 +67,18 @@ impl Pad {
         Ok(margins)
     }
 
+    /// The padding before and after each axis, if all that this does is add zeros to floats.
+    pub(crate) fn added_zeros(&self, inputs: &[Operand]) -> Option<Vec<[usize; 2]>> {
+        let constant = inputs.get(2)?.values().ok()?;
+        let is_zero = constant.is_empty() || constant.as_slice::<f32>().ok()? == [0.0];
+        let added = |(margins, &size): (Margins, &usize)| {
+            (margins.kept == size).then(|| [margins.before, margins.total - margins.before - size])
+        };
+        let margins =
+            self.margins(inputs).ok().filter(|_| self.mode == PadMode::Constant && is_zero)?;
+        margins.into_iter().zip(inputs[0].shape).map(added).collect()
+    }
+
     fn run_at(&self, Margins { before, start, kept, total }: Margins, position: usize) -> Run {
         let offset = position as isize - before as isize;
         if let Ok(offset) = usize::try_from(offset)
