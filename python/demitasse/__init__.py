@@ -1,7 +1,7 @@
 """A CPU engine for compressed and sparse neural networks.
 
-`load` reads an ONNX or QONNX file, and `Model.run` runs it on NumPy arrays. `QConv` is a single
-low-bit convolution.
+`load` reads an ONNX, QONNX or Caffe2 file, and `Model.run` runs it on NumPy arrays. A `Workspace`
+keeps arrays from one run to the next. `QConv` is a single low-bit convolution.
 
 Arrays may have any layout. Those that are C-contiguous, aligned and in the machine's byte order are
 read in place; others are copied first. Long calls release the GIL.
@@ -32,11 +32,13 @@ from demitasse._native import (
     scatter_nd_add_grad,
     set_num_threads,
 )
+from demitasse._workspace import Workspace
 
 __all__ = [
     "Model",
     "Port",
     "QConv",
+    "Workspace",
     "__version__",
     "bits",
     "decode",

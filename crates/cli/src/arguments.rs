@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use demitasse::Model;
+use demitasse::{Model, Options};
 
 use crate::files::OutputFile;
 
@@ -82,14 +82,17 @@ pub(crate) struct Bench {
 
 #[derive(Args)]
 pub(crate) struct ModelFile {
-    /// An ONNX or QONNX file
+    /// An ONNX or QONNX file, or a Caffe2 net in binary or text form
     #[arg(value_name = "MODEL")]
     path: PathBuf,
+    /// The Caffe2 net that fills the weights of MODEL
+    #[arg(long, value_name = "INIT_NET")]
+    init: Option<PathBuf>,
 }
 
 impl ModelFile {
     pub(crate) fn load(&self) -> demitasse::Result<Model> {
-        Model::load(&self.path)
+        self.init.iter().fold(Options::new(), Options::init).load(&self.path)
     }
 }
 

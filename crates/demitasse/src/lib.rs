@@ -37,5 +37,5 @@ pub use ops::scatter::{
     scatter, scatter_grad, scatter_in_place, scatter_nd_add, scatter_nd_add_grad,
     scatter_nd_add_in_place,
 };
-pub use runtime::{Model, Options, Port, RunOptions, Step};
+pub use runtime::{Model, Options, Port, RunOptions, Step, Workspace};
 pub use tensor::{DType, Element, Tensor, TensorView, TensorViewMut};

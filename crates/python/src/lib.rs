@@ -17,6 +17,7 @@ mod partition;
 mod qconv;
 mod scatter;
 mod threads;
+mod workspace;
 
 /// The compiled part of demitasse. Import its names from `demitasse`.
 #[pyo3::pymodule]
@@ -40,6 +41,8 @@ mod _native {
     use crate::scatter::{scatter, scatter_grad, scatter_nd_add, scatter_nd_add_grad};
     #[pymodule_export]
     use crate::threads::{get_num_threads, set_num_threads};
+    #[pymodule_export]
+    use crate::workspace::Workspace;
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "Python's name for it")]

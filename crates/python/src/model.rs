@@ -16,7 +16,10 @@ use crate::dtypes;
 use crate::errors::{OrRaise, wrong_type};
 use crate::interrupt::interruptible;
 
-/// Load an ONNX or QONNX model from a path, or from the bytes of a file.
+/// Load an ONNX or QONNX model, or a Caffe2 net, from a path or from the bytes of a file.
+///
+/// `init` is the Caffe2 net that fills the weights, also as a path or bytes. An input that `run` is
+/// given replaces the init net's blob of that name.
 ///
 /// A model with external data must be loaded from its path. Whatever in the file is legal, but
 /// probably not what its author meant, is reported as a UserWarning. With `optimize=False`, each
@@ -25,22 +28,21 @@ use crate::interrupt::interruptible;
 /// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
 /// demitasse does not implement.
 #[pyfunction]
-#[pyo3(signature = (path_or_bytes, *, optimize=true))]
-pub(crate) fn load(path_or_bytes: &Bound<'_, PyAny>, optimize: bool) -> PyResult<Model> {
-    let options = Options::new().optimize(optimize);
-    let (py, source) = (path_or_bytes.py(), path_or_bytes);
-    let is_contents = source.is_instance_of::<PyBytes>()
-        || source.is_instance_of::<PyByteArray>()
-        || source.is_instance_of::<PyMemoryView>();
-    let model = if is_contents {
-        let bytes = py.get_type::<PyBytes>().call1((source,))?.cast_into::<PyBytes>()?;
-        let bytes = bytes.as_bytes();
-        py.detach(|| options.load_bytes(bytes))
-    } else if source.is_instance_of::<PyString>() || source.hasattr("__fspath__")? {
-        let path: PathBuf = py.import("os")?.call_method1("fsdecode", (source,))?.extract()?;
-        py.detach(|| options.load(path))
-    } else {
-        return Err(wrong_type("the model", source, "a path or bytes"));
+#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true))]
+pub(crate) fn load(
+    path_or_bytes: &Bound<'_, PyAny>,
+    init: Option<&Bound<'_, PyAny>>,
+    optimize: bool,
+) -> PyResult<Model> {
+    let (py, options) = (path_or_bytes.py(), Options::new().optimize(optimize));
+    let options = match init.map(|init| File::new(init, "init")).transpose()? {
+        None => options,
+        Some(File::At(path)) => options.init(path),
+        Some(File::Contents(bytes)) => options.init_bytes(bytes),
+    };
+    let model = match File::new(path_or_bytes, "the model")? {
+        File::At(path) => py.detach(|| options.load(path)),
+        File::Contents(bytes) => py.detach(|| options.load_bytes(bytes)),
     };
     let model = model.or_raise()?;
     for warning in model.warnings() {
@@ -50,9 +52,31 @@ pub(crate) fn load(path_or_bytes: &Bound<'_, PyAny>, optimize: bool) -> PyResult
     Ok(Model(model))
 }
 
+enum File {
+    At(PathBuf),
+    Contents(Vec<u8>),
+}
+
+impl File {
+    fn new(source: &Bound<'_, PyAny>, place: &str) -> PyResult<Self> {
+        let py = source.py();
+        let is_contents = source.is_instance_of::<PyBytes>()
+            || source.is_instance_of::<PyByteArray>()
+            || source.is_instance_of::<PyMemoryView>();
+        if is_contents {
+            let bytes = py.get_type::<PyBytes>().call1((source,))?.cast_into::<PyBytes>()?;
+            Ok(Self::Contents(bytes.as_bytes().to_vec()))
+        } else if source.is_instance_of::<PyString>() || source.hasattr("__fspath__")? {
+            Ok(Self::At(py.import("os")?.call_method1("fsdecode", (source,))?.extract()?))
+        } else {
+            Err(wrong_type(place, source, "a path or bytes"))
+        }
+    }
+}
+
 /// A network that is ready to run, from `load`. Several threads may run it at once.
 #[pyclass(frozen, module = "demitasse")]
-pub(crate) struct Model(demitasse::Model);
+pub(crate) struct Model(pub(crate) demitasse::Model);
 
 #[pymethods]
 impl Model {
@@ -60,6 +84,12 @@ impl Model {
     #[getter]
     fn inputs(&self) -> Vec<Port> {
         self.0.inputs().iter().cloned().map(Port).collect()
+    }
+
+    /// The inputs that a run may give or leave out, such as the blobs of a Caffe2 init net.
+    #[getter]
+    fn optional_inputs(&self) -> Vec<Port> {
+        self.0.optional_inputs().iter().cloned().map(Port).collect()
     }
 
     /// The outputs that a run gives, in order.
@@ -138,7 +168,7 @@ fn fetched_names(fetch: &Bound<'_, PyAny>) -> PyResult<Vec<PyBackedStr>> {
     names.map(|name| name_from(&name?, "a name in fetch")).collect()
 }
 
-fn name_from(object: &Bound<'_, PyAny>, place: &str) -> PyResult<PyBackedStr> {
+pub(crate) fn name_from(object: &Bound<'_, PyAny>, place: &str) -> PyResult<PyBackedStr> {
     let name = object.cast::<PyString>().map_err(|_| wrong_type(place, object, "a str"))?;
     name.clone().try_into()
 }

@@ -21,7 +21,7 @@ const MIN_RUNS: usize = 5;
 const MAX_PROFILES: usize = 101;
 
 pub(crate) fn bench(model: &Model, arguments: &Bench, notes: &mut Vec<String>) -> Result<String> {
-    let mut inputs = Inputs::read(model.inputs(), &arguments.inputs, notes)?;
+    let mut inputs = Inputs::read(model, &arguments.inputs, notes)?;
     inputs.fill(StandIn::Noise)?;
     if let Some(port) = inputs.missing().next() {
         bail!(

@@ -15,7 +15,7 @@ pub(crate) fn inspect(
     arguments: &Inspect,
     notes: &mut Vec<String>,
 ) -> Result<String> {
-    let mut inputs = Inputs::read(model.inputs(), &arguments.inputs, notes)?;
+    let mut inputs = Inputs::read(model, &arguments.inputs, notes)?;
     inputs.fill(StandIn::Zeros)?;
     let steps = match inputs.missing().next() {
         None => Some(model.steps(&inputs.views())?),

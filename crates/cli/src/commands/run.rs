@@ -27,8 +27,12 @@ pub(crate) fn run(model: &Model, arguments: &Run, notes: &mut Vec<String>) -> Re
     if let Some(file) = &arguments.output {
         file.check(&names)?;
     }
-    let inputs = Inputs::read(model.inputs(), &arguments.inputs, notes)?;
-    inputs.require_all()?;
+    let inputs = Inputs::read(model, &arguments.inputs, notes)?;
+    // An init net's blobs can be fetched without any input, so the model has the last word.
+    let may_need_no_input = fetches && !model.optional_inputs().is_empty();
+    if !(may_need_no_input && arguments.inputs.files.is_empty()) {
+        inputs.require_all()?;
+    }
 
     let mut outputs = {
         let progress = Progress::new()?;

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use demitasse::{DType, Port, Tensor};
 
 use super::note_once;
+use super::stand_in::placeholder;
 use crate::arguments::InputFiles;
 use crate::files::Image;
 use crate::numbers::{self, Number, is_float};
@@ -14,7 +15,8 @@ pub(super) fn fit(
     arguments: &InputFiles,
     notes: &mut Vec<String>,
 ) -> Result<Tensor> {
-    let dtype = port.dtype().unwrap_or(DType::F32);
+    let placeholder = placeholder(port);
+    let dtype = port.dtype().or(placeholder.map(Tensor::dtype)).unwrap_or(DType::F32);
     ensure!(
         is_float(dtype) || dtype == DType::U8,
         "an image needs an input of floats or of uint8, but the model takes {port}"
@@ -24,7 +26,9 @@ pub(super) fn fit(
         "--mean and --std do not apply: the model takes raw pixels, as {port}"
     );
     let own = [image.channels(), image.height(), image.width()];
-    let layout = Layout::choose(port.shape(), own)
+    let hinted: Option<Vec<_>> =
+        placeholder.map(|like| like.shape().iter().copied().map(Some).collect());
+    let layout = Layout::choose(port.shape().or(hinted.as_deref()), own)
         .with_context(|| format!("the model takes {port}, which is not the shape of an image"))?;
     let [channels, height, width] = layout.size;
     let mean = per_channel("--mean", &arguments.mean, 0.0, channels)?;

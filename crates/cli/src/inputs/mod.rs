@@ -2,6 +2,7 @@
 
 mod array;
 mod image;
+mod ports;
 mod stand_in;
 
 use std::ffi::OsStr;
@@ -9,8 +10,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap_lex::OsStrExt;
-use demitasse::{Port, Tensor, TensorView};
+use demitasse::{Model, Port, Tensor, TensorView};
 
+use self::ports::Ports;
 use crate::arguments::InputFiles;
 use crate::files::{self, Archive, Contents};
 
@@ -18,7 +20,7 @@ pub(crate) use stand_in::StandIn;
 
 /// A tensor for each of a model's inputs that has one, in the model's order.
 pub(crate) struct Inputs<'a> {
-    ports: &'a [Port],
+    ports: Ports<'a>,
     tensors: Vec<Option<Tensor>>,
     /// Arrays in archives that no input is named after.
     unused: Vec<String>,
@@ -28,15 +30,16 @@ pub(crate) struct Inputs<'a> {
 
 impl<'a> Inputs<'a> {
     pub(crate) fn read(
-        ports: &'a [Port],
+        model: &'a Model,
         arguments: &InputFiles,
         notes: &mut Vec<String>,
     ) -> Result<Self> {
-        let parts = ports.iter().map(|_| Vec::new()).collect();
+        let ports = Ports::new(model);
+        let parts = ports.all.iter().map(|_| Vec::new()).collect();
         let mut binder =
-            Binder { ports, arguments, notes, parts, unused: Vec::new(), has_image: false };
+            Binder { ports: &ports, arguments, notes, parts, unused: Vec::new(), has_image: false };
         for argument in &arguments.files {
-            let (input, path) = split_argument(ports, argument)?;
+            let (input, path) = split_argument(&ports, argument)?;
             binder.bind_file(input, path).with_context(|| format!("{path:?}"))?;
         }
         let Binder { parts, unused, has_image, .. } = binder;
@@ -50,10 +53,10 @@ impl<'a> Inputs<'a> {
         };
         let batch = parts.iter().rev().max_by_key(|parts| parts.len());
         let files = batch.into_iter().flatten().map(samples).collect();
-        let join = |(port, parts): (&Port, &Vec<Part>)| {
+        let join = |(port, parts): (&&Port, &Vec<Part>)| {
             array::join(parts).with_context(|| format!("input {:?}", port.name()))
         };
-        let tensors = ports.iter().zip(&parts).map(join).collect::<Result<_>>()?;
+        let tensors = ports.all.iter().zip(&parts).map(join).collect::<Result<_>>()?;
         let inputs = Self { ports, tensors, unused, files };
 
         if !inputs.unused.is_empty() {
@@ -65,10 +68,10 @@ impl<'a> Inputs<'a> {
     }
 
     pub(crate) fn require_all(&self) -> Result<()> {
-        let Some(port) = self.missing().next() else {
+        let Some(port) = self.missing().find(|port| port.default_value().is_none()) else {
             return Ok(());
         };
-        let (name, ports) = (port.name(), list(self.ports));
+        let (name, ports) = (port.name(), &self.ports);
         match self.unused.as_slice() {
             [] => {
                 bail!("input {name:?} is missing; give it with --input (the model takes {ports})")
@@ -80,15 +83,15 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// The inputs that have no tensor.
+    /// The inputs that a run needs, and that have no tensor.
     pub(crate) fn missing(&self) -> impl Iterator<Item = &Port> {
-        let pairs = self.ports.iter().zip(&self.tensors);
+        let pairs = self.ports.needed.iter().zip(&self.tensors);
         pairs.filter(|(_, tensor)| tensor.is_none()).map(|(port, _)| port)
     }
 
     /// Makes up each missing input whose type and shape the model fixes.
     pub(crate) fn fill(&mut self, stand_in: StandIn) -> Result<()> {
-        for (port, tensor) in self.ports.iter().zip(&mut self.tensors) {
+        for (port, tensor) in self.ports.needed.iter().zip(&mut self.tensors) {
             if tensor.is_none() {
                 *tensor =
                     stand_in.make(port).with_context(|| format!("input {:?}", port.name()))?;
@@ -98,7 +101,7 @@ impl<'a> Inputs<'a> {
     }
 
     pub(crate) fn views(&self) -> Vec<(&str, TensorView<'_>)> {
-        let pairs = self.ports.iter().zip(&self.tensors);
+        let pairs = self.ports.all.iter().zip(&self.tensors);
         pairs.filter_map(|(port, tensor)| Some((port.name(), tensor.as_ref()?.view()))).collect()
     }
 }
@@ -108,7 +111,7 @@ type Part<'a> = (&'a Path, Tensor);
 
 /// Hands the contents of files to inputs, which are known by their positions among the ports.
 struct Binder<'a> {
-    ports: &'a [Port],
+    ports: &'a Ports<'a>,
     arguments: &'a InputFiles,
     notes: &'a mut Vec<String>,
     parts: Vec<Vec<Part<'a>>>,
@@ -123,11 +126,11 @@ impl<'a> Binder<'a> {
             Contents::Array(array) => self.bind_array(self.target(named)?, path, array),
             Contents::Image(image) => {
                 let input = self.target(named)?;
-                let tensor = image::fit(&image, &self.ports[input], self.arguments, self.notes)?;
+                let tensor = image::fit(&image, self.ports.all[input], self.arguments, self.notes)?;
                 ensure!(
                     self.parts[input].is_empty() || tensor.shape()[0] == 1,
                     "the model takes {}, which has no batch axis for a second image",
-                    self.ports[input]
+                    self.ports.all[input]
                 );
                 self.parts[input].push((path, tensor));
                 self.has_image = true;
@@ -145,13 +148,14 @@ impl<'a> Binder<'a> {
         let names = archive.names();
         let lone = self.target(named).ok().filter(|_| names.len() == 1);
         if let (Some(input), None) = (named, lone) {
-            let name = self.ports[input].name();
+            let name = self.ports.all[input].name();
             let is_there = names.iter().any(|other| other == name);
             ensure!(is_there, "the archive has no array {name:?}; its arrays are {names:?}");
         }
         for (index, name) in names.into_iter().enumerate() {
-            let namesake = self.ports.iter().position(|port| port.name() == name);
-            match lone.or(namesake) {
+            let namesake = self.ports.all.iter().position(|port| port.name() == name);
+            let chosen = if named.is_some() { lone.or(namesake) } else { namesake.or(lone) };
+            match chosen {
                 Some(input) if named.is_none_or(|named| named == input) => {
                     let array = archive.read(index).with_context(|| format!("array {name:?}"))?;
                     self.bind_array(input, path, array)?;
@@ -164,26 +168,26 @@ impl<'a> Binder<'a> {
     }
 
     fn bind_array(&mut self, input: usize, path: &'a Path, array: Tensor) -> Result<()> {
-        let tensor = array::fit(array, &self.ports[input], self.notes)?;
+        let tensor = array::fit(array, self.ports.all[input], self.notes)?;
         self.parts[input].push((path, tensor));
         Ok(())
     }
 
     /// The input for a file that holds a single array or image.
     fn target(&self, named: Option<usize>) -> Result<usize> {
-        named.or((self.ports.len() == 1).then_some(0)).ok_or_else(|| match self.ports {
+        let ports = self.ports;
+        named.or_else(|| ports.sole()).ok_or_else(|| match ports.all.as_slice() {
             [] => anyhow!("the model takes no input"),
-            ports => anyhow!(
-                "say which input this is, as in --input NAME=FILE (the model takes {})",
-                list(ports)
+            _ => anyhow!(
+                "say which input this is, as in --input NAME=FILE (the model takes {ports})"
             ),
         })
     }
 }
 
 /// Splits `[NAME=]FILE`. Either part may hold a `=`, so the model's names and the files that exist decide.
-fn split_argument<'a>(ports: &[Port], argument: &'a OsStr) -> Result<(Option<usize>, &'a Path)> {
-    let named = ports.iter().enumerate().filter_map(|(input, port)| {
+fn split_argument<'a>(ports: &Ports, argument: &'a OsStr) -> Result<(Option<usize>, &'a Path)> {
+    let named = ports.all.iter().enumerate().filter_map(|(input, port)| {
         let path = argument.strip_prefix(port.name())?.strip_prefix("=")?;
         Some((Some(input), Path::new(path)))
     });
@@ -194,14 +198,9 @@ fn split_argument<'a>(ports: &[Port], argument: &'a OsStr) -> Result<(Option<usi
     if let Some((name, path)) = argument.split_once("=")
         && Path::new(path).exists()
     {
-        bail!("the model has no input {name:?} (it takes {})", list(ports));
+        bail!("the model has no input {name:?} (it takes {ports})");
     }
     Ok(readings[0])
-}
-
-fn list(ports: &[Port]) -> String {
-    let ports: Vec<String> = ports.iter().map(Port::to_string).collect();
-    if ports.is_empty() { "none".into() } else { ports.join("; ") }
 }
 
 /// Adds a note, unless an earlier file of the batch led to the same one.

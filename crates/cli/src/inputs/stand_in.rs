@@ -18,7 +18,8 @@ impl StandIn {
         let size = |(axis, size): (usize, &Option<usize>)| size.or((axis == 0).then_some(1));
         let shape: Option<Vec<usize>> =
             port.shape().and_then(|shape| shape.iter().enumerate().map(size).collect());
-        let (Some(dtype), Some(shape)) = (port.dtype(), shape) else {
+        let like = placeholder(port).map(|like| (like.dtype(), like.shape().to_vec()));
+        let Some((dtype, shape)) = port.dtype().zip(shape).or(like) else {
             return Ok(None);
         };
         if self == Self::Zeros || !is_float(dtype) {
@@ -28,4 +29,9 @@ impl StandIn {
         let noise = std::iter::repeat_with(|| Number::Float(random.f64()));
         numbers::collect(dtype, &shape, noise).map(Some)
     }
+}
+
+/// The blob that an init net has for an input, unless it is a single element, which tells nothing.
+pub(super) fn placeholder(port: &Port) -> Option<&Tensor> {
+    port.default_value().filter(|blob| blob.len() > 1)
 }

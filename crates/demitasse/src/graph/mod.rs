@@ -100,16 +100,6 @@ impl Graph {
         value
     }
 
-    /// Turns the inputs for which `value_of` has a tensor into constants.
-    pub(crate) fn bind_inputs(&mut self, value_of: impl Fn(&str) -> Option<Tensor>) {
-        for input in std::mem::take(&mut self.inputs) {
-            match value_of(&input.name) {
-                Some(tensor) => self.set_constant(input.value, tensor),
-                None => self.inputs.push(input),
-            }
-        }
-    }
-
     pub(crate) fn add_constant(&mut self, tensor: Tensor) -> Value {
         let value = self.add_value();
         self.set_constant(value, tensor);
@@ -176,7 +166,7 @@ impl Graph {
         self.facts[value.0].known_type = Some(known);
     }
 
-    fn set_constant(&mut self, value: Value, tensor: Tensor) {
+    pub(crate) fn set_constant(&mut self, value: Value, tensor: Tensor) {
         self.set_type(value, tensor.view().tensor_type());
         self.facts[value.0].constant = Some(tensor);
     }

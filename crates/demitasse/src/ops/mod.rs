@@ -44,6 +44,18 @@ pub(crate) trait Operator: Any + Debug + Send + Sync {
     fn role(&self) -> Role<'_> {
         Role::General
     }
+
+    /// For [`Role::Update`], all that `run` may change, so that it can be undone. By default, that is
+    /// the whole of the first input.
+    fn updated_rows(&self, _cx: Context, inputs: &[TensorView]) -> Result<UpdatedRows> {
+        Ok(UpdatedRows { numbers: vec![0], width: inputs[0].len() })
+    }
+}
+
+/// Rows of a tensor that is seen as a table with `width` columns. They may repeat.
+pub(crate) struct UpdatedRows {
+    pub numbers: Vec<u64>,
+    pub width: usize,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -2,11 +2,18 @@
 
 mod batch;
 mod buffers;
+mod cache;
+mod execute;
+mod journal;
 mod model;
+mod net;
 mod options;
 mod plan;
+mod program;
 mod report;
+mod workspace;
 
 pub use model::Model;
 pub use options::{Options, RunOptions};
 pub use report::{Port, Step};
+pub use workspace::Workspace;

@@ -1,4 +1,4 @@
-//! A loaded model, with its cache of plans.
+//! A loaded model.
 
 use std::fmt;
 use std::path::Path;
@@ -6,71 +6,82 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::batch::Batch;
-use super::plan::{Plan, Scratch};
+use super::execute::{Inputs, Scratch, execute};
+use super::net::InitializedNet;
+use super::plan::Plan;
+use super::program::Program;
 use super::{Options, Port, RunOptions, Step};
 use crate::context::{Context, lock};
-use crate::error::{Result, Signal, bail, ensure};
-use crate::formats::{Imported, Net};
-use crate::graph::{Graph, Terminal, passes};
+use crate::error::{Result, Signal, ensure};
+use crate::graph::{Graph, Terminal};
 use crate::tensor::{Tensor, TensorType, TensorView, byte_count};
-
-/// How many plans a model keeps. They share their weights.
-const CACHED_PLANS: usize = 16;
 
 /// A network that is ready to run. Several threads may run it at once.
 pub struct Model {
-    graph: Graph,
+    source: Source,
     optimize: bool,
-    inputs: Vec<Port>,
     outputs: Vec<Port>,
-    /// From the least recently used.
-    plans: Mutex<Vec<CachedPlan>>,
     idle_scratch: Mutex<Vec<Scratch>>,
 }
 
-struct CachedPlan {
-    inputs: Vec<TensorType>,
-    optimize: bool,
-    plan: Arc<Plan>,
+enum Source {
+    /// A graph whose file says which values are inputs and which are constants.
+    Fixed {
+        program: Arc<Program>,
+        inputs: Vec<Port>,
+    },
+    Net(Box<InitializedNet>),
 }
 
 impl Model {
-    /// Loads an ONNX or QONNX file with the default [`Options`].
+    /// Loads an ONNX or QONNX file, or a Caffe2 net, with the default [`Options`].
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Options::new().load(path)
     }
 
-    pub(crate) fn new(imported: Imported, options: &Options) -> Result<Self> {
-        let (Imported::Onnx(mut graph) | Imported::Caffe2(Net { mut graph, .. })) = imported;
-        let cx = Context::current()?;
-        passes::prepare(cx, &mut graph, options.optimize)?;
-        let ports = |terminals: &[Terminal]| terminals.iter().cloned().map(Port).collect();
-        let mut model = Self {
-            optimize: options.optimize,
-            inputs: ports(&graph.inputs),
-            outputs: ports(&graph.outputs),
-            graph,
-            plans: Mutex::default(),
-            idle_scratch: Mutex::default(),
-        };
+    pub(super) fn from_graph(cx: Context, graph: Graph, optimize: bool) -> Result<Self> {
+        let program = Arc::new(Program::new(cx, graph, optimize)?);
+        let mut outputs = program.graph.outputs.clone();
         // Planning now reports a bad model at load, and corrects the declared outputs, which exporters get wrong.
-        if let Some(inputs) = model.graph.inputs.iter().map(fixed_type).collect::<Option<Vec<_>>>()
+        if let Some(inputs) =
+            program.graph.inputs.iter().map(fixed_type).collect::<Option<Vec<_>>>()
         {
             inputs.iter().try_for_each(|input| byte_count(input.dtype, &input.shape).map(drop))?;
-            let graph = &model.plan(cx, &inputs, None, model.optimize)?.graph;
-            for (Port(port), output) in model.outputs.iter_mut().zip(&graph.outputs) {
+            let graph = &program.plan(cx, &inputs, None, optimize)?.graph;
+            for (port, output) in outputs.iter_mut().zip(&graph.outputs) {
                 if let Some(inferred) = graph.type_of(output.value) {
                     port.dtype = Some(inferred.dtype);
                     port.shape = Some(inferred.shape.iter().copied().map(Some).collect());
                 }
             }
         }
-        Ok(model)
+        let inputs = program.graph.inputs.iter().map(Port::new).collect();
+        Ok(Self::new(Source::Fixed { program, inputs }, &outputs, optimize))
     }
 
-    /// The inputs that a run needs.
+    pub(super) fn from_net(net: InitializedNet, optimize: bool) -> Self {
+        let outputs = net.net.graph.outputs.clone();
+        Self::new(Source::Net(Box::new(net)), &outputs, optimize)
+    }
+
+    fn new(source: Source, outputs: &[Terminal], optimize: bool) -> Self {
+        let outputs = outputs.iter().map(Port::new).collect();
+        Self { source, optimize, outputs, idle_scratch: Mutex::default() }
+    }
+
+    /// The inputs that a run needs. For a Caffe2 net, those are the blobs that its init net does not
+    /// fill, or seems to fill only with a placeholder.
     pub fn inputs(&self) -> &[Port] {
-        &self.inputs
+        match &self.source {
+            Source::Fixed { inputs, .. } => inputs,
+            Source::Net(net) => &net.inputs,
+        }
+    }
+
+    /// The inputs that a run may give or leave out. For a Caffe2 net, those are all the blobs of its
+    /// init net, and any declared input that it does not read.
+    pub fn optional_inputs(&self) -> &[Port] {
+        self.net().map_or(&[], |net| &net.optional_inputs)
     }
 
     /// The outputs that a run gives, in order.
@@ -80,7 +91,10 @@ impl Model {
 
     /// Things in the file that are legal, but probably not what its author meant.
     pub fn warnings(&self) -> &[String] {
-        &self.graph.warnings
+        match &self.source {
+            Source::Fixed { program, .. } => &program.graph.warnings,
+            Source::Net(net) => &net.net.graph.warnings,
+        }
     }
 
     /// Runs the model, and returns each output with its name.
@@ -96,45 +110,42 @@ impl Model {
         inputs: &[(&str, TensorView)],
         options: RunOptions,
     ) -> Result<Vec<(String, Tensor)>> {
-        let (cx, batch) = (Context::current()?, Batch::new(&self.graph.inputs, inputs)?);
-        let plan = self.plan(cx, &batch.types, options.fetch, self.optimize)?;
-        let run = |cx, inputs: &[TensorView], progress: RunOptions| {
-            let execute = |plan: &Plan| {
-                self.execute(cx, plan, inputs, &mut |done| {
-                    progress.report(done, plan.graph.nodes().len())
-                })
-            };
-            match execute(&plan) {
-                // Levels cannot carry a NaN to the outputs, as the file's floats would.
-                Err(error) if error.is(Signal::NanHasNoLevel) => {
-                    execute(&*self.plan(cx, &batch.types, options.fetch, false)?)
-                }
-                outcome => outcome,
-            }
+        if inputs.is_empty()
+            && let Some(weights) = self.fetch_weights(options)
+        {
+            return Ok(weights);
+        }
+        let cx = Context::current()?;
+        let (program, batch) = self.bind(cx, inputs)?;
+        let plan = program.plan(cx, &batch.types, options.fetch, self.optimize)?;
+        let run = |cx, inputs: &[TensorView], options: RunOptions| {
+            self.run_plan(cx, &program, &plan, &mut Inputs::Borrowed(inputs), options)
         };
         let outputs = match batch.samples {
             1 => run(cx, &batch.sample(0)?, options)?,
-            _ => batch.run_each(cx, &options, |cx, inputs| run(cx, inputs, RunOptions::new()))?,
+            _ => batch.run_each(cx, &options, |cx, inputs| run(cx, inputs, options.silent()))?,
         };
-        Ok(plan.graph.outputs.iter().map(|output| output.name.clone()).zip(outputs).collect())
+        Ok(plan.name(outputs))
     }
 
     /// The steps that would run for inputs of these types and shapes.
     pub fn steps(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Step>> {
-        let batch = Batch::new(&self.graph.inputs, inputs)?;
-        let graph = &self.plan(Context::current()?, &batch.types, None, self.optimize)?.graph;
+        let cx = Context::current()?;
+        let (program, batch) = self.bind(cx, inputs)?;
+        let graph = &program.plan(cx, &batch.types, None, self.optimize)?.graph;
         Ok(graph.nodes().iter().map(|node| Step::new(graph, node)).collect())
     }
 
     /// Runs the model once, and returns its steps with the time that each took. Where samples run
     /// one by one, only the first does.
     pub fn profile(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Step>> {
-        let (cx, batch) = (Context::current()?, Batch::new(&self.graph.inputs, inputs)?);
+        let cx = Context::current()?;
+        let (program, batch) = self.bind(cx, inputs)?;
         ensure!(batch.samples > 0, Value, "the batch is empty, so there is nothing to time");
-        let plan = self.plan(cx, &batch.types, None, self.optimize)?;
+        let plan = program.plan(cx, &batch.types, None, self.optimize)?;
         let mut steps = self.steps(inputs)?;
         let mut start = Instant::now();
-        self.execute(cx, &plan, &batch.sample(0)?, &mut |done| {
+        self.execute(cx, &plan, &mut Inputs::Borrowed(&batch.sample(0)?), &mut |done| {
             let end = Instant::now();
             steps[done - 1].time = Some(end - std::mem::replace(&mut start, end));
             Ok(())
@@ -142,70 +153,79 @@ impl Model {
         Ok(steps)
     }
 
+    pub(super) fn net(&self) -> Option<&InitializedNet> {
+        match &self.source {
+            Source::Fixed { .. } => None,
+            Source::Net(net) => Some(net),
+        }
+    }
+
+    pub(super) fn is_optimized(&self) -> bool {
+        self.optimize
+    }
+
+    /// Runs `plan`, which `program` made for `options`.
+    pub(super) fn run_plan(
+        &self,
+        cx: Context,
+        program: &Program,
+        plan: &Plan,
+        inputs: &mut Inputs,
+        options: RunOptions,
+    ) -> Result<Vec<Tensor>> {
+        let mut execute = |plan: &Plan| {
+            self.execute(cx, plan, inputs, &mut |done| {
+                options.report(done, plan.graph.nodes().len())
+            })
+        };
+        match execute(plan) {
+            // Levels cannot carry a NaN to the outputs, as the file's floats would.
+            Err(error) if error.is(Signal::NanHasNoLevel) => {
+                execute(&*program.plan(cx, &plan.inputs, options.fetch, false)?)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The program that takes these inputs, and the inputs in its order.
+    fn bind<'a>(
+        &self,
+        cx: Context,
+        inputs: &[(&str, TensorView<'a>)],
+    ) -> Result<(Arc<Program>, Batch<'a>)> {
+        let program = match &self.source {
+            Source::Fixed { program, .. } => Arc::clone(program),
+            Source::Net(net) => net.program(cx, inputs.iter().map(|input| input.0))?,
+        };
+        let batch = Batch::new(&program.graph.inputs, inputs)?;
+        Ok((program, batch))
+    }
+
+    /// The values to fetch, if an init net has them all. Reading them takes no input.
+    fn fetch_weights(&self, options: RunOptions) -> Option<Vec<(String, Tensor)>> {
+        let net = self.net()?;
+        let blob = |&name: &&str| Some((name.to_owned(), net.untouched_blob(name)?.clone()));
+        options.fetch?.iter().map(blob).collect()
+    }
+
     fn execute(
         &self,
         cx: Context,
         plan: &Plan,
-        inputs: &[TensorView],
+        inputs: &mut Inputs,
         after_step: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<Vec<Tensor>> {
         let mut scratch = lock(&self.idle_scratch).pop().unwrap_or_default();
-        let outputs = plan.run(cx, inputs, &mut scratch, after_step);
+        let outputs = execute(cx, plan, inputs, &mut scratch, after_step);
         lock(&self.idle_scratch).push(scratch);
         outputs
-    }
-
-    fn plan(
-        &self,
-        cx: Context,
-        inputs: &[TensorType],
-        fetch: Option<&[&str]>,
-        optimize: bool,
-    ) -> Result<Arc<Plan>> {
-        let serves = |cached: &CachedPlan| {
-            let names = cached.plan.graph.outputs.iter().map(|output| output.name.as_str());
-            let gives_outputs = match fetch {
-                Some(fetch) => names.eq(fetch.iter().copied()),
-                None => names.eq(self.outputs.iter().map(Port::name)),
-            };
-            cached.inputs == inputs && cached.optimize == optimize && gives_outputs
-        };
-        let mut plans = lock(&self.plans);
-        if let Some(index) = plans.iter().rposition(serves) {
-            let plan = Arc::clone(&plans[index].plan);
-            plans[index..].rotate_left(1);
-            return Ok(plan);
-        }
-        drop(plans);
-
-        let mut graph = self.graph.clone();
-        if let Some(names) = fetch {
-            graph.outputs = names.iter().map(|name| self.fetched(name)).collect::<Result<_>>()?;
-        }
-        let plan = Arc::new(Plan::new(cx, graph, inputs, optimize)?);
-        let mut plans = lock(&self.plans);
-        if plans.len() == CACHED_PLANS {
-            plans.remove(0);
-        }
-        plans.push(CachedPlan { inputs: inputs.to_vec(), optimize, plan: Arc::clone(&plan) });
-        Ok(plan)
-    }
-
-    fn fetched(&self, name: &str) -> Result<Terminal> {
-        match self.graph.names.get(name) {
-            Some(&value) => Ok(Terminal { name: name.to_owned(), value, dtype: None, shape: None }),
-            None => bail!(
-                Value,
-                "cannot fetch {name:?}: no value has that name, or it was packed into a layer's weights"
-            ),
-        }
     }
 }
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model")
-            .field("inputs", &self.inputs)
+            .field("inputs", &self.inputs())
             .field("outputs", &self.outputs)
             .finish_non_exhaustive()
     }

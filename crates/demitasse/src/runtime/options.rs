@@ -2,28 +2,40 @@
 
 use std::fmt;
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
 
 use super::Model;
-use crate::error::{Error, Result, ensure};
-use crate::formats::read_model;
+use super::net::{self, Blobs, InitializedNet};
+use crate::context::Context;
+use crate::error::{Error, Result, bail, ensure};
+use crate::formats::{Imported, Net, read_model};
 
 /// How to load a model.
 ///
 /// ```no_run
 /// let plain = demitasse::Options::new().optimize(false).load("model.onnx")?;
+/// let net = demitasse::Options::new().init("init_net.pb").load("predict_net.pb")?;
 /// # Ok::<(), demitasse::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
-    pub(super) optimize: bool,
+    optimize: bool,
+    init: Option<File>,
+}
+
+#[derive(Clone)]
+enum File {
+    At(PathBuf),
+    Contents(Bytes),
 }
 
 impl Options {
     /// The defaults.
     pub fn new() -> Self {
-        Self { optimize: true }
+        Self { optimize: true, init: None }
     }
 
     /// Whether to rewrite the graph for speed, as by default. If not, each operator runs in float,
@@ -33,18 +45,83 @@ impl Options {
         self
     }
 
+    /// The Caffe2 init net that fills the model's weights. It is run once, at load.
+    pub fn init(mut self, path: impl AsRef<Path>) -> Self {
+        self.init = Some(File::At(path.as_ref().into()));
+        self
+    }
+
+    /// Like [`init`](Self::init), with the contents of the file.
+    pub fn init_bytes(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.init = Some(File::Contents(bytes.into().into()));
+        self
+    }
+
     /// Loads a model from a file, with any external data beside it.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
-        let model =
-            read_model(bytes.into(), path.parent()).and_then(|model| Model::new(model, self));
-        model.map_err(|error| error.within(format_args!("{path:?}")))
+        self.load_file(&File::At(path.as_ref().into()))
     }
 
     /// Loads a model from the contents of a file that has no external data.
     pub fn load_bytes(&self, bytes: impl Into<Vec<u8>>) -> Result<Model> {
-        Model::new(read_model(bytes.into().into(), None)?, self)
+        self.load_file(&File::Contents(bytes.into().into()))
+    }
+
+    fn load_file(&self, file: &File) -> Result<Model> {
+        let (cx, optimize) = (Context::current()?, self.optimize);
+        match (file.import()?, &self.init) {
+            (Imported::Onnx(graph), None) => {
+                Model::from_graph(cx, graph, optimize).map_err(|error| file.blame(error))
+            }
+            (Imported::Onnx(_), Some(_)) => {
+                bail!(Value, "an init net is given, but the model is ONNX, not a Caffe2 net")
+            }
+            (Imported::Caffe2(net), init) => {
+                let blobs = init.as_ref().map(|init| init.initialize(cx, &net)).transpose()?;
+                Ok(Model::from_net(
+                    InitializedNet::new(net, blobs.unwrap_or_default(), optimize),
+                    optimize,
+                ))
+            }
+        }
+    }
+}
+
+impl File {
+    fn import(&self) -> Result<Imported> {
+        match self {
+            Self::At(path) => {
+                let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
+                read_model(bytes.into(), path.parent()).map_err(|error| self.blame(error))
+            }
+            Self::Contents(bytes) => read_model(bytes.clone(), None),
+        }
+    }
+
+    /// Runs the file as the init net of `net`.
+    fn initialize(&self, cx: Context, net: &Net) -> Result<Blobs> {
+        match self.import().map_err(|error| error.within("the init net"))? {
+            Imported::Caffe2(init) => {
+                net::initialize(cx, init, net).map_err(|error| self.blame(error))
+            }
+            Imported::Onnx(_) => bail!(Value, "the init net is an ONNX model, not a Caffe2 net"),
+        }
+    }
+
+    fn blame(&self, error: Error) -> Error {
+        match self {
+            Self::At(path) => error.within(format_args!("{path:?}")),
+            Self::Contents(_) => error,
+        }
+    }
+}
+
+impl fmt::Debug for File {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::At(path) => path.fmt(f),
+            Self::Contents(bytes) => write!(f, "{} bytes", bytes.len()),
+        }
     }
 }
 
@@ -85,6 +162,11 @@ impl<'a> RunOptions<'a> {
     ) -> Self {
         self.progress = Some(progress);
         self
+    }
+
+    /// The same options, without the progress callback.
+    pub(super) fn silent(self) -> Self {
+        Self { progress: None, ..self }
     }
 
     pub(super) fn report(&self, done: usize, total: usize) -> Result<()> {

@@ -7,26 +7,44 @@ use crate::graph::{Graph, Node, Terminal};
 use crate::ops::elementwise::Fused;
 use crate::ops::layers::{Conv, Layer, MatMul, Report};
 use crate::ops::lowbit::QConvOperator;
-use crate::tensor::{DType, TensorType};
+use crate::tensor::{DType, Tensor, TensorType};
 
 /// An input or an output of a model. It is displayed as `x: float32 [?, 3, 32, 32]`.
 #[derive(Clone, Debug)]
-pub struct Port(pub(super) Terminal);
+pub struct Port {
+    name: String,
+    dtype: Option<DType>,
+    shape: Option<Vec<Option<usize>>>,
+    default_value: Option<Tensor>,
+}
 
 impl Port {
+    pub(super) fn new(Terminal { name, dtype, shape, .. }: &Terminal) -> Self {
+        Self { name: name.clone(), dtype: *dtype, shape: shape.clone(), default_value: None }
+    }
+
+    pub(super) fn untyped(name: &str, default_value: Option<Tensor>) -> Self {
+        Self { name: name.to_owned(), dtype: None, shape: None, default_value }
+    }
+
     /// Its name in the graph.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.name
     }
 
     /// Its element type, if the model fixes it.
     pub fn dtype(&self) -> Option<DType> {
-        self.0.dtype
+        self.dtype
     }
 
     /// Its shape, if the model fixes the rank, with `None` for each size that is left open.
     pub fn shape(&self) -> Option<&[Option<usize>]> {
-        self.0.shape.as_deref()
+        self.shape.as_deref()
+    }
+
+    /// What stands for an input that a run leaves out: its blob in a Caffe2 init net.
+    pub fn default_value(&self) -> Option<&Tensor> {
+        self.default_value.as_ref()
     }
 }
 

@@ -66,9 +66,14 @@ impl Tensor {
         Self { dtype, shape: Shape::from_slice(shape), storage }
     }
 
+    /// Whether writing would have to copy the memory first, because a clone uses it.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.storage) > 1
+    }
+
     /// The tensor's memory, unless a clone still uses it.
     pub(crate) fn into_storage(self) -> Option<Arc<Storage>> {
-        (Arc::strong_count(&self.storage) == 1).then_some(self.storage)
+        (!self.is_shared()).then_some(self.storage)
     }
 
     /// The type of the elements.

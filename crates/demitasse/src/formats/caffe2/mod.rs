@@ -34,6 +34,8 @@ pub(crate) struct Net {
     pub graph: Graph,
     /// The net's `external_input`, which may leave out blobs that it reads, and list others.
     pub declared_inputs: Vec<String>,
+    /// The inputs whose first reader takes them first, as it would data rather than weights.
+    pub leading_inputs: Vec<String>,
     /// The blobs that it writes, in the order of their last writes.
     pub written: Vec<String>,
 }
@@ -68,10 +70,12 @@ pub(super) fn import(net: &NetDef) -> Result<Net> {
     refuse_unsupported(unsupported.map(|op| op.kind.escape_debug().to_string()))?;
 
     let mut graph = Graph::default();
-    let mut unread = HashSet::new();
+    let (mut unread, mut leading_inputs) = (HashSet::new(), Vec::new());
     for (index, op) in net.op.iter().enumerate() {
         let are_named = op.input.iter().chain(&op.output).all(|name| !name.is_empty());
         ensure!(are_named, Format, "operator {index} ({}) has a blob with no name", op.kind);
+        leading_inputs
+            .extend(op.input.first().filter(|&name| !graph.names.contains_key(name)).cloned());
         for name in &op.input {
             read(&mut graph, name);
             unread.remove(name);
@@ -95,7 +99,7 @@ pub(super) fn import(net: &NetDef) -> Result<Net> {
         let value = read(&mut graph, &name);
         graph.outputs.push(Terminal::untyped(&name, value));
     }
-    Ok(Net { graph, declared_inputs: distinct(net.external_input.iter()), written })
+    Ok(Net { graph, declared_inputs: distinct(net.external_input.iter()), leading_inputs, written })
 }
 
 /// The value that a blob has by now. One that nothing has written yet is an input.

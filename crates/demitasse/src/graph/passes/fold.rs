@@ -42,6 +42,10 @@ fn compute(
     node: &Node,
     types: &[TensorType],
 ) -> Option<Result<List<Tensor>>> {
+    if let Role::Reshape = node.op.role() {
+        let constant = graph.constant(node.inputs[0])?;
+        return Some(types.iter().map(|output| constant.reshape(&output.shape)).collect());
+    }
     let view = |&input| match node.op.role() {
         Role::Measure => graph.type_of(input).map(TensorView::hollow),
         _ => graph.constant(input).map(Tensor::view),

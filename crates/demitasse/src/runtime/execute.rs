@@ -1,0 +1,208 @@
+//! The loop that runs a plan.
+
+use super::buffers::Buffers;
+use super::journal::{Entry, Journal};
+use super::plan::Plan;
+use crate::context::Context;
+use crate::error::Result;
+use crate::graph::{Graph, Node, Value};
+use crate::ops::{List, Operand, Role};
+use crate::tensor::{Tensor, TensorType, TensorView};
+
+/// The inputs of a run, in the plan's order and of its types.
+pub(super) enum Inputs<'a> {
+    Borrowed(&'a [TensorView<'a>]),
+    /// Tensors that outputs of the same names will replace, and which may therefore be updated in
+    /// place. A run that fails leaves them as they were.
+    Replaceable(Journal<'a>),
+}
+
+/// What one run needs for itself. It is kept for the next run, which then need not allocate.
+#[derive(Default)]
+pub(super) struct Scratch {
+    /// One for each value.
+    slots: Vec<Slot>,
+    buffers: Buffers,
+}
+
+#[derive(Default)]
+enum Slot {
+    /// A constant, or a value that is not live.
+    #[default]
+    Empty,
+    Computed(Tensor),
+    /// The value is in the memory of this input.
+    Input(usize),
+}
+
+/// Gives the plan's outputs. `after_step` is told how many steps are done.
+pub(super) fn execute(
+    cx: Context,
+    plan: &Plan,
+    inputs: &mut Inputs,
+    Scratch { slots, buffers }: &mut Scratch,
+    after_step: &mut dyn FnMut(usize) -> Result<()>,
+) -> Result<Vec<Tensor>> {
+    let graph = &plan.graph;
+    slots.resize_with(graph.value_count(), Slot::default);
+    for (position, input) in graph.inputs.iter().enumerate() {
+        slots[input.value.index()] = Slot::Input(position);
+    }
+    let mut run = Run { cx, graph, inputs, slots };
+    let mut steps = graph.nodes().iter().zip(&plan.last_uses).enumerate();
+    let finished = steps.try_for_each(|(index, (node, last_uses))| {
+        run.step(node, last_uses, buffers)?;
+        last_uses
+            .iter()
+            .filter_map(|&value| run.release(value))
+            .for_each(|dead| buffers.give(dead));
+        after_step(index + 1)
+    });
+    let outputs: Result<Vec<Tensor>> = finished
+        .and_then(|()| graph.outputs.iter().map(|output| run.owned(output.value)).collect());
+    slots.clear();
+    buffers.end_run();
+    if let (Err(_), Inputs::Replaceable(journal)) = (&outputs, inputs) {
+        journal.undo();
+    }
+    outputs
+}
+
+struct Run<'a, 'inputs> {
+    cx: Context,
+    graph: &'a Graph,
+    inputs: &'a mut Inputs<'inputs>,
+    slots: &'a mut [Slot],
+}
+
+impl Run<'_, '_> {
+    fn step(&mut self, node: &Node, last_uses: &[Value], buffers: &mut Buffers) -> Result<()> {
+        let planned = node.outputs.iter().map(|&output| self.graph.type_of(output).cloned());
+        let types = match planned.collect() {
+            Some(planned) => planned,
+            None => {
+                let operands = node.inputs.iter().map(|&input| self.view(input).into());
+                node.infer(&operands.collect::<List<Operand>>())?
+            }
+        };
+        let outcome = match node.op.role() {
+            Role::Update if self.may_overwrite(node, last_uses) => self.update(node, &types[0]),
+            _ => self.compute(node, &types, buffers).map(|outputs| {
+                for (value, tensor) in node.outputs.iter().zip(outputs) {
+                    self.slots[value.index()] = Slot::Computed(tensor);
+                }
+            }),
+        };
+        outcome.map_err(|error| error.within(&node.origin))
+    }
+
+    fn compute(
+        &self,
+        node: &Node,
+        types: &[TensorType],
+        buffers: &mut Buffers,
+    ) -> Result<List<Tensor>> {
+        if let Role::Reshape = node.op.role()
+            && let Some(tensor) = self.tensor(node.inputs[0])
+        {
+            return types.iter().map(|output| tensor.reshape(&output.shape)).collect();
+        }
+        let inputs = self.views(&node.inputs);
+        let mut outputs =
+            types.iter().map(|output| buffers.take(output)).collect::<Result<List<_>>>()?;
+        if let Role::Update = node.op.role() {
+            outputs[0].view_mut().as_bytes_mut().copy_from_slice(inputs[0].as_bytes());
+        }
+        node.op.run(
+            self.cx,
+            &inputs,
+            &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>(),
+        )?;
+        Ok(outputs)
+    }
+
+    /// Whether nothing could tell if the node wrote over its first input.
+    fn may_overwrite(&self, node: &Node, last_uses: &[Value]) -> bool {
+        let (table, others) = (node.inputs[0], &node.inputs[1..]);
+        let is_ours = match self.slots[table.index()] {
+            Slot::Empty => false,
+            Slot::Computed(_) => true,
+            Slot::Input(position) => {
+                let name = &self.graph.inputs[position].name;
+                self.graph.outputs.iter().any(|output| output.name == *name)
+            }
+        };
+        is_ours
+            && last_uses.contains(&table)
+            && !others.contains(&table)
+            && self.tensor(table).is_some_and(|tensor| !tensor.is_shared())
+    }
+
+    /// Runs a node whose first input's memory becomes its output.
+    fn update(&mut self, node: &Node, of: &TensorType) -> Result<()> {
+        let apply = |run: &Self, table: &mut Tensor| {
+            let mut inputs = run.views(&node.inputs[1..]);
+            inputs.insert(0, TensorView::hollow(of));
+            node.op.run(run.cx, &inputs, &mut [table.view_mut()])
+        };
+        let first = node.inputs[0];
+        self.slots[node.outputs[0].index()] = if let Slot::Input(position) =
+            self.slots[first.index()]
+        {
+            let entry = Entry::before(self.cx, &*node.op, &self.views(&node.inputs), position)?;
+            let mut table = self.journal().take(entry);
+            let outcome = apply(self, &mut table);
+            self.journal().put_back(position, table);
+            outcome.map(|()| Slot::Input(position))?
+        } else {
+            let mut table = self.release(first).expect("only an input or a computed value is ours");
+            apply(self, &mut table)?;
+            Slot::Computed(table)
+        };
+        Ok(())
+    }
+
+    /// Ends the life of a value, and gives its tensor if it was computed.
+    fn release(&mut self, value: Value) -> Option<Tensor> {
+        match std::mem::take(&mut self.slots[value.index()]) {
+            Slot::Computed(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// `None` for a borrowed input.
+    fn tensor(&self, value: Value) -> Option<&Tensor> {
+        match (&self.slots[value.index()], &*self.inputs) {
+            (Slot::Empty, _) => self.graph.constant(value),
+            (Slot::Computed(tensor), _) => Some(tensor),
+            (&Slot::Input(position), Inputs::Replaceable(journal)) => {
+                Some(journal.tensor(position))
+            }
+            (Slot::Input(_), Inputs::Borrowed(_)) => None,
+        }
+    }
+
+    fn view(&self, value: Value) -> TensorView<'_> {
+        match (&self.slots[value.index()], &*self.inputs) {
+            (&Slot::Input(position), Inputs::Borrowed(views)) => views[position],
+            _ => self.tensor(value).expect("a value is computed, constant or an input").view(),
+        }
+    }
+
+    fn views(&self, values: &[Value]) -> List<TensorView<'_>> {
+        values.iter().map(|&value| self.view(value)).collect()
+    }
+
+    fn owned(&self, value: Value) -> Result<Tensor> {
+        self.tensor(value).map_or_else(|| self.view(value).to_tensor(), |tensor| Ok(tensor.clone()))
+    }
+}
+
+impl<'inputs> Run<'_, 'inputs> {
+    fn journal(&mut self) -> &mut Journal<'inputs> {
+        match self.inputs {
+            Inputs::Replaceable(journal) => journal,
+            Inputs::Borrowed(_) => unreachable!("a borrowed input is never overwritten"),
+        }
+    }
+}

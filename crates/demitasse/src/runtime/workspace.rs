@@ -1,0 +1,109 @@
+//! Named tensors that outlive a run.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::batch::Batch;
+use super::execute::Inputs;
+use super::journal::Journal;
+use super::net::{Blobs, InitializedNet};
+use super::{Model, RunOptions};
+use crate::context::Context;
+use crate::error::{Result, bail};
+use crate::tensor::{Tensor, TensorView};
+
+/// Named tensors that nets read and write, as in Caffe2.
+///
+/// A net that scatters into a table under the table's own name does not copy it, unless a clone of
+/// that [`Tensor`] is alive. So a step costs what its updates cost, however large the table is.
+///
+/// ```
+/// use demitasse::{Options, Tensor, Workspace};
+///
+/// let double = Options::new().load_bytes(r#"op { type: "Sum" input: ["x", "x"] output: "x" }"#)?;
+/// let mut workspace = Workspace::new();
+/// workspace.insert("x", Tensor::new(&[2], vec![1, 5])?);
+/// workspace.run(&double)?;
+/// workspace.run(&double)?;
+/// assert_eq!(workspace.get("x").unwrap().as_slice::<i32>()?, [4, 20]);
+/// # Ok::<(), demitasse::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Workspace {
+    tensors: BTreeMap<String, Tensor>,
+}
+
+impl Workspace {
+    /// An empty workspace.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The tensor with that name.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name)
+    }
+
+    /// Stores a tensor, and returns the one that had its name.
+    pub fn insert(&mut self, name: impl Into<String>, tensor: Tensor) -> Option<Tensor> {
+        self.tensors.insert(name.into(), tensor)
+    }
+
+    /// Takes out the tensor with that name.
+    pub fn remove(&mut self, name: &str) -> Option<Tensor> {
+        self.tensors.remove(name)
+    }
+
+    /// Every tensor, in the order of the names.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// Runs a model on the tensors that have the names of its inputs, and stores every blob that a
+    /// Caffe2 net writes, or the outputs of an ONNX model. A blob that the workspace lacks comes
+    /// from the model's init net. After an error, the workspace is as it was.
+    pub fn run(&mut self, model: &Model) -> Result<()> {
+        self.run_with(model, RunOptions::new())
+    }
+
+    /// Like [`run`](Self::run), with a progress callback, or storing only the values to fetch.
+    pub fn run_with(&mut self, model: &Model, options: RunOptions) -> Result<()> {
+        if let Some(port) = (model.inputs().iter())
+            .find(|port| port.default_value().is_none() && self.get(port.name()).is_none())
+        {
+            bail!(Value, "the model reads {:?}, which is not in the workspace", port.name());
+        }
+        let written = match model.net() {
+            Some(net) => self.run_net(model, net, options)?,
+            None => model
+                .run_with(&self.views(model.inputs().iter().map(|port| port.name())), options)?,
+        };
+        self.tensors.extend(written);
+        Ok(())
+    }
+
+    fn run_net(
+        &mut self,
+        model: &Model,
+        net: &InitializedNet,
+        options: RunOptions,
+    ) -> Result<Blobs> {
+        let cx = Context::current()?;
+        let given = self.views(net.net.graph.inputs.iter().map(|input| input.name.as_str()));
+        let program = net.program(cx, given.iter().map(|given| given.0))?;
+        let types = Batch::new(&program.graph.inputs, &given)?.types;
+
+        let written: Vec<&str> = net.net.written.iter().map(String::as_str).collect();
+        let options = options.fetch(options.fetch.unwrap_or(&written));
+        let mut tensors: HashMap<&String, &mut Tensor> = self.tensors.iter_mut().collect();
+        let tensors = program.graph.inputs.iter().filter_map(|input| tensors.remove(&input.name));
+        let mut inputs = Inputs::Replaceable(Journal::new(tensors.collect()));
+        let plan = program.plan(cx, &types, options.fetch, model.is_optimized())?;
+        let outputs = model.run_plan(cx, &program, &plan, &mut inputs, options)?;
+        Ok(plan.name(outputs))
+    }
+
+    /// Those of the named tensors that the workspace has.
+    fn views<'a>(&'a self, names: impl Iterator<Item = &'a str>) -> Vec<(&'a str, TensorView<'a>)> {
+        names.filter_map(|name| Some((name, self.get(name)?.view()))).collect()
+    }
+}
