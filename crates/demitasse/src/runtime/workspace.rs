@@ -107,3 +107,71 @@ impl Workspace {
         names.filter_map(|name| Some((name, self.get(name)?.view()))).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ops::ControlFlow;
+
+    use super::*;
+    use crate::{ErrorKind, Options};
+
+    /// Two updates of the table, and then a lookup.
+    const STEP: &str = r#"
+        op { type: "ScatterWeightedSum" input: ["table", "one", "ids", "rows", "one"] output: "table" }
+        op { type: "ScatterRows" input: ["table", "ids", "rows"] output: "scratch" }
+        op { type: "ScatterWeightedSum" input: ["table", "one", "ids", "rows", "one"] output: "table" }
+        op { type: "Gather" input: ["table", "wanted"] output: "found" }
+    "#;
+
+    fn workspace(wanted: i32) -> Workspace {
+        let mut workspace = Workspace::new();
+        workspace.insert("table", Tensor::vector(vec![1f32, 2.0, 3.0]));
+        workspace.insert("one", Tensor::scalar(1f32));
+        workspace.insert("ids", Tensor::vector(vec![2, 2]));
+        workspace.insert("rows", Tensor::vector(vec![10f32, 20.0]));
+        workspace.insert("wanted", Tensor::vector(vec![wanted]));
+        workspace
+    }
+
+    fn floats<'a>(workspace: &'a Workspace, name: &str) -> &'a [f32] {
+        workspace.get(name).unwrap().as_slice().unwrap()
+    }
+
+    #[test]
+    fn a_table_stays_in_its_memory_step_after_step() {
+        let (step, mut workspace) = (Options::new().load_bytes(STEP).unwrap(), workspace(2));
+        let memory = floats(&workspace, "table").as_ptr();
+        for total in [63.0, 123.0, 183.0] {
+            workspace.run(&step).unwrap();
+            assert_eq!(floats(&workspace, "table"), [1.0, 2.0, total]);
+            assert_eq!(floats(&workspace, "scratch"), [1.0, 2.0, 20.0]);
+            assert_eq!(floats(&workspace, "table").as_ptr(), memory);
+        }
+    }
+
+    #[test]
+    fn a_clone_of_a_table_keeps_its_values() {
+        let (step, mut workspace) = (Options::new().load_bytes(STEP).unwrap(), workspace(2));
+        let earlier = workspace.clone();
+        workspace.run(&step).unwrap();
+        assert_eq!(floats(&earlier, "table"), [1.0, 2.0, 3.0]);
+        assert_eq!(floats(&workspace, "found"), [63.0]);
+    }
+
+    #[test]
+    fn updates_are_undone_when_a_run_is_refused_or_interrupted() {
+        let step = Options::new().load_bytes(STEP).unwrap();
+        for (last_step, kind) in
+            (1..4).map(|at| (at, ErrorKind::Interrupted)).chain([(9, ErrorKind::Index)])
+        {
+            let mut workspace = workspace(3);
+            let stop = |done, _| {
+                if done == last_step { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            };
+            let error = workspace.run_with(&step, RunOptions::new().progress(&stop)).unwrap_err();
+            assert_eq!(error.kind(), kind);
+            assert_eq!(floats(&workspace, "table"), [1.0, 2.0, 3.0]);
+            assert_eq!(workspace.iter().len(), 5);
+        }
+    }
+}

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result, bail, ensure};
-use crate::ops::{Operand, resolve_axis};
+use crate::ops::{Operand, UpdatedRows, resolve_axis};
 use crate::tensor::{DType, Shape, Tensor, TensorView, match_dtype, strides};
 
 /// How an index names parts of a tensor `x`. Negative entries count from the end.
@@ -38,6 +38,12 @@ impl Rows<'_> {
             Numbers::Borrowed(numbers) => numbers,
             Numbers::Computed(numbers) => numbers.view().values(),
         }
+    }
+}
+
+impl From<Rows<'_>> for UpdatedRows {
+    fn from(rows: Rows) -> Self {
+        Self { numbers: rows.numbers().to_vec(), width: rows.width }
     }
 }
 

@@ -6,7 +6,7 @@ use super::reductions;
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::ops::elementwise::Number;
-use crate::ops::{List, Operand, Operator, Role, exactly, single};
+use crate::ops::{List, Operand, Operator, Role, UpdatedRows, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype, match_width};
 
 /// What becomes of an element and of its updates, which are taken in the order of the index.
@@ -79,6 +79,10 @@ impl Operator for Scatter {
 
     fn role(&self) -> Role<'_> {
         Role::Update
+    }
+
+    fn updated_rows(&self, cx: Context, inputs: &[TensorView]) -> Result<UpdatedRows> {
+        Ok(self.addressing.rows(cx, inputs[0].shape(), inputs[1])?.into())
     }
 }
 

@@ -5,7 +5,7 @@ use super::bands::for_each_band;
 use super::update::check_updates;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{List, Operand, Operator, Role, single};
+use crate::ops::{List, Operand, Operator, Role, UpdatedRows, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype};
 
 /// Inputs: `x`, its weight, an index of rows, then pairs of updates and their weight. A row is
@@ -49,6 +49,10 @@ impl Operator for ScatterWeightedSum {
 
     fn role(&self) -> Role<'_> {
         Role::Update
+    }
+
+    fn updated_rows(&self, cx: Context, inputs: &[TensorView]) -> Result<UpdatedRows> {
+        Ok(Addressing::FlatRows.rows(cx, inputs[0].shape(), inputs[2])?.into())
     }
 }
 
