@@ -79,7 +79,9 @@ class RandomNetwork(Network):
             codes = self.add("Clip", codes, np.uint8(0), np.uint8(self.pick(3, 15)))
             return self.add("DequantizeLinear", codes, scale, zero_point)
         if style == 5:
-            return self.quant(x, self.per_channel(2.0 ** -self.rng.integers(0, 2, self.channels)), 2)
+            return self.quant(
+                x, self.per_channel(2.0 ** -self.rng.integers(0, 2, self.channels)), 2
+            )
         rows = self.rng.integers(-6, 7, (self.pick(1, self.channels), self.pick(1, 3, 7))) / 2
         layout = "NCHW" if self.rank == 2 else "NCW"
         counts = self.add("MultiThreshold", x, rows, domain=QONNX, data_layout=layout)

@@ -42,7 +42,7 @@ def test_any_blob_of_the_init_net_may_be_replaced_for_one_run():
 
 def test_a_missing_or_unknown_input_is_named():
     model = dt.load(PREDICT, INIT)
-    with pytest.raises(ValueError, match="input \"data\" is missing, and the init net's place"):
+    with pytest.raises(ValueError, match='input "data" is missing, and the init net\'s place'):
         model.run({})
     with pytest.raises(ValueError, match=r'no input "x"; its inputs are \["data"\]'):
         model.run({"x": X})

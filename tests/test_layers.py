@@ -102,3 +102,14 @@ def test_a_bad_convolution_is_refused_at_load(shape, attributes, message):
     model = make_model(layer, {"x": (np.float32, [1, 3, 5, 5])}, constants=weights)
     with pytest.raises(ValueError, match=rf'node "first" \(Conv\): {message}'):
         dt.load(model.SerializeToString())
+
+
+@pytest.mark.parametrize("beta", [0.75, 0.4])
+@pytest.mark.parametrize("size", [1, 2, 5, 40, 2**62])
+def test_lrn(size, beta):
+    x = normal(np.random.default_rng(0), 2, 19, 3, 2)
+    windows = [x[:, max(c - (size - 1) // 2, 0) : c + size // 2 + 1] for c in range(19)]
+    sums = np.stack([np.square(window).sum(axis=1) for window in windows], axis=1)
+    layer = node("LRN", ["x"], ["y"], size=size, alpha=0.5, beta=beta, bias=2.0)
+    actual = dt.load(make_model([layer], {"x": x}).SerializeToString()).run({"x": x})["y"]
+    np.testing.assert_allclose(actual, x / (2 + 0.5 / size * sums) ** beta, rtol=1e-5)
