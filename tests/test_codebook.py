@@ -113,6 +113,17 @@ def test_a_long_sum_does_not_stall(dtype):
     assert dt.decode_grad([0], np.zeros(count, dtype), np.ones(count, "f4")).tolist() == [count]
 
 
+@pytest.mark.parametrize(("kind", "second"), [("QuantDecode", 1), ("MPSCNNQuantDecode", 0)])
+def test_only_the_run_once_decoder_keeps_its_first_result(kind, second):
+    net = dt.load(f'op {{ input: "book" input: "codes" output: "y" type: "{kind}" }}'.encode())
+    workspace = dt.Workspace()
+    workspace["book"] = BOOK
+    for codes, decoded in [([0], [0]), ([1], [second]), ([2, 3], [2, 3])]:
+        workspace["codes"] = np.array(codes, "u1")
+        workspace.run(net)
+        assert workspace["y"].tolist() == BOOK[decoded].tolist()
+
+
 @pytest.mark.huge
 def test_more_codes_than_32_bits_can_count():
     codes = np.zeros(2**31 + 8, "u1")
