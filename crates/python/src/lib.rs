@@ -8,6 +8,7 @@ mod arrays;
 mod bits;
 mod codebook;
 mod dtypes;
+mod elementwise;
 mod embedding_bag;
 mod errors;
 mod gil;
@@ -22,6 +23,8 @@ mod workspace;
 /// The compiled part of demitasse. Import its names from `demitasse`.
 #[pyo3::pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::bits::{
         bits_binary_conv, bits_conv, bits_im2col, bits_mean_magnitudes, bits_pad,
@@ -47,4 +50,9 @@ mod _native {
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "Python's name for it")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::elementwise::add_functions(module)
+    }
 }

@@ -71,6 +71,11 @@ impl<'py> Input<'py> {
         Ok(Self { dtype, shape: array.shape().into(), data: data(&array), owner: array })
     }
 
+    /// The array that is read, which is the argument itself unless that had to be converted.
+    pub(crate) fn array(&self) -> Bound<'py, PyAny> {
+        self.owner.clone().into_any()
+    }
+
     pub(crate) fn dtype(&self) -> DType {
         self.dtype
     }
