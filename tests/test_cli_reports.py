@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx_models import node
 
-NODES = [node("Add", ["x", "x"], ["twice"], "double"), node("Mul", ["twice", "x"], ["y"], "scale")]
+NODES = [node("Add", ["x", "x"], ["twice"], "double"), node("Softmax", ["twice"], ["y"], "scale")]
 
 
 def report(command, *arguments):
@@ -20,7 +20,7 @@ def test_inspect_lists_ports_and_steps(command, batch):
     assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": [batch, 3]}]
     assert [output["name"] for output in found["outputs"]] == ["y"]
     steps = [(step["name"], step["operator"], step["shape"]) for step in found["steps"]]
-    assert steps == [("double", "Add", [1, 3]), ("scale", "Mul", [1, 3])]
+    assert steps == [("double", "Add", [1, 3]), ("scale", "Softmax", [1, 3])]
 
     text = command("inspect", "model.onnx", "--threads", "1").stdout
     assert f"x: float32 [{batch or '?'}, 3]" in text
