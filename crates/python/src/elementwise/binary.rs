@@ -49,9 +49,8 @@ macro_rules! functions {
 functions! {
     /// `a + b`. Integers wrap on overflow.
     ///
-    /// >>> add([[10], [20]], [1, 2, 3])
-    /// array([[11, 12, 13],
-    ///        [21, 22, 23]])
+    /// >>> add([[10], [20]], [1, 2, 3]).tolist()
+    /// [[11, 12, 13], [21, 22, 23]]
     /// >>> add_grad(np.ones((2, 3)), [[10], [20]], [1, 2, 3])[1]
     /// array([2., 2., 2.])
     add, add_grad = Add;
