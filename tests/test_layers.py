@@ -1,10 +1,11 @@
 """Float convolutions and matrix products against ONNX Runtime and NumPy."""
 
-import demitasse as dt
 import numpy as np
 import onnxruntime as ort
 import pytest
 from onnx_models import make_model, node
+
+import demitasse as dt
 
 
 def normal(rng, *shape):

@@ -1,12 +1,10 @@
 """The passes change how a model runs, and not what it gives."""
 
-import json
-import subprocess
-
-import demitasse as dt
 import numpy as np
 import pytest
 from random_networks import QONNX, Network, RandomNetwork
+
+import demitasse as dt
 
 LOOKUP = "low-bit lookup"
 
@@ -24,35 +22,18 @@ def assert_close_with_and_without_passes(model, x):
         np.testing.assert_allclose(fast[name], plain[name], atol=1e-5, strict=True)
 
 
-@pytest.fixture
-def describe(cli, tmp_path):
-    """The steps of a model's optimized plan."""
-
-    def run(model):
-        (path := tmp_path / "model.onnx").write_bytes(model)
-        report = subprocess.run([cli, "inspect", path, "--json"], check=True, capture_output=True)
-        return json.loads(report.stdout)["steps"]
-
-    return run
-
-
-@pytest.fixture
-def check(describe):
+def check(net, x):
     """Compare both plans on `x`, and give the result and the optimized plan's steps."""
-
-    def run(net, x):
-        model = net.serialize({"x": x})
-        return assert_passes_change_nothing(model, {"x": x}), describe(model)
-
-    return run
+    model = net.serialize({"x": x})
+    return assert_passes_change_nothing(model, {"x": x}), dt.load(model).steps()
 
 
 def kernels(steps):
-    return [step["kernel"] for step in steps if step["kernel"]]
+    return [step.kernel for step in steps if step.kernel]
 
 
 def operators(steps):
-    return [step["operator"] for step in steps]
+    return [step.operator for step in steps]
 
 
 def signs(net, *shape):
@@ -69,7 +50,7 @@ def test_a_random_network_gives_the_same_bits(seed):
     assert_passes_change_nothing(net.serialize({"x": net.input}, net.outputs), {"x": net.input})
 
 
-def test_a_residual_block_is_two_steps_on_levels(check):
+def test_a_residual_block_is_two_steps_on_levels():
     net = Network()
     x = net.quant("x", 0.5, 2)
     for shortcut in (None, x):
@@ -83,7 +64,7 @@ def test_a_residual_block_is_two_steps_on_levels(check):
 
 
 @pytest.mark.parametrize("pad_value", [0, -1, 1])
-def test_im2col_and_matmul_are_one_convolution(check, pad_value):
+def test_im2col_and_matmul_are_one_convolution(pad_value):
     net, x = Network(), image(1, 6, 5, 3)
     weights = signs(net, 2 * 3 * 3, 4)
     geometry = {"kernel_size": [2, 3], "stride": [2, 1], "pad_amount": [1, 0, 1, 2]}
@@ -100,7 +81,7 @@ def test_im2col_and_matmul_are_one_convolution(check, pad_value):
     assert (operators(steps), kernels(steps)) == (["ToLevels", "MatMul"], [LOOKUP])
 
 
-def test_xnor_popcount_counts_agreements(check):
+def test_xnor_popcount_counts_agreements():
     net, x = Network(), image(3, 20)
     weights = signs(net, 20, 6) > 0
     bits = net.add("MultiThreshold", "x", [[0]], domain=QONNX, out_dtype="BINARY")
@@ -110,7 +91,7 @@ def test_xnor_popcount_counts_agreements(check):
     assert (operators(steps), kernels(steps)) == (["ToLevels", "XnorPopcountMatMul"], [LOOKUP])
 
 
-def test_the_channels_last_domain_needs_no_transpose(check):
+def test_the_channels_last_domain_needs_no_transpose():
     net, x = Network(), image(1, 4, 4, 3)
     weights = signs(net, 5, 4, 4, 3)
     net.add("Conv", net.quant("x", 1, 2), weights, domain="qonnx.custom_op.channels_last")
@@ -121,7 +102,7 @@ def test_the_channels_last_domain_needs_no_transpose(check):
 
 
 @pytest.mark.parametrize(("mode", "pads"), [("constant", []), ("reflect", ["Pad"])])
-def test_a_pad_between_layers_stays_on_levels(check, mode, pads):
+def test_a_pad_between_layers_stays_on_levels(mode, pads):
     net = Network()
     x = net.quant(net.add("Conv", net.quant("x", 1, 2), signs(net, 4, 1, 1, 1)), 1, 2)
     x = net.add("Pad", x, np.int64([0, 0, 0, 1, 0, 0, 2, 1]), mode=mode)
@@ -130,7 +111,7 @@ def test_a_pad_between_layers_stays_on_levels(check, mode, pads):
     assert steps == ["ToLevels", "Conv", *pads, "Conv"]
 
 
-def test_a_diagonal_matrix_after_im2col_is_a_depthwise_layer(check):
+def test_a_diagonal_matrix_after_im2col_is_a_depthwise_layer():
     net = Network()
     rows = net.add("Im2Col", net.quant("x", 1, 4), domain=QONNX, kernel_size=[2, 2], stride=[1, 1])
     net.add("MatMul", rows, (net.rng.integers(-7, 8, (4, 1, 5)) * np.eye(5)).reshape(20, 5))
@@ -138,16 +119,16 @@ def test_a_diagonal_matrix_after_im2col_is_a_depthwise_layer(check):
 
 
 @pytest.mark.parametrize("scale", [0.1, 0.137, 0.0421])
-def test_a_sum_that_cancels_stays_on_its_grid(describe, scale):
+def test_a_sum_that_cancels_stays_on_its_grid(scale):
     net = Network()
     sides = [net.quant(x, scale, 6, signed=1) for x in ("x", net.add("Abs", "x"))]
     net.add("MatMul", net.add("Add", *sides), signs(net, 8, 3))
     model, x = net.serialize({"x": (np.float32, [4, 8])}), image(4, 8)
     assert_close_with_and_without_passes(model, x)
-    assert kernels(describe(model)) == ["integer"]
+    assert kernels(dt.load(model).steps()) == ["integer"]
 
 
-def test_levels_survive_a_pad_a_sum_and_a_concatenation(check):
+def test_levels_survive_a_pad_a_sum_and_a_concatenation():
     net = Network()
     a, b = net.quant("x", 0.5, 2), net.quant(net.add("Neg", "x"), 0.5, 2)
     joined = net.add("Concat", net.add("Add", a, b), a, axis=1)
@@ -156,26 +137,26 @@ def test_levels_survive_a_pad_a_sum_and_a_concatenation(check):
 
 
 @pytest.mark.parametrize(("groups", "kernel"), [(2, "depthwise"), (1, "float")])
-def test_per_channel_input_scales_fold_only_within_a_group(describe, groups, kernel):
+def test_per_channel_input_scales_fold_only_within_a_group(groups, kernel):
     net, x = Network(), image(1, 2, 4, 4)
     scale = np.reshape([0.731, np.pi / 4], (2, 1, 1))
     levels = net.quant(net.add("MaxPool", "x", kernel_shape=[1, 1]), scale, 2)
     net.add("Conv", levels, signs(net, 2, 2 // groups, 3, 3), group=groups)
     model = net.serialize({"x": x})
     assert_close_with_and_without_passes(model, x)
-    assert kernels(describe(model)) == [kernel]
+    assert kernels(dt.load(model).steps()) == [kernel]
 
 
 @pytest.mark.parametrize(
     ("bits", "weights", "reason"),
     [(16, [[1], [-1]], "its input is not"), (2, [[1], [np.e]], "its weights are not")],
 )
-def test_a_float_layer_says_why(check, bits, weights, reason):
+def test_a_float_layer_says_why(bits, weights, reason):
     net = Network()
     net.add("MatMul", net.quant("x", 0.25, bits), weights)
     layer = check(net, image(3, 2))[1][-1]
-    assert layer["kernel"] == "float"
-    assert layer["note"].startswith(reason)
+    assert layer.kernel == "float"
+    assert layer.note.startswith(reason)
 
 
 @pytest.mark.parametrize("bits", [2, 8])
@@ -187,7 +168,7 @@ def test_nan_reaches_the_outputs_of_its_own_sample(bits):
     assert np.isnan(result).tolist() == [[False] * 2, [True] * 2, [False] * 2]
 
 
-def test_a_bipolar_quantizer_takes_nan_and_both_zeros(check):
+def test_a_bipolar_quantizer_takes_nan_and_both_zeros():
     net = Network()
     net.add("MatMul", net.add("BipolarQuant", "x", 1, domain=QONNX), np.eye(4))
     result, steps = check(net, np.float32([[np.nan, -0.0, 0.0, -1e-45]]))
@@ -202,3 +183,14 @@ def test_a_fetched_value_is_the_one_in_the_file():
     assert list(fast) == names
     for name in names:
         np.testing.assert_allclose(fast[name], plain[name], atol=1e-5, strict=True)
+
+
+def test_a_step_shows_its_widths_and_kernel():
+    net = Network()
+    net.add("MatMul", net.quant("x", 1, 2), signs(net, 4, 3))
+    model = dt.load(net.serialize({"x": (np.float32, ["batch", "rows", 4])}))
+    step = model.steps({"x": image(2, 5, 4)})[-1]
+    assert repr(step) == '<demitasse.Step MatMul "v1": W1A2, low-bit lookup>'
+    assert (step.shape, step.weight_bits, step.activation_bits) == ((2, 5, 3), 1, 2)
+    with pytest.raises(ValueError, match='input "x" is missing'):
+        model.steps()

@@ -29,6 +29,8 @@ pub(crate) enum Command {
     Inspect(Inspect),
     /// Measure a model's latency, in total and by step
     Bench(Bench),
+    /// Compare the optimized plan with plain float execution, layer by layer
+    Verify(Verify),
 }
 
 impl Command {
@@ -36,6 +38,7 @@ impl Command {
         match self {
             Self::Run(run) => &run.model,
             Self::Inspect(inspect) => &inspect.model,
+            Self::Verify(verify) => &verify.model,
             Self::Bench(bench) => &bench.model,
         }
     }
@@ -81,6 +84,17 @@ pub(crate) struct Bench {
 }
 
 #[derive(Args)]
+pub(crate) struct Verify {
+    #[command(flatten)]
+    pub model: ModelFile,
+    #[command(flatten)]
+    pub inputs: InputFiles,
+    /// Compare the outputs with those of this other model instead
+    #[arg(long, value_name = "OTHER")]
+    pub against: Option<PathBuf>,
+}
+
+#[derive(Args)]
 pub(crate) struct ModelFile {
     /// An ONNX or QONNX file, or a Caffe2 net in binary or text form
     #[arg(value_name = "MODEL")]
@@ -92,7 +106,11 @@ pub(crate) struct ModelFile {
 
 impl ModelFile {
     pub(crate) fn load(&self) -> demitasse::Result<Model> {
-        self.init.iter().fold(Options::new(), Options::init).load(&self.path)
+        self.load_with(Options::new())
+    }
+
+    pub(crate) fn load_with(&self, options: Options) -> demitasse::Result<Model> {
+        self.init.iter().fold(options, Options::init).load(&self.path)
     }
 }
 

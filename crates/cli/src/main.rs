@@ -1,65 +1,7 @@
-//! The `demitasse` command.
-//!
-//! A command returns its text and gathers its notes, and only this file prints them. So a failure
-//! leaves exactly one message, and a closed pipe is met in one place.
+//! The `demitasse` executable.
 
-#![forbid(unsafe_code)]
-
-mod arguments;
-mod commands;
-mod display;
-mod files;
-mod inputs;
-mod numbers;
-
-use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use clap::Parser;
-
-use arguments::{Arguments, Command};
-
 fn main() -> ExitCode {
-    match execute(&Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            tell("error", &describe(&error));
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn execute(arguments: &Arguments) -> Result<()> {
-    if let Some(threads) = arguments.threads {
-        demitasse::set_num_threads(threads.get())?;
-    }
-    let model = arguments.command.model().load()?;
-    let mut notes = Vec::new();
-    let text = match &arguments.command {
-        Command::Run(arguments) => commands::run(&model, arguments, &mut notes),
-        Command::Inspect(arguments) => commands::inspect(&model, arguments, &mut notes),
-        Command::Bench(arguments) => commands::bench(&model, arguments, &mut notes),
-    }?;
-    model.warnings().iter().for_each(|warning| tell("warning", warning));
-    notes.iter().for_each(|note| tell("note", note));
-
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("cannot print the results"),
-    }
-}
-
-/// An error and its causes, less those that an earlier message already quotes.
-fn describe(error: &anyhow::Error) -> String {
-    error.chain().skip(1).fold(error.to_string(), |message, cause| {
-        let cause = cause.to_string();
-        if message.contains(&cause) { message } else { format!("{message}: {cause}") }
-    })
-}
-
-fn tell(kind: &str, message: &str) {
-    // If standard error is closed, there is nowhere left to report that.
-    let _ = writeln!(io::stderr(), "{kind}: {}", display::printable(message));
+    demitasse_cli::main(std::env::args_os()).into()
 }

@@ -127,6 +127,6 @@ mod tests {
         };
         let panic = catch_unwind(AssertUnwindSafe(|| team.run(1, &work))).unwrap_err();
         assert_eq!(panic.downcast_ref(), Some(&"from a helper"));
-        team.run(1, &|| drop(barrier.wait()));
+        team.run(1, &|| _ = barrier.wait());
     }
 }

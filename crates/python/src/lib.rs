@@ -7,6 +7,7 @@ mod arguments;
 mod arrays;
 mod bits;
 mod codebook;
+mod command;
 mod dtypes;
 mod elementwise;
 mod embedding_bag;
@@ -17,6 +18,7 @@ mod model;
 mod partition;
 mod qconv;
 mod scatter;
+mod step;
 mod threads;
 mod workspace;
 
@@ -33,6 +35,8 @@ mod _native {
     #[pymodule_export]
     use crate::codebook::{decode, decode_grad};
     #[pymodule_export]
+    use crate::command::run_command;
+    #[pymodule_export]
     use crate::embedding_bag::{embedding_bag, embedding_bag_grad};
     #[pymodule_export]
     use crate::model::{Model, Port, load};
@@ -42,6 +46,8 @@ mod _native {
     use crate::qconv::QConv;
     #[pymodule_export]
     use crate::scatter::{scatter, scatter_grad, scatter_nd_add, scatter_nd_add_grad};
+    #[pymodule_export]
+    use crate::step::Step;
     #[pymodule_export]
     use crate::threads::{get_num_threads, set_num_threads};
     #[pymodule_export]

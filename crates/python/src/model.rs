@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::path::PathBuf;
 
-use demitasse::Options;
+use demitasse::{Options, Tensor};
 use numpy::PyArrayDescr;
 use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
@@ -15,6 +15,7 @@ use crate::arrays::{Input, into_numpy};
 use crate::dtypes;
 use crate::errors::{OrRaise, wrong_type};
 use crate::interrupt::interruptible;
+use crate::step::Step;
 
 /// Load an ONNX or QONNX model, or a Caffe2 net, from a path or from the bytes of a file.
 ///
@@ -130,6 +131,19 @@ impl Model {
         Ok(named)
     }
 
+    /// The plan: the steps that would run, with each layer's kernel, or why it runs in float.
+    ///
+    /// `inputs` is an example, as for `run`. It is needed if the model leaves their shapes open.
+    #[pyo3(signature = (inputs=None))]
+    fn steps(&self, py: Python<'_>, inputs: Option<&Bound<'_, PyAny>>) -> PyResult<Vec<Step>> {
+        let inputs = inputs
+            .map_or_else(|| self.zeros(py).map(Bound::into_any), |inputs| Ok(inputs.clone()))?;
+        let arrays = self.named_arrays(&inputs)?;
+        let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view()?)));
+        let views = views.collect::<PyResult<Vec<_>>>()?;
+        Ok(py.detach(|| self.0.steps(&views)).or_raise()?.into_iter().map(Step).collect())
+    }
+
     fn __repr__(&self) -> String {
         let list = |ports: &[demitasse::Port]| {
             ports.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
@@ -139,6 +153,24 @@ impl Model {
 }
 
 impl Model {
+    /// One sample of zeros for each input whose type and other sizes are fixed.
+    fn zeros<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let zeros = PyDict::new(py);
+        for port in self.0.inputs() {
+            let size = |(axis, size): (usize, &Option<usize>)| size.or((axis == 0).then_some(1));
+            let shape = port
+                .shape()
+                .and_then(|shape| shape.iter().enumerate().map(size).collect::<Option<Vec<_>>>());
+            if let Some((dtype, shape)) = port.dtype().zip(shape) {
+                zeros.set_item(
+                    port.name(),
+                    into_numpy(py, Tensor::zeros(dtype, &shape).or_raise()?)?,
+                )?;
+            }
+        }
+        Ok(zeros)
+    }
+
     fn named_arrays<'py>(
         &self,
         inputs: &Bound<'py, PyAny>,

@@ -4,7 +4,9 @@ mod bench;
 mod inspect;
 mod run;
 mod step;
+mod verify;
 
 pub(crate) use bench::bench;
 pub(crate) use inspect::inspect;
 pub(crate) use run::run;
+pub(crate) use verify::verify;

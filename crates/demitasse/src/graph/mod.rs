@@ -235,6 +235,16 @@ impl Graph {
         Ok(())
     }
 
+    /// Makes `values` the outputs, and has the nodes that read them read new inputs instead.
+    pub(crate) fn cut(&mut self, values: &[(String, Value)]) {
+        self.outputs = values.iter().map(|(name, value)| Terminal::untyped(name, *value)).collect();
+        let inputs: HashMap<Value, Value> =
+            values.iter().map(|(name, value)| (*value, self.add_input(name))).collect();
+        for input in self.nodes.iter_mut().flat_map(|node| &mut node.inputs) {
+            *input = inputs.get(input).copied().unwrap_or(*input);
+        }
+    }
+
     /// Drops the nodes and constants that no output and no named value needs.
     pub(crate) fn prune(&mut self) {
         let mut is_needed = vec![false; self.facts.len()];

@@ -3,6 +3,7 @@
 mod batch;
 mod buffers;
 mod cache;
+mod compare;
 mod execute;
 mod journal;
 mod model;

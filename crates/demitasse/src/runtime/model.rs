@@ -188,7 +188,7 @@ impl Model {
     }
 
     /// The program that takes these inputs, and the inputs in its order.
-    fn bind<'a>(
+    pub(super) fn bind<'a>(
         &self,
         cx: Context,
         inputs: &[(&str, TensorView<'a>)],

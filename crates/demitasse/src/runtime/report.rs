@@ -148,3 +148,17 @@ impl Step {
         self.time
     }
 }
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.operator.escape_debug(), self.name)?;
+        let widths = [('W', self.weight_bits), ('A', self.activation_bits)];
+        let widths: String =
+            widths.iter().filter_map(|&(side, bits)| Some(format!("{side}{}", bits?))).collect();
+        match self.kernel {
+            Some(kernel) if widths.is_empty() => write!(f, ": {kernel}"),
+            Some(kernel) => write!(f, ": {widths}, {kernel}"),
+            None => Ok(()),
+        }
+    }
+}

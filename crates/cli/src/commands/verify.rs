@@ -1,0 +1,186 @@
+//! `demitasse verify`.
+
+use anyhow::{Result, ensure};
+use demitasse::{Model, Options, Tensor};
+
+use crate::arguments::Verify;
+use crate::display::Align::{Left, Right};
+use crate::display::Table;
+use crate::inputs::Inputs;
+use crate::numbers::{Number, numbers};
+
+/// Values this close, relative to the larger of them and 1, count as the same.
+const TOLERANCE: f64 = 1e-4;
+/// A tensor with no more distinct values than this is taken to be quantized.
+const MAX_LEVELS: usize = 256;
+/// Rounding ties flip far fewer of a layer's values than this.
+const MAX_TIE_SHARE: f64 = 0.01;
+
+pub(crate) fn verify(model: &Model, arguments: &Verify, notes: &mut Vec<String>) -> Result<String> {
+    let inputs = Inputs::read(model, &arguments.inputs, notes)?;
+    inputs.require_all()?;
+    match &arguments.against {
+        Some(other) => {
+            let other = Options::new().load(other)?;
+            let others = Inputs::read(&other, &arguments.inputs, &mut Vec::new())?;
+            others.require_all()?;
+            compare_outputs(&model.run(&inputs.views())?, &other.run(&others.views())?)
+        }
+        None => {
+            let plain = arguments.model.load_with(Options::new().optimize(false))?;
+            let mut tallies: Vec<(String, Tally)> = Vec::new();
+            model.compare_layers(&plain, &inputs.views(), |name, own, expected| {
+                let known = tallies.iter().position(|(known, _)| known == name);
+                let index = known.unwrap_or(tallies.len());
+                tallies.extend(known.is_none().then(|| (name.into(), Tally::default())));
+                tallies[index].1.add(own, expected);
+            })?;
+            Ok(layer_report(&tallies))
+        }
+    }
+}
+
+fn layer_report(tallies: &[(String, Tally)]) -> String {
+    let mut table = Table::new([
+        ("value", Left),
+        ("count", Right),
+        ("differ", Right),
+        ("largest", Right),
+        ("verdict", Left),
+    ]);
+    for (name, tally) in tallies {
+        let verdict = match tally.differing {
+            0 => "same",
+            _ if tally.are_ties() => "rounding ties",
+            _ => "DIFFERENT",
+        };
+        let [count, differing, largest] = tally.cells();
+        table.push([name.clone(), count, differing, largest, verdict.into()]);
+    }
+    let summary = if tallies.iter().all(|(_, tally)| tally.differing == 0) {
+        "The optimized plan agrees with plain float at every layer."
+    } else if tallies.iter().all(|(_, tally)| tally.differing == 0 || tally.are_ties()) {
+        "A few values on a threshold moved by one level. That is float rounding, not a fault."
+    } else {
+        "Some differences are too many or too large for rounding ties."
+    };
+    format!(
+        "each layer's input and each output, computed from the same earlier values\n{table}{summary}\n"
+    )
+}
+
+fn compare_outputs(own: &[(String, Tensor)], others: &[(String, Tensor)]) -> Result<String> {
+    ensure!(
+        own.len() == others.len(),
+        "the models have {} and {} outputs",
+        own.len(),
+        others.len()
+    );
+    let headings =
+        ["count", "differ", "largest", "cosine", "same top"].map(|heading| (heading, Right));
+    let [count, differ, largest, cosine, top] = headings;
+    let mut table = Table::new([("output", Left), count, differ, largest, cosine, top]);
+    for ((name, own), by_position) in own.iter().zip(others) {
+        let (_, other) = others.iter().find(|other| other.0 == *name).unwrap_or(by_position);
+        ensure!(
+            own.shape() == other.shape(),
+            "output {name:?} has shape {:?} in one model and {:?} in the other",
+            own.shape(),
+            other.shape()
+        );
+        let mut tally = Tally::default();
+        tally.add(own, other);
+        let (a, b) = (floats(own), floats(other));
+        let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+        let cosine = dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt();
+        let top = match *own.shape() {
+            [samples, classes] if classes > 1 => {
+                let best = |row: &[f64]| (0..classes).max_by(|&i, &j| row[i].total_cmp(&row[j]));
+                let agreeing =
+                    a.chunks(classes).zip(b.chunks(classes)).filter(|(a, b)| best(a) == best(b));
+                format!("{} of {samples}", agreeing.count())
+            }
+            _ => String::new(),
+        };
+        let [count, differing, largest] = tally.cells();
+        let cosine = if cosine.is_nan() { "-".into() } else { format!("{cosine:.6}") };
+        table.push([name.clone(), count, differing, largest, cosine, top]);
+    }
+    Ok(table.to_string())
+}
+
+fn floats(tensor: &Tensor) -> Vec<f64> {
+    numbers(tensor).map(Number::to_f64).collect()
+}
+
+/// How two versions of a value differ, over all samples.
+#[derive(Default)]
+struct Tally {
+    count: usize,
+    differing: usize,
+    largest: f64,
+    /// Whether some difference is more than a move to the next level of a quantized tensor.
+    skips_a_level: bool,
+}
+
+impl Tally {
+    fn add(&mut self, own: &Tensor, expected: &Tensor) {
+        let (own, expected) = (floats(own), floats(expected));
+        let differs = |&(&a, &b): &(&f64, &f64)| {
+            let is_close = (a - b).abs() < TOLERANCE * a.abs().max(b.abs()).max(1.0);
+            !(is_close || a == b || a.is_nan() && b.is_nan())
+        };
+        let differing: Vec<(&f64, &f64)> = own.iter().zip(&expected).filter(differs).collect();
+        self.count += own.len();
+        self.differing += differing.len();
+        if differing.is_empty() {
+            return;
+        }
+        let mut levels = expected.clone();
+        levels.sort_unstable_by(f64::total_cmp);
+        levels.dedup();
+        let gaps = levels.windows(2).map(|pair| pair[1] - pair[0]);
+        let step = gaps
+            .min_by(f64::total_cmp)
+            .filter(|_| levels.len() <= MAX_LEVELS && levels.len() < expected.len());
+        for (a, b) in differing {
+            let distance = (a - b).abs();
+            self.largest = std::cmp::max_by(self.largest, distance, f64::total_cmp);
+            self.skips_a_level |= !step.is_some_and(|step| (distance / step - 1.0).abs() < 0.01);
+        }
+    }
+
+    fn are_ties(&self) -> bool {
+        !self.skips_a_level && self.differing as f64 <= (MAX_TIE_SHARE * self.count as f64).max(1.0)
+    }
+
+    fn cells(&self) -> [String; 3] {
+        let largest =
+            if self.differing == 0 { String::new() } else { format!("{:.3e}", self.largest) };
+        [self.count.to_string(), self.differing.to_string(), largest]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tally(change: impl Fn(&mut [f32])) -> Tally {
+        let expected: Vec<f32> = (0..1000).map(|index| (index % 4) as f32 * 0.3).collect();
+        let mut own = expected.clone();
+        change(&mut own);
+        let [own, expected] = [own, expected].map(|values| Tensor::new(&[1000], values).unwrap());
+        let mut tally = Tally::default();
+        tally.add(&own, &expected);
+        tally
+    }
+
+    #[test]
+    fn only_a_few_moves_of_one_level_are_ties() {
+        assert_eq!(tally(|own| own[1] += 1e-6).differing, 0);
+        assert!(tally(|own| own[0] = 0.3).are_ties());
+        assert!(!tally(|own| own[0] = 0.6).are_ties());
+        assert!(!tally(|own| own[0] = f32::NAN).are_ties());
+        assert!(!tally(|own| own.iter_mut().step_by(4).for_each(|value| *value = 0.3)).are_ties());
+    }
+}

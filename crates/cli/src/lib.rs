@@ -1,0 +1,73 @@
+//! The `demitasse` command. It is a library only so that the Python package can carry it too, and
+//! its Rust interface may change in any release.
+//!
+//! A command returns its text and gathers its notes, and only this file prints them. So a failure
+//! leaves exactly one message, and a closed pipe is met in one place.
+
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod commands;
+mod display;
+mod files;
+mod inputs;
+mod numbers;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use arguments::{Arguments, Command};
+
+/// Runs the command on `arguments`, of which the first is its name, and returns the exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    match Arguments::try_parse_from(arguments).map(|arguments| execute(&arguments)) {
+        Ok(Ok(())) => 0,
+        Ok(Err(error)) => {
+            tell("error", &describe(&error));
+            1
+        }
+        // This is also how `--help` and `--version` end.
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() { 2 } else { 0 }
+        }
+    }
+}
+
+fn execute(arguments: &Arguments) -> Result<()> {
+    if let Some(threads) = arguments.threads {
+        demitasse::set_num_threads(threads.get())?;
+    }
+    let model = arguments.command.model().load()?;
+    let mut notes = Vec::new();
+    let text = match &arguments.command {
+        Command::Run(arguments) => commands::run(&model, arguments, &mut notes),
+        Command::Inspect(arguments) => commands::inspect(&model, arguments, &mut notes),
+        Command::Verify(arguments) => commands::verify(&model, arguments, &mut notes),
+        Command::Bench(arguments) => commands::bench(&model, arguments, &mut notes),
+    }?;
+    model.warnings().iter().for_each(|warning| tell("warning", warning));
+    notes.iter().for_each(|note| tell("note", note));
+
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot print the results"),
+    }
+}
+
+/// An error and its causes, less those that an earlier message already quotes.
+fn describe(error: &anyhow::Error) -> String {
+    error.chain().skip(1).fold(error.to_string(), |message, cause| {
+        let cause = cause.to_string();
+        if message.contains(&cause) { message } else { format!("{message}: {cause}") }
+    })
+}
+
+fn tell(kind: &str, message: &str) {
+    // If standard error is closed, there is nowhere left to report that.
+    let _ = writeln!(io::stderr(), "{kind}: {}", display::printable(message));
+}

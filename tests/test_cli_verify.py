@@ -1,0 +1,54 @@
+"""`demitasse verify`."""
+
+from pathlib import Path
+
+import numpy as np
+from onnx_models import node
+from random_networks import Network
+
+ROOT = Path(__file__).resolve().parent.parent
+DIGITS, DATA = ROOT / "examples/digits", ROOT / "tests/data/digits"
+
+
+def rows(done):
+    return [line.split() for line in done.stdout.splitlines() if line.startswith("  ")][1:]
+
+
+def test_every_layer_of_the_digits_model_is_checked_on_every_sample(command):
+    images = [f"--input={DIGITS / name}" for name in ("3.png", "7.png")]
+    done = command("verify", DIGITS / "model.onnx", *images)
+    sizes = [784, 14 * 14 * 32, 14 * 14 * 64, 7 * 7 * 64, 576, 64, 10]
+    assert [row[1:] for row in rows(done)] == [[str(2 * size), "0", "same"] for size in sizes]
+
+
+def test_a_tie_shows_where_it_arises_and_nowhere_after(command):
+    # Ten times 0.1 is 1 when it is one product, and just above 1 when it is added up in float32.
+    net, x = Network(), np.zeros((400, 10), np.float32)
+    x[0], x[1:200, :5] = 1, 1
+    sums = net.add("MatMul", net.quant("x", 1, 1), np.full((10, 1), 0.1))
+    net.add("MatMul", net.quant(sums, 1, 2, rounding_mode="CEIL"), [[5]])
+    (command.folder / "model.onnx").write_bytes(net.serialize({"x": x}))
+    np.save(command.folder / "x.npy", x)
+    done = command("verify", "model.onnx", "--input", "x.npy")
+    assert [(row[2], row[-1]) for row in rows(done)] == [
+        ("0", "same"),
+        ("1", "ties"),
+        ("0", "same"),
+    ]
+
+
+def test_two_models_outputs_are_compared(command):
+    np.save(command.folder / "x.npy", np.float32([[3, 4], [4, -3]]))
+    command.model([node("Relu", ["x"], ["y"])], {"x": (np.float32, [1, 2])})
+    (command.folder / "model.onnx").rename(command.folder / "other.onnx")
+    command.identity(np.float32, [1, 2])
+    done = command("verify", "model.onnx", "--input", "x.npy", "--against", "other.onnx")
+    assert rows(done) == [["y", "4", "1", "3.000e0", f"{(41 / 50) ** 0.5:.6f}", "2", "of", "2"]]
+
+
+def test_outputs_of_different_shapes_are_refused(command):
+    np.save(command.folder / "x.npy", np.zeros((1, 1, 28, 28), np.float32))
+    command.identity(np.float32, [1, 1, 28, 28])
+    other = ["--against", DATA / "qcdq.onnx"]
+    done = command("verify", "model.onnx", "--input", "x.npy", *other, status=1)
+    assert "has shape [1, 1, 28, 28] in one model and [1, 10] in the other" in done.stderr
