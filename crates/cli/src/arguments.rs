@@ -102,11 +102,14 @@ pub(crate) struct ModelFile {
     /// The Caffe2 net that fills the weights of MODEL
     #[arg(long, value_name = "INIT_NET")]
     init: Option<PathBuf>,
+    /// Keep compressed weights as codes and decode them as they are used: smaller, but slower
+    #[arg(long)]
+    keep_codes: bool,
 }
 
 impl ModelFile {
     pub(crate) fn load(&self) -> demitasse::Result<Model> {
-        self.load_with(Options::new())
+        self.load_with(Options::new().keep_codes(self.keep_codes))
     }
 
     pub(crate) fn load_with(&self, options: Options) -> demitasse::Result<Model> {

@@ -24,18 +24,21 @@ use crate::step::Step;
 ///
 /// A model with external data must be loaded from its path. Whatever in the file is legal, but
 /// probably not what its author meant, is reported as a UserWarning. With `optimize=False`, each
-/// operator runs in float, as the file has it.
+/// operator runs in float, as the file has it. With `keep_codes=True`, compressed weights stay as
+/// codes and are decoded as they are used, which takes less memory and more time.
 ///
 /// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
 /// demitasse does not implement.
 #[pyfunction]
-#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true))]
+#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false))]
 pub(crate) fn load(
     path_or_bytes: &Bound<'_, PyAny>,
     init: Option<&Bound<'_, PyAny>>,
     optimize: bool,
+    keep_codes: bool,
 ) -> PyResult<Model> {
-    let (py, options) = (path_or_bytes.py(), Options::new().optimize(optimize));
+    let (py, options) =
+        (path_or_bytes.py(), Options::new().optimize(optimize).keep_codes(keep_codes));
     let options = match init.map(|init| File::new(init, "init")).transpose()? {
         None => options,
         Some(File::At(path)) => options.init(path),

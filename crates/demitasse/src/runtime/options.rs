@@ -11,6 +11,7 @@ use super::net::{self, Blobs, InitializedNet};
 use crate::context::Context;
 use crate::error::{Error, Result, bail, ensure};
 use crate::formats::{Imported, Net, read_model};
+use crate::graph::passes;
 
 /// How to load a model.
 ///
@@ -23,6 +24,7 @@ use crate::formats::{Imported, Net, read_model};
 #[must_use]
 pub struct Options {
     optimize: bool,
+    keep_codes: bool,
     init: Option<File>,
 }
 
@@ -35,13 +37,20 @@ enum File {
 impl Options {
     /// The defaults.
     pub fn new() -> Self {
-        Self { optimize: true, init: None }
+        Self { optimize: true, keep_codes: false, init: None }
     }
 
     /// Whether to rewrite the graph for speed, as by default. If not, each operator runs in float,
     /// as the file has it.
     pub fn optimize(mut self, optimize: bool) -> Self {
         self.optimize = optimize;
+        self
+    }
+
+    /// Whether the weights of a compressed ONNX model stay as codes, and are decoded a tile at a time
+    /// on every run. That takes the least memory. By default they are decoded once, which is fastest.
+    pub fn keep_codes(mut self, keep_codes: bool) -> Self {
+        self.keep_codes = keep_codes;
         self
     }
 
@@ -70,7 +79,10 @@ impl Options {
     fn load_file(&self, file: &File) -> Result<Model> {
         let (cx, optimize) = (Context::current()?, self.optimize);
         match (file.import()?, &self.init) {
-            (Imported::Onnx(graph), None) => {
+            (Imported::Onnx(mut graph), None) => {
+                if self.keep_codes {
+                    passes::keep_codes(cx, &mut graph).map_err(|error| file.blame(error))?;
+                }
                 Model::from_graph(cx, graph, optimize).map_err(|error| file.blame(error))
             }
             (Imported::Onnx(_), Some(_)) => {

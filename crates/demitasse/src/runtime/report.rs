@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::graph::{Graph, Node, Terminal};
+use crate::ops::codebook::CodedLayer;
 use crate::ops::elementwise::Fused;
 use crate::ops::layers::{Conv, Layer, MatMul, Report};
 use crate::ops::lowbit::QConvOperator;
@@ -88,7 +89,15 @@ impl Step {
         let qconv =
             || node.op.downcast::<QConvOperator>()?.report(graph.type_of(node.inputs[1])?).ok();
         let layer = node.op.downcast::<Layer>().map(Layer::report);
-        let layer = layer.or_else(qconv).or_else(|| is_plain_layer.then(plain));
+        let coded = || {
+            let weight_bits = Some(node.op.downcast::<CodedLayer>()?.weights.bits());
+            Some(Report {
+                weight_bits,
+                why_float: Some("its weights are decoded as they are used"),
+                ..plain()
+            })
+        };
+        let layer = layer.or_else(qconv).or_else(coded).or_else(|| is_plain_layer.then(plain));
         let layer = layer.as_ref();
         Self {
             name: node.origin.name.clone(),

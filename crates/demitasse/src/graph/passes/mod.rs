@@ -1,6 +1,7 @@
 //! Rewrites that keep a graph's results and make it faster.
 
 mod chain;
+mod codes;
 mod fold;
 mod fuse;
 mod layout;
@@ -8,6 +9,7 @@ mod lower;
 mod pack;
 mod staircase;
 
+pub(crate) use self::codes::keep_codes;
 pub(super) use self::staircase::Staircases;
 use super::{Graph, Node, Value};
 use crate::context::Context;
