@@ -50,6 +50,7 @@ __all__ = [
     "elu_grad",
     "embedding_bag",
     "embedding_bag_grad",
+    "encode",
     "equal",
     "erf",
     "erf_grad",
@@ -233,6 +234,7 @@ def bits_unify(
 def bits_conv(
     x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None, steps: _Steps, groups: int
 ) -> NDArray[np.float32]: ...
+def encode(weights: ArrayLike, bits: int) -> tuple[NDArray[np.float32], NDArray[Any]]: ...
 def decode(
     codebook: ArrayLike, codes: ArrayLike, out: NDArray[np.float32] | None = None
 ) -> NDArray[np.float32]: ...

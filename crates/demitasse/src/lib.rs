@@ -25,7 +25,7 @@ mod testing;
 
 pub use context::{get_num_threads, instruction_set, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
-pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into};
+pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode};
 pub use ops::elementwise::api::*;
 pub use ops::lowbit::{QConv, QConvBuilder, bits};
 pub use ops::partition::{

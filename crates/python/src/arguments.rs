@@ -30,6 +30,11 @@ pub(crate) fn shards(object: &Bound<'_, PyAny>) -> PyResult<usize> {
     size(object, "shards")
 }
 
+pub(crate) fn bits(object: &Bound<'_, PyAny>) -> PyResult<u32> {
+    let too_large = |_| PyValueError::new_err(format!("bits is {object}, but that is too large"));
+    size(object, "bits")?.try_into().map_err(too_large)
+}
+
 /// A number, or a sequence that is repeated to fill `N` places.
 fn repeated<const N: usize>(
     object: &Bound<'_, PyAny>,

@@ -1,10 +1,36 @@
-//! `decode` and its gradient.
+//! `encode`, `decode` and its gradient.
 
 use demitasse::DType;
 use pyo3::prelude::*;
 
+use crate::arguments;
 use crate::arrays::{Input, into_numpy, new_array, write_out};
+use crate::errors::OrRaise;
 use crate::gil::detach_if_long;
+
+/// Finds the codebook that is closest to `weights`, and returns it with their codes.
+///
+/// This is k-means with a squared error at or very near the least possible, and no randomness. If
+/// the entries suffice for the distinct values, `decode` gives them back exactly.
+///
+/// Args:
+///     weights: finite float32. Floats of another width are first rounded to float32.
+///     bits: from 1 to 16. The codebook has at most `2**bits` entries, in ascending order. The
+///         codes have the shape of `weights`, and are uint8 up to 8 bits and uint16 above.
+///
+/// >>> encode([1.0, -3.0, 2.0, -3.0], 1)
+/// (array([-3. ,  1.5], dtype=float32), array([1, 0, 1, 0], dtype=uint8))
+#[pyfunction]
+pub(crate) fn encode<'py>(
+    weights: &Bound<'py, PyAny>,
+    bits: &Bound<'py, PyAny>,
+) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+    let (py, bits) = (weights.py(), arguments::bits(bits)?);
+    let weights = Input::new(weights, "weights", Some(DType::F32))?;
+    let weights = weights.view()?;
+    let (codebook, codes) = py.detach(|| demitasse::encode(weights, bits)).or_raise()?;
+    Ok((into_numpy(py, codebook)?, into_numpy(py, codes)?))
+}
 
 /// Looks each code up in a codebook. The result is float32, in the shape of `codes`.
 ///

@@ -33,7 +33,7 @@ mod _native {
         bits_quantize_sign, bits_quantize_uniform, bits_sign_sums, bits_unify,
     };
     #[pymodule_export]
-    use crate::codebook::{decode, decode_grad};
+    use crate::codebook::{decode, decode_grad, encode};
     #[pymodule_export]
     use crate::command::run_command;
     #[pymodule_export]

@@ -2,7 +2,9 @@
 
 mod coded;
 mod decode;
+mod encode;
 mod gradient;
+mod kmeans;
 mod once;
 
 use demitasse_kernels::Codes;
@@ -10,6 +12,7 @@ use demitasse_kernels::Codes;
 pub(crate) use self::coded::{Coded, CodedLayer, CodedRows};
 pub(crate) use self::decode::Decode;
 pub use self::decode::{decode, decode_into};
+pub use self::encode::encode;
 pub(crate) use self::gradient::DecodeGradient;
 pub use self::gradient::decode_grad;
 pub use self::once::DecodeOnce;
