@@ -10,13 +10,19 @@ if ! cmp -s scripts/requirements.txt .venv/requirements.txt; then
         "${PYTHON:-python3}" -m venv .venv
     fi
     echo "Installing scripts/requirements.txt into .venv" >&2
-    .venv/bin/python -m pip install --quiet --requirement scripts/requirements.txt
+    # PyTorch is several gigabytes, which uv installs far sooner than pip. But only pip reads pip's
+    # settings, which may be the only way to an index.
+    .venv/bin/python -m pip install --quiet --constraint scripts/requirements.txt uv
+    .venv/bin/uv pip install --quiet --python .venv --requirement scripts/requirements.txt ||
+        .venv/bin/python -m pip install --quiet --requirement scripts/requirements.txt
     cp scripts/requirements.txt .venv/requirements.txt
 fi
 for packages in .venv/lib/python*/site-packages; do
     echo "$PWD/python" > "$packages/demitasse.pth"
 done
 
+# uv leaves bytecode to the first import. Without it, each import of PyTorch takes many seconds.
+unset PYTHONDONTWRITEBYTECODE
 export PATH="$PWD/.venv/bin:$PATH"
 # Unless the interpreter is named, PyO3 is compiled again whenever PATH changes.
 export PYO3_PYTHON="$PWD/.venv/bin/python"

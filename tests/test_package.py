@@ -17,7 +17,7 @@ def test_the_version_is_a_release_number():
 
 
 def test_the_stub_matches_the_module(tmp_path):
-    command = [sys.executable, "-m", "mypy.stubtest", "demitasse"]
+    command = [sys.executable, "-m", "mypy.stubtest", "demitasse._native"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -1,9 +1,32 @@
-"""demitasse's operators on PyTorch's CPU tensors, with gradients."""
+"""demitasse's operators on PyTorch's CPU tensors, with gradients.
+
+Each is a `torch.library` operator, as is its backward pass, so `torch.compile` keeps it in the
+graph. Tensors may have any strides. Errors are those of the functions on NumPy arrays.
+"""
 
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "demitasse.torch needs PyTorch; install it with `pip install 'demitasse[torch]'`",
-        name="torch",
+        "demitasse.torch needs PyTorch, which the package's extra `torch` installs", name="torch"
     )
+
+from demitasse.torch._arithmetic import add, divide, multiply, subtract
+from demitasse.torch._decode import decode
+from demitasse.torch._embedding_bag import embedding_bag
+from demitasse.torch._partition import gather_by_key, lengths_partition, partition
+from demitasse.torch._scatter import scatter, scatter_nd_add
+
+__all__ = [
+    "add",
+    "decode",
+    "divide",
+    "embedding_bag",
+    "gather_by_key",
+    "lengths_partition",
+    "multiply",
+    "partition",
+    "scatter",
+    "scatter_nd_add",
+    "subtract",
+]

@@ -1,0 +1,34 @@
+"""The Python examples in the README and in the guide."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(autouse=True)
+def _start_at_the_root(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", Path(page).read_text(), re.M | re.S)
+
+
+def test_the_example_in_the_readme_runs():
+    names = {}
+    exec("\n".join(blocks("README.md", "python")), names)
+    assert names["scores"].shape == (100, 10)
+
+
+def test_the_examples_in_the_guide_hold():
+    page = "docs/python.md"
+    session = doctest.DocTestParser().get_doctest(
+        "\n".join(blocks(page, "pycon")), {}, page, page, 0
+    )
+    results = doctest.DocTestRunner().run(session)
+    assert results.attempted > 0
+    assert results.failed == 0
