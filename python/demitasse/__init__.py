@@ -12,6 +12,7 @@ that cannot be read OSError.
 
 from demitasse import bits
 from demitasse._native import (
+    CompressedLayer,
     Model,
     Port,
     QConv,
@@ -32,6 +33,7 @@ from demitasse._native import (
     bitwise_xor,
     cbrt,
     cbrt_grad,
+    compress,
     cos,
     cos_grad,
     cosh,
@@ -118,6 +120,7 @@ from demitasse._native import (
 from demitasse._workspace import Workspace
 
 __all__ = [
+    "CompressedLayer",
     "Model",
     "Port",
     "QConv",
@@ -140,6 +143,7 @@ __all__ = [
     "bitwise_xor",
     "cbrt",
     "cbrt_grad",
+    "compress",
     "cos",
     "cos_grad",
     "cosh",

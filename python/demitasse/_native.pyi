@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 __all__ = [
     "Blobs",
+    "CompressedLayer",
     "Model",
     "Port",
     "QConv",
@@ -36,6 +37,7 @@ __all__ = [
     "bitwise_xor",
     "cbrt",
     "cbrt_grad",
+    "compress",
     "cos",
     "cos_grad",
     "cosh",
@@ -134,6 +136,12 @@ def load(
     optimize: bool = True,
     keep_codes: bool = False,
 ) -> Model: ...
+def compress(
+    model: _File,
+    output: str | PathLike[str] | PathLike[bytes],
+    bits: int | None = None,
+    calibrate: Mapping[str, ArrayLike] | ArrayLike | None = None,
+) -> list[CompressedLayer]: ...
 def set_num_threads(threads: int, /) -> None: ...
 def get_num_threads() -> int: ...
 def run_command(arguments: Sequence[str]) -> int: ...
@@ -188,6 +196,21 @@ class Step:
     def activation_bits(self) -> int | None: ...
     @property
     def note(self) -> str | None: ...
+
+@final
+class CompressedLayer:
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def bits(self) -> int: ...
+    @property
+    def original_bytes(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def error(self) -> float: ...
 
 @final
 class Port:

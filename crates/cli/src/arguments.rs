@@ -31,23 +31,14 @@ pub(crate) enum Command {
     Bench(Bench),
     /// Compare the optimized plan with plain float execution, layer by layer
     Verify(Verify),
-}
-
-impl Command {
-    pub(crate) fn model(&self) -> &ModelFile {
-        match self {
-            Self::Run(run) => &run.model,
-            Self::Inspect(inspect) => &inspect.model,
-            Self::Verify(verify) => &verify.model,
-            Self::Bench(bench) => &bench.model,
-        }
-    }
+    /// Write a smaller copy of an ONNX or QONNX model, with codebooks for weights
+    Compress(Compress),
 }
 
 #[derive(Args)]
 pub(crate) struct Run {
     #[command(flatten)]
-    model: ModelFile,
+    pub model: ModelFile,
     #[command(flatten)]
     pub inputs: InputFiles,
     /// Save the outputs as .npz or .safetensors, or a single one as .npy, and print nothing
@@ -61,7 +52,7 @@ pub(crate) struct Run {
 #[derive(Args)]
 pub(crate) struct Inspect {
     #[command(flatten)]
-    model: ModelFile,
+    pub model: ModelFile,
     #[command(flatten)]
     pub inputs: InputFiles,
     /// Print JSON
@@ -72,7 +63,7 @@ pub(crate) struct Inspect {
 #[derive(Args)]
 pub(crate) struct Bench {
     #[command(flatten)]
-    model: ModelFile,
+    pub model: ModelFile,
     #[command(flatten)]
     pub inputs: InputFiles,
     /// How many runs to time [default: as many as fit in a second, and at least 5]
@@ -92,6 +83,23 @@ pub(crate) struct Verify {
     /// Compare the outputs with those of this other model instead
     #[arg(long, value_name = "OTHER")]
     pub against: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Compress {
+    /// An ONNX or QONNX file
+    pub model: PathBuf,
+    /// The ONNX file to write
+    #[arg(long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// The width of the codes, from 1 to 16 [default: pack only what loses nothing]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
+    pub bits: Option<u32>,
+    /// Sample inputs, as for `run --input`, to correct biases and share out the bits; may be repeated
+    #[arg(long, value_name = "[NAME=]FILE", requires = "bits")]
+    pub calibrate: Vec<OsString>,
+    #[command(flatten)]
+    pub normalization: Normalization,
 }
 
 #[derive(Args)]
@@ -122,6 +130,12 @@ pub(crate) struct InputFiles {
     /// A .npy, .npz, .safetensors, PNG or JPEG file; several for one input form a batch
     #[arg(long = "input", value_name = "[NAME=]FILE")]
     pub files: Vec<OsString>,
+    #[command(flatten)]
+    pub normalization: Normalization,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct Normalization {
     /// Subtract this from an image's 0..1 pixels: one value, or one for each channel, as in 0.5,0.4,0.3
     #[arg(long, value_name = "VALUES", value_delimiter = ',', allow_hyphen_values = true, value_parser = finite)]
     pub mean: Vec<f32>,
@@ -132,7 +146,7 @@ pub(crate) struct InputFiles {
 
 impl InputFiles {
     pub(crate) fn normalizes(&self) -> bool {
-        !(self.mean.is_empty() && self.std.is_empty())
+        !(self.normalization.mean.is_empty() && self.normalization.std.is_empty())
     }
 }
 

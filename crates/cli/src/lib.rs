@@ -19,7 +19,7 @@ use std::io::{self, ErrorKind, Write};
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use arguments::{Arguments, Command};
+use arguments::{Arguments, Command, ModelFile};
 
 /// Runs the command on `arguments`, of which the first is its name, and returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
@@ -41,15 +41,17 @@ fn execute(arguments: &Arguments) -> Result<()> {
     if let Some(threads) = arguments.threads {
         demitasse::set_num_threads(threads.get())?;
     }
-    let model = arguments.command.model().load()?;
-    let mut notes = Vec::new();
+    let (mut notes, mut warnings) = (Vec::new(), Vec::new());
+    let mut load =
+        |file: &ModelFile| file.load().inspect(|model| warnings = model.warnings().to_vec());
     let text = match &arguments.command {
-        Command::Run(arguments) => commands::run(&model, arguments, &mut notes),
-        Command::Inspect(arguments) => commands::inspect(&model, arguments, &mut notes),
-        Command::Verify(arguments) => commands::verify(&model, arguments, &mut notes),
-        Command::Bench(arguments) => commands::bench(&model, arguments, &mut notes),
+        Command::Run(run) => commands::run(&load(&run.model)?, run, &mut notes),
+        Command::Inspect(inspect) => commands::inspect(&load(&inspect.model)?, inspect, &mut notes),
+        Command::Verify(verify) => commands::verify(&load(&verify.model)?, verify, &mut notes),
+        Command::Bench(bench) => commands::bench(&load(&bench.model)?, bench, &mut notes),
+        Command::Compress(compress) => commands::compress(compress, &mut notes),
     }?;
-    model.warnings().iter().for_each(|warning| tell("warning", warning));
+    warnings.iter().for_each(|warning| tell("warning", warning));
     notes.iter().for_each(|note| tell("note", note));
 
     let mut stdout = io::stdout().lock();

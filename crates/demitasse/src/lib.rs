@@ -13,6 +13,7 @@
 
 #![forbid(unsafe_code)]
 
+mod compress;
 mod context;
 mod error;
 mod formats;
@@ -23,6 +24,7 @@ mod tensor;
 #[cfg(test)]
 mod testing;
 
+pub use compress::{CompressedLayer, Compressor};
 pub use context::{get_num_threads, instruction_set, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode};

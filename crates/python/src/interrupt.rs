@@ -20,6 +20,14 @@ pub(crate) fn interruptible<T: Send>(
     py: Python<'_>,
     run: impl FnOnce(RunOptions) -> demitasse::Result<T> + Send,
 ) -> PyResult<T> {
+    polling(py, |poll| run(RunOptions::new().progress(poll)))
+}
+
+/// Like [`interruptible`], with a bare progress callback.
+pub(crate) fn polling<T: Send>(
+    py: Python<'_>,
+    run: impl FnOnce(&(dyn Fn(usize, usize) -> ControlFlow<()> + Sync)) -> demitasse::Result<T> + Send,
+) -> PyResult<T> {
     let (caller, start) = (thread::current().id(), Instant::now());
     let (next_poll, raised) = (AtomicU64::new(POLL_MILLIS), OnceLock::new());
     let millis = || start.elapsed().as_millis() as u64;
@@ -35,6 +43,6 @@ pub(crate) fn interruptible<T: Send>(
         next_poll.store(millis() + POLL_MILLIS, Ordering::Relaxed);
         ControlFlow::Continue(())
     };
-    let outcome = py.detach(|| run(RunOptions::new().progress(&poll)));
+    let outcome = py.detach(|| run(&poll));
     raised.into_inner().map_or_else(|| outcome.or_raise(), Err)
 }

@@ -8,6 +8,7 @@ mod arrays;
 mod bits;
 mod codebook;
 mod command;
+mod compress;
 mod dtypes;
 mod elementwise;
 mod embedding_bag;
@@ -36,6 +37,8 @@ mod _native {
     use crate::codebook::{decode, decode_grad, encode};
     #[pymodule_export]
     use crate::command::run_command;
+    #[pymodule_export]
+    use crate::compress::{CompressedLayer, compress};
     #[pymodule_export]
     use crate::embedding_bag::{embedding_bag, embedding_bag_grad};
     #[pymodule_export]

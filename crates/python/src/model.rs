@@ -56,13 +56,13 @@ pub(crate) fn load(
     Ok(Model(model))
 }
 
-enum File {
+pub(crate) enum File {
     At(PathBuf),
     Contents(Vec<u8>),
 }
 
 impl File {
-    fn new(source: &Bound<'_, PyAny>, place: &str) -> PyResult<Self> {
+    pub(crate) fn new(source: &Bound<'_, PyAny>, place: &str) -> PyResult<Self> {
         let py = source.py();
         let is_contents = source.is_instance_of::<PyBytes>()
             || source.is_instance_of::<PyByteArray>()
@@ -70,12 +70,17 @@ impl File {
         if is_contents {
             let bytes = py.get_type::<PyBytes>().call1((source,))?.cast_into::<PyBytes>()?;
             Ok(Self::Contents(bytes.as_bytes().to_vec()))
-        } else if source.is_instance_of::<PyString>() || source.hasattr("__fspath__")? {
-            Ok(Self::At(py.import("os")?.call_method1("fsdecode", (source,))?.extract()?))
         } else {
-            Err(wrong_type(place, source, "a path or bytes"))
+            path_from(source, place, "a path or bytes").map(Self::At)
         }
     }
+}
+
+pub(crate) fn path_from(object: &Bound<'_, PyAny>, place: &str, forms: &str) -> PyResult<PathBuf> {
+    if !(object.is_instance_of::<PyString>() || object.hasattr("__fspath__")?) {
+        return Err(wrong_type(place, object, forms));
+    }
+    object.py().import("os")?.call_method1("fsdecode", (object,))?.extract()
 }
 
 /// A network that is ready to run, from `load`. Several threads may run it at once.
@@ -174,7 +179,7 @@ impl Model {
         Ok(zeros)
     }
 
-    fn named_arrays<'py>(
+    pub(crate) fn named_arrays<'py>(
         &self,
         inputs: &Bound<'py, PyAny>,
     ) -> PyResult<Vec<(PyBackedStr, Input<'py>)>> {

@@ -1,20 +1,13 @@
 //! `demitasse run`.
 
 use std::collections::HashSet;
-use std::ops::ControlFlow;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use anyhow::Result;
 use demitasse::{Model, Port, RunOptions};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::arguments::Run;
-use crate::display;
+use crate::display::{self, Progress};
 use crate::inputs::Inputs;
-
-/// A run that is shorter than this shows no progress bar.
-const PATIENCE: Duration = Duration::from_millis(300);
 
 pub(crate) fn run(model: &Model, arguments: &Run, notes: &mut Vec<String>) -> Result<String> {
     let fetches = !arguments.fetch.is_empty();
@@ -46,31 +39,5 @@ pub(crate) fn run(model: &Model, arguments: &Run, notes: &mut Vec<String>) -> Re
     match &arguments.output {
         Some(file) => file.write(&outputs, notes).map(|()| String::new()),
         None => Ok(display::results(&outputs, &inputs, !fetches)),
-    }
-}
-
-/// A bar on standard error, if that is a terminal. It is erased when dropped.
-struct Progress {
-    bar: ProgressBar,
-    /// Threads may report out of order.
-    furthest: AtomicUsize,
-}
-
-impl Progress {
-    fn new() -> Result<Self> {
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left")?;
-        let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
-        Ok(Self { bar, furthest: AtomicUsize::new(0) })
-    }
-
-    fn report(&self, done: usize, total: usize) -> ControlFlow<()> {
-        if self.bar.elapsed() > PATIENCE && self.furthest.fetch_max(done, Ordering::Relaxed) < done
-        {
-            self.bar.update(|state| {
-                state.set_len(total as u64);
-                state.set_pos(done as u64);
-            });
-        }
-        ControlFlow::Continue(())
     }
 }

@@ -1,8 +1,10 @@
 //! Text for a person or for a script.
 
+mod progress;
 mod results;
 mod table;
 
+pub(crate) use progress::Progress;
 pub(crate) use results::results;
 pub(crate) use table::{Align, Table};
 

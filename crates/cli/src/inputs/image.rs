@@ -31,8 +31,8 @@ pub(super) fn fit(
     let layout = Layout::choose(port.shape().or(hinted.as_deref()), own)
         .with_context(|| format!("the model takes {port}, which is not the shape of an image"))?;
     let [channels, height, width] = layout.size;
-    let mean = per_channel("--mean", &arguments.mean, 0.0, channels)?;
-    let std = per_channel("--std", &arguments.std, 1.0, channels)?;
+    let mean = per_channel("--mean", &arguments.normalization.mean, 0.0, channels)?;
+    let std = per_channel("--std", &arguments.normalization.std, 1.0, channels)?;
     if channels < 4 && !image.is_opaque() {
         note_once(notes, format!("ignored the transparency of an image for {:?}", port.name()));
     }

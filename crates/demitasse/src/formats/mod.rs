@@ -11,6 +11,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 pub(crate) use self::caffe2::Net;
+pub(crate) use self::onnx::rewrite;
 use crate::error::{Result, ensure};
 use crate::graph::Graph;
 
@@ -22,16 +23,22 @@ pub(crate) enum Imported {
 
 /// Reads a model. `folder` is where its external data may be, if it came from a file.
 pub(crate) fn read_model(bytes: Bytes, folder: Option<&Path>) -> Result<Imported> {
+    check_is_model(&bytes)?;
+    match caffe2::decode(&bytes)? {
+        Some(net) => caffe2::import(&net).map(Imported::Caffe2),
+        None => onnx::read(bytes, folder).map(Imported::Onnx),
+    }
+}
+
+/// Explains the common ways in which a download fails.
+fn check_is_model(bytes: &[u8]) -> Result<()> {
     ensure!(!bytes.is_empty(), Format, "the file is empty");
     ensure!(
         !bytes.starts_with(b"version https://git-lfs"),
         Format,
         "the file is a Git LFS pointer, not a model; `git lfs pull` fetches the model"
     );
-    match caffe2::decode(&bytes)? {
-        Some(net) => caffe2::import(&net).map(Imported::Caffe2),
-        None => onnx::read(bytes, folder).map(Imported::Onnx),
-    }
+    Ok(())
 }
 
 /// Names all the unsupported operators at once, so that the user need not find them one by one.

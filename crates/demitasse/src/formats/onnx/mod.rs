@@ -13,6 +13,7 @@ mod proto;
 mod quantize;
 mod reduce;
 mod resize;
+pub(crate) mod rewrite;
 mod shape;
 mod table;
 mod tensor;

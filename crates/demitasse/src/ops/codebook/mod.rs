@@ -13,6 +13,7 @@ pub(crate) use self::coded::{Coded, CodedLayer, CodedRows};
 pub(crate) use self::decode::Decode;
 pub use self::decode::{decode, decode_into};
 pub use self::encode::encode;
+pub(crate) use self::encode::{check_finite, check_width, fit_codebook, nearest_codes};
 pub(crate) use self::gradient::DecodeGradient;
 pub use self::gradient::decode_grad;
 pub use self::once::DecodeOnce;

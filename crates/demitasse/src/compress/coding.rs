@@ -1,0 +1,143 @@
+//! Choosing the codes for one tensor of finite weights.
+
+use std::collections::HashMap;
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::formats::rewrite::{Coded, Quantizer, Scales};
+use crate::ops::codebook::{fit_codebook, nearest_codes};
+use crate::runtime::Options;
+use crate::tensor::Tensor;
+
+pub(super) const MAX_BITS: u32 = 16;
+
+/// A scale costs as much as a float weight, so shorter channels do without.
+const MIN_SCALED_CHANNEL: usize = 8;
+
+/// Codes of at most `bits` bits that give the weights back exactly, if there are such.
+pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<Coded> {
+    let (mut codebook, mut known, mut codes) = (Vec::new(), HashMap::new(), Vec::new());
+    for &weight in weights.view().values::<f32>() {
+        // Adding zero turns -0 into 0.
+        let weight = weight + 0.0;
+        let code = *known.entry(weight.to_bits()).or_insert_with(|| {
+            codebook.push(weight);
+            codebook.len() - 1
+        });
+        if code >> bits != 0 {
+            return None;
+        }
+        codes.push(code as u16);
+    }
+    Some(Coded { shape: weights.shape().into(), codebook, codes, scales: None })
+}
+
+/// Codes of at most `bits` bits. Channels lie along `axis`, and share the codebook after scaling.
+pub(super) fn closest(cx: Context, weights: &Tensor, axis: usize, bits: u32) -> Result<Coded> {
+    if let Some(coded) = exact(weights, bits) {
+        return Ok(coded);
+    }
+    let shape = weights.shape();
+    let is_scaled = shape[axis] > 1 && weights.len() / shape[axis] >= MIN_SCALED_CHANNEL;
+    let scales = is_scaled.then(|| {
+        let peaks = fold_channels(weights, axis, |peak, weight| peak.max(weight.abs()));
+        Scales { axis, values: peaks.iter().map(|&peak| peak as f32).collect() }
+    });
+    let values = divided(weights, scales.as_ref());
+    let codebook = fit_codebook(&values, bits);
+    let codes = nearest_codes(cx, &codebook, &values);
+    let mut coded = Coded { shape: shape.into(), codebook, codes, scales };
+    restore_lengths(&mut coded, weights)?;
+    Ok(coded)
+}
+
+/// Scales each channel to the length that it had. Rounding to means shortens every filter, which
+/// adds up over the layers of a deep network.
+fn restore_lengths(coded: &mut Coded, weights: &Tensor) -> Result<()> {
+    let Some(mut scales) = coded.scales.take() else { return Ok(()) };
+    let squares = |tensor| fold_channels(tensor, scales.axis, |sum, value| sum + square(value));
+    let entries = coded.decode()?;
+    let (wanted, found) = (squares(weights), squares(&entries));
+    for ((scale, wanted), found) in scales.values.iter_mut().zip(wanted).zip(found) {
+        let restored = (wanted / found).sqrt() as f32;
+        if restored.is_finite() {
+            *scale = restored;
+        }
+    }
+    coded.scales = Some(scales);
+    Ok(())
+}
+
+/// Folds the elements of each channel, starting from zero.
+pub(super) fn fold_channels(
+    tensor: &Tensor,
+    axis: usize,
+    step: impl Fn(f64, f64) -> f64,
+) -> Vec<f64> {
+    let shape = tensor.shape();
+    let mut totals = vec![0.0; shape[axis]];
+    let runs = tensor.view().values::<f32>().chunks(shape[axis + 1..].iter().product());
+    for (run, channel) in runs.zip((0..shape[axis]).cycle()) {
+        totals[channel] = run.iter().map(|&value| value.into()).fold(totals[channel], &step);
+    }
+    totals
+}
+
+fn divided(weights: &Tensor, scales: Option<&Scales>) -> Vec<f32> {
+    let mut values = weights.view().values::<f32>().to_vec();
+    if let Some(scales) = scales {
+        let divide = |value, scale| if scale == 0.0 { 0.0 } else { value / scale };
+        scales.apply(weights.shape(), &mut values, divide);
+    }
+    values
+}
+
+/// Codes for other latent weights that `quantizer` turns into the same values, if it finds such.
+pub(super) fn latent(weights: &Tensor, quantizer: &Quantizer) -> Result<Option<Coded>> {
+    // A quantizer that cannot run here keeps its weights, like any other unknown operator.
+    let Ok(model) = Options::new().optimize(false).load_bytes(quantizer.model.clone()) else {
+        return Ok(None);
+    };
+    let quantize = |weights: &Tensor| -> Result<Tensor> {
+        Ok(model.run(&[(model.inputs()[0].name(), weights.view())])?.remove(0).1)
+    };
+    let (wanted, scales) = (quantize(weights)?, Some(&quantizer.scales));
+    if wanted.shape() != weights.shape() {
+        return Ok(None);
+    }
+    // Multiplying and dividing by the scale has disturbed the last bits of each level.
+    let tidy = |level: f32| f32::from_bits(level.to_bits().wrapping_add(0x20) & !0x3f);
+    let levels = divided(&wanted, scales).into_iter().map(tidy).collect();
+    let Some(mut coded) = exact(&Tensor::new(weights.shape(), levels)?, MAX_BITS) else {
+        return Ok(None);
+    };
+    coded.scales = scales.cloned();
+    let is_faithful = |coded: &Coded| -> Result<bool> {
+        Ok(quantize(&coded.decode()?)?.as_slice::<f32>()? == wanted.as_slice::<f32>()?)
+    };
+    if is_faithful(&coded)? {
+        return Ok(Some(coded));
+    }
+    // Where a quantizer rounds up or down, a level is at the very edge of its own interval.
+    let mut totals = vec![(0.0, 0.0); coded.codebook.len()];
+    for (&code, value) in coded.codes.iter().zip(divided(weights, scales)) {
+        let (sum, count) = &mut totals[usize::from(code)];
+        (*sum, *count) = (*sum + f64::from(value), *count + 1.0);
+    }
+    coded.codebook = totals.iter().map(|(sum, count)| (sum / count) as f32).collect();
+    Ok(is_faithful(&coded)?.then_some(coded))
+}
+
+/// The squared distance between the two, as a share of the squared length of `reference`.
+pub(super) fn relative_squared_error(reference: &[f32], other: &[f32]) -> f64 {
+    let (mut error, mut length) = (0.0, 0.0);
+    for (&reference, &other) in reference.iter().zip(other) {
+        error += square(f64::from(reference) - f64::from(other));
+        length += square(reference.into());
+    }
+    if length > 0.0 { error / length } else { error.min(1.0) }
+}
+
+fn square(value: f64) -> f64 {
+    value * value
+}

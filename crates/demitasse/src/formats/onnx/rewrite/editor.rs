@@ -1,0 +1,200 @@
+//! Changes to the main graph of a [`Document`], and the copy that has them.
+
+use std::collections::{HashMap, HashSet};
+
+use super::super::proto::{
+    AttributeProto, DimensionProto, NodeProto, TensorProto, TensorShapeProto, TensorTypeProto,
+    TypeProto, ValueInfoProto,
+};
+use super::wire::{self, tag};
+use super::{Document, Product, constant_of, little_endian, with_data};
+use crate::error::Result;
+use crate::tensor::{DType, Shape, Tensor};
+
+pub(crate) struct Editor<'a> {
+    pub(super) document: &'a Document,
+    /// By the width of the codes.
+    pub(super) unpacking_tables: HashMap<usize, String>,
+    new_names: HashSet<String>,
+    initializers: Vec<TensorProto>,
+    first_nodes: Vec<NodeProto>,
+    /// By the index of a node: an `Add` that takes over its output.
+    additions: HashMap<usize, NodeProto>,
+    /// Their outputs become outputs of the graph.
+    probes: Vec<NodeProto>,
+    removed_constants: HashSet<String>,
+    changed_initializers: HashMap<&'a str, Tensor>,
+}
+
+impl<'a> Editor<'a> {
+    pub(crate) fn new(document: &'a Document) -> Self {
+        Self {
+            document,
+            unpacking_tables: HashMap::new(),
+            new_names: HashSet::new(),
+            initializers: Vec::new(),
+            first_nodes: Vec::new(),
+            additions: HashMap::new(),
+            probes: Vec::new(),
+            removed_constants: HashSet::new(),
+            changed_initializers: HashMap::new(),
+        }
+    }
+
+    /// Adds `shifts` to the output channels of `product`, within its bias if possible.
+    pub(crate) fn shift(&mut self, product: Product, shifts: &[f32]) -> Result<()> {
+        let document = self.document;
+        if let Some(name) = document.own_bias(product)
+            && let Some(bias) = document.constant(name).filter(|b| b.shape() == [shifts.len()])
+        {
+            let sums = bias.as_slice::<f32>()?.iter().zip(shifts).map(|(bias, shift)| bias + shift);
+            self.changed_initializers.insert(name, Tensor::vector(sums.collect()));
+            return Ok(());
+        }
+        let output = &document.graph.node[product.node].output[0];
+        let mut shape = Shape::from_elem(1, 1 + product.inner_axes);
+        shape[0] = shifts.len();
+        let shifts = self.constant(output, "correction", &Tensor::new(&shape, shifts.to_vec())?);
+        let input = vec![self.new_name(output, "uncorrected"), shifts];
+        let (op_type, output) = ("Add".into(), vec![output.clone()]);
+        self.additions.insert(product.node, NodeProto { input, output, op_type, ..<_>::default() });
+        Ok(())
+    }
+
+    /// Appends an output to the graph: what `product` gives with these weights and no bias.
+    pub(crate) fn probe(&mut self, product: Product, weights: &Tensor) {
+        let mut node = self.document.graph.node[product.node].clone();
+        node.input = vec![node.input[0].clone(), self.constant(&node.input[1], "probe", weights)];
+        node.output = vec![self.new_name(&node.output[0], "probe")];
+        self.probes.push(node);
+    }
+
+    /// Adds an initializer, and gives its name.
+    pub(super) fn constant(&mut self, owner: &str, part: &str, values: &Tensor) -> String {
+        let name = self.new_name(owner, part);
+        self.initializers.push(TensorProto {
+            name: name.clone(),
+            dims: values.shape().iter().map(|&size| size as i64).collect(),
+            data_type: type_code(values.dtype()),
+            raw_data: little_endian(values).into(),
+            ..TensorProto::default()
+        });
+        name
+    }
+
+    /// Adds a node in front of the file's own, and gives the name of its output.
+    pub(super) fn prepend(
+        &mut self,
+        owner: &str,
+        part: &str,
+        operator: &str,
+        inputs: impl Into<Vec<String>>,
+        attributes: impl Into<Vec<AttributeProto>>,
+    ) -> String {
+        let name = self.new_name(owner, part);
+        self.first_nodes.push(NodeProto {
+            input: inputs.into(),
+            output: vec![name.clone()],
+            op_type: operator.into(),
+            attribute: attributes.into(),
+            ..NodeProto::default()
+        });
+        name
+    }
+
+    /// Removes the constant `name`, and gives its name to `value`, an output of [`Self::prepend`].
+    pub(super) fn substitute(&mut self, name: &str, value: &str) {
+        let mut outputs = self.first_nodes.iter_mut().rev().flat_map(|node| &mut node.output);
+        *outputs.find(|output| *output == value).expect("the value was prepended") = name.into();
+        self.removed_constants.insert(name.into());
+    }
+
+    fn new_name(&mut self, owner: &str, part: &str) -> String {
+        let mut name = format!("{owner}.{part}");
+        while self.document.survey.reads.contains_key(&name) || self.new_names.contains(&name) {
+            name.push('_');
+        }
+        self.new_names.insert(name.clone());
+        name
+    }
+
+    /// The contents of the edited file.
+    pub(crate) fn finish(self) -> Result<Vec<u8>> {
+        let fields = wire::fields(&self.document.bytes)?;
+        // Protobuf merges a field that occurs twice.
+        let graphs = fields.iter().filter(|field| field.tag == tag::MODEL_GRAPH);
+        let mut graph = Some(self.graph(graphs.filter_map(|field| field.body))?);
+        let mut model = Vec::new();
+        for field in &fields {
+            if field.tag != tag::MODEL_GRAPH {
+                model.extend_from_slice(field.whole);
+            } else if let Some(graph) = graph.take() {
+                wire::put(&mut model, field.tag, &graph);
+            }
+        }
+        Ok(model)
+    }
+
+    fn graph<'b>(&self, parts: impl Iterator<Item = &'b [u8]>) -> Result<Vec<u8>> {
+        let parsed = &self.document.graph;
+        let (mut nodes, mut inputs) = (parsed.node.iter().enumerate(), parsed.input.iter());
+        let mut initializers = parsed.initializer.iter();
+        let is_removed = |name: &String| self.removed_constants.contains(name);
+
+        let mut graph = Vec::new();
+        wire::put_all(&mut graph, tag::GRAPH_NODE, &self.first_nodes);
+        for field in parts.map(wire::fields).collect::<Result<Vec<_>>>()?.into_iter().flatten() {
+            const PARSED: &str = "the same fields were parsed";
+            let body = field.body.unwrap_or_default();
+            match field.tag {
+                tag::GRAPH_NODE => {
+                    let (index, node) = nodes.next().expect(PARSED);
+                    if let Some(add) = self.additions.get(&index) {
+                        let output = add.input[0].as_bytes();
+                        let renamed = wire::replace(body, &[], tag::NODE_OUTPUT, output)?;
+                        wire::put(&mut graph, field.tag, &renamed);
+                        wire::put_all(&mut graph, field.tag, std::slice::from_ref(add));
+                    } else if !constant_of(node).is_some_and(|(name, _)| is_removed(name)) {
+                        graph.extend_from_slice(field.whole);
+                    }
+                }
+                tag::GRAPH_INITIALIZER => {
+                    let name = &initializers.next().expect(PARSED).name;
+                    if let Some(values) = self.changed_initializers.get(name.as_str()) {
+                        wire::put(&mut graph, field.tag, &with_data(body, values)?);
+                    } else if !is_removed(name) {
+                        graph.extend_from_slice(field.whole);
+                    }
+                }
+                tag::GRAPH_INPUT if is_removed(&inputs.next().expect(PARSED).name) => {}
+                _ => graph.extend_from_slice(field.whole),
+            }
+        }
+        wire::put_all(&mut graph, tag::GRAPH_INITIALIZER, &self.initializers);
+        if self.document.lists_initializers {
+            let inputs = Vec::from_iter(self.initializers.iter().map(declaration));
+            wire::put_all(&mut graph, tag::GRAPH_INPUT, &inputs);
+        }
+        wire::put_all(&mut graph, tag::GRAPH_NODE, &self.probes);
+        let output =
+            |node: &NodeProto| ValueInfoProto { name: node.output[0].clone(), declared: None };
+        wire::put_all(
+            &mut graph,
+            tag::GRAPH_OUTPUT,
+            &Vec::from_iter(self.probes.iter().map(output)),
+        );
+        Ok(graph)
+    }
+}
+
+fn type_code(dtype: DType) -> i32 {
+    let stands_for = |&code: &i32| super::tensor::dtype(code.into()).ok() == Some(dtype);
+    (1..=13).find(stands_for).expect("every type has a code")
+}
+
+fn declaration(tensor: &TensorProto) -> ValueInfoProto {
+    let dim = tensor.dims.iter().map(|&dim_value| DimensionProto { dim_value }).collect();
+    let shape = Some(TensorShapeProto { dim });
+    let tensor_type = Some(TensorTypeProto { elem_type: tensor.data_type, shape });
+    ValueInfoProto { name: tensor.name.clone(), declared: Some(TypeProto { tensor_type }) }
+}

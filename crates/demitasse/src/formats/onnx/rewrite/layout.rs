@@ -1,0 +1,153 @@
+//! Weights as codes, and the standard operators that decode them. `docs/compression.md` describes
+//! the layout.
+
+use super::super::proto::AttributeProto;
+use super::{Editor, Weight};
+use crate::error::Result;
+use crate::tensor::{Shape, Tensor};
+
+/// The `TensorProto.DataType` of the indices for `Gather`.
+const INT32: i64 = 6;
+
+/// The first opset in which the bounds of `Slice` are inputs.
+const SLICE_INPUTS_OPSET: i64 = 10;
+
+/// A factor for each position along an axis, or one for all.
+#[derive(Clone)]
+pub(crate) struct Scales {
+    pub axis: usize,
+    pub values: Vec<f32>,
+}
+
+impl Scales {
+    /// Replaces each element of a tensor of this shape by a function of it and its scale.
+    pub(crate) fn apply(&self, shape: &[usize], values: &mut [f32], f: impl Fn(f32, f32) -> f32) {
+        let runs = values.chunks_mut(shape[self.axis + 1..].iter().product());
+        for (run, &scale) in runs.zip(self.values.iter().cycle()) {
+            run.iter_mut().for_each(|value| *value = f(*value, scale));
+        }
+    }
+}
+
+/// A tensor whose elements are `codebook[code] * scale`.
+pub(crate) struct Coded {
+    pub shape: Shape,
+    pub codebook: Vec<f32>,
+    pub codes: Vec<u16>,
+    pub scales: Option<Scales>,
+}
+
+impl Coded {
+    /// The bits that tell the entries apart.
+    pub(crate) fn bits(&self) -> u32 {
+        self.codebook.len().next_power_of_two().ilog2().max(1)
+    }
+
+    fn stored_bits(&self) -> usize {
+        self.bits().next_power_of_two() as usize
+    }
+
+    /// The size of the codes, the codebook and the scales.
+    pub(crate) fn stored_bytes(&self) -> usize {
+        let scales = self.scales.as_ref().map_or(0, |scales| scales.values.len());
+        (self.codes.len() * self.stored_bits()).div_ceil(8)
+            + size_of::<f32>() * (self.codebook.len() + scales)
+    }
+
+    pub(crate) fn decode(&self) -> Result<Tensor> {
+        let mut values = Vec::from_iter(self.codes.iter().map(|&c| self.codebook[usize::from(c)]));
+        if let Some(scales) = &self.scales {
+            scales.apply(&self.shape, &mut values, |value, scale| value * scale);
+        }
+        Tensor::new(&self.shape, values)
+    }
+}
+
+impl Editor<'_> {
+    /// Puts codes, and the nodes that decode them, in the place of `weight`.
+    pub(crate) fn store(&mut self, weight: &Weight, coded: &Coded) -> Result<()> {
+        let name = &weight.name;
+        let mut decoded = match coded.stored_bits() {
+            bits @ ..8 => self.decode_packed(name, coded, bits)?,
+            8 => {
+                let codes = coded.codes.iter().map(|&code| code as u8).collect();
+                self.decode_whole(name, coded, &Tensor::new(&coded.shape, codes)?)
+            }
+            _ => self.decode_whole(name, coded, &Tensor::new(&coded.shape, coded.codes.clone())?),
+        };
+        if let Some(Scales { axis, values }) = &coded.scales {
+            let mut shape = Shape::from_elem(1, coded.shape.len());
+            shape[*axis] = values.len();
+            let scales = self.constant(name, "scales", &Tensor::new(&shape, values.clone())?);
+            decoded = self.prepend(name, "scaled", "Mul", [decoded, scales], []);
+        }
+        self.substitute(name, &decoded);
+        Ok(())
+    }
+
+    fn decode_whole(&mut self, name: &str, coded: &Coded, codes: &Tensor) -> String {
+        let codebook = self.constant(name, "codebook", &Tensor::vector(coded.codebook.clone()));
+        let indices = self.indices(name, codes);
+        self.prepend(name, "entries", "Gather", [codebook, indices], [])
+    }
+
+    /// One lookup in a table of all 256 bytes both unpacks the codes and decodes them. Operators
+    /// that shift and mask would need opset 18.
+    fn decode_packed(&mut self, name: &str, coded: &Coded, bits: usize) -> Result<String> {
+        let (per_byte, len) = (8 / bits, coded.codes.len());
+        let mut codebook = coded.codebook.clone();
+        codebook.resize(1 << bits, 0.0);
+        let codebook = self.constant(name, "codebook", &Tensor::vector(codebook));
+        let unpack = self.unpacking_table(bits)?;
+        let table = self.prepend(name, "table", "Gather", [codebook, unpack], []);
+
+        let pack = |codes: &[u16]| codes.iter().rfold(0, |byte, &code| byte << bits | code as u8);
+        let bytes = Tensor::vector::<u8>(coded.codes.chunks(per_byte).map(pack).collect());
+        let indices = self.indices(name, &bytes);
+        let mut entries = self.prepend(name, "entries", "Gather", [table, indices], []);
+        if !len.is_multiple_of(per_byte) {
+            entries = self.truncate(name, entries, len as i64);
+        }
+        let shape = Tensor::vector(coded.shape.iter().map(|&size| size as i64).collect());
+        let shape = self.constant(name, "shape", &shape);
+        Ok(self.prepend(name, "shaped", "Reshape", [entries, shape], []))
+    }
+
+    /// The codes in each possible byte. All weights of one width share it.
+    fn unpacking_table(&mut self, bits: usize) -> Result<String> {
+        if let Some(name) = self.unpacking_tables.get(&bits) {
+            return Ok(name.clone());
+        }
+        let unpack = |byte: i32| (0..8).step_by(bits).map(move |at| byte >> at & ((1 << bits) - 1));
+        let table = Tensor::new(&[256, 8 / bits], (0..256).flat_map(unpack).collect())?;
+        let name = self.constant("codes", &format!("unpack{bits}"), &table);
+        self.unpacking_tables.insert(bits, name.clone());
+        Ok(name)
+    }
+
+    fn indices(&mut self, name: &str, codes: &Tensor) -> String {
+        let codes = self.constant(name, "codes", codes);
+        let (kind, i) = (AttributeProto::INT, INT32);
+        let to = AttributeProto { name: "to".into(), kind, i, ..AttributeProto::default() };
+        self.prepend(name, "indices", "Cast", [codes], [to])
+    }
+
+    /// The first `len` elements of `value`.
+    fn truncate(&mut self, name: &str, value: String, len: i64) -> String {
+        let any_len = self.constant(name, "any_len", &Tensor::vector(vec![-1i64]));
+        let flat = self.prepend(name, "flat", "Reshape", [value, any_len], []);
+        let bounds = [("starts", 0), ("ends", len)];
+        if self.document.opset < SLICE_INPUTS_OPSET {
+            let bounds = bounds.map(|(name, bound)| AttributeProto {
+                name: name.into(),
+                kind: AttributeProto::INTS,
+                ints: vec![bound],
+                ..AttributeProto::default()
+            });
+            return self.prepend(name, "cut", "Slice", [flat], bounds);
+        }
+        let [starts, ends] =
+            bounds.map(|(part, bound)| self.constant(name, part, &Tensor::vector(vec![bound])));
+        self.prepend(name, "cut", "Slice", [flat, starts, ends], [])
+    }
+}

@@ -1,0 +1,117 @@
+//! Finding the weights in an ONNX file, and writing a copy in which they are codes.
+//!
+//! Nothing here needs the model's operators to be supported.
+
+mod editor;
+mod layout;
+mod survey;
+mod weights;
+mod wire;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use bytes::Bytes;
+use prost::Message;
+
+pub(crate) use self::editor::Editor;
+pub(crate) use self::layout::{Coded, Scales};
+use self::survey::Survey;
+pub(crate) use self::weights::{Product, Quantizer, Role, Weight};
+use self::wire::tag;
+use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
+use super::table::Domain;
+use super::{OLDEST_OPSET, tensor};
+use crate::error::{Result, ensure};
+use crate::formats::{caffe2, check_is_model};
+use crate::tensor::Tensor;
+
+/// An ONNX file, with any external data moved inside.
+pub(crate) struct Document {
+    bytes: Bytes,
+    graph: GraphProto,
+    opset: i64,
+    /// Before IR version 4, every initializer must also be an input.
+    lists_initializers: bool,
+    /// The initializers and the outputs of `Constant` nodes.
+    constants: HashMap<String, TensorProto>,
+    survey: Survey,
+}
+
+impl Document {
+    /// `folder` is where the external data may be.
+    pub(crate) fn new(bytes: Bytes, folder: Option<&Path>) -> Result<Self> {
+        check_is_model(&bytes)?;
+        let is_onnx = caffe2::decode(&bytes)?.is_none();
+        ensure!(is_onnx, Unsupported, "the model is a Caffe2 net, but must be ONNX");
+        // The importer words the faults of a damaged file best.
+        let (_, opset) = super::decode(bytes.clone())?;
+        ensure!(
+            opset >= OLDEST_OPSET,
+            Unsupported,
+            "the model uses opset {opset}, but decoding needs {OLDEST_OPSET} or later"
+        );
+        let (survey, inlined) = Survey::of(&bytes, folder)?;
+        let bytes = inlined.map_or(bytes, Bytes::from);
+        let model = ModelProto::decode(bytes.clone()).map_err(wire::damaged)?;
+        let graph = model.graph.unwrap_or_default();
+
+        let initializers = graph.initializer.iter().map(|tensor| (&tensor.name, tensor));
+        let constants = (initializers.chain(graph.node.iter().filter_map(constant_of)))
+            .map(|(name, tensor)| (name.clone(), tensor.clone()))
+            .collect();
+        let lists_initializers = model.ir_version < Some(4);
+        Ok(Self { bytes, graph, opset, lists_initializers, constants, survey })
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The files from which external data was read.
+    pub(crate) fn data_files(&self) -> impl Iterator<Item = &Path> {
+        self.survey.data_files.iter().map(AsRef::as_ref)
+    }
+
+    pub(crate) fn values(&self, weight: &Weight) -> Result<Tensor> {
+        tensor::read(&self.constants[&weight.name], None)
+    }
+
+    /// The constant with this name, if there is one and it is sound.
+    fn constant(&self, name: &str) -> Option<Tensor> {
+        tensor::read(self.constants.get(name)?, None).ok()
+    }
+
+    fn is_read_once(&self, name: &str) -> bool {
+        self.survey.reads.get(name) == Some(&1)
+    }
+}
+
+/// The name of a standard operator, or else nothing.
+fn standard_type(node: &NodeProto) -> &str {
+    if Domain::new(&node.domain) == Some(Domain::Standard) { &node.op_type } else { "" }
+}
+
+fn attribute<'a>(node: &'a NodeProto, name: &str) -> Option<&'a AttributeProto> {
+    node.attribute.iter().find(|attribute| attribute.name == name)
+}
+
+/// The output of a `Constant` node, and its value.
+fn constant_of(node: &NodeProto) -> Option<(&String, &TensorProto)> {
+    let value = attribute(node, "value").filter(|_| standard_type(node) == "Constant")?;
+    node.output.first().zip(value.t.as_deref())
+}
+
+fn little_endian(tensor: &Tensor) -> Vec<u8> {
+    let mut bytes = tensor.as_bytes().to_vec();
+    if cfg!(target_endian = "big") {
+        bytes.chunks_mut(tensor.dtype().size()).for_each(<[u8]>::reverse);
+    }
+    bytes
+}
+
+/// A copy of the `TensorProto` in `message` that holds `values`.
+fn with_data(message: &[u8], values: &Tensor) -> Result<Vec<u8>> {
+    let stale = [tag::TENSOR_FLOAT_DATA, tag::TENSOR_EXTERNAL_DATA, tag::TENSOR_DATA_LOCATION];
+    wire::replace(message, &stale, tag::TENSOR_RAW_DATA, &little_endian(values))
+}

@@ -1,0 +1,117 @@
+//! A walk through every graph of a model, nested ones included, that moves external data inside.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use prost::Message;
+
+use super::super::proto::TensorProto;
+use super::super::tensor;
+use super::wire::{self, tag};
+use super::with_data;
+use crate::error::{Result, ensure};
+
+/// The limit of protobuf's own parsers.
+const MAX_DEPTH: usize = 100;
+
+/// What a field of `onnx.proto` holds, for those that lead to tensors or to the names of values.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Model,
+    Training,
+    Function,
+    Graph,
+    Node,
+    Attribute,
+    SparseTensor,
+    Tensor,
+    Declaration,
+    Output,
+    Name,
+    NameRead,
+}
+
+impl Kind {
+    fn of_field(self, tag: u32) -> Option<Self> {
+        use Kind::*;
+        Some(match (self, tag) {
+            (Model, 7) | (Training, 1 | 2) | (Attribute, 6 | 11) => Graph,
+            (Model, 20) => Training,
+            (Model, 25) => Function,
+            (Graph, 1) | (Function, 7) => Node,
+            (Node, 5) | (Function, 11) => Attribute,
+            (Graph, 15) | (Attribute, 22 | 23) => SparseTensor,
+            (Graph, 5) | (Attribute, 5 | 10) | (SparseTensor, 1 | 2) => Tensor,
+            (Graph, 11 | 13) => Declaration,
+            (Graph, 12) => Output,
+            (Node, 2 | 3) | (Tensor, 8) | (Declaration, 1) => Name,
+            (Node | Output, 1) => NameRead,
+            _ => return None,
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Survey {
+    /// The name of every value and node, with how many node inputs and graph outputs read it.
+    pub reads: HashMap<String, usize>,
+    pub data_files: HashSet<PathBuf>,
+}
+
+impl Survey {
+    /// Surveys a model. If it has external data, also gives a copy with that data inside.
+    pub(super) fn of(model: &[u8], folder: Option<&Path>) -> Result<(Self, Option<Vec<u8>>)> {
+        let mut survey = Self::default();
+        let inlined = survey.visit(Kind::Model, model, folder, 0)?;
+        Ok((survey, inlined))
+    }
+
+    /// Gives the new form of `message`, if it changes.
+    fn visit(
+        &mut self,
+        kind: Kind,
+        message: &[u8],
+        folder: Option<&Path>,
+        depth: usize,
+    ) -> Result<Option<Vec<u8>>> {
+        ensure!(depth <= MAX_DEPTH, Format, "messages are nested more than {MAX_DEPTH} deep");
+        if let Kind::Name | Kind::NameRead = kind {
+            let name = String::from_utf8_lossy(message).into_owned();
+            *self.reads.entry(name).or_default() += usize::from(kind == Kind::NameRead);
+            return Ok(None);
+        }
+        let fields = wire::fields(message)?;
+        let mut changed = HashMap::new();
+        for (index, field) in fields.iter().enumerate() {
+            if let (Some(kind), Some(body)) = (kind.of_field(field.tag), field.body) {
+                changed.extend(self.visit(kind, body, folder, depth + 1)?.map(|new| (index, new)));
+            }
+        }
+        if kind == Kind::Tensor && fields.iter().any(|f| f.tag == tag::TENSOR_EXTERNAL_DATA) {
+            return self.inline(message, folder);
+        }
+        if changed.is_empty() {
+            return Ok(None);
+        }
+        let mut copy = Vec::new();
+        for (index, field) in fields.iter().enumerate() {
+            match changed.remove(&index) {
+                Some(body) => wire::put(&mut copy, field.tag, &body),
+                None => copy.extend_from_slice(field.whole),
+            }
+        }
+        Ok(Some(copy))
+    }
+
+    fn inline(&mut self, message: &[u8], folder: Option<&Path>) -> Result<Option<Vec<u8>>> {
+        let proto = TensorProto::decode(message).map_err(wire::damaged)?;
+        if !proto.is_external {
+            return Ok(None);
+        }
+        let values = tensor::read(&proto, folder)
+            .map_err(|error| error.within(format_args!("tensor {:?}", proto.name)))?;
+        let location = proto.external_data.iter().find(|entry| entry.key == "location");
+        self.data_files.extend(folder.zip(location).map(|(folder, at)| folder.join(&at.value)));
+        with_data(message, &values).map(Some)
+    }
+}

@@ -1,0 +1,183 @@
+//! Which constants are weights, judged by the nodes that read them.
+
+use std::collections::{HashMap, HashSet};
+
+use prost::Message;
+
+use super::super::proto::{
+    GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto,
+};
+use super::super::table::Domain;
+use super::{Document, Scales, attribute, constant_of, standard_type};
+use crate::tensor::DType;
+
+/// How many transposes may lie between weights and their layer.
+const MAX_DETOUR: usize = 4;
+
+/// A float32 constant with two axes or more.
+pub(crate) struct Weight {
+    pub name: String,
+    pub role: Role,
+}
+
+pub(crate) enum Role {
+    /// A layer computes with the values. Each position along `axis` is a filter or a table's row.
+    Direct { axis: usize, products: Vec<Product> },
+    /// Nothing reads the values but one quantizer.
+    Latent(Quantizer),
+}
+
+/// A `Conv`, `Gemm` or `MatMul` node whose second input is the weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Product {
+    pub(super) node: usize,
+    /// How many axes of its output come after the channels.
+    pub inner_axes: usize,
+}
+
+pub(crate) struct Quantizer {
+    /// A model that quantizes its one input in the same way, to float32.
+    pub model: Vec<u8>,
+    pub scales: Scales,
+}
+
+/// For each value, the nodes that read it and the position of the input.
+type Readers<'a> = HashMap<&'a str, Vec<(usize, usize)>>;
+
+impl Document {
+    /// The weights of the main graph, in the order of their first use.
+    pub(crate) fn weights(&self) -> Vec<Weight> {
+        let mut readers = Readers::new();
+        for (index, node) in self.graph.node.iter().enumerate() {
+            for (position, input) in node.input.iter().enumerate() {
+                readers.entry(input).or_default().push((index, position));
+            }
+        }
+        let mut seen = HashSet::new();
+        let inputs = self.graph.node.iter().flat_map(|node| &node.input);
+        let weight = |name: &String| {
+            let tensor = self.constants.get(name)?;
+            let is_float = super::tensor::dtype(tensor.data_type.into()).ok() == Some(DType::F32);
+            if !is_float || tensor.dims.len() < 2 || tensor.dims.contains(&0) {
+                return None;
+            }
+            Some(Weight { name: name.clone(), role: self.role(&readers, name, &tensor.dims)? })
+        };
+        inputs.filter(|&name| seen.insert(name)).filter_map(weight).collect()
+    }
+
+    fn role(&self, readers: &Readers, name: &str, dims: &[i64]) -> Option<Role> {
+        if let [(node, 0)] = readers[name][..]
+            && self.is_read_once(name)
+            && let Some(quantizer) = self.quantizer(&self.graph.node[node], dims)
+        {
+            return Some(Role::Latent(quantizer));
+        }
+        let axis = self.channel_axis(readers, name, dims.len(), MAX_DETOUR)?;
+        let product = |&(node, position): &(usize, usize)| {
+            let proto = &self.graph.node[node];
+            match (standard_type(proto), position, dims.len(), proto.output.len()) {
+                ("Conv", 1, rank, 1) | ("Gemm" | "MatMul", 1, rank @ 2, 1) => {
+                    Some(Product { node, inner_axes: rank - 2 })
+                }
+                _ => None,
+            }
+        };
+        Some(Role::Direct { axis, products: readers[name].iter().filter_map(product).collect() })
+    }
+
+    /// The axis of the channels, according to the first layer that reads the value.
+    fn channel_axis(
+        &self,
+        readers: &Readers,
+        name: &str,
+        rank: usize,
+        detour: usize,
+    ) -> Option<usize> {
+        readers.get(name)?.iter().find_map(|&(node, position)| {
+            let node = &self.graph.node[node];
+            let int = |name| attribute(node, name).map_or(0, |attribute| attribute.i);
+            let onward =
+                || self.channel_axis(readers, node.output.first()?, rank, detour.checked_sub(1)?);
+            match (standard_type(node), position) {
+                ("Conv", 1) => Some(0),
+                ("ConvTranspose", 1) | ("RNN" | "GRU" | "LSTM", 1 | 2) => Some(1),
+                ("Gemm", 0) => Some(usize::from(int("transA") != 0)),
+                ("Gemm", 1) => Some(usize::from(int("transB") == 0)),
+                ("MatMul", 0 | 1) => Some(rank - 2 + position),
+                ("Gather", 0) => resolve(int("axis"), rank),
+                ("Identity", 0) => onward(),
+                ("Transpose", 0) => match attribute(node, "perm") {
+                    Some(order) => resolve(*order.ints.get(onward()?)?, rank),
+                    None => Some(rank - 1 - onward()?),
+                },
+                _ => None,
+            }
+        })
+    }
+
+    /// `node` as a quantizer of weights of shape `dims`, if it is one with constant parameters.
+    fn quantizer(&self, node: &NodeProto, dims: &[i64]) -> Option<Quantizer> {
+        let mut node = node.clone();
+        let is_linear = match (Domain::new(&node.domain)?, node.op_type.as_str()) {
+            (Domain::Qonnx, "Quant" | "IntQuant" | "BipolarQuant" | "FloatQuant") => false,
+            (Domain::Standard, "QuantizeLinear") => true,
+            _ => return None,
+        };
+        let scale = self.constant(node.input.get(1)?)?;
+        let axis = match scale.shape() {
+            _ if scale.len() == 1 => 0,
+            _ if is_linear => resolve(attribute(&node, "axis").map_or(1, |a| a.i), dims.len())?,
+            shape => {
+                let axis = shape.iter().position(|&size| size == scale.len())?;
+                (dims.len() + axis).checked_sub(shape.len())?
+            }
+        };
+        let values = match scale.dtype() {
+            DType::F64 => scale.as_slice::<f64>().ok()?.iter().map(|&v| v as f32).collect(),
+            _ => scale.as_slice::<f32>().ok()?.to_vec(),
+        };
+        if values.len() != 1 && values.len() as i64 != dims[axis] {
+            return None;
+        }
+
+        // Names of its own keep the small model free of clashes.
+        let mut graph = GraphProto::default();
+        for (position, input) in node.input.iter_mut().enumerate().filter(|(_, n)| !n.is_empty()) {
+            let name = position.to_string();
+            if position > 0 {
+                let parameter = self.constants.get(input)?.clone();
+                graph.initializer.push(TensorProto { name: name.clone(), ..parameter });
+            }
+            *input = name;
+        }
+        node.output = vec!["quantized".into()];
+        graph.node.push(node.clone());
+        if is_linear {
+            node.op_type = "DequantizeLinear".into();
+            node.attribute.retain(|attribute| attribute.name == "axis");
+            node.input[0] = std::mem::replace(&mut node.output[0], "dequantized".into());
+            graph.node.push(node.clone());
+        }
+        graph.input.push(ValueInfoProto { name: "0".into(), declared: None });
+        graph.output.push(ValueInfoProto { name: node.output.remove(0), declared: None });
+        let opset_import = vec![OperatorSetIdProto { domain: String::new(), version: self.opset }];
+        let model = ModelProto { ir_version: Some(4), graph: Some(graph), opset_import };
+        Some(Quantizer { model: model.encode_to_vec(), scales: Scales { axis, values } })
+    }
+
+    /// The name of the bias of `product`, if it is an initializer that can be changed in place.
+    pub(super) fn own_bias(&self, product: Product) -> Option<&str> {
+        let node = &self.graph.node[product.node];
+        let name = node.input.get(2).filter(|name| self.is_read_once(name))?;
+        let is_node = self.graph.node.iter().filter_map(constant_of).any(|(made, _)| made == name);
+        let is_unscaled = attribute(node, "beta").is_none_or(|beta| beta.f == 1.0);
+        (is_unscaled && !is_node).then_some(name)
+    }
+}
+
+/// An axis that may count from the end.
+fn resolve(axis: i64, rank: usize) -> Option<usize> {
+    let axis = if axis < 0 { axis + rank as i64 } else { axis };
+    usize::try_from(axis).ok().filter(|&axis| axis < rank)
+}

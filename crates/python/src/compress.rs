@@ -1,0 +1,119 @@
+//! `compress` and its report.
+
+use demitasse::{Compressor, Options};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyMapping, PyTuple};
+
+use crate::arguments;
+use crate::errors::OrRaise;
+use crate::interrupt::polling;
+use crate::model::{File, Model, path_from};
+
+/// Write a smaller copy of an ONNX or QONNX model, and return a report on each tensor of weights.
+///
+/// The weights become codes that standard operators decode, and all else in the model is kept.
+///
+/// Args:
+///     model: a path, or the bytes of a file that has no external data.
+///     output: the path to write. The file appears whole or not at all, and must not be the model.
+///     bits: the width of the codes, from 1 to 16. Below 8, the smallest tensors get wider codes,
+///         which add at most an eighth to the total. With None, weights are packed only where that
+///         loses nothing: those that go through a quantizer, and those with few distinct values.
+///     calibrate: sample inputs, as for `Model.run`, or one array for a model with one input. The
+///         first axis counts the samples. They serve to correct biases, and to give the wider codes
+///         to the tensors that need them most.
+#[pyfunction]
+#[pyo3(signature = (model, output, bits=None, calibrate=None))]
+pub(crate) fn compress(
+    model: &Bound<'_, PyAny>,
+    output: &Bound<'_, PyAny>,
+    bits: Option<&Bound<'_, PyAny>>,
+    calibrate: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Vec<CompressedLayer>> {
+    let (py, file) = (model.py(), File::new(model, "the model")?);
+    let output = path_from(output, "output", "a path")?;
+    let bits = bits.map(arguments::bits).transpose()?;
+    let arrays = calibrate.map(|samples| {
+        let model = py.detach(|| match &file {
+            File::At(path) => Options::new().load(path),
+            File::Contents(bytes) => Options::new().load_bytes(bytes.as_slice()),
+        });
+        let model = Model(model.or_raise()?);
+        model.named_arrays(&by_name(&model, samples)?)
+    });
+    let arrays = arrays.transpose()?;
+    let views = arrays.iter().flatten().map(|(name, array)| Ok((&**name, array.view()?)));
+    let views = views.collect::<PyResult<Vec<_>>>()?;
+    let samples = arrays.is_some().then_some(views.as_slice());
+
+    let layers = polling(py, |poll| {
+        let compressor = bits.into_iter().fold(Compressor::new().progress(poll), Compressor::bits);
+        let compressor = samples.into_iter().fold(compressor, Compressor::calibrate);
+        match file {
+            File::At(path) => compressor.compress(path, output),
+            File::Contents(bytes) => compressor.compress_bytes(bytes, output),
+        }
+    })?;
+    Ok(layers.into_iter().map(CompressedLayer).collect())
+}
+
+/// Gives a bare array the name of the model's only input.
+fn by_name<'py>(model: &Model, samples: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let ([input], Err(_)) = (model.0.inputs(), samples.cast::<PyMapping>()) else {
+        return Ok(samples.clone());
+    };
+    let named = PyDict::new(samples.py());
+    named.set_item(input.name(), samples)?;
+    Ok(named.into_any())
+}
+
+/// One tensor of weights in a model that `compress` wrote.
+#[pyclass(frozen, module = "demitasse")]
+pub(crate) struct CompressedLayer(demitasse::CompressedLayer);
+
+#[pymethods]
+impl CompressedLayer {
+    /// The name of the weights in the graph.
+    #[getter]
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    /// The shape of the weights.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.0.shape())
+    }
+
+    /// The width of a code, or 32 if the weights stay floats.
+    #[getter]
+    fn bits(&self) -> u32 {
+        self.0.bits()
+    }
+
+    /// The size of the weights as floats.
+    #[getter]
+    fn original_bytes(&self) -> usize {
+        self.0.original_bytes()
+    }
+
+    /// The size of what is stored: the codes, the codebook and the scales.
+    #[getter]
+    fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    /// The Euclidean length of the change to the weights, divided by that of the weights. It is 0
+    /// if the layer computes as it did.
+    #[getter]
+    fn error(&self) -> f64 {
+        self.0.error()
+    }
+
+    fn __repr__(&self) -> String {
+        let (name, bits, bytes, error) = (self.name(), self.bits(), self.bytes(), self.error());
+        format!(
+            "<demitasse.CompressedLayer {name:?}: {bits} bits, {bytes} bytes, error {error:.4}>"
+        )
+    }
+}
