@@ -22,6 +22,24 @@ class Foreign:
         return self.array.__dlpack_device__()
 
 
+def test_misaligned_and_big_endian_arrays_are_read_by_value():
+    memory = bytes(1) + np.float32([1.5, -2]).tobytes()
+    assert dt.negative(np.frombuffer(memory, "f4", offset=1)).tolist() == [-1.5, 2]
+    assert dt.negative(np.frombuffer(memory, "f4", offset=1)[:0]).shape == (0,)
+    parts = dt.partition(np.array([1, 256], ">i4"), np.array([1, 256], ">f4"), shards=2)
+    assert [[array.tolist() for array in part] for part in parts] == [[[256], [256]], [[1], [1]]]
+
+
+@pytest.mark.parametrize("bad", [[0, 2**40], [0, 2**63], [-1, 2**63], [0, 2**70], [0, -(2**70)]])
+def test_a_list_of_indices_of_any_size_is_out_of_range(bad):
+    with pytest.raises(IndexError):
+        dt.decode([1.0], bad)
+    with pytest.raises(IndexError):
+        dt.scatter([1.0], bad, [1, 1])
+    with pytest.raises(IndexError):
+        dt.embedding_bag([1.0], bad, [2])
+
+
 def test_inputs_arrive_through_dlpack():
     x = np.arange(6.0).reshape(2, 3).T
     y = dt.scatter(Foreign(x), Foreign(np.array([1])), Foreign(np.zeros((1, 2))))

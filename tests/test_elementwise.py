@@ -112,6 +112,11 @@ def test_unary_gradients_match_finite_differences(name):
         assert_allclose(actual, expected, 1e-5, 1e-6)
 
 
+@pytest.mark.parametrize("alpha", [-1, 0, 2])
+def test_the_gradient_of_elu_for_any_alpha(alpha):
+    assert_allclose(dt.elu_grad([3, 3], [-1, 1], alpha=alpha), [3 * alpha / math.e, 3])
+
+
 @pytest.mark.parametrize("name", TERMS)
 @quickly
 @given(data=st.data(), dtype=st.sampled_from(FLOATS), shapes=shape_pairs)
@@ -141,6 +146,31 @@ def test_numbers_and_lists_take_the_type_of_the_array():
     assert_array_equal(dt.exp([0]), np.array([1.0]), strict=True)
     with pytest.raises(ValueError, match="b has a value that uint8 cannot hold"):
         dt.add(np.uint8([1]), 256)
+
+
+def test_numbers_and_lists_alone_agree_on_a_type():
+    assert_array_equal(dt.add([True], [2]), np.array([3]), strict=True)
+    assert_array_equal(dt.add([2**63], 1), np.uint64([2**63 + 1]), strict=True)
+    assert_array_equal(dt.logical_and([1, 0], [True]), np.array([True, False]), strict=True)
+    assert_array_equal(dt.logical_not([]), np.zeros(0, bool), strict=True)
+
+
+def test_numbers_and_lists_alone_take_the_type_of_out():
+    assert dt.divide([1], 2, out=f32([0])).tolist() == [0.5]
+    assert dt.sqrt([4], out=f32([0])).tolist() == [2]
+    assert dt.negative([4], out=np.int8([0])).tolist() == [-4]
+    assert dt.less([2], 3, out=np.array([False])).tolist() == [True]
+    assert dt.scatter([1, 2], [0], [5], out=f32([0, 0])).tolist() == [5, 2]
+    with pytest.raises(TypeError, match="out is int8"):
+        dt.sqrt([4], out=np.int8([0]))
+
+
+def test_integers_beyond_int64_are_taken_if_they_fit():
+    assert dt.multiply(f32([1]), 2**70).tolist() == [2**70]
+    assert dt.bitwise_or(np.uint64([0, 0]), [2**64 - 1, 1]).tolist() == [2**64 - 1, 1]
+    for array, value in [(np.int64([1]), 2**70), (np.uint64([1]), [-1, 2**63])]:
+        with pytest.raises(ValueError, match=f"b has a value that {array.dtype} cannot hold"):
+            dt.add(array, value)
 
 
 @pytest.mark.parametrize("function", [dt.add, dt.power, dt.less])
@@ -243,6 +273,15 @@ def test_nan_and_infinities_survive_in_the_body_and_the_tail(function, limits):
     for copies in (1, 5, 45):
         x = f32([np.nan, np.inf, -np.inf] * copies)
         assert_array_equal(function(x), [np.nan, *limits] * copies)
+
+
+@pytest.mark.huge
+def test_sigmoid_of_every_float32_is_from_zero_to_one():
+    low_bits = np.arange(2**24, dtype=np.uint32)
+    for high_bits in range(256):
+        x = (low_bits | np.uint32(high_bits << 24)).view(np.float32)
+        y = dt.sigmoid(x)
+        assert ((y >= 0) & (y <= 1) | np.isnan(x)).all()
 
 
 @pytest.mark.huge

@@ -90,6 +90,10 @@ def test_extreme_keys_follow_python_arithmetic():
     assert [parts[shard][0].tolist() for shard in (12, 5, 7)] == [[key // 13] for key in keys]
 
 
+def test_a_list_takes_the_type_of_a_part_that_is_an_array():
+    assert_same([dt.gather_by_key([0, 1], [[1], np.float32([2])])], [np.float32([1, 2])])
+
+
 def test_an_empty_list_takes_the_type_of_the_other_parts():
     assert_same([dt.gather_by_key([1], [[], [5]])], [np.array([5])])
 

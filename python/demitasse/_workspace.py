@@ -29,8 +29,8 @@ class Workspace(MutableMapping[str, "NDArray[Any]"]):
 
     def __init__(self, arrays: Mapping[str, ArrayLike] | None = None) -> None:
         self._blobs = Blobs()
-        for name, array in (arrays or {}).items():
-            self[name] = array
+        if arrays is not None:
+            self.update(arrays)
 
     def run(self, model: Model) -> None:
         """Run a model, from `load`, on the arrays that have the names of its inputs.

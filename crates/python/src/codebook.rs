@@ -90,6 +90,6 @@ fn inputs<'py>(
 ) -> PyResult<[Input<'py>; 2]> {
     Ok([
         Input::new(codebook, "codebook", Some(DType::F32))?,
-        Input::new(codes, "codes", Some(DType::I32))?,
+        Input::indices(codes, "codes", DType::I32)?,
     ])
 }

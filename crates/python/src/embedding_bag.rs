@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use crate::arrays::{Input, into_numpy, is_literal, new_array};
 use crate::gil::detach_if_long;
-use crate::partition::{read_keys, read_lengths, size, with_rows};
+use crate::partition::{read_lengths, size, with_rows};
 
 /// Looks keys up in a table, and gives one row for each bag of keys. An empty bag gives zeros.
 ///
@@ -90,7 +90,7 @@ impl<'py> Lookup<'py> {
     ) -> PyResult<Self> {
         let table = Input::new(table, "table", is_literal(table).then_some(DType::F32))?;
         let weights = weights.map(|weights| Input::new(weights, "weights", Some(table.dtype())));
-        let (keys, lengths) = (read_keys(keys)?, read_lengths(lengths)?);
+        let (keys, lengths) = (Input::indices(keys, "keys", DType::I64)?, read_lengths(lengths)?);
         Ok(Self { table, keys, lengths, weights: weights.transpose()? })
     }
 

@@ -142,7 +142,7 @@ pub(crate) fn gather_by_key_grad<'py>(
     parts.into_iter().map(|part| into_numpy(py, part)).collect()
 }
 
-pub(crate) fn read_keys<'py>(keys: &Bound<'py, PyAny>) -> PyResult<Input<'py>> {
+fn read_keys<'py>(keys: &Bound<'py, PyAny>) -> PyResult<Input<'py>> {
     Input::new(keys, "keys", Some(DType::I64))
 }
 
@@ -168,10 +168,11 @@ fn read_parts<'py>(parts: &Bound<'py, PyAny>) -> PyResult<Vec<Input<'py>>> {
     let read = |index, wanted| Input::new(&objects[index], format_args!("part {index}"), wanted);
     let mut inputs =
         (0..objects.len()).map(|index| read(index, None)).collect::<PyResult<Vec<_>>>()?;
-    // An empty list has no type of its own.
-    let dtype = inputs.iter().find(|part| part.len() > 0).map(Input::dtype);
+    // Lists take the type of the first array. Among lists alone, an empty one has no type of its own.
+    let of_array = objects.iter().position(|part| !is_literal(part)).map(|at| inputs[at].dtype());
+    let dtype = of_array.or_else(|| inputs.iter().find(|part| part.len() > 0).map(Input::dtype));
     for (index, part) in inputs.iter_mut().enumerate() {
-        if part.len() == 0 && is_literal(&objects[index]) {
+        if (of_array.is_some() || part.len() == 0) && is_literal(&objects[index]) {
             *part = read(index, dtype)?;
         }
     }

@@ -3,7 +3,7 @@
 use demitasse::{DType, Tensor, TensorView, TensorViewMut};
 use pyo3::prelude::*;
 
-use crate::arrays::{Input, check_out, into_numpy, is_literal, new_array, write_out};
+use crate::arrays::{Input, check_out, into_numpy, is_literal, new_array, out_type, write_out};
 use crate::dtypes;
 use crate::gil::detach_if_long;
 
@@ -17,7 +17,7 @@ type Array<'py> = Bound<'py, PyAny>;
 ///     updates: a row for each entry of `index`, of the type of `x`.
 ///     overwrite: whether a row that is named more than once gets its last update, or else the sum
 ///         of its updates. Its old value is lost either way.
-///     out: where to put the result. With `out=x`, the cost follows the updates and not `x`.
+///     out: where to put the result. With `out=x`, and a contiguous `x`, the cost follows the updates.
 ///
 /// >>> scatter([9, 9], [0, 0], [1, 2]).tolist()
 /// [2, 9]
@@ -59,7 +59,7 @@ pub(crate) fn scatter_grad<'py>(
 ///     index: integers of shape [*outer, k], which are coordinates on the first k axes of `x`. A
 ///         negative one counts from the end.
 ///     updates: of shape [*outer, *x.shape[k:]], and of the type of `x`.
-///     out: where to put the result. With `out=x`, the cost follows the updates and not `x`.
+///     out: where to put the result. With `out=x`, and a contiguous `x`, the cost follows the updates.
 ///
 /// >>> x = np.zeros((2, 3))
 /// >>> scatter_nd_add(x, [[1, 2], [0, 0], [1, -1]], [5, 1, 2], out=x)
@@ -99,7 +99,7 @@ fn update<'py>(
     in_place: &InPlace,
 ) -> PyResult<Array<'py>> {
     let py = x.py();
-    let ((x, updates), index) = (values(x, updates)?, integers(index)?);
+    let ((x, updates), index) = (values(x, updates, out)?, integers(index)?);
     let work = index.len() + updates.len();
     let Some(out) = out else {
         let (source, index, updates) = (x.view()?, index.view()?, updates.view()?);
@@ -120,10 +120,14 @@ fn update<'py>(
     })
 }
 
-/// `x` and `updates`. Python's own numbers take the type of the other one.
-fn values<'py>(x: &Array<'py>, updates: &Array<'py>) -> PyResult<(Input<'py>, Input<'py>)> {
-    let mut wanted = None;
-    if is_literal(x) {
+/// `x` and `updates`. Python's own numbers take the type of `out`, or else of the other one.
+fn values<'py>(
+    x: &Array<'py>,
+    updates: &Array<'py>,
+    out: Option<&Array<'py>>,
+) -> PyResult<(Input<'py>, Input<'py>)> {
+    let mut wanted = out.filter(|_| is_literal(x)).map(out_type).transpose()?;
+    if is_literal(x) && wanted.is_none() {
         let given = Input::new(updates, "updates", None)?;
         let leads = !is_literal(updates) || (dtypes::is_float(given.dtype()) && given.len() > 0);
         wanted = leads.then_some(given.dtype());
@@ -133,12 +137,16 @@ fn values<'py>(x: &Array<'py>, updates: &Array<'py>) -> PyResult<(Input<'py>, In
     Ok((x, updates))
 }
 
-/// NumPy makes floats of an empty list. Bools stay, to be refused: they look like a mask.
+/// A list of bools stays as it is, to be refused: it looks like a mask.
 fn integers<'py>(index: &Array<'py>) -> PyResult<Input<'py>> {
-    match Input::new(index, "index", None)? {
-        empty if empty.len() == 0 => Input::new(index, "index", Some(DType::I64)),
-        index => Ok(index),
+    let integers = Input::indices(index, "index", DType::I64)?;
+    if is_literal(index) {
+        let given = Input::new(index, "index", None)?;
+        if given.dtype() == DType::Bool {
+            return Ok(given);
+        }
     }
+    Ok(integers)
 }
 
 fn gradients<'py>(

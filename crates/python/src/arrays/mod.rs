@@ -14,14 +14,14 @@ use std::{ptr, slice};
 use demitasse::{DType, Tensor, TensorView, TensorViewMut};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyException, PyIndexError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use smallvec::SmallVec;
 
-pub(crate) use self::out::{check_out, write_out};
+pub(crate) use self::out::{check_out, out_type, write_out};
 use crate::dtypes;
 use crate::errors::OrRaise;
 use crate::gil::detach_if_long;
@@ -47,9 +47,34 @@ impl<'py> Input<'py> {
         name: impl Display,
         wanted: Option<DType>,
     ) -> PyResult<Self> {
+        Self::read(object, &name, wanted, PyValueError::new_err)
+    }
+
+    /// Like [`new`](Self::new), for positions. One that `wanted` cannot hold is out of range.
+    pub(crate) fn indices(object: &Bound<'py, PyAny>, name: &str, wanted: DType) -> PyResult<Self> {
+        Self::read(object, &name, Some(wanted), PyIndexError::new_err)
+    }
+
+    fn read(
+        object: &Bound<'py, PyAny>,
+        name: &dyn Display,
+        wanted: Option<DType>,
+        exception: fn(String) -> PyErr,
+    ) -> PyResult<Self> {
         let py = object.py();
-        let mut array = as_array(object, &name)?;
-        let given = element_type(&array, &name)?;
+        let cannot_hold = |dtype| exception(format!("{name} has a value that {dtype} cannot hold"));
+        let mut array = as_array(object, name)?;
+        if let Some(wanted) = wanted
+            && has_wide_integers(object, &array, wanted)?
+        {
+            array = match call_numpy(py, "asarray", (object, dtypes::to_numpy(py, wanted)?)) {
+                Err(error) if error.is_instance_of::<PyOverflowError>(py) => {
+                    return Err(cannot_hold(wanted));
+                }
+                converted => converted?.cast_into()?,
+            };
+        }
+        let given = element_type(&array, name)?;
         let adapts = |&wanted: &DType| match (dtypes::is_float(given), dtypes::is_float(wanted)) {
             (true, true) => true,
             (true, false) => is_literal(object) && array.is_empty(),
@@ -64,8 +89,7 @@ impl<'py> Input<'py> {
             array = plain.call_method1(intern!(py, "astype"), arguments)?.cast_into()?;
             let must_be_exact = dtype != given && !dtypes::is_float(dtype);
             if must_be_exact && !call_numpy(py, "array_equal", (&array, plain))?.is_truthy()? {
-                let message = format!("{name} has a value that {dtype} cannot hold");
-                return Err(PyValueError::new_err(message));
+                return Err(cannot_hold(dtype));
             }
         }
         Ok(Self { dtype, shape: array.shape().into(), data: data(&array), owner: array })
@@ -210,6 +234,29 @@ fn as_array<'py>(object: &Bound<'py, PyAny>, name: &dyn Display) -> PyResult<NdA
     }
     static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     Ok(AS_ARRAY.import(py, "numpy", "asarray")?.call1((object,))?.cast_into()?)
+}
+
+/// Whether `object` is made of Python's integers, which `guess` does not hold well enough to give
+/// `wanted`. NumPy makes objects or floats of those that it finds no one 64-bit type for.
+fn has_wide_integers(
+    object: &Bound<'_, PyAny>,
+    guess: &NdArray<'_>,
+    wanted: DType,
+) -> PyResult<bool> {
+    if !is_literal(object) || wanted == DType::Bool {
+        return Ok(false);
+    }
+    let kind = guess.dtype().kind();
+    if kind != b'O' && (kind != b'f' || dtypes::is_float(wanted)) {
+        return Ok(false);
+    }
+    let elements = call_numpy(object.py(), "asarray", (object, "O"))?.getattr("flat")?;
+    for element in elements.try_iter()? {
+        if !element?.is_instance_of::<PyInt>() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// An array over the memory of another library's array.

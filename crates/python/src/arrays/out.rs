@@ -2,7 +2,7 @@
 
 use std::{array, slice};
 
-use demitasse::{TensorView, TensorViewMut};
+use demitasse::{DType, TensorView, TensorViewMut};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
@@ -68,6 +68,11 @@ pub(crate) fn write_out<'py, const M: usize, const N: usize>(
         call_numpy(py, "copyto", (target, result.owner))?;
     }
     Ok(out.clone())
+}
+
+/// The type of `out`, which must be a writable array.
+pub(crate) fn out_type(out: &Bound<'_, PyAny>) -> PyResult<DType> {
+    element_type(&writable_array(out)?, &"out")
 }
 
 /// Refuses an `out` that differs from `like` in type or shape, and tells whether it is `like` itself.

@@ -1,6 +1,6 @@
 //! Functions of two arrays.
 
-use demitasse::{Binary, TensorViewMut};
+use demitasse::{Binary, DType, TensorViewMut};
 use pyo3::prelude::*;
 
 use super::operands;
@@ -119,7 +119,9 @@ fn apply<'py>(
     out: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let py = a.py();
-    let [a, b] = operands([(a, "a"), (b, "b")], false)?;
+    let is_logical =
+        matches!(function, Binary::LogicalAnd | Binary::LogicalOr | Binary::LogicalXor);
+    let [a, b] = operands([(a, "a"), (b, "b")], is_logical.then_some(DType::Bool), out)?;
     let (dtype, shape) = function.output(a.view()?, b.view()?).or_raise()?;
     let work = shape.iter().product();
     if let Some(out) = out {
@@ -136,7 +138,8 @@ fn gradients<'py>(
     b: &Object<'py>,
 ) -> PyResult<(Object<'py>, Object<'py>)> {
     let py = grad.py();
-    let [grad, a, b] = operands([(grad, "grad"), (a, "a"), (b, "b")], function == Binary::Power)?;
+    let needed = (function == Binary::Power).then_some(DType::F64);
+    let [grad, a, b] = operands([(grad, "grad"), (a, "a"), (b, "b")], needed, None)?;
     // Copying `grad` would take longer than the other operand's sums. The two results never alias.
     let a_is_grad = matches!(function, Binary::Add | Binary::Subtract) && a.shape() == grad.shape();
     let b_is_grad = function == Binary::Add && b.shape() == grad.shape() && !a_is_grad;

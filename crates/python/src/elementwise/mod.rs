@@ -6,7 +6,7 @@ mod unary;
 use demitasse::DType;
 use pyo3::prelude::*;
 
-use crate::arrays::{Input, is_literal};
+use crate::arrays::{Input, is_literal, out_type};
 use crate::dtypes;
 
 pub(crate) fn add_functions(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -15,11 +15,11 @@ pub(crate) fn add_functions(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// Converts operands that must be of one type. Arrays keep theirs, and Python's own numbers and
-/// lists take that of the first array. If there is none, they are float64 if one of them is a
-/// float or `needs_floats`, and otherwise whatever NumPy makes of them.
+/// lists take that of the first array. If there is none, they take the [`literal_type`].
 fn operands<'py, const N: usize>(
     named: [(&Bound<'py, PyAny>, &str); N],
-    needs_floats: bool,
+    needed: Option<DType>,
+    out: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<[Input<'py>; N]> {
     let mut inputs = [const { None }; N];
     for (input, (object, name)) in inputs.iter_mut().zip(named) {
@@ -29,11 +29,7 @@ fn operands<'py, const N: usize>(
     }
     let mut wanted = inputs.iter().flatten().map(Input::dtype).next();
     if wanted.is_none() {
-        let mut is_float = needs_floats;
-        for (object, name) in named {
-            is_float = is_float || dtypes::is_float(Input::new(object, name, None)?.dtype());
-        }
-        wanted = is_float.then_some(DType::F64);
+        wanted = literal_type(&named, needed, out)?;
     }
     for (input, (object, name)) in inputs.iter_mut().zip(named) {
         if input.is_none() {
@@ -41,4 +37,27 @@ fn operands<'py, const N: usize>(
         }
     }
     Ok(inputs.map(|input| input.expect("each operand is an array or a literal")))
+}
+
+/// The type for operands that are all numbers and lists. It is that of `out`, if that suits a
+/// function whose own type is `needed`. Otherwise it is `needed`, or else the widest of NumPy's guesses.
+fn literal_type(
+    named: &[(&Bound<'_, PyAny>, &str)],
+    needed: Option<DType>,
+    out: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Option<DType>> {
+    let suits = |&dtype: &DType| match needed {
+        Some(needed) => dtypes::is_float(needed) && dtypes::is_float(dtype),
+        // A comparison gives bools, whatever it compares.
+        None => dtype != DType::Bool,
+    };
+    if let Some(dtype) = out.map(out_type).transpose()?.filter(suits).or(needed) {
+        return Ok(Some(dtype));
+    }
+    let guesses = named.iter().map(|(object, name)| Ok(Input::new(object, name, None)?.dtype()));
+    let guesses = guesses.collect::<PyResult<Vec<_>>>()?;
+    if guesses.iter().copied().any(dtypes::is_float) {
+        return Ok(Some(DType::F64));
+    }
+    Ok([DType::U64, DType::I64].into_iter().find(|dtype| guesses.contains(dtype)))
 }

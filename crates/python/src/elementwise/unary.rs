@@ -1,6 +1,6 @@
 //! Functions of one array.
 
-use demitasse::Unary;
+use demitasse::{DType, Unary};
 use pyo3::prelude::*;
 
 use super::operands;
@@ -127,10 +127,15 @@ functions! {
     hard_sigmoid(alpha = 0.2, beta = 0.5), hard_sigmoid_grad = HardSigmoid;
 }
 
-fn needs_floats(function: Unary) -> bool {
+/// What a number or a list becomes, if the function does not take integers.
+fn needed_type(function: Unary) -> Option<DType> {
     use Unary::*;
 
-    !matches!(function, Abs | Negative | Sign | LogicalNot | Square | Cube | Relu)
+    match function {
+        Abs | Negative | Sign | Square | Cube | Relu => None,
+        LogicalNot => Some(DType::Bool),
+        _ => Some(DType::F64),
+    }
 }
 
 fn apply<'py>(
@@ -139,7 +144,7 @@ fn apply<'py>(
     out: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let py = x.py();
-    let [x] = operands([(x, "x")], needs_floats(function))?;
+    let [x] = operands([(x, "x")], needed_type(function), out)?;
     let work = x.len();
     if let Some(out) = out {
         return write_out(out, [x], [], work, |[x], [], out| function.apply_into(x, out));
@@ -150,7 +155,7 @@ fn apply<'py>(
 
 fn gradient<'py>(function: Unary, grad: &Object<'py>, x: &Object<'py>) -> PyResult<Object<'py>> {
     let py = x.py();
-    let [grad, x] = operands([(grad, "grad"), (x, "x")], needs_floats(function))?;
+    let [grad, x] = operands([(grad, "grad"), (x, "x")], needed_type(function), None)?;
     let (grad, x) = (grad.view()?, x.view()?);
     into_numpy(py, detach_if_long(py, x.len(), || function.grad(grad, x))?)
 }

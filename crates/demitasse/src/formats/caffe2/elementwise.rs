@@ -95,8 +95,8 @@ pub(super) fn gradient(node: &mut Builder, op: impl Operator, order: &[Blob]) ->
     node.add(op, &operands)
 }
 
-/// `dY`, `X` and `Y`. If one of the last two is not given, the formula does not read it, and the
-/// other stands in for it.
+/// `dY`, `X` and `Y`. If one of the last two is not given, the other stands in for it: the formula
+/// reads at most its sign.
 fn gradient_operands(node: &mut Builder, order: &[Blob]) -> Result<[Value; 3]> {
     let (inputs, count) = (node.inputs()?, order.len());
     ensure!(

@@ -74,7 +74,7 @@ formula!(
 formula!(
     Elu { alpha }, floats, |x| if x < 0.0 { alpha * x.exp_m1() } else { x },
     float32: kernels::elu,
-    gradient: EluGradient |dy, _, y| if y < 0.0 { dy * (y + alpha) } else { dy }
+    gradient: EluGradient |dy, x, y| if x < 0.0 { dy * (y + alpha) } else { dy }
 );
 formula!(
     Sigmoid, floats, |x| 1.0 / (1.0 + (-x).exp()),
