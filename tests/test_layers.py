@@ -114,3 +114,21 @@ def test_lrn(size, beta):
     layer = node("LRN", ["x"], ["y"], size=size, alpha=0.5, beta=beta, bias=2.0)
     actual = dt.load(make_model([layer], {"x": x}).SerializeToString()).run({"x": x})["y"]
     np.testing.assert_allclose(actual, x / (2 + 0.5 / size * sums) ** beta, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 2**20, 2**20, 0), (0, 2**20, 2**20, 1), (0, 1, 1, 2**40), (2**40, 1, 1, 0)]
+)
+def test_empty_weights_cannot_demand_time_and_memory(shape):
+    empty = np.zeros(shape, np.float32)
+    with pytest.raises(ValueError, match="the weights are empty"):
+        dt.QConv(empty)
+    conv = b'op { type: "Conv" input: ["x", "w"] output: "y" arg { name: "order" s: "NHWC" } }'
+    with pytest.raises(ValueError, match="the weights are empty"):
+        dt.load(conv).run({"x": empty, "w": empty})
+
+
+def test_a_product_over_nothing_is_zero():
+    product = dt.load(b'op { type: "MatMul" input: ["a", "b"] output: "c" }')
+    operands = {"a": np.zeros((2, 0), np.float32), "b": np.zeros((0, 3), np.float32)}
+    assert product.run(operands)["c"].tolist() == [[0, 0, 0]] * 2

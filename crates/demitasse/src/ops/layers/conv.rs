@@ -9,6 +9,10 @@ use crate::error::{Result, bail, ensure};
 use crate::ops::{List, Operand, Operator, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
+/// The most weights that an empty tensor of them may have along its other axes. Packing takes time
+/// and memory for each filter, tap and channel, which only the weights' own size would bound.
+const MAX_EMPTY_EXTENT: usize = 1 << 20;
+
 /// Inputs: an image, and weights of shape `[filters, kernel.., channels / groups]`.
 #[derive(Clone, Debug)]
 pub(crate) struct Conv {
@@ -31,6 +35,12 @@ impl Conv {
         };
         let groups = self.groups;
         ensure!(!kernel.contains(&0), Value, "the kernel is {kernel:?}, but must not be empty");
+        let extent = weights.shape.iter().map(|&size| size.max(1)).fold(1, usize::saturating_mul);
+        ensure!(
+            !weights.shape.contains(&0) || extent <= MAX_EMPTY_EXTENT,
+            Value,
+            "the weights are empty, and their other axes span {extent} values, but the limit is {MAX_EMPTY_EXTENT}"
+        );
         ensure!(
             groups > 0 && filters.is_multiple_of(groups) && channels.checked_mul(groups).is_some(),
             Value,

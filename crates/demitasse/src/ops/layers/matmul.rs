@@ -59,7 +59,8 @@ impl Operator for MatMul {
         let ((a_batch, rows, inner), (b_batch, _, columns)) =
             (matrices(a.shape(), true), matrices(b.shape(), false));
         let (batch, out) = (broadcast_shapes([a_batch, b_batch])?, outputs[0].values::<f32>());
-        if out.is_empty() {
+        if out.is_empty() || inner == 0 {
+            out.fill(0.0);
             return Ok(());
         }
         let (shape, stage) = (FilterShape::dense(columns, inner), plain_stage(columns));
