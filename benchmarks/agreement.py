@@ -1,6 +1,6 @@
 """Check demitasse against the qonnx executor on the benchmark networks.
 
-Usage: python benchmarks/agreement.py MODELDIR [--crops N] [--only NAME ...]
+Usage: python benchmarks/agreement.py MODELDIR [--crops N] [--only NAME ...] [--json FILE]
 
 MODELDIR holds the output of make_models.py. The inputs are photo crops other than those that the
 networks were calibrated on. Exits with 1 unless every network agrees.
@@ -11,6 +11,7 @@ its samples within 1e-4, and a large one a cosine of 0.98 on every sample.
 """
 
 import argparse
+import json
 import sys
 import warnings
 from pathlib import Path
@@ -29,29 +30,29 @@ SMALL_CROPS, LARGE_CROPS = 100, 8
 
 
 def reference(path: Path, batch: np.ndarray) -> np.ndarray:
-    """The executor's scores. It takes one sample at a time, and only a cleaned model."""
+    """The executor's scores. It takes only a cleaned model, of a fixed batch size."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model = cleanup_model(ModelWrapper(str(path)))
+        model = cleanup_model(ModelWrapper(str(path)), override_inpsize=len(batch))
         source, target = model.graph.input[0].name, model.graph.output[0].name
-        return np.concatenate([execute_onnx(model, {source: x[None]})[target] for x in batch])
+        return np.asarray(execute_onnx(model, {source: batch})[target])
 
 
-def agrees(name: str, ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Print one row of the table, from scores of shape [samples, classes]."""
+def compare(name: str, ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:
+    """One row of the table, from scores of shape [samples, classes]."""
     close = np.isclose(ours, theirs, TOLERANCE, TOLERANCE).all(axis=1)
     norms = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
     cosine = ((ours * theirs).sum(axis=1) / norms).min()
     # Equal top scores occur, so any class that the reference ranks first will do.
     chosen = theirs[np.arange(len(ours)), ours.argmax(axis=1)]
-    same_class = chosen >= theirs.max(axis=1) - TOLERANCE
-    passed = bool(cosine >= MIN_COSINE if name in LARGE else close.mean() >= MIN_CLOSE_SHARE)
-    print(
-        f"{name:16}{len(ours):7}{close.sum():13}{same_class.sum():12}"
-        f"{np.abs(ours - theirs).max():15.1e}{cosine:14.6f}  {'ok' if passed else 'FAILED'}",
-        flush=True,
-    )
-    return passed
+    return {
+        "crops": len(ours),
+        "close": int(close.sum()),
+        "same_class": int((chosen >= theirs.max(axis=1) - TOLERANCE).sum()),
+        "error": float(np.abs(ours - theirs).max()),
+        "cosine": float(cosine),
+        "passed": bool(cosine >= MIN_COSINE if name in LARGE else close.mean() >= MIN_CLOSE_SHARE),
+    }
 
 
 def main() -> int:
@@ -61,19 +62,28 @@ def main() -> int:
         "--crops", type=int, help=f"default: {SMALL_CROPS}, or {LARGE_CROPS} for a large network"
     )
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--json", type=Path)
     args = parser.parse_args()
 
     print(
         f"{'network':16}{'crops':>7}{'within 1e-4':>13}{'same top-1':>12}"
         f"{'largest error':>15}{'least cosine':>14}"
     )
-    verdicts = []
+    results = {}
     for name in args.only:
         path, (_, side, _) = args.models / f"{name}.qonnx.onnx", MODELS[name]
         count = args.crops or (LARGE_CROPS if name in LARGE else SMALL_CROPS)
         batch = photos(side, count, SEED + 1).contiguous().numpy()
-        verdicts.append(agrees(name, dt.load(path).run({"x": batch})["y"], reference(path, batch)))
-    return 0 if all(verdicts) else 1
+        ours = dt.load(path).run({"x": batch})["y"]
+        results[name] = row = compare(name, ours, reference(path, batch))
+        print(
+            f"{name:16}{row['crops']:7}{row['close']:13}{row['same_class']:12}"
+            f"{row['error']:15.1e}{row['cosine']:14.6f}  {'ok' if row['passed'] else 'FAILED'}",
+            flush=True,
+        )
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+    return 0 if all(row["passed"] for row in results.values()) else 1
 
 
 if __name__ == "__main__":
