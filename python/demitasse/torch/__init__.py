@@ -12,18 +12,23 @@ if find_spec("torch") is None:
     )
 
 from demitasse.torch._arithmetic import add, divide, multiply, subtract
+from demitasse.torch._codebooks import add_codebooks, load_codebooks
 from demitasse.torch._decode import decode
 from demitasse.torch._embedding_bag import embedding_bag
+from demitasse.torch._export import export_onnx
 from demitasse.torch._partition import gather_by_key, lengths_partition, partition
 from demitasse.torch._scatter import scatter, scatter_nd_add
 
 __all__ = [
     "add",
+    "add_codebooks",
     "decode",
     "divide",
     "embedding_bag",
+    "export_onnx",
     "gather_by_key",
     "lengths_partition",
+    "load_codebooks",
     "multiply",
     "partition",
     "scatter",
