@@ -18,8 +18,11 @@ from demitasse.torch._embedding_bag import embedding_bag
 from demitasse.torch._export import export_onnx
 from demitasse.torch._partition import gather_by_key, lengths_partition, partition
 from demitasse.torch._scatter import scatter, scatter_nd_add
+from demitasse.torch.sharded import ShardedEmbedding, ShardedEmbeddingBag
 
 __all__ = [
+    "ShardedEmbedding",
+    "ShardedEmbeddingBag",
     "add",
     "add_codebooks",
     "decode",

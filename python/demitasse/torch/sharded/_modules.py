@@ -1,0 +1,214 @@
+"""The sharded namesakes of `torch.nn.EmbeddingBag` and `torch.nn.Embedding`."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from demitasse.torch.sharded._batch import Batch, read_bags, read_keys
+from demitasse.torch.sharded._table import Fused, ShardedTable
+
+
+class ShardedEmbeddingBag(ShardedTable):
+    """A `torch.nn.EmbeddingBag` whose rows are split over the ranks of a process group.
+
+    Every rank calls it, each with its own batch, and every rank calls `backward`. A row's gradient
+    is the sum over all ranks. `weight` holds this rank's rows, in the order of their keys.
+
+    The arguments are those of its namesake, but `mode` is "sum" or "mean", `scale_grad_by_freq` is
+    False, and the table is float32 or float64 on the CPU.
+
+    Args:
+        process_group: a Gloo group. None is the default group, or this process if there is none.
+        fused: "sgd" or "adagrad", to have `backward` update the rows itself and leave no gradient.
+        lr: the fused step's learning rate. The attribute may be changed between steps.
+        eps: what fused Adagrad adds to its denominator.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: Literal["sum", "mean"] = "mean",
+        sparse: bool = False,
+        _weight: torch.Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        process_group: "dist.ProcessGroup | None" = None,
+        fused: Fused | None = None,
+        lr: float = 0.01,
+        eps: float = 1e-10,
+    ) -> None:
+        if mode not in ("sum", "mean"):
+            raise ValueError(f"mode is {mode!r}, but must be 'sum' or 'mean'")
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            padding_idx=padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+            whole=_weight,
+            device=device,
+            dtype=dtype,
+            process_group=process_group,
+            fused=fused,
+            lr=lr,
+            eps=eps,
+        )
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: torch.Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: Literal["sum", "mean"] = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        **options: Any,
+    ) -> "ShardedEmbeddingBag":
+        """Copies this rank's rows from the whole table, which may be mapped from a file.
+
+        `options` are the constructor's keyword-only arguments.
+        """
+        return cls(
+            *_shape(embeddings),
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            mode=mode,
+            sparse=sparse,
+            _weight=embeddings,
+            include_last_offset=include_last_offset,
+            padding_idx=padding_idx,
+            **options,
+        ).requires_grad_(not freeze)
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Gives a row for each of this rank's bags. A bad batch on any rank raises on all."""
+        batch = self._checked(lambda: self._read(input, offsets, per_sample_weights))
+        sums = self._sums(batch, pooled=True)
+        if self.mode == "sum":
+            return sums
+        return sums / torch.from_numpy(np.maximum(batch.lengths, 1)).unsqueeze(1)
+
+    def _read(
+        self, input: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
+    ) -> Batch:
+        if weights is not None and self.mode != "sum":
+            raise ValueError(f"mode is {self.mode!r}, but must be 'sum' with per_sample_weights")
+        batch = read_bags(
+            input,
+            offsets,
+            weights,
+            rows=self.num_embeddings,
+            dtype=self.weight.dtype,
+            include_last_offset=self.include_last_offset,
+        )
+        return batch if self.padding_idx is None else batch.without(self.padding_idx)
+
+
+class ShardedEmbedding(ShardedTable):
+    """A `torch.nn.Embedding` whose rows are split over the ranks of a process group.
+
+    `ShardedEmbeddingBag` describes the rules and the keyword-only arguments.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: torch.Tensor | None = None,
+        _freeze: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        process_group: "dist.ProcessGroup | None" = None,
+        fused: Fused | None = None,
+        lr: float = 0.01,
+        eps: float = 1e-10,
+    ) -> None:
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            padding_idx=padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+            whole=_weight,
+            device=device,
+            dtype=dtype,
+            process_group=process_group,
+            fused=fused,
+            lr=lr,
+            eps=eps,
+        )
+        self.requires_grad_(not _freeze)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: torch.Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        **options: Any,
+    ) -> "ShardedEmbedding":
+        """Copies this rank's rows from the whole table, which may be mapped from a file.
+
+        `options` are the constructor's keyword-only arguments.
+        """
+        return cls(
+            *_shape(embeddings),
+            padding_idx=padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+            _weight=embeddings,
+            _freeze=freeze,
+            **options,
+        )
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Gives a row for each of this rank's keys. A bad key on any rank raises on all."""
+        batch = self._checked(lambda: Batch.of_single_keys(read_keys(input, self.num_embeddings)))
+        rows = self._sums(batch, pooled=False).view(*input.shape, self.embedding_dim)
+        if self.padding_idx is None:
+            return rows
+        return torch.where((input == self.padding_idx).unsqueeze(-1), rows.detach(), rows)
+
+
+def _shape(embeddings: torch.Tensor) -> tuple[int, int]:
+    if not isinstance(embeddings, torch.Tensor):
+        raise TypeError(f"embeddings is of type {type(embeddings).__name__}, but must be a tensor")
+    if embeddings.dim() != 2:
+        raise ValueError(f"embeddings has shape {list(embeddings.shape)}, but must be 2-d")
+    return embeddings.shape[0], embeddings.shape[1]

@@ -1,0 +1,241 @@
+"""Checkpoints of sharded tables: other numbers of ranks, the stored layout, and memory."""
+
+import contextlib
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from sharded_ranks import LOOPBACK, PATIENCE_SECONDS, own_rows, run
+from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag
+from demitasse.torch.sharded import load_checkpoint, save_checkpoint
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is disabled", "ignore:Sparse invariant checks"
+)
+
+EXAMPLE = str(Path(__file__).parent.parent / "examples/recommender/train.py")
+ROWS = 11
+# How a table is built, and its optimizer.
+TRAININGS = {
+    "fused": ({"fused": "adagrad"}, None),
+    "adam": ({}, optim.Adam),
+    "sparse_adam": ({"sparse": True}, optim.SparseAdam),
+    "adagrad": ({"sparse": True}, optim.Adagrad),
+    "momentum": ({"sparse": True}, partial(optim.SGD, momentum=0.9)),
+}
+
+
+def numbered(rows):
+    return torch.arange(rows * 2.0).view(rows, 2)
+
+
+def build(seed, lr):
+    torch.manual_seed(seed)
+    model, optimizers = nn.ModuleDict(), []
+    for name, (options, kind) in TRAININGS.items():
+        model[name] = ShardedEmbeddingBag(ROWS, 3, dtype=torch.float64, **options)
+        optimizers += [kind(model[name].parameters(), lr=lr)] if kind else []
+    model["head"] = nn.Linear(3, 1, dtype=torch.float64)
+    return model, [*optimizers, optim.Adam(model["head"].parameters(), lr=lr)]
+
+
+def train(model, optimizers, steps, rank, ranks):
+    """The ranks share out six bags, so that their number does not change the result."""
+    for step in steps:
+        keys = torch.randint(ROWS, (6, 2), generator=torch.Generator().manual_seed(step))
+        pooled = sum(model[name](keys[rank::ranks]) for name in TRAININGS)
+        model.zero_grad()
+        loss = pooled.square().sum() + model["head"](torch.ones(3).double()).square().sum()
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def start_training(rank, ranks, path):
+    model, optimizers = build(seed=0, lr=0.1)
+    model["head"] = DistributedDataParallel(model["head"])
+    train(model, optimizers, range(3), rank, ranks)
+    save_checkpoint(path, model, optimizers, extra={"step": 3, "notes": []})
+
+
+def resume_training(rank, ranks, path, expected):
+    model, optimizers = build(seed=1, lr=0.5)
+    # Once into optimizers with no state yet, and once over the state that they then have.
+    for _ in range(2):
+        assert load_checkpoint(path, model, optimizers) == {"step": 3, "notes": []}
+        train(model, optimizers, range(3, 6), rank, ranks)
+        for name in TRAININGS:
+            assert_close(model[name].weight, own_rows(torch.tensor(expected[name]), rank, ranks))
+        assert_close(model["head"].weight, torch.tensor(expected["head"]))
+
+
+def test_training_resumes_on_another_number_of_ranks(tmp_path):
+    model, optimizers = build(seed=0, lr=0.1)
+    train(model, optimizers, range(6), 0, 1)
+    expected = {name: module.weight.detach().numpy() for name, module in model.items()}
+    run(2, start_training, tmp_path)
+    resume_training(0, 1, tmp_path, expected)
+    run(1, resume_training, tmp_path, expected)
+    run(3, resume_training, tmp_path, expected)
+
+
+def save_state_dict(rank, ranks, path, rows):
+    dcp.save(ShardedEmbedding.from_pretrained(numbered(rows)).state_dict(), checkpoint_id=path)
+
+
+def load_state_dict(rank, ranks, path, rows):
+    table = ShardedEmbedding(rows, 2)
+    state = get_model_state_dict(table)
+    dcp.load(state, checkpoint_id=path)
+    set_model_state_dict(table, state)
+    assert torch.equal(table(torch.arange(rows)), numbered(rows))
+
+
+@pytest.mark.parametrize("rows", [1, 11, 1000])
+def test_a_state_dict_goes_through_torchs_own_functions(tmp_path, rows):
+    run(2, save_state_dict, tmp_path, rows)
+    load_state_dict(0, 1, tmp_path, rows)
+    run(3, load_state_dict, tmp_path, rows)
+
+
+def test_version_1_of_the_layout(tmp_path):
+    """The names and contents are spelt out here, because they must load for good."""
+
+    def stored(name, whole):
+        shards = {f"{name}.v1.{shard}": whole[shard::240].clone() for shard in range(240)}
+        return {f"{name}.v1.rows": torch.empty(len(whole), 0), **shards}
+
+    whole = numbered(250)
+    state = {
+        **stored("model.weight", whole),
+        **stored("optimizers.0.state.weight.sum", whole + 1),
+        "optimizers.0.state.weight.step": torch.tensor(4.0),
+        "optimizers.0.groups.0": ({"lr": 0.25},),
+        "extra": ("note",),
+    }
+    nested = {}
+    for key, value in state.items():
+        *parents, last = key.split(".")
+        level = nested
+        for parent in parents:
+            level = level.setdefault(parent, {})
+        level[last] = value
+    dcp.save(nested, checkpoint_id=tmp_path / "by_hand")
+
+    table = ShardedEmbedding(250, 2)
+    optimizer = optim.Adagrad(table.parameters())
+    assert load_checkpoint(tmp_path / "by_hand", table, [optimizer]) == "note"
+    assert torch.equal(table.weight, whole)
+    assert_close(optimizer.state[table.weight], {"sum": whole + 1, "step": torch.tensor(4.0)})
+    assert optimizer.param_groups[0]["lr"] == 0.25
+    save_checkpoint(tmp_path / "ours", table, [optimizer])
+    metadata = dcp.FileSystemReader(tmp_path / "ours").read_metadata()
+    assert metadata.state_dict_metadata.keys() == state.keys()
+
+
+def check_whole_state_dict(rank, ranks):
+    table = ShardedEmbedding(500, 2)
+    table.load_state_dict(nn.Embedding.from_pretrained(numbered(500)).state_dict())
+    assert torch.equal(table.weight, own_rows(numbered(500), rank, ranks))
+
+
+def test_the_state_dict_of_a_torch_table_loads():
+    run(2, check_whole_state_dict)
+
+
+def check_refusals(rank, ranks, path):
+    table = ShardedEmbedding.from_pretrained(numbered(ROWS))
+    save_checkpoint(path, table)
+    with pytest.raises(FileExistsError, match="already holds a checkpoint"):
+        save_checkpoint(path, table)
+    for shape in [(ROWS - 1, 2), (ROWS + 1, 2), (ROWS, 3)]:
+        other = ShardedEmbedding(*shape)
+        before = other.weight.detach().clone()
+        with pytest.raises(ValueError, match=r"cannot load.*Size mismatch"):
+            load_checkpoint(path, other)
+        with pytest.raises(ValueError, match="but must have shape"):
+            other.load_state_dict(table.state_dict())
+        assert torch.equal(other.weight, before)
+    with pytest.raises(ValueError, match="optimizer 0 has 1 parameter groups, but 0 were saved"):
+        load_checkpoint(path, table, [optim.SGD(table.parameters())])
+    with pytest.raises(ValueError, match=re.escape("the layout ['v2'], but must have 'v1'")):
+        table.load_state_dict({"weight": {"v2": {}}})
+    with pytest.raises(FileNotFoundError):
+        load_checkpoint(path / "missing", table)
+
+
+def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
+    run(2, check_refusals, tmp_path)
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def check_memory(rank, ranks, folder):
+    def life_cycle(rows, path):
+        table = ShardedEmbeddingBag(rows, 64, sparse=True)
+        yield "constructing", 1
+        optimizer = optim.Adagrad(table.parameters())
+        table(torch.randint(rows, (64, 20))).sum().backward()
+        optimizer.step()
+        yield "training", 2
+        save_checkpoint(path, table, [optimizer])
+        yield "saving", 2
+        load_checkpoint(path, table, [optimizer])
+        yield "loading", 2
+
+    # A small table first, to bring in the code.
+    list(life_cycle(10, folder / "small"))
+    rows, start = 500_000, resident_bytes("VmRSS")
+    share = rows * 64 * 4 / ranks
+    for stage, shares in life_cycle(rows, folder / "large"):
+        peak = (resident_bytes("VmHWM") - start) / share
+        assert shares - 0.25 < peak < shares + 0.25, f"{peak:.2f} shares while {stage}"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_rank_needs_memory_only_for_its_share(tmp_path):
+    run(2, check_memory, tmp_path)
+
+
+def resume_example(rank, ranks, folder):
+    with open(folder / f"{rank}.log", "w") as log, contextlib.redirect_stdout(log):
+        runpy.run_path(EXAMPLE)["train"](folder, 30)
+
+
+def test_the_example_trains_under_torchrun_and_resumes_on_three_ranks(tmp_path):
+    def losses(output):
+        return [float(loss) for loss in re.findall(r"held-out loss (\S+)", output)]
+
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={unused.getsockname()[1]}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+    result = subprocess.run(
+        [*torchrun, EXAMPLE, tmp_path],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=2 * PATIENCE_SECONDS,
+    )
+    assert result.returncode == 0, result.stderr
+    run(3, resume_example, tmp_path)
+
+    start, saved = losses(result.stdout)
+    loaded, end = losses((tmp_path / "0.log").read_text())
+    assert end < saved < 0.8 * start
+    assert loaded == pytest.approx(saved, abs=2e-4)
+    assert (tmp_path / "step-000090/.metadata").exists()
