@@ -30,7 +30,8 @@ class Workspace(MutableMapping[str, "NDArray[Any]"]):
     def __init__(self, arrays: Mapping[str, ArrayLike] | None = None) -> None:
         self._blobs = Blobs()
         if arrays is not None:
-            self.update(arrays)
+            # The base class has one type for values, but more goes in than comes out.
+            self.update(arrays)  # type: ignore[arg-type]
 
     def run(self, model: Model) -> None:
         """Run a model, from `load`, on the arrays that have the names of its inputs.
