@@ -7,6 +7,7 @@
 //!
 //! This crate is an implementation detail, and its interface may change in any release.
 
+mod activations;
 mod axis;
 mod bags;
 mod codebook;
@@ -28,6 +29,7 @@ mod team;
 mod testing;
 mod transcendental;
 
+pub use activations::{Activations, ActivationsMut};
 pub use axis::Axis;
 pub use bags::{Bags, Real};
 pub use codebook::{decode, sum_by_code};
@@ -41,7 +43,7 @@ pub use prefetch::{prefetch, prefetch_row};
 pub use reduce::reduce;
 pub use scatter::{Band, gather_rows};
 pub use shard::{ShardIds, ShardIdsMut, route};
-pub use stage::{Activation, Activations, ActivationsMut, OutputStage, Staircase};
+pub use stage::{Activation, OutputStage, Staircase};
 pub use stream::Stores;
 pub use sum::Summand;
 pub use team::Team;

@@ -71,7 +71,8 @@ fn checkpoints(graph: &Graph) -> Vec<(String, Value)> {
         // Importers transpose a layer's input, and an optimized model never gathers windows.
         let mut value = node.inputs[0];
         while let Some(step) = graph.producer(value)
-            && (step.op.downcast::<Transpose>().is_some() || step.op.downcast::<Im2Col>().is_some())
+            && (step.op.downcast::<Im2Col>().is_some()
+                || step.op.downcast::<Transpose>().is_some() && !names.contains_key(&value))
         {
             value = step.inputs[0];
         }

@@ -10,59 +10,16 @@
 //! No product is fused with an addition, so every instruction set gives the same bits.
 
 mod staircase;
+mod strip;
 
-use fearless_simd::{dispatch, f32x16, i32x16, prelude::*, u8x16};
-use fearless_simd_macros::simd;
+use fearless_simd::{dispatch, f32x16, prelude::*};
 
-use self::staircase::Ramp;
 pub use self::staircase::Staircase;
-use crate::Isa;
+use self::strip::{Strip, clamp, quantize};
+use crate::{Activations, ActivationsMut, Isa};
 
 /// Channels that are processed together.
 pub(crate) const LANES: usize = 16;
-
-/// Channels-last activations.
-#[derive(Clone, Copy, Debug)]
-pub enum Activations<'a> {
-    /// Plain values.
-    Floats(&'a [f32]),
-    /// The numbers of a quantizer's levels, from 0.
-    Levels(&'a [u8]),
-}
-
-/// Where an output stage writes. The kind must match its [`Activation`].
-#[derive(Debug)]
-pub enum ActivationsMut<'a> {
-    /// For [`Activation::Clamp`].
-    Floats(&'a mut [f32]),
-    /// For [`Activation::Quantize`].
-    Levels(&'a mut [u8]),
-}
-
-impl Activations<'_> {
-    pub(crate) fn skip(self, count: usize) -> Self {
-        match self {
-            Self::Floats(values) => Self::Floats(&values[count..]),
-            Self::Levels(values) => Self::Levels(&values[count..]),
-        }
-    }
-}
-
-impl ActivationsMut<'_> {
-    fn skip(&mut self, count: usize) -> ActivationsMut<'_> {
-        match self {
-            Self::Floats(values) => ActivationsMut::Floats(&mut values[count..]),
-            Self::Levels(values) => ActivationsMut::Levels(&mut values[count..]),
-        }
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        match self {
-            Self::Floats(values) => values.len(),
-            Self::Levels(values) => values.len(),
-        }
-    }
-}
 
 /// The last step of an output stage.
 #[derive(Clone, Debug)]
@@ -254,175 +211,6 @@ impl OutputStage {
         }
         saw_nan
     }
-}
-
-/// One vector of channels, for consecutive pixels. Each slice starts at the first of both.
-#[derive(Clone, Copy)]
-struct Strip<'a> {
-    first_channel: usize,
-    pixels: usize,
-    sums: &'a [f32],
-    sums_stride: usize,
-    residual: Option<Activations<'a>>,
-    /// The distance between pixels in the residual and in the output.
-    stride: usize,
-    /// Whether nothing can be NaN.
-    are_numbers: bool,
-}
-
-#[simd]
-fn clamp<S: Simd>(
-    simd: S,
-    stage: &OutputStage,
-    strip: &Strip,
-    [low, high]: [f32; 2],
-    out: &mut [f32],
-) {
-    let (low, high) = (f32x16::splat(simd, low), f32x16::splat(simd, high));
-    map_strip(
-        simd,
-        stage,
-        strip,
-        out,
-        #[inline(always)]
-        |v| {
-            let raised = v.simd_lt(low).select(low, v);
-            raised.simd_gt(high).select(high, raised).to_array()
-        },
-    );
-}
-
-/// Returns whether there was a NaN.
-#[simd]
-fn quantize<S: Simd>(
-    simd: S,
-    stage: &OutputStage,
-    strip: &Strip,
-    stairs: &Staircase,
-    out: &mut [u8],
-) -> bool {
-    let mut saw_nan = false;
-    match stairs.few(simd, strip.first_channel) {
-        Some(few) if strip.are_numbers => map_strip(
-            simd,
-            stage,
-            strip,
-            out,
-            #[inline(always)]
-            |v| narrow(few.level(v)),
-        ),
-        Some(few) => {
-            let mut nans = i32x16::splat(simd, 0);
-            map_strip(
-                simd,
-                stage,
-                strip,
-                out,
-                #[inline(always)]
-                |v| {
-                    nans |= v.simd_ne(v).to_vector();
-                    narrow(few.level(v))
-                },
-            );
-            saw_nan = nans.simd_ne(0).any_true();
-        }
-        None => {
-            let ramp = stairs.ramp(simd, strip.first_channel);
-            if quantize_at_once(simd, stage, strip, &ramp, out) {
-                return false;
-            }
-            map_strip(
-                simd,
-                stage,
-                strip,
-                out,
-                #[inline(always)]
-                |v| match ramp.estimate(v) {
-                    (level, distance) if ramp.is_sure(distance) => narrow(level),
-                    _ => {
-                        saw_nan |= v.simd_ne(v).any_true();
-                        narrow(stairs.count(simd, strip.first_channel, v))
-                    }
-                },
-            );
-        }
-    }
-    saw_nan
-}
-
-/// Estimates a whole strip's levels straight from its sums, and tells whether all of them are sure.
-#[inline(always)]
-fn quantize_at_once<S: Simd>(
-    simd: S,
-    stage: &OutputStage,
-    strip: &Strip,
-    ramp: &Ramp<S>,
-    out: &mut [u8],
-) -> bool {
-    let Strip { first_channel, pixels, sums, sums_stride, residual: None, stride, .. } = *strip
-    else {
-        return false;
-    };
-    let Some(ramp) =
-        ramp.before(stage.scale.load(simd, first_channel), stage.bias.load(simd, first_channel))
-    else {
-        return false;
-    };
-    // Distances are not negative, so their bits are ordered as they are, with NaN on top.
-    let mut farthest = i32x16::splat(simd, 0);
-    for pixel in 0..pixels {
-        let (level, distance) =
-            ramp.estimate(f32x16::from_slice(simd, &sums[pixel * sums_stride..][..LANES]));
-        farthest = farthest.max(distance.bitcast::<i32x16<S>>());
-        out[pixel * stride..][..LANES].copy_from_slice(&narrow(level));
-    }
-    ramp.is_sure(farthest.bitcast())
-}
-
-/// Stores `activate(v)` for each pixel of a strip.
-#[inline(always)]
-fn map_strip<S: Simd, T: Copy>(
-    simd: S,
-    stage: &OutputStage,
-    strip: &Strip,
-    out: &mut [T],
-    mut activate: impl FnMut(f32x16<S>) -> [T; LANES],
-) {
-    let Strip { first_channel, pixels, sums, sums_stride, stride, .. } = *strip;
-    let (scale, bias) =
-        (stage.scale.load(simd, first_channel), stage.bias.load(simd, first_channel));
-    let residual_scale = stage.residual_scale.load(simd, first_channel);
-    // Each kind of residual gets a loop of its own.
-    macro_rules! for_each_pixel {
-        ($at:ident $(=> $residual:expr)?) => {
-            for pixel in 0..pixels {
-                let $at = pixel * stride;
-                let sum = f32x16::from_slice(simd, &sums[pixel * sums_stride..][..LANES]);
-                out[$at..][..LANES].copy_from_slice(&activate(sum * scale + bias $(+ $residual * residual_scale)?));
-            }
-        };
-    }
-    match strip.residual {
-        None => for_each_pixel!(at),
-        Some(Activations::Floats(values)) => {
-            for_each_pixel!(at => f32x16::from_slice(simd, &values[at..][..LANES]))
-        }
-        Some(Activations::Levels(levels)) => {
-            for_each_pixel!(at => widen(u8x16::from_slice(simd, &levels[at..][..LANES])))
-        }
-    }
-}
-
-#[inline(always)]
-fn widen<S: Simd>(levels: u8x16<S>) -> f32x16<S> {
-    i32x16::load_array(levels.simd, levels.to_array().map(i32::from)).to_float()
-}
-
-#[inline(always)]
-fn narrow<S: Simd>(levels: i32x16<S>) -> [u8; LANES] {
-    let (low, high) = levels.split();
-    let (low, high) = low.relaxed_narrow(high).cast_unsigned().split();
-    low.relaxed_narrow(high).to_array()
 }
 
 #[cfg(test)]
