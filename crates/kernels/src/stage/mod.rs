@@ -213,6 +213,17 @@ impl OutputStage {
     }
 }
 
+/// Keeps `v` between two bounds, and passes NaN on.
+#[inline(always)]
+fn between<S: Simd>(v: f32x16<S>, low: f32x16<S>, high: f32x16<S>) -> f32x16<S> {
+    // These CPUs' `max` and `min` pass on a NaN in their second operand. The portable ones drop it.
+    if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        high.min(low.max(v))
+    } else {
+        v.simd_ne(v).select(v, high.min(low.max(v)))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -8,7 +8,7 @@
 
 use fearless_simd::{f32x16, i32x16, prelude::*};
 
-use super::PerChannel;
+use super::{PerChannel, between};
 
 const FEW: usize = 3;
 
@@ -102,8 +102,7 @@ impl<S: Simd> Ramp<S> {
         /// Adding this rounds a small float to a whole number, which it leaves in the low bits.
         const ROUNDER: f32 = (1 << 23) as f32;
 
-        // Every instruction set's `max` and `min` pass on a NaN in their second operand.
-        let line = self.highest.min(self.lowest.max(v * self.slope + self.intercept));
+        let line = between(v * self.slope + self.intercept, self.lowest, self.highest);
         let shifted = line + ROUNDER;
         (shifted.bitcast::<i32x16<S>>() & 0xff, (line - (shifted - ROUNDER)).abs())
     }

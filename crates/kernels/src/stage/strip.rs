@@ -4,7 +4,7 @@ use fearless_simd::{f32x16, i32x16, prelude::*, u8x16};
 use fearless_simd_macros::simd;
 
 use super::staircase::Ramp;
-use super::{LANES, OutputStage, Staircase};
+use super::{LANES, OutputStage, Staircase, between};
 use crate::Activations;
 
 /// One vector of channels, for consecutive pixels. Each slice starts at the first of both.
@@ -36,10 +36,7 @@ pub(super) fn clamp<S: Simd>(
         strip,
         out,
         #[inline(always)]
-        |v| {
-            let raised = v.simd_lt(low).select(low, v);
-            raised.simd_gt(high).select(high, raised).to_array()
-        },
+        |v| between(v, low, high).to_array(),
     );
 }
 
