@@ -14,6 +14,9 @@ const UNDERFLOW: f32 = -87.336;
 /// ln 2 to so few bits that its product with any exponent is exact, and the remainder.
 const LN_2_SPLIT: (f32, f32) = (355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32);
 
+/// (e^r - 1 - r) / r², for |r| ≤ ln 2 / 2.
+const EXP_CURVE: [f32; 5] = [0.0013870646, 0.008366259, 0.041667435, 0.16666546, 0.49999997];
+
 macro_rules! kernels {
     ($($(#[$doc:meta])* $name:ident($($setting:ident),*);)+) => {$(
         $(#[$doc])*
@@ -32,7 +35,7 @@ kernels! {
     exp();
     /// Sets `out[i]` to the natural logarithm of `x[i]`.
     log();
-    /// Sets `out[i] = 1 / (1 + exp(-x[i]))`. A result that would be subnormal is 0.
+    /// Sets `out[i] = 1 / (1 + exp(-x[i]))`. A result that would be subnormal may be 0.
     sigmoid();
     /// Sets `out[i] = x[i] * sigmoid(x[i])`.
     swish();
@@ -54,10 +57,10 @@ impl<const FUSED: bool> Formulas<FUSED> {
     #[inline(always)]
     fn exp(x: f32) -> f32 {
         // `clamp` keeps NaN. Its bounds are past those at which the result becomes 0 and infinite.
-        let (n, fraction) = Self::split_exp(x.clamp(-104.0, 89.0));
+        let (n, r) = Self::reduce(x.clamp(-104.0, 89.0));
         // Two factors reach both the subnormal numbers and 2^128.
-        let half = power_of_two(n >> 1);
-        Self::mul_add(fraction, half, half) * power_of_two(n.wrapping_sub(n >> 1))
+        let half = n >> 1;
+        Self::exp_near_zero(r) * power_of_two(half) * power_of_two(n.wrapping_sub(half))
     }
 
     #[inline(always)]
@@ -86,8 +89,9 @@ impl<const FUSED: bool> Formulas<FUSED> {
 
     #[inline(always)]
     fn sigmoid(x: f32) -> f32 {
-        let small = Self::exp_of_negative(-x.abs());
-        (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+        // At the upper bound, the power of two is infinite, and so the result is 0.
+        let (n, r) = Self::reduce((-x).clamp(-20.0, 89.0));
+        1.0 / Self::mul_add(Self::exp_near_zero(r), power_of_two(n), 1.0)
     }
 
     #[inline(always)]
@@ -97,8 +101,16 @@ impl<const FUSED: bool> Formulas<FUSED> {
 
     #[inline(always)]
     fn tanh(x: f32) -> f32 {
-        let below_one = Self::exp_m1_of_negative(-2.0 * x.abs());
-        (below_one / (below_one + 2.0)).copysign(x)
+        /// Their quotient is tanh(x) / x in terms of x², for |x| ≤ 8.5. Further out, it is too large.
+        const ABOVE: [f32; 5] = [1.4333032e-08, 2.1299387e-05, 0.0035370786, 0.13415858, 1.0];
+        const BELOW: [f32; 5] = [8.171891e-07, 0.00033537726, 0.02603449, 0.46749184, 1.0];
+        if !FUSED {
+            // With twice the roundings, the polynomials are not accurate enough.
+            let below_one = Self::exp_m1_of_negative(-2.0 * x.abs());
+            return (below_one / (below_one + 2.0)).copysign(x);
+        }
+        let x = x.clamp(-16.0, 16.0);
+        (x * Self::polynomial(ABOVE, x * x) / Self::polynomial(BELOW, x * x)).clamp(-1.0, 1.0)
     }
 
     #[inline(always)]
@@ -160,30 +172,33 @@ impl<const FUSED: bool> Formulas<FUSED> {
     /// e^x for x ≤ 0, or 0 if that is subnormal.
     #[inline(always)]
     fn exp_of_negative(x: f32) -> f32 {
-        let (n, fraction) = Self::split_exp(x);
-        let y = Self::mul_add(fraction, power_of_two(n), power_of_two(n));
-        if x < UNDERFLOW { 0.0 } else { y }
+        let (n, r) = Self::reduce(x);
+        if x < UNDERFLOW { 0.0 } else { Self::exp_near_zero(r) * power_of_two(n) }
     }
 
     /// e^x - 1 for x ≤ 0, which stays accurate near 0.
     #[inline(always)]
     fn exp_m1_of_negative(x: f32) -> f32 {
-        let (n, fraction) = Self::split_exp(if x < -20.0 { -20.0 } else { x });
+        let (n, r) = Self::reduce(if x < -20.0 { -20.0 } else { x });
+        let fraction = Self::mul_add(Self::polynomial(EXP_CURVE, r), r * r, r);
         Self::mul_add(fraction, power_of_two(n), power_of_two(n) - 1.0)
     }
 
-    /// The n and the f for which e^x = 2^n · (1 + f).
+    /// e^r, for |r| ≤ ln 2 / 2.
     #[inline(always)]
-    fn split_exp(x: f32) -> (i32, f32) {
-        /// (e^r - 1 - r) / r², for |r| ≤ ln 2 / 2.
-        const CURVE: [f32; 5] = [0.0013870646, 0.008366259, 0.041667435, 0.16666546, 0.49999997];
+    fn exp_near_zero(r: f32) -> f32 {
+        Self::mul_add(Self::mul_add(Self::polynomial(EXP_CURVE, r), r, 1.0), r, 1.0)
+    }
+
+    /// The n and the smallest r for which e^x = 2^n · e^r.
+    #[inline(always)]
+    fn reduce(x: f32) -> (i32, f32) {
         /// Adding this leaves a number's nearest integer in the low bits.
         const ROUNDER: f32 = 12_582_912.0;
         let shifted = Self::mul_add(x, LOG2_E, ROUNDER);
         let n = shifted - ROUNDER;
         let r = Self::mul_add(n, -LN_2_SPLIT.1, Self::mul_add(n, -LN_2_SPLIT.0, x));
-        let fraction = Self::mul_add(Self::polynomial(CURVE, r), r * r, r);
-        (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed(), fraction)
+        (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed(), r)
     }
 
     #[inline(always)]
@@ -202,7 +217,7 @@ impl<const FUSED: bool> Formulas<FUSED> {
     }
 }
 
-/// 2^n, for n from -126 to 127.
+/// 2^n, for n from -126 to 127. For 128, it is infinite.
 #[inline(always)]
 fn power_of_two(n: i32) -> f32 {
     f32::from_bits((n.wrapping_add(127) << 23).cast_unsigned())
@@ -266,13 +281,14 @@ mod tests {
     }
 
     #[test]
-    fn sigmoids_stay_in_range() {
+    fn sigmoids_stay_in_range_and_reach_its_ends() {
         let x: Vec<f32> = (-100_000..100_000).map(|i| i as f32 / 1000.0).collect();
         let mut y = x.clone();
         for isa in Isa::supported() {
             for (kernel, least) in [(sigmoid as Kernel, 0.0), (tanh, -1.0), (erf, -1.0)] {
                 kernel(isa, &x, &mut y);
                 assert!(y.iter().all(|y| (least..=1.0).contains(y)), "{isa:?}");
+                assert_eq!((y[0], y[y.len() - 1]), (least, 1.0), "{isa:?}");
             }
         }
     }
