@@ -11,6 +11,15 @@ use crate::{Keys, prefetch};
 /// a few streams by itself.
 const AHEAD: usize = 256;
 
+/// How far ahead memory that is read in order is asked for, in bytes.
+const INPUT_AHEAD: usize = 2048;
+
+/// The keys of one step of a loop. Those of 64 bits fill a cache line.
+const STEP: usize = 8;
+
+/// The bags whose lengths fill a cache line.
+const BAGS: usize = 16;
+
 /// The shard of each key.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "each variant is named after its type")]
@@ -102,17 +111,33 @@ fn route_as<K: Copy + Into<i64>, Id>(
     assert_eq!(keys.len(), ids.len());
     counts.fill(0);
     let shards = counts.len();
-    let mut record = |id: &mut Id, shard: usize| {
+    if shards.is_power_of_two() {
+        record(keys, ids, counts, narrow, |key| key as usize & (shards - 1));
+    } else {
+        let divisor = Divisor::new(shards);
+        record(keys, ids, counts, narrow, |key| divisor.remainder(key));
+    }
+}
+
+#[inline(always)]
+fn record<K: Copy + Into<i64>, Id>(
+    keys: &[K],
+    ids: &mut [Id],
+    counts: &mut [u64],
+    narrow: impl Fn(usize) -> Id,
+    shard_of: impl Fn(i64) -> usize,
+) {
+    let mut record_one = |id: &mut Id, shard: usize| {
         *id = narrow(shard);
         counts[shard] += 1;
     };
-    let pairs = ids.iter_mut().zip(keys);
-    if shards.is_power_of_two() {
-        pairs.for_each(|(id, &key)| record(id, key.into() as usize & (shards - 1)));
-    } else {
-        let divisor = Divisor::new(shards);
-        pairs.for_each(|(id, &key)| record(id, divisor.remainder(key.into())));
+    let ((id_steps, last_ids), (key_steps, last_keys)) =
+        (ids.as_chunks_mut::<STEP>(), keys.as_chunks::<STEP>());
+    for (ids, keys) in id_steps.iter_mut().zip(key_steps) {
+        prefetch(keys, INPUT_AHEAD / size_of::<K>());
+        ids.iter_mut().zip(keys).for_each(|(id, &key)| record_one(id, shard_of(key.into())));
     }
+    last_ids.iter_mut().zip(last_keys).for_each(|(id, &key)| record_one(id, shard_of(key.into())));
 }
 
 impl ShardIds<'_> {
@@ -127,7 +152,7 @@ impl ShardIds<'_> {
     /// Appends each of `rows`, which is not empty, to its shard's part.
     pub fn split(self, rows: &[u8], parts: &mut [&mut [u8]]) {
         either!(self, Self::{U8, U32}(ids) => match_row!(rows.len() / ids.len(),
-            Row => deal(ids, bytemuck::cast_slice::<_, Row>(rows).iter().copied(), parts),
+            Row => deal(ids, bytemuck::cast_slice(rows), |&row: &Row| row, parts),
             _ => deal_slices(ids, rows, parts)
         ));
     }
@@ -138,8 +163,8 @@ impl ShardIds<'_> {
         let narrow = move |&key: &i32| (divisor.quotient(key.into()) as i32).to_ne_bytes();
         let wide = move |&key: &i64| divisor.quotient(key).to_ne_bytes();
         either!(self, Self::{U8, U32}(ids) => match keys {
-            Keys::I32(keys) => deal(ids, keys.iter().map(narrow), parts),
-            Keys::I64(keys) => deal(ids, keys.iter().map(wide), parts),
+            Keys::I32(keys) => deal(ids, keys, narrow, parts),
+            Keys::I64(keys) => deal(ids, keys, wide, parts),
         });
     }
 
@@ -153,14 +178,22 @@ impl ShardIds<'_> {
 
     /// Sets `lengths[shard][bag]` to the shard's number of keys in `offsets[bag]..offsets[bag + 1]`.
     pub fn count_by_bag(self, offsets: &[usize], lengths: &mut [&mut [i32]]) {
-        lengths.iter_mut().for_each(|lengths| lengths.fill(0));
-        either!(self, Self::{U8, U32}(ids) => {
-            for (bag, bounds) in offsets.windows(2).enumerate() {
-                for &id in &ids[bounds[0]..bounds[1]] {
-                    lengths[shard(id)][bag] += 1;
+        // The shards' lengths may lie a power of two apart, and would evict each other from the cache.
+        let mut counts = vec![[0; BAGS]; lengths.len()];
+        for first in (0..offsets.len() - 1).step_by(BAGS) {
+            let offsets = &offsets[first..offsets.len().min(first + BAGS + 1)];
+            either!(self, Self::{U8, U32}(ids) => {
+                for (bag, bounds) in (0..BAGS).zip(offsets.windows(2)) {
+                    for &id in &ids[bounds[0]..bounds[1]] {
+                        counts[shard(id)][bag] += 1;
+                    }
                 }
+            });
+            let bags = offsets.len() - 1;
+            for (lengths, counts) in lengths.iter_mut().zip(&mut counts) {
+                lengths[first..][..bags].copy_from_slice(&std::mem::take(counts)[..bags]);
             }
-        });
+        }
     }
 }
 
@@ -171,18 +204,33 @@ fn shard(id: impl Into<u32>) -> usize {
     id.into() as usize
 }
 
-fn deal<Id: Copy + Into<u32>, Row: Pod>(
+/// Appends `row_of` each input to its shard's part.
+///
+/// A step claims all of its places before it writes to any. A cursor's load waits for the addresses
+/// of all earlier stores, so with one row at a time, each row would wait for the one before.
+fn deal<Id: Copy + Into<u32>, Input, Row: Pod>(
     ids: &[Id],
-    rows: impl Iterator<Item = Row>,
+    inputs: &[Input],
+    row_of: impl Fn(&Input) -> Row,
     parts: &mut [&mut [u8]],
 ) {
     let cursors = parts.iter_mut().map(|part| bytemuck::cast_slice_mut::<_, Row>(part).iter_mut());
     let mut cursors: Vec<_> = cursors.collect();
-    for (&id, row) in ids.iter().zip(rows) {
-        let cursor = &mut cursors[shard(id)];
-        prefetch(cursor.as_slice(), AHEAD / size_of::<Row>());
-        *cursor.next().expect(PART_FITS) = row;
+    let mut claim = |id: Id| cursors[shard(id)].next().expect(PART_FITS);
+    let ((id_steps, last_ids), (steps, last)) =
+        (ids.as_chunks::<STEP>(), inputs.as_chunks::<STEP>());
+    for (&ids, inputs) in id_steps.iter().zip(steps) {
+        prefetch(inputs, INPUT_AHEAD / size_of::<Input>());
+        let places: [&mut Row; STEP] = std::array::from_fn(
+            #[inline(always)]
+            |at| claim(ids[at]),
+        );
+        for (place, input) in places.into_iter().zip(inputs) {
+            prefetch(std::slice::from_ref(place), AHEAD / size_of::<Row>());
+            *place = row_of(input);
+        }
     }
+    last_ids.iter().zip(last).for_each(|(&id, input)| *claim(id) = row_of(input));
 }
 
 fn deal_slices<Id: Copy + Into<u32>>(ids: &[Id], rows: &[u8], parts: &mut [&mut [u8]]) {
@@ -228,6 +276,23 @@ mod tests {
             for key in edges.into_iter().chain(others).flat_map(|key| [key, -key, !key]) {
                 assert_eq!(divisor.quotient(key), key.div_euclid(d), "{key} / {d}");
                 assert_eq!(divisor.remainder(key) as i64, key.rem_euclid(d), "{key} % {d}");
+            }
+        }
+    }
+
+    #[test]
+    fn bags_are_counted_across_blocks() {
+        let ids: Vec<u8> = (0..200u32).map(|at| (at * at % 7 % 3) as u8).collect();
+        for bags in [0, 1, BAGS, 2 * BAGS + 1] {
+            let offsets: Vec<usize> = (0..=bags).map(|bag| bag * bag / 6).collect();
+            let mut lengths = [(); 3].map(|()| vec![9; bags]);
+            ShardIds::U8(&ids)
+                .count_by_bag(&offsets, &mut lengths.each_mut().map(|own| &mut own[..]));
+            for (shard, lengths) in (0..).zip(lengths) {
+                let count = |bag: &[usize]| {
+                    ids[bag[0]..bag[1]].iter().filter(|&&id| id == shard).count() as i32
+                };
+                assert_eq!(lengths, offsets.windows(2).map(count).collect::<Vec<_>>());
             }
         }
     }
