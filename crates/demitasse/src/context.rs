@@ -1,5 +1,6 @@
 //! What an operator may use of the machine: an instruction set and some threads.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError, TryLockError};
 
@@ -100,6 +101,21 @@ impl Context {
         let rows = out.len().div_ceil(row_len).div_ceil(self.threads);
         let shares = out.chunks_mut(rows * row_len).enumerate();
         self.for_each(shares, |(index, share)| work(index * rows, share));
+    }
+
+    /// Cuts `0..len` into one range for each thread, and gives the least that `search` finds in any.
+    pub(crate) fn find_least<T: Ord + Send>(
+        self,
+        len: usize,
+        search: impl Fn(Range<usize>) -> Option<T> + Sync,
+    ) -> Option<T> {
+        let (share, found) = (len.div_ceil(self.threads).max(1), Mutex::new(Vec::new()));
+        self.for_each((0..len).step_by(share), |start| {
+            if let Some(value) = search(start..len.min(start + share)) {
+                lock(&found).push(value);
+            }
+        });
+        lock(&found).drain(..).min()
     }
 
     /// Every instruction set of this CPU, on one thread and on several.

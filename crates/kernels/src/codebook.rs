@@ -2,18 +2,31 @@
 //!
 //! Entries are moved as words, so every bit of a float survives. Every code must be in range.
 
-use fearless_simd::{dispatch, prelude::*, u8x16, u16x8};
+use fearless_simd::{dispatch, f64x2, prelude::*, u8x16, u16x8};
 use fearless_simd_macros::simd;
 
 use crate::indices::position;
 use crate::stream::{LINE, map_lines};
-use crate::{Codes, Isa, Stores};
+use crate::{Codes, Isa, Stores, prefetch};
 
 /// The entries that one byte shuffle can choose from.
 const SHUFFLE_ENTRIES: usize = 16;
 
-/// The sums kept for each entry, so that a run of equal codes does not wait for its own stores.
-const LANES: usize = 8;
+/// The tables of sums that take turns, so that a run of equal codes does not wait for its own stores.
+const TABLES: usize = 4;
+
+/// A sum for each byte, and padding that keeps the tables from lying a multiple of 4 KiB apart,
+/// where the CPU would mistake one's loads for the other's stores.
+const TABLE_LEN: usize = 256 + 8;
+
+/// The codes that are summed in one step. Their values fill a cache line.
+const BLOCK: usize = 16;
+
+/// How many values ahead of their use they are prefetched.
+const AHEAD: usize = 512;
+
+/// Below this many codes, clearing the tables of pairs costs more than they save.
+const FEW_PAIRS: usize = 1 << 13;
 
 /// Below this many codes, setting up a table costs more than it saves.
 const FEW_CODES: usize = 256;
@@ -92,11 +105,24 @@ fn shuffle<S: Simd>(
     );
 }
 
-/// Adds `values[i]` to `sums[codes[i]]`, in an order that depends only on the type and number of codes.
-pub fn sum_by_code(codes: Codes, values: &[f32], sums: &mut [f64]) {
+/// Adds `values[i]` to `sums[codes[i]]`, in an order that depends only on the type of the codes and
+/// on the lengths.
+pub fn sum_by_code(isa: Isa, codes: Codes, values: &[f32], sums: &mut [f64]) {
     match codes {
         Codes::U8(codes) if codes.len() < FEW_CODES => sum_in_order(codes, values, sums),
-        Codes::U8(codes) => sum_in_lanes(codes, values, sums),
+        Codes::U8(codes) => {
+            assert_eq!(codes.len(), values.len());
+            let ((codes, last_codes), (values, last)) = (codes.as_chunks(), values.as_chunks());
+            if sums.len() <= 16 && codes.len() * BLOCK >= FEW_PAIRS {
+                dispatch!(isa.level, simd => sum_pairs(simd, codes, values, sums));
+            } else {
+                isa.vectorize(
+                    #[inline(always)]
+                    || sum_bytes(codes, values, sums),
+                );
+            }
+            sum_in_order(last_codes, last, sums);
+        }
         Codes::U16(codes) => sum_in_order(codes, values, sums),
         Codes::I32(codes) => sum_in_order(codes, values, sums),
     }
@@ -109,20 +135,41 @@ fn sum_in_order<C: Copy + Into<i64>>(codes: &[C], values: &[f32], sums: &mut [f6
     }
 }
 
-fn sum_in_lanes(codes: &[u8], values: &[f32], sums: &mut [f64]) {
-    assert_eq!(codes.len(), values.len());
-    let (code_blocks, code_tail) = codes.as_chunks::<LANES>();
-    let (value_blocks, value_tail) = values.as_chunks::<LANES>();
-    let mut lanes = [[0.0; LANES]; 256];
-    for (codes, values) in code_blocks.iter().zip(value_blocks) {
-        for lane in 0..LANES {
-            lanes[usize::from(codes[lane])][lane] += f64::from(values[lane]);
+#[inline(always)]
+fn sum_bytes(codes: &[[u8; BLOCK]], values: &[[f32; BLOCK]], sums: &mut [f64]) {
+    let mut tables = [[0.0; TABLE_LEN]; TABLES];
+    for (codes, values) in codes.iter().zip(values) {
+        prefetch(values, AHEAD);
+        for at in 0..BLOCK {
+            tables[at % TABLES][usize::from(codes[at])] += f64::from(values[at]);
         }
     }
-    for (sum, lanes) in sums.iter_mut().zip(&lanes) {
-        *sum += lanes.iter().sum::<f64>();
+    for table in &tables {
+        sums.iter_mut().zip(table).for_each(|(sum, part)| *sum += part);
     }
-    sum_in_order(code_tail, value_tail, sums);
+}
+
+/// Two codes below 16 make one byte, so one addition of a vector serves both of their values.
+#[simd]
+fn sum_pairs<S: Simd>(simd: S, codes: &[[u8; BLOCK]], values: &[[f32; BLOCK]], sums: &mut [f64]) {
+    let mut tables = [[f64x2::splat(simd, 0.0); TABLE_LEN]; TABLES];
+    for (codes, values) in codes.iter().zip(values) {
+        prefetch(values, AHEAD);
+        for (at, (&codes, values)) in
+            codes.as_chunks().0.iter().zip(values.as_chunks::<2>().0).enumerate()
+        {
+            let codes = u16::from_le_bytes(codes);
+            let pair = usize::from((codes | codes >> 4) as u8);
+            tables[at % TABLES][pair] += f64x2::from_slice(simd, &values.map(f64::from));
+        }
+    }
+    let mut totals = [0.0; 16];
+    for pair in 0..256 {
+        let parts = tables[1..].iter().fold(tables[0][pair], |parts, table| parts + table[pair]);
+        totals[pair % 16] += parts[0];
+        totals[pair / 16] += parts[1];
+    }
+    sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum += total);
 }
 
 #[cfg(test)]
@@ -134,7 +181,7 @@ mod tests {
     fn for_each_case(mut test: impl FnMut(usize, &[usize], Codes)) {
         let mut random = Random(1);
         for entries in [1, 15, 16, 17, 256, 300] {
-            for len in [0, 1, 40, FEW_CODES, FEW_CODES + 37] {
+            for len in [0, 1, 40, FEW_CODES, FEW_CODES + 37, FEW_PAIRS + 5] {
                 let at: Vec<usize> = (0..len).map(|_| random.below(entries.min(256))).collect();
                 test(entries, &at, Codes::U8(&at.iter().map(|&c| c as u8).collect::<Vec<_>>()));
                 let at: Vec<usize> = (0..len).map(|_| random.below(entries)).collect();
@@ -164,13 +211,16 @@ mod tests {
     }
 
     #[test]
-    fn sums_match_a_plain_loop() {
+    fn every_level_sums_as_a_plain_loop_does() {
         for_each_case(|entries, positions, codes| {
             let values: Vec<f32> = (0..positions.len()).map(|i| i as f32 - 9.5).collect();
-            let (mut sums, mut expected) = (vec![1.0; entries], vec![1.0; entries]);
+            let mut expected = vec![1.0; entries];
             positions.iter().zip(&values).for_each(|(&at, &v)| expected[at] += f64::from(v));
-            sum_by_code(codes, &values, &mut sums);
-            assert_eq!(sums, expected);
+            for isa in Isa::supported() {
+                let mut sums = vec![1.0; entries];
+                sum_by_code(isa, codes, &values, &mut sums);
+                assert_eq!(sums, expected, "{isa:?}");
+            }
         });
     }
 }

@@ -44,10 +44,13 @@ slice_methods!(Keys: I32, I64);
 
 fn first_outside<T>(isa: Isa, values: &[T], bound: usize) -> Option<(usize, i64)>
 where
-    T: Copy + Default + Ord + Into<i64> + TryFrom<usize>,
+    T: Copy + Default + Ord + Into<i64> + TryFrom<usize> + TryFrom<i8>,
 {
     // A bound that the type cannot hold is above every value.
     let (zero, bound) = (T::default(), T::try_from(bound).ok());
+    if bound.is_none() && T::try_from(-1i8).is_err() {
+        return None;
+    }
     let is_outside = move |value: T| (value < zero) | bound.is_some_and(|bound| value >= bound);
     // Without an early exit, the usual case is a vector loop.
     let any = isa.vectorize(

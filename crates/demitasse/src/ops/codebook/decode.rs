@@ -75,6 +75,17 @@ mod tests {
     }
 
     #[test]
+    fn every_context_names_the_first_bad_code() {
+        let (book, mut codes) = (Tensor::vector(vec![0f32; 3]), vec![0; 300_000]);
+        (codes[150_000], codes[299_999]) = (3, -1);
+        let codes = Tensor::vector(codes);
+        for cx in Context::all() {
+            let error = evaluate_one(cx, &Decode, &[book.view(), codes.view()]).unwrap_err();
+            assert_eq!(error.to_string(), "codes[150000] is 3, but the codebook has 3 entries");
+        }
+    }
+
+    #[test]
     fn a_bad_code_leaves_out_as_it_was() {
         let (book, codes) = (Tensor::vector(vec![1f32; 16]), Tensor::vector(vec![0u8, 16]));
         let mut out = Tensor::vector(vec![7f32; 2]);

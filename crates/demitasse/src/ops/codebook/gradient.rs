@@ -70,7 +70,7 @@ fn accumulate(cx: Context, codes: TensorView, grad: &[f32], totals: &mut [f64]) 
     let (codes, entries) = (as_codes(codes), totals.len());
     let chunk = MIN_CHUNK.max(entries.saturating_mul(MIN_CODES_PER_ENTRY));
     if grad.len() <= chunk {
-        sum_by_code(codes, grad, totals);
+        sum_by_code(cx.isa, codes, grad, totals);
         return Ok(());
     }
     // A cache line of padding keeps two threads from writing to the same one.
@@ -79,7 +79,7 @@ fn accumulate(cx: Context, codes: TensorView, grad: &[f32], totals: &mut [f64]) 
     let mut tables = tables.view_mut();
     let tasks = grad.chunks(chunk).zip(tables.values().chunks_mut(stride)).enumerate();
     cx.sized_for(grad.len() / 2).for_each(tasks, |(index, (grad, table))| {
-        sum_by_code(codes.part(index * chunk, grad.len()), grad, table);
+        sum_by_code(cx.isa, codes.part(index * chunk, grad.len()), grad, &mut table[..entries]);
     });
     for table in tables.values::<f64>().chunks(stride) {
         totals.iter_mut().zip(table).for_each(|(total, sum)| *total += sum);

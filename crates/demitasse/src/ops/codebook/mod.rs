@@ -40,7 +40,12 @@ fn as_codes(codes: TensorView<'_>) -> Codes<'_> {
 /// Checks that every code of every tensor names one of the codebook's entries.
 fn check_codes(cx: Context, entries: usize, tensors: &[TensorView]) -> Result<()> {
     for (index, &codes) in tensors.iter().enumerate() {
-        if let Some((at, code)) = as_codes(codes).first_outside(cx.isa, entries) {
+        let outside = cx.sized_for(codes.as_bytes().len() / 32).find_least(codes.len(), |share| {
+            let found =
+                as_codes(codes).part(share.start, share.len()).first_outside(cx.isa, entries);
+            found.map(|(at, code)| (share.start + at, code))
+        });
+        if let Some((at, code)) = outside {
             let which =
                 if tensors.len() > 1 { format!(" of tensor {index}") } else { String::new() };
             bail!(Index, "codes[{at}]{which} is {code}, but the codebook has {entries} entries");

@@ -79,7 +79,11 @@ impl EmbeddingBag {
     pub(super) fn checked_offsets(cx: Context, inputs: &[TensorView]) -> Result<Vec<usize>> {
         let (rows, keys) = (inputs[0].shape()[0], inputs[1]);
         let offsets = lengths::offsets(inputs[2].values(), keys.len())?;
-        if let Some((at, key)) = as_keys(keys).first_outside(cx.isa, rows) {
+        let outside = cx.sized_for(keys.as_bytes().len() / 32).find_least(keys.len(), |share| {
+            let found = as_keys(keys).part(share.start, share.len()).first_outside(cx.isa, rows);
+            found.map(|(at, key)| (share.start + at, key))
+        });
+        if let Some((at, key)) = outside {
             bail!(Index, "keys[{at}] is {key}, but the table has {rows} rows");
         }
         Ok(offsets)
