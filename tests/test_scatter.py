@@ -218,3 +218,16 @@ def test_a_narrow_index_reaches_a_row_past_two_to_the_31():
     dt.scatter_nd_add(table, np.array([[2**21 + 1, 5]], "i4"), [2], out=table)
     assert table[-1, 4:7].tolist() == [1, 3, 1]
     assert not table[:2].any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_many_updates_of_few_elements_are_checked_too(dtype):
+    x, index, updates = np.ones(3, dtype), np.arange(43)[:, None] % 3, np.arange(43, dtype=dtype)
+    for last in (1, -1):
+        index[-1], expected = last, x.copy()
+        np.add.at(expected, index[:, 0], updates)
+        assert dt.scatter_nd_add(x, index, updates, out=x).tolist() == expected.tolist()
+    index[20] = 3
+    with pytest.raises(IndexError, match=r"index\[20, 0\] is 3"):
+        dt.scatter_nd_add(x, index, updates, out=x)
+    assert x.tolist() == expected.tolist()

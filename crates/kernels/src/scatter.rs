@@ -6,13 +6,16 @@
 //! The updates that matter are first picked out in batches, without a branch. Their rows are then
 //! known ahead, and are prefetched.
 
-use crate::{Isa, prefetch_row};
+use crate::{Isa, prefetch, prefetch_row};
 
 /// How many updates are looked through at a time.
 const BATCH: usize = 1024;
 
 /// How many rows ahead of its use a row is prefetched.
 const AHEAD: usize = 16;
+
+/// How many updates of single elements ahead the updates and their row numbers are prefetched.
+const INPUT_AHEAD: usize = 256;
 
 /// The elements that are combined by one step of a loop of fixed length.
 const LANES: usize = 16;
@@ -52,7 +55,8 @@ impl<T: Copy + Default> Band<'_, T> {
             self.clear(rows);
         }
         if self.width == 1 {
-            return self.combine_elements(rows, updates, combine);
+            self.combine_elements(rows, updates, combine);
+            return;
         }
         let (first, len, width) = (self.first, self.len(), self.width);
         for_each_batch(rows, first, len, false, &mut |moves| {
@@ -78,7 +82,8 @@ impl<T: Copy + Default> Band<'_, T> {
     /// Sets `table[rows[i]]` to `updates[i]`. The last update of a row wins.
     pub fn assign(self, rows: &[u64], updates: &[T]) {
         if self.width == 1 {
-            return self.combine_elements(rows, updates, |_, update| update);
+            self.combine_elements(rows, updates, |_, update| update);
+            return;
         }
         let (first, len, width) = (self.first, self.len(), self.width);
         // Going backwards, only the first update that is met for each row has to be read.
@@ -122,13 +127,35 @@ impl<T: Copy + Default> Band<'_, T> {
         self.values.len() / self.width
     }
 
-    /// Single elements are independent enough for the CPU to overlap their loads by itself.
-    fn combine_elements(self, rows: &[u64], updates: &[T], combine: impl Fn(T, T) -> T) {
-        for (&row, &update) in rows.iter().zip(updates) {
-            if let Some(value) = self.values.get_mut((row as usize).wrapping_sub(self.first)) {
-                *value = combine(*value, update);
+    /// Like [`Self::accumulate`], for rows of one element. Tells whether all of `rows` were in the band.
+    pub fn combine_elements(
+        self,
+        rows: &[u64],
+        updates: &[T],
+        combine: impl Fn(T, T) -> T,
+    ) -> bool {
+        assert!(self.width == 1 && rows.len() == updates.len());
+        let (Self { values, first, .. }, mut are_all_inside) = (self, true);
+        let mut apply = |rows: &[u64], updates: &[T]| {
+            for (&row, &update) in rows.iter().zip(updates) {
+                match values
+                    .get_mut(row.wrapping_sub(first as u64).try_into().unwrap_or(usize::MAX))
+                {
+                    Some(value) => *value = combine(*value, update),
+                    None => are_all_inside = false,
+                }
             }
+        };
+        // Single elements are independent enough for the CPU to overlap their loads by itself.
+        let ((lines, last_rows), (blocks, last)) =
+            (rows.as_chunks::<8>(), updates.as_chunks::<8>());
+        for (rows, updates) in lines.iter().zip(blocks) {
+            prefetch(rows, INPUT_AHEAD);
+            prefetch(updates, INPUT_AHEAD);
+            apply(rows, updates);
         }
+        apply(last_rows, last);
+        are_all_inside
     }
 
     #[inline(always)]

@@ -67,12 +67,10 @@ impl Addressing {
     ) -> Result<Rows<'a>> {
         let (outer, indexed_axes) = self.split(x, index.shape())?;
         let (table, width) = (&x[..indexed_axes], x[indexed_axes..].iter().product());
-        if let &[len] = table
-            && matches!(index.dtype(), DType::I64 | DType::U64)
-            && !matches!(self, Self::Tuples { batch_axes: 1.. })
-            && are_all_below(cx, index.values(), len as u64)
+        if let Some((numbers, len)) = self.unchecked_rows(x, index)
+            && are_all_below(cx, numbers, len as u64)
         {
-            return Ok(Rows { numbers: Numbers::Borrowed(index.values()), width });
+            return Ok(Rows { numbers: Numbers::Borrowed(numbers), width });
         }
         let mut numbers = Tensor::zeros(DType::U64, outer)?;
         let mut view = numbers.view_mut();
@@ -85,6 +83,18 @@ impl Addressing {
             }
         })?;
         Ok(Rows { numbers: Numbers::Computed(numbers), width })
+    }
+
+    /// The entries and the number of rows, if each entry that is below that number is a row's own.
+    pub(super) fn unchecked_rows<'a>(
+        self,
+        x: &[usize],
+        index: TensorView<'a>,
+    ) -> Option<(&'a [u64], usize)> {
+        let is_plain = matches!(self.split(x, index.shape()), Ok((_, 1)))
+            && matches!(index.dtype(), DType::I64 | DType::U64)
+            && !matches!(self, Self::Tuples { batch_axes: 1.. });
+        is_plain.then(|| (index.values(), x[0]))
     }
 
     /// The axes of the index that run over rows, and how many leading axes of `x` number the rows.
@@ -133,12 +143,16 @@ impl Addressing {
 /// Whether each entry is in `0..len`, for a `len` below 2^63.
 fn are_all_below(cx: Context, entries: &[u64], len: u64) -> bool {
     let last = len.wrapping_sub(1);
-    // The top bit is set in a negative entry, and in `last - entry` for one that is too large.
-    let flags = cx.isa.vectorize(
-        #[inline(always)]
-        || entries.iter().fold(0, |flags, &entry| flags | entry | last.wrapping_sub(entry)),
-    );
-    flags >> 63 == 0
+    let bad_share = cx.sized_for(entries.len() / 4).find_least(entries.len(), |share| {
+        let entries = &entries[share];
+        // The top bit is set in a negative entry, and in `last - entry` for one that is too large.
+        let flags = cx.isa.vectorize(
+            #[inline(always)]
+            || entries.iter().fold(0, |flags, &entry| flags | entry | last.wrapping_sub(entry)),
+        );
+        (flags >> 63 != 0).then_some(())
+    });
+    bad_share.is_none()
 }
 
 struct Entries<'a, I> {

@@ -1,5 +1,7 @@
 //! Writing updates to the parts of a tensor that an index names.
 
+use demitasse_kernels::Band;
+
 use super::addressing::{Addressing, Rows};
 use super::bands::for_each_band;
 use super::reductions;
@@ -8,6 +10,10 @@ use crate::error::{Result, ensure};
 use crate::ops::elementwise::Number;
 use crate::ops::{List, Operand, Operator, Role, UpdatedRows, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype, match_width};
+
+/// From this many updates for each element on, a copy of the table costs less than a pass of its
+/// own over the index.
+const MIN_UPDATES_TO_BACK_UP: usize = 2;
 
 /// What becomes of an element and of its updates, which are taken in the order of the index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +61,15 @@ impl Operator for Scatter {
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let ([x, index, updates], table) = (exactly(inputs)?, &mut outputs[0]);
+        if self.combine == Combine::Add
+            && let Some((numbers, len)) = self.addressing.unchecked_rows(x.shape(), index)
+            && len == x.len()
+            && (1..=updates.len() / MIN_UPDATES_TO_BACK_UP).contains(&len)
+            && match_dtype!(x.dtype(), T in floats => try_add::<T>(table.values(), numbers, updates.values()),
+                _ => match_width!(x.dtype(), T => try_add::<T>(table.values(), numbers, updates.values())))
+        {
+            return Ok(());
+        }
         let rows = self.addressing.rows(cx, x.shape(), index)?;
         if updates.is_empty() {
             return Ok(());
@@ -108,6 +123,18 @@ pub(super) fn check_updates(
         index.shape
     );
     Ok(())
+}
+
+/// Adds to single elements in the same pass that checks their numbers. If one is not in the table,
+/// puts the table back as it was and gives `false`.
+fn try_add<T: Number + Default>(table: &mut [T], numbers: &[u64], updates: &[T]) -> bool {
+    let backup = table.to_vec();
+    let band = Band { values: table, first: 0, width: 1 };
+    let is_done = band.combine_elements(numbers, updates, T::plus);
+    if !is_done {
+        table.copy_from_slice(&backup);
+    }
+    is_done
 }
 
 fn add<T: Number + Default>(
