@@ -289,3 +289,13 @@ def test_more_elements_than_32_bits_can_count():
     x = np.zeros((2**28 + 1, 8), np.uint8)
     dt.add(x, np.arange(8, dtype=np.uint8), out=x)
     assert x[0].tolist() == x[-1].tolist() == list(range(8))
+
+
+def test_results_too_large_for_the_cache_are_whole():
+    a = np.arange(1501 * 1499, dtype=np.int64).reshape(1501, 1499)
+    row, grad = a[1], a[::-1].copy()
+    assert (dt.subtract(a, row) == a - row).all()
+    for b, b_grad in [(row, (grad * a).sum(axis=0)), (grad, grad * a)]:
+        actual = dt.multiply_grad(grad, a, b)
+        assert (actual[0] == grad * b).all()
+        assert (actual[1] == b_grad).all()

@@ -44,7 +44,7 @@ pub use reduce::reduce;
 pub use scatter::{Band, gather_rows};
 pub use shard::{ShardIds, ShardIdsMut, route};
 pub use stage::{Activation, OutputStage, Staircase};
-pub use stream::Stores;
+pub use stream::{Stores, Stream};
 pub use sum::Summand;
 pub use team::Team;
 pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};

@@ -2,6 +2,8 @@
 //!
 //! An ordinary store first reads the line that it changes, which doubles the traffic to memory.
 
+use crate::prefetch;
+
 /// The words of a cache line.
 pub(crate) const LINE: usize = 16;
 
@@ -17,9 +19,74 @@ pub enum Stores {
 impl Stores {
     /// The better way to write an output of this size.
     pub fn for_bytes(bytes: usize) -> Self {
-        if bytes < 16 << 20 { Self::Cached } else { Self::Streaming }
+        if cfg!(target_arch = "x86_64") && bytes >= 16 << 20 {
+            Self::Streaming
+        } else {
+            Self::Cached
+        }
     }
 }
+
+/// An output that is written from start to end, past the cache.
+#[derive(Debug)]
+pub struct Stream<'a> {
+    unwritten: &'a mut [u8],
+}
+
+impl Stream<'_> {
+    /// The bytes of one store. Pieces that are multiples of it are the quickest.
+    pub const STORE: usize = 16;
+
+    /// Lends `write` a stream into each of `outputs`.
+    pub fn fill<'a>(
+        outputs: impl IntoIterator<Item = &'a mut [u8]>,
+        write: impl FnOnce(&mut [Stream]),
+    ) {
+        #[cfg(target_arch = "x86_64")]
+        let _fence = x86::Fence;
+        write(&mut outputs.into_iter().map(|unwritten| Stream { unwritten }).collect::<Vec<_>>());
+    }
+
+    /// Writes `piece` next. Meanwhile it prefetches as many bytes of each of `upcoming`, since
+    /// memory is at its fastest when it is read and written at once.
+    pub fn append(&mut self, piece: &[u8], upcoming: &[&[u8]]) {
+        let out = self.unwritten.split_off_mut(..piece.len()).expect("the piece fits");
+        let (out_head, stores, out_tail) = bytemuck::pod_align_to_mut::<u8, Store>(out);
+        let (head, rest) = piece.split_at(out_head.len());
+        let (body, tail) = rest.split_at(size_of_val(stores));
+        out_head.copy_from_slice(head);
+        const STEP: usize = 4 * LINE / Stream::STORE;
+        let ((lines, last), (sources, last_source)) =
+            (stores.as_chunks_mut::<STEP>(), body.as_chunks::<{ 4 * LINE }>());
+        for (index, (line, source)) in lines.iter_mut().zip(sources).enumerate() {
+            upcoming.iter().for_each(|input| prefetch(input, index * source.len()));
+            Self::store(source, line);
+        }
+        Self::store(last_source, last);
+        out_tail.copy_from_slice(tail);
+    }
+
+    #[inline(always)]
+    fn store(bytes: &[u8], out: &mut [Store]) {
+        for (out, &bytes) in out.iter_mut().zip(bytes.as_chunks::<{ Stream::STORE }>().0) {
+            // SAFETY: every x86-64 CPU has SSE2, and a reference is valid and aligned. Only `append`
+            // calls this, on memory that nothing can touch again until `fill` has dropped its fence.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                std::arch::x86_64::_mm_stream_si128(
+                    std::ptr::from_mut(out).cast(),
+                    bytemuck::cast(bytes),
+                );
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            out.0.copy_from_slice(&bytes);
+        }
+    }
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(16))]
+struct Store([u8; Stream::STORE]);
 
 /// Sets `out[i] = one(inputs[i])`. `line` must do the same for a whole line.
 #[inline(always)]
@@ -57,10 +124,13 @@ struct Line([u32; LINE]);
 mod x86 {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
-    use super::{LINE, Line};
+    use super::{LINE, Line, prefetch};
+
+    /// How many lines ahead their input is prefetched.
+    const AHEAD: usize = 64;
 
     /// Orders streaming stores before whatever follows, even if that is a panic.
-    struct Fence;
+    pub(super) struct Fence;
 
     impl Drop for Fence {
         fn drop(&mut self) {
@@ -73,6 +143,7 @@ mod x86 {
     pub(super) fn stream<A>(inputs: &[A], lines: &mut [Line], line: impl Fn(&A) -> [u32; LINE]) {
         let _fence = Fence;
         for (out, input) in lines.iter_mut().zip(inputs) {
+            prefetch(std::slice::from_ref(input), AHEAD);
             let quarters: [__m128i; 4] = bytemuck::cast(line(input));
             for (out, quarter) in
                 bytemuck::cast_mut::<_, [__m128i; 4]>(out).iter_mut().zip(quarters)
@@ -81,6 +152,25 @@ mod x86 {
                 // else can touch `lines` until `_fence` has been dropped.
                 unsafe { _mm_stream_si128(out, quarter) }
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_of_any_size_land_in_order_at_any_alignment() {
+        let bytes: Vec<u8> = (1..=250).collect();
+        for (offset, piece) in
+            (0..17).flat_map(|offset| [1, 16, 67, 250].map(|piece| (offset, piece)))
+        {
+            let mut out = vec![0; offset + bytes.len()];
+            Stream::fill([&mut out[offset..]], |streams| {
+                bytes.chunks(piece).for_each(|piece| streams[0].append(piece, &[&bytes, &[]]));
+            });
+            assert_eq!(out[offset..], bytes, "pieces of {piece} from {offset}");
         }
     }
 }

@@ -2,10 +2,13 @@
 //!
 //! The order of the additions depends only on the sizes, not on the instruction set.
 
-use crate::Isa;
+use crate::{Isa, prefetch};
 
 /// The running sums that are kept in flight: enough to hide the latency of an addition.
 const LANES: usize = 16;
+
+/// How many terms ahead of their use they are prefetched.
+const AHEAD: usize = 512;
 
 /// A number of which very many can be summed: a float as `f64`, or an integer, which wraps.
 pub trait Summand: Copy + Send + Sync {
@@ -82,6 +85,7 @@ fn add_row_totals<T: Summand>(terms: &[T], sums: &mut [T::Sum]) {
         if !blocks.is_empty() {
             let mut lanes = [T::Sum::default(); LANES];
             for block in blocks {
+                prefetch(block, AHEAD);
                 absorb(block, &mut lanes);
             }
             *sum = lanes.into_iter().fold(*sum, T::merge);
@@ -94,7 +98,16 @@ fn add_row_totals<T: Summand>(terms: &[T], sums: &mut [T::Sum]) {
 #[inline(always)]
 fn absorb_rows<T: Summand>(terms: &[T], sums: &mut [T::Sum]) {
     for row in terms.chunks(sums.len()) {
-        absorb(row, sums);
+        let (blocks, tail) = row.as_chunks::<LANES>();
+        let (own, last) = sums.split_at_mut(row.len() - tail.len());
+        for (block, sums) in blocks.iter().zip(own.as_chunks_mut::<LANES>().0) {
+            prefetch(block, AHEAD);
+            // A copy shows the compiler that the sums do not overlap the terms.
+            let mut lanes = *sums;
+            absorb(block, &mut lanes);
+            *sums = lanes;
+        }
+        absorb(tail, last);
     }
 }
 

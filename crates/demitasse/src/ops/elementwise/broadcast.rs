@@ -7,23 +7,37 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
+use demitasse_kernels::{Stores, Stream};
+
 use super::source::Source;
 use super::{Tile, TileMut};
 use crate::context::Context;
 use crate::error::{Result, bail};
 use crate::ops::List;
-use crate::tensor::{Shape, TensorView, TensorViewMut};
+use crate::tensor::{DType, Shape, TensorView, TensorViewMut};
 
 /// Elements in a tile. The tiles of several operands fit in the first-level cache together.
 const TILE: usize = 1024;
 
-/// Room for one tile of any type.
-pub(super) type Buffer = [u64; TILE];
+/// The elements that one step of a vectorized loop is likely to take.
+const VECTOR: usize = 32;
+
+/// Room for one tile of any type. It is aligned so that no vector straddles two cache lines.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct Buffer([u64; TILE]);
 
 /// The shape that all of `shapes` stretch to.
 pub(crate) fn broadcast_shapes<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Shape> {
     let mut result = Shape::new();
     for shape in shapes {
+        if result.is_empty() {
+            result = Shape::from_slice(shape);
+        }
+        if result.iter().eq(shape) {
+            continue;
+        }
         let fits = |(&a, &b): (&usize, &usize)| a == b || a == 1 || b == 1;
         if !result.iter().rev().zip(shape.iter().rev()).all(fits) {
             bail!(
@@ -41,20 +55,45 @@ pub(crate) fn broadcast_shapes<'a>(shapes: impl IntoIterator<Item = &'a [usize]>
     Ok(result)
 }
 
-/// Calls `apply` on each tile of `out` with the matching tile of each operand, which must broadcast to it.
+/// Calls `apply` on each tile of `out` with the matching tile of each operand, which must broadcast
+/// to it. `apply` gets stale values, and must write them all.
 pub(crate) fn for_each_tile(
     cx: Context,
     operands: &[TensorView],
     out: &mut TensorViewMut,
     apply: &(dyn Fn(&[Tile], TileMut) + Sync),
 ) {
+    let stores = Stores::for_bytes(out.as_bytes_mut().len());
+    write_tiles(cx, operands, out, stores, apply);
+}
+
+/// Like [`for_each_tile`]. With [`Stores::Cached`], `apply` finds the values that `out` had.
+pub(super) fn write_tiles(
+    cx: Context,
+    operands: &[TensorView],
+    out: &mut TensorViewMut,
+    stores: Stores,
+    apply: &(dyn Fn(&[Tile], TileMut) + Sync),
+) {
     let (dtype, shape) = (out.dtype(), out.shape());
     let (size, len) = (dtype.size(), shape.iter().product::<usize>());
+    // For one tile of whole operands, lining them up would take longer than the work.
+    if (1..=TILE).contains(&len) && operands.iter().all(|operand| operand.len() == len) {
+        let tile = |operand| Tile { dtype: TensorView::dtype(operand), bytes: operand.as_bytes() };
+        let tiles: List<Tile> = operands.iter().map(tile).collect();
+        return apply(&tiles, TileMut { dtype, bytes: out.as_bytes_mut() });
+    }
     let tiling = Tiling::new(operands, shape);
-    let tile_bytes = tiling.tile_len * size;
+    let (tile_bytes, streams) = (tiling.tile_len * size, tiling.streams(stores, dtype));
     cx.sized_for(len / 4).for_each_share(out.as_bytes_mut(), tile_bytes, |first_tile, share| {
         let first = first_tile * tiling.tile_len;
-        tiling.walk(first..first + share.len() / size, &mut |range, tiles| {
+        let positions = first..first + share.len() / size;
+        if streams {
+            return Stream::fill([share], |streams| {
+                tiling.stream(positions, dtype, &mut streams[0], apply)
+            });
+        }
+        tiling.walk(positions, &mut |range, tiles| {
             let bytes = &mut share[(range.start - first) * size..][..range.len() * size];
             apply(tiles, TileMut { dtype, bytes });
         });
@@ -73,7 +112,10 @@ impl<'a> Tiling<'a> {
             operands.iter().map(|&operand| Source::new(operand, shape)).collect();
         let periods = sources.iter().filter_map(Source::period);
         let period = periods.filter(|period| (1..=TILE).contains(period)).max().unwrap_or(1);
-        Self { sources, tile_len: TILE / period * period }
+        // Where there is room, a tile is whole vectors too, which leaves no scalar tail.
+        let in_vectors = period << VECTOR.ilog2().saturating_sub(period.trailing_zeros());
+        let unit = if in_vectors <= TILE { in_vectors } else { period };
+        Self { sources, tile_len: TILE / unit * unit }
     }
 
     /// Cuts `positions` of the result into tiles, and calls `visit` with each one's positions and
@@ -95,6 +137,33 @@ impl<'a> Tiling<'a> {
             }
         });
     }
+
+    /// Whether a result that is best written with `stores` goes through a [`Stream`].
+    pub(super) fn streams(&self, stores: Stores, dtype: DType) -> bool {
+        stores == Stores::Streaming && (self.tile_len * dtype.size()).is_multiple_of(Stream::STORE)
+    }
+
+    /// Has `apply` compute each tile of `positions` in a buffer, and appends that to `stream`.
+    fn stream(
+        &self,
+        positions: Range<usize>,
+        dtype: DType,
+        stream: &mut Stream,
+        apply: &dyn Fn(&[Tile], TileMut),
+    ) {
+        with_buffers(1, |buffers| {
+            self.walk(positions, &mut |range, tiles| {
+                apply(tiles, TileMut::in_buffer(&mut buffers[0], dtype, range.len()));
+                let result = Tile::in_buffer(&buffers[0], dtype, range.len());
+                stream.append(result.bytes, &self.upcoming(range.end));
+            });
+        });
+    }
+
+    /// The memory from `position` on of each operand that is not stretched.
+    pub(super) fn upcoming(&self, position: usize) -> List<&'a [u8]> {
+        self.sources.iter().filter_map(|source| source.rest(position)).collect()
+    }
 }
 
 /// Lends `count` buffers, which hold stale values. Calls may nest.
@@ -103,7 +172,7 @@ pub(super) fn with_buffers<R>(count: usize, work: impl FnOnce(&mut [Buffer]) -> 
 
     let mut buffers = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
     if buffers.len() < count {
-        buffers.resize(count, [0; TILE]);
+        buffers.resize(count, Buffer::zeroed());
     }
     let result = work(&mut buffers[..count]);
     SPARE.with_borrow_mut(|spare| spare.push(buffers));
@@ -115,8 +184,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::ops::elementwise::Sub;
     use crate::ops::elementwise::testing::{counting, facing, shape_pairs};
+    use crate::ops::elementwise::{Function, Sub};
     use crate::ops::evaluate_one;
 
     proptest! {
@@ -130,6 +199,18 @@ mod tests {
                 let (i, j) = (facing(&a, result.shape(), at), facing(&b, result.shape(), at));
                 prop_assert_eq!(value, ((i as i64) << 20) - j as i64);
             }
+        }
+    }
+
+    #[test]
+    fn streamed_tiles_land_where_cached_ones_do() {
+        for (cx, width) in Context::all().flat_map(|cx| [(cx, 3), (cx, 333), (cx, 2000)]) {
+            let inputs = [counting(&[101, width], 1 << 20), counting(&[width], 1)];
+            let inputs = inputs.each_ref().map(|input| input.view());
+            let mut out = counting(&[101, width], 0);
+            let apply = |tiles: &[Tile], out: TileMut| Sub.apply(cx.isa, tiles, out);
+            write_tiles(cx, &inputs, &mut out.view_mut(), Stores::Streaming, &apply);
+            assert!(out.as_bytes() == evaluate_one(cx, &Sub, &inputs).unwrap().as_bytes());
         }
     }
 

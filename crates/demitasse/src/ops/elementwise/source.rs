@@ -115,6 +115,12 @@ impl<'a> Source<'a> {
         self.stretch.as_ref().map(|stretch| stretch.period)
     }
 
+    /// The memory from `position` on, unless the operand is stretched.
+    pub(super) fn rest(&self, position: usize) -> Option<&'a [u8]> {
+        let start = position * self.operand.dtype().size();
+        self.stretch.is_none().then(|| &self.operand.as_bytes()[start..])
+    }
+
     /// The elements that face `positions`. If `is_filled`, `buffer` already holds them.
     pub(super) fn tile<'b>(
         &'b self,

@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use demitasse_kernels::{Isa, Summand};
+use demitasse_kernels::{Isa, Stores, Stream, Summand};
 
 use super::broadcast::with_buffers;
 use super::source::Stretch;
@@ -64,6 +64,18 @@ impl Term {
                 function.apply(isa, &operands, out);
             }
         }
+    }
+
+    /// Shows `read` one tile of terms.
+    fn lend(self, isa: Isa, tiles: &[Tile], read: impl FnOnce(Tile)) {
+        if let Self::FirstOperand = self {
+            return read(tiles[0]);
+        }
+        let (dtype, len) = (tiles[0].dtype, tiles[0].bytes.len() / tiles[0].dtype.size());
+        with_buffers(1, |buffers| {
+            self.write(isa, tiles, TileMut::in_buffer(&mut buffers[0], dtype, len));
+            read(Tile::in_buffer(&buffers[0], dtype, len));
+        });
     }
 }
 
@@ -126,7 +138,9 @@ fn sum_chunks<T: Summand + Pod>(
             chunk.parts.push(Part { term: terms[index], stretch, first, values, sums, sum_count });
         }
     }
-    cx.sized_for(len / 2).for_each(chunks.iter_mut(), |chunk| chunk.run(cx.isa, tiling, dtype));
+    let streams = tiling.streams(Stores::for_bytes(len.saturating_mul(dtype.size())), dtype);
+    cx.sized_for(len / 2)
+        .for_each(chunks.iter_mut(), |chunk| chunk.run(cx.isa, tiling, dtype, streams));
 
     let mut totals: List<Vec<T::Sum>> = List::new();
     for chunk in chunks {
@@ -192,14 +206,28 @@ struct Part<'a, T: Summand> {
 }
 
 impl<T: Summand + Pod> Chunk<'_, T> {
-    fn run(&mut self, isa: Isa, tiling: &Tiling, dtype: DType) {
+    /// If `streams`, the outputs that are not stretched are written past the cache.
+    fn run(&mut self, isa: Isa, tiling: &Tiling, dtype: DType, streams: bool) {
+        let mut streamed = List::new();
         for part in &mut self.parts {
             part.sums.resize(part.sum_count, T::Sum::default());
+            let values = part.values.take_if(|_| streams && part.stretch.is_none());
+            streamed.extend(values.map(bytemuck::cast_slice_mut));
         }
-        tiling.walk(self.positions.clone(), &mut |positions, tiles| {
-            self.parts
-                .iter_mut()
-                .for_each(|part| part.add_tile(isa, dtype, positions.clone(), tiles));
+        Stream::fill(streamed, |outputs| {
+            tiling.walk(self.positions.clone(), &mut |positions, tiles| {
+                let mut outputs = outputs.iter_mut();
+                for part in &mut self.parts {
+                    if part.stretch.is_none()
+                        && let Some(out) = outputs.next()
+                    {
+                        let upcoming = tiling.upcoming(positions.end);
+                        part.term.lend(isa, tiles, |terms| out.append(terms.bytes, &upcoming));
+                    } else {
+                        part.add_tile(isa, dtype, positions.clone(), tiles);
+                    }
+                }
+            });
         });
         for part in &mut self.parts {
             if let Some(values) = &mut part.values {
@@ -219,14 +247,8 @@ impl<T: Summand + Pod> Part<'_, T> {
                 bytemuck::cast_slice_mut(&mut values[positions.start - self.first..][..len]);
             return self.term.write(isa, tiles, TileMut { dtype, bytes });
         };
-        with_buffers(1, |buffers| {
-            let terms: &[T] = match self.term {
-                Term::FirstOperand => tiles[0].values(),
-                term => {
-                    term.write(isa, tiles, TileMut::in_buffer(&mut buffers[0], dtype, len));
-                    Tile::in_buffer(&buffers[0], dtype, len).values()
-                }
-            };
+        self.term.lend(isa, tiles, |terms| {
+            let terms: &[T] = terms.values();
             for block in stretch.blocks(positions) {
                 let add = if block.is_one_per_row { T::add_row_totals } else { T::add_rows };
                 let sums =

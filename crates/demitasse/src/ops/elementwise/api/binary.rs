@@ -146,7 +146,7 @@ impl Binary {
         b: impl Into<Option<TensorView<'b>>>,
         out: TensorViewMut,
     ) -> Result<()> {
-        super::apply_into(self.function(), &[a.into(), b.into()], out)
+        super::apply_into(self.function(), [a.into(), b.into()], out)
     }
 
     /// The gradients of `a` and `b`, from `grad`, the gradient of the result.

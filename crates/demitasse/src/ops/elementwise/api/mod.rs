@@ -4,10 +4,12 @@ mod binary;
 mod closure;
 mod unary;
 
+use demitasse_kernels::Stores;
+
 pub use self::binary::*;
 pub use self::closure::{broadcast_map, map};
 pub use self::unary::*;
-use super::broadcast::with_buffers;
+use super::broadcast::{with_buffers, write_tiles};
 use super::{Function, Tile, TileMut, for_each_tile, result_of};
 use crate::context::Context;
 use crate::error::Result;
@@ -22,23 +24,27 @@ fn apply(function: &dyn Function, operands: &[TensorView]) -> Result<Tensor> {
 }
 
 /// An operand that is `None` is `out` itself.
-fn apply_into(
+fn apply_into<const N: usize>(
     function: &dyn Function,
-    operands: &[Option<TensorView>],
+    operands: [Option<TensorView>; N],
     mut out: TensorViewMut,
 ) -> Result<()> {
     let cx = Context::current()?;
-    let separate: List<TensorView> = operands.iter().flatten().copied().collect();
-    {
-        let whole: List<TensorView> =
-            operands.iter().map(|operand| operand.unwrap_or(out.view())).collect();
+    let whole = operands.map(|operand| operand.unwrap_or(out.view()));
+    // Most calls broadcast nothing, and a small one would spend longer on the shapes than on the work.
+    let is_plainly_right = whole.iter().all(|operand| operand.shape().iter().eq(out.shape()))
+        && function.result_type(&whole.map(|operand| operand.dtype()))? == out.dtype();
+    if !is_plainly_right {
         check_out(&out, &result_of(function, &as_operands(&whole))?)?;
-        super::check(cx, function, &whole, out.dtype())?;
     }
-    for_each_tile(cx, &separate, &mut out, &|tiles, out| {
-        if tiles.len() == operands.len() {
-            return function.apply(cx.isa, tiles, out);
-        }
+    super::check(cx, function, &whole, out.dtype())?;
+    if operands.iter().all(Option::is_some) {
+        let operands = operands.map(|operand| operand.expect("no operand is out"));
+        for_each_tile(cx, &operands, &mut out, &|tiles, out| function.apply(cx.isa, tiles, out));
+        return Ok(());
+    }
+    let separate: List<TensorView> = operands.iter().flatten().copied().collect();
+    write_tiles(cx, &separate, &mut out, Stores::Cached, &|tiles, out| {
         // Copying one tile costs little, and spares every function a second loop that aliases.
         with_buffers(1, |buffers| {
             TileMut::in_buffer(&mut buffers[0], out.dtype, out.len())

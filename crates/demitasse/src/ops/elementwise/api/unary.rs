@@ -160,7 +160,7 @@ impl Unary {
     }
 
     fn apply_to(self, x: Option<TensorView>, out: TensorViewMut) -> Result<()> {
-        self.with_function(|function| super::apply_into(function, &[x], out))
+        self.with_function(|function| super::apply_into(function, [x], out))
     }
 }
 
