@@ -5,6 +5,7 @@
 //! write to an array, or resize it, while another thread has passed it to a call.
 
 mod out;
+mod small;
 
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -22,6 +23,7 @@ use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use smallvec::SmallVec;
 
 pub(crate) use self::out::{check_out, out_type, write_out};
+pub(crate) use self::small::write_out_if_small;
 use crate::dtypes;
 use crate::errors::OrRaise;
 use crate::gil::detach_if_long;

@@ -4,7 +4,7 @@ use demitasse::{Binary, DType, TensorViewMut};
 use pyo3::prelude::*;
 
 use super::operands;
-use crate::arrays::{Input, into_numpy, new_array, new_arrays, write_out};
+use crate::arrays::{Input, into_numpy, new_array, new_arrays, write_out, write_out_if_small};
 use crate::errors::OrRaise;
 use crate::gil::detach_if_long;
 
@@ -118,6 +118,12 @@ fn apply<'py>(
     b: &Object<'py>,
     out: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
+    if let Some(out) = out
+        && let Some(done) =
+            write_out_if_small(out, [a, b], |[a, b], out| function.apply_into(a, b, out))
+    {
+        return done.map(|()| out.clone()).or_raise();
+    }
     let py = a.py();
     let is_logical =
         matches!(function, Binary::LogicalAnd | Binary::LogicalOr | Binary::LogicalXor);

@@ -4,7 +4,8 @@ use demitasse::{DType, Unary};
 use pyo3::prelude::*;
 
 use super::operands;
-use crate::arrays::{into_numpy, new_array, write_out};
+use crate::arrays::{into_numpy, new_array, write_out, write_out_if_small};
+use crate::errors::OrRaise;
 use crate::gil::detach_if_long;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -143,6 +144,11 @@ fn apply<'py>(
     x: &Object<'py>,
     out: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
+    if let Some(out) = out
+        && let Some(done) = write_out_if_small(out, [x], |[x], out| function.apply_into(x, out))
+    {
+        return done.map(|()| out.clone()).or_raise();
+    }
     let py = x.py();
     let [x] = operands([(x, "x")], needed_type(function), out)?;
     let work = x.len();
