@@ -134,7 +134,13 @@ macro_rules! full_width {
 }
 
 full_width!(WordProducts, is_float = false, |sums: i32x16, input, weights| {
-    sums + input.bitcast::<i16x32<S>>().pairwise_dot_product(weights.bitcast::<i16x32<S>>())
+    // Arm has no instruction for the pairs, and imitating one takes twice as many as this, and spills.
+    if cfg!(target_arch = "aarch64") {
+        let (input, weights): (i32x16<S>, i32x16<S>) = (input.bitcast(), weights.bitcast());
+        sums + (input << 16 >> 16) * (weights << 16 >> 16) + (input >> 16) * (weights >> 16)
+    } else {
+        sums + input.bitcast::<i16x32<S>>().pairwise_dot_product(weights.bitcast::<i16x32<S>>())
+    }
 });
 
 full_width!(FloatProducts, is_float = true, |sums: f32x16, input, weights| {
