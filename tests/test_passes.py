@@ -194,3 +194,13 @@ def test_a_step_shows_its_widths_and_kernel():
     assert (step.shape, step.weight_bits, step.activation_bits) == ((2, 5, 3), 1, 2)
     with pytest.raises(ValueError, match='input "x" is missing'):
         model.steps()
+
+
+def test_weights_outlive_packing_while_something_else_reads_them():
+    net, x = Network(), image(2, 3)
+    weights = net.add("Mul", signs(net, 3, 3), 0.5)
+    twice = net.add("MatMul", net.add("MatMul", "x", weights), weights)
+    total = net.add("Add", twice, net.add("ReduceSum", weights))
+    assert_passes_change_nothing(net.serialize({"x": x}, [weights, total]), {"x": x})
+    with pytest.raises(ValueError, match="packed into a layer's weights"):
+        dt.load(net.serialize({"x": x})).run({"x": x}, fetch=weights)

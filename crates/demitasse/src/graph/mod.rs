@@ -176,6 +176,16 @@ impl Graph {
         self.facts[value.0].readers == 1
     }
 
+    /// Notes that `node` is gone, and frees each constant that it was the last to read. Weights pass
+    /// through several forms at load, and freeing each at once lets the next reuse its memory.
+    fn release_inputs(&mut self, node: &Node) {
+        for input in &node.inputs {
+            let facts = &mut self.facts[input.0];
+            facts.readers -= 1;
+            facts.constant.take_if(|_| facts.readers == 0);
+        }
+    }
+
     fn push(&mut self, node: Node) {
         for output in &node.outputs {
             self.facts[output.0].producer = Some(self.nodes.len());

@@ -10,6 +10,16 @@ use crate::ops::{List, Role, evaluate_as};
 use crate::tensor::{Tensor, TensorType, TensorView};
 
 pub(super) fn fold(cx: Context, graph: &mut Graph) -> Result<()> {
+    fold_with(cx, graph, |_, _| ())
+}
+
+/// Like [`fold`], but frees the constants that are no longer read, even if they have names.
+pub(super) fn fold_and_release(cx: Context, graph: &mut Graph) -> Result<()> {
+    graph.count_readers();
+    fold_with(cx, graph, Graph::release_inputs)
+}
+
+fn fold_with(cx: Context, graph: &mut Graph, after_folding: fn(&mut Graph, &Node)) -> Result<()> {
     for mut node in graph.take_nodes() {
         graph.infer(&node)?;
         let types = node.outputs.iter().map(|&output| graph.type_of(output).cloned());
@@ -28,6 +38,7 @@ pub(super) fn fold(cx: Context, graph: &mut Graph) -> Result<()> {
                     .iter()
                     .zip(outputs)
                     .for_each(|(&value, tensor)| graph.set_constant(value, tensor));
+                after_folding(graph, &node);
             }
             None => graph.push(node),
         }

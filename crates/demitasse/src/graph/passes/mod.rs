@@ -18,7 +18,8 @@ use crate::tensor::Tensor;
 
 /// The work that is done once, at load, because it does not depend on the inputs' shapes.
 pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
-    fold::fold(cx, graph)?;
+    let releases = optimize && !graph.keeps_weights;
+    if releases { fold::fold_and_release(cx, graph) } else { fold::fold(cx, graph) }?;
     if optimize {
         pack::pack(cx, graph)?;
     }

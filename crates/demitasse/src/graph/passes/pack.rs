@@ -24,6 +24,9 @@ pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
         };
         let weights =
             Weights::new(cx.isa, shape, geometry.pad().unwrap_or(0.0), values.view().values());
+        if !graph.keeps_weights {
+            graph.release_inputs(node);
+        }
         graph.add(&node.origin, Layer::new(geometry, weights), &[input]).map(Some)
     })?;
     if !graph.keeps_weights {
@@ -34,13 +37,10 @@ pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
 
 /// Latent weights are most of a file. Keeping them fetchable would keep them in memory.
 fn forget_packed_weights(graph: &mut Graph) {
-    let read: HashSet<Value> =
-        graph.nodes.iter().flat_map(|node| node.inputs.iter().copied()).collect();
-    let Graph { names, facts, outputs, .. } = graph;
-    let is_output = |value: &Value| outputs.iter().any(|output| output.value == *value);
-    names.retain(|_, value| {
-        facts[value.0].constant.is_none() || read.contains(value) || is_output(value)
-    });
+    let in_nodes = graph.nodes.iter().flat_map(|node| node.inputs.iter().chain(&node.outputs));
+    let terminals = graph.inputs.iter().chain(&graph.outputs).map(|terminal| &terminal.value);
+    let in_use: HashSet<Value> = in_nodes.chain(terminals).copied().collect();
+    graph.names.retain(|_, value| in_use.contains(value));
 }
 
 fn pack_qconv(graph: &mut Graph, node: &Node, op: &QConvOperator) -> Result<Option<Value>> {
