@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use demitasse_kernels::trim_heap;
 
 use super::Model;
 use super::net::{self, Blobs, InitializedNet};
@@ -77,6 +78,10 @@ impl Options {
     }
 
     fn load_file(&self, file: &File) -> Result<Model> {
+        self.prepare(file).inspect(|_| trim_heap())
+    }
+
+    fn prepare(&self, file: &File) -> Result<Model> {
         let (cx, optimize) = (Context::current()?, self.optimize);
         match (file.import()?, &self.init) {
             (Imported::Onnx(mut graph), None) => {
