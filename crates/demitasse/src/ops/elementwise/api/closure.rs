@@ -5,8 +5,8 @@ use demitasse_kernels::{map1, map2};
 
 use crate::context::Context;
 use crate::error::Result;
-use crate::ops::elementwise::{broadcast_shapes, for_each_tile};
-use crate::tensor::{Element, Tensor, TensorView};
+use crate::ops::elementwise::{Tile, broadcast_shapes, for_each_tile};
+use crate::tensor::{DType, Element, Tensor, TensorView};
 
 /// Applies `function` to each element of `x`, which must be of type `A`.
 ///
@@ -26,11 +26,7 @@ pub fn map<A: Element, T: Element>(
 ) -> Result<Tensor> {
     let cx = Context::current()?;
     x.as_slice::<A>()?;
-    let mut out = Tensor::zeros(T::DTYPE, x.shape())?;
-    for_each_tile(cx, &[x], &mut out.view_mut(), &|tiles, out| {
-        map1(cx.isa, cast_slice(tiles[0].bytes), cast_slice_mut(out.bytes), &function);
-    });
-    Ok(out)
+    by_tiles(cx, &[x], |tiles, out| map1(cx.isa, cast_slice(tiles[0].bytes), out, &function))
 }
 
 /// Like [`map`], for two tensors, which broadcast by NumPy's rules. Neither is expanded in memory.
@@ -53,10 +49,39 @@ pub fn broadcast_map<A: Element, B: Element, T: Element>(
     let cx = Context::current()?;
     a.as_slice::<A>()?;
     b.as_slice::<B>()?;
-    let mut out = Tensor::zeros(T::DTYPE, &broadcast_shapes([a.shape(), b.shape()])?)?;
-    for_each_tile(cx, &[a, b], &mut out.view_mut(), &|tiles, out| {
-        let (a, b) = (cast_slice(tiles[0].bytes), cast_slice(tiles[1].bytes));
-        map2(cx.isa, a, b, cast_slice_mut(out.bytes), &function);
+    by_tiles(cx, &[a, b], |tiles, out| {
+        map2(cx.isa, cast_slice(tiles[0].bytes), cast_slice(tiles[1].bytes), out, &function);
+    })
+}
+
+/// A tensor of the shape that the operands broadcast to, of which `fill` writes one tile at a time.
+fn by_tiles<T: Element>(
+    cx: Context,
+    operands: &[TensorView],
+    fill: impl Fn(&[Tile], &mut [T]) + Sync,
+) -> Result<Tensor> {
+    let shape = broadcast_shapes(operands.iter().map(TensorView::shape))?;
+    let mut result = Tensor::zeros(T::DTYPE, &shape)?;
+    for_each_tile(cx, operands, &mut result.view_mut(), &|tiles, out| {
+        // A tile's stale bytes need not be bools.
+        if T::DTYPE == DType::Bool {
+            out.bytes.fill(0);
+        }
+        fill(tiles, cast_slice_mut(out.bytes));
     });
-    Ok(out)
+    Ok(result)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A result this large is computed in buffers that earlier calls have used.
+    #[test]
+    fn a_large_result_of_bools_follows_one_of_other_bytes() {
+        let x = Tensor::zeros(DType::U8, &[16 << 20]).unwrap();
+        let sevens = map(x.view(), |_: u8| 7u8).unwrap();
+        let are_sevens = map(sevens.view(), |x: u8| x == 7).unwrap();
+        assert!(are_sevens.as_bytes() == vec![1; x.len()]);
+    }
 }
