@@ -38,6 +38,65 @@ def test_conv(seed):
     check("Conv", x, {"w": weights, "b": normal(rng, groups * filters)}, **attributes)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_conv_transpose(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = rng.integers(1, 3), int(rng.choice([1, 1, 2, 19]))
+    channels, filters = rng.choice([1, 1, 3, 20], 2)
+    sizes, strides = rng.integers(5, 9, rank), rng.integers(1, 4, rank)
+    kernel, attributes = rng.integers(1, 5, rank), {"group": groups, "strides": strides.tolist()}
+    if seed % 3 == 0:
+        attributes["pads"] = rng.integers(0, 3, 2 * rank).tolist()
+        attributes["dilations"] = rng.integers(1, 3, rank).tolist()
+        attributes["output_padding"] = rng.integers(0, strides).tolist()
+    elif seed % 3 == 1:
+        kernel = np.maximum(kernel, strides)
+        attributes["auto_pad"] = rng.choice(["SAME_UPPER", "SAME_LOWER", "VALID"])
+    else:
+        uncropped = (sizes - 1) * strides + kernel
+        attributes["output_shape"] = (uncropped - rng.integers(0, 4, rank)).tolist()
+    x = normal(rng, 2, groups * channels, *sizes)
+    weights = normal(rng, groups * channels, filters, *kernel)
+    check("ConvTranspose", x, {"w": weights, "b": normal(rng, groups * filters)}, **attributes)
+
+
+def test_a_quantized_conv_transpose_runs_on_a_low_bit_kernel():
+    rng = np.random.default_rng(0)
+    x, signs = normal(rng, 1, 32, 6, 6), np.sign(normal(rng, 32, 16, 4, 4))
+    nodes = [
+        node("Clip", ["x", "low", "high"], ["clipped"]),
+        node("Round", ["clipped"], ["levels"]),
+        node("ConvTranspose", ["levels", "w"], ["y"], strides=[2, 2], pads=[1] * 4),
+    ]
+    constants = {"w": signs, "low": np.float32(0), "high": np.float32(3)}
+    file = make_model(nodes, {"x": x}, constants=constants).SerializeToString()
+    model = dt.load(file)
+    assert [step.kernel for step in model.steps() if step.kernel] == ["low-bit lookup"]
+    (expected,) = ort.InferenceSession(file).run(None, {"x": x})
+    np.testing.assert_array_equal(model.run({"x": x})["y"], expected)
+
+
+@pytest.mark.parametrize(
+    ("image", "weights", "attributes", "message"),
+    [
+        ((1, 4, 3), (4, 2, 2), {"group": 3}, "split into 3 groups"),
+        ((1, 4, 3), (4, 2, 2), {"group": 0}, "split into 0 groups"),
+        ((1, 4, 3), (4,), {}, r"the weights have shape \[4\]"),
+        ((1, 4, 3), (4, 2, 0), {}, "kernel is"),
+        ((1, 4, 3), (5, 2, 2), {}, "has 4 channels, but the weights take 5"),
+        ((1, 4, 3), (4, 2, 2), {"strides": [0]}, "strides is"),
+        ((1, 4, 3), (4, 2, 2), {"pads": [3, 2]}, "only 4 positions to crop"),
+        ((1, 4, 3), (4, 2, 2), {"output_shape": [4, 4]}, "output_shape is"),
+        ((1, 4, 3, 3, 3), (4, 2, 2, 2, 2), {}, "1-D or 2-D"),
+    ],
+)
+def test_a_bad_conv_transpose_is_refused(image, weights, attributes, message):
+    layer, constants = node("ConvTranspose", ["x", "w"], ["y"], **attributes), np.ones(weights, "f")
+    model = make_model([layer], {"x": (np.float32, image)}, constants={"w": constants})
+    with pytest.raises(ValueError, match=message):
+        dt.load(model.SerializeToString())
+
+
 @pytest.mark.parametrize("transposed", [(0, 0), (0, 1), (1, 0), (1, 1)])
 @pytest.mark.parametrize("bias", [None, (), (70,), (5, 1), (5, 70)])
 def test_gemm(transposed, bias):

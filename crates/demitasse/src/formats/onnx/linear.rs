@@ -5,8 +5,8 @@ use super::builder::Builder;
 use crate::error::{Result, bail};
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Mul, Sub};
-use crate::ops::layers::{Conv, Im2Col, MatMul, Padding, Reduce, Reduction, Window};
-use crate::ops::shape::{AlongAxis, Transpose};
+use crate::ops::layers::{Conv, Im2Col, MatMul, OverlapAdd, Padding, Reduce, Reduction, Window};
+use crate::ops::shape::{AlongAxis, ReshapeBy, ShapeOf, Transpose};
 use crate::tensor::{Shape, Tensor};
 
 pub(super) fn conv(node: &mut Builder) -> Result<Value> {
@@ -23,6 +23,54 @@ fn convolve(node: &mut Builder, weights: Value) -> Result<Value> {
     node.ignore(&["kernel_shape"]);
     let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
     let sums = node.add(conv, &[node.input(0)?, weights])?;
+    add_bias(node, sums)
+}
+
+pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["kernel_shape"]);
+    let groups = node.size("group")?.unwrap_or(1);
+    let overlap_add = OverlapAdd {
+        window: node.window()?,
+        groups,
+        output_padding: node.sizes("output_padding")?.unwrap_or_default(),
+        output_sizes: node.sizes("output_shape")?.unwrap_or_default(),
+    };
+    let filters = filter_for_each_tap(node, groups)?;
+    let kernel = node.add(ShapeOf { start: 2, ..ShapeOf::WHOLE }, &[node.input(1)?])?;
+    node.with_channels_last(|node| {
+        let pointwise = Conv { window: Window::default(), groups };
+        let patches = node.add(pointwise, &[node.input(0)?, filters])?;
+        let sums = node.add(overlap_add, &[patches, kernel])?;
+        add_bias(node, sums)
+    })
+}
+
+/// Turns the weights `[channels, filters / groups, kernel..]` of a transposed convolution into those
+/// of a pointwise one, in the order that [`OverlapAdd`] takes.
+fn filter_for_each_tap(node: &mut Builder, groups: usize) -> Result<Value> {
+    let by_group = ReshapeBy::new(move |weights| match *weights[0].shape {
+        [channels, filters, ref kernel @ ..] if groups > 0 && channels.is_multiple_of(groups) => {
+            Ok([groups, channels / groups, filters, kernel.iter().product()][..].into())
+        }
+        ref shape => bail!(
+            Value,
+            "the weights have shape {shape:?}, but must start with channels that split into {groups} groups"
+        ),
+    });
+    let pointwise = ReshapeBy::new(|inputs| {
+        let (by_tap, rank) = (inputs[0].shape, inputs[1].rank());
+        let mut shape = Shape::from_elem(1, rank);
+        (shape[0], shape[rank - 1]) = (by_tap[..3].iter().product(), by_tap[3]);
+        Ok(shape)
+    });
+    let weights = node.input(1)?;
+    let grouped = node.add(by_group, &[weights])?;
+    let by_tap = node.add(Transpose::Axes([0, 3, 2, 1][..].into()), &[grouped])?;
+    node.add(pointwise, &[by_tap, weights])
+}
+
+/// Adds a convolution's bias, if it has one, to `sums`, which have their channels last.
+fn add_bias(node: &mut Builder, sums: Value) -> Result<Value> {
     let Some(bias) = node.optional_input(2) else { return Ok(sums) };
     let bias = node.add(AlongAxis { axis: -1 }, &[bias, sums])?;
     node.add(Add, &[sums, bias])

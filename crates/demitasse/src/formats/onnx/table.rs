@@ -105,6 +105,7 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
 
         // Convolutions and matrix products.
         (Standard, "Conv") => linear::conv,
+        (Standard, "ConvTranspose") => linear::conv_transpose,
         (Standard, "Gemm") => linear::gemm,
         (Standard, "MatMul") => |node| node.apply(MatMul),
         (ChannelsLast, "Conv") => linear::channels_last_conv,

@@ -115,7 +115,7 @@ impl Window {
 }
 
 /// `count` numbers, each at least `least`, which is also their default.
-fn settings(name: &str, given: &[usize], count: usize, least: usize) -> Result<Shape> {
+pub(super) fn settings(name: &str, given: &[usize], count: usize, least: usize) -> Result<Shape> {
     if given.is_empty() {
         return Ok(Shape::from_elem(least, count));
     }

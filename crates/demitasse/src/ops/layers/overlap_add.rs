@@ -1,0 +1,145 @@
+//! The second half of a transposed convolution. The first is a pointwise one, which turns each pixel
+//! into a patch, so the products run on the usual kernels and none is spent on an inserted zero.
+
+use super::window::settings;
+use super::{Padding, Window};
+use crate::context::Context;
+use crate::error::{Result, bail, ensure};
+use crate::ops::shape::integers;
+use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
+
+/// Leaves room to add a kernel and padding without overflow.
+const MAX_SIZE: usize = usize::MAX / 4;
+
+/// Lays the patches a stride apart, and sums them where they overlap. Padding crops the result.
+///
+/// Inputs: an image whose channels are `[groups, kernel.., filters / groups]`, and the kernel's sizes.
+#[derive(Debug)]
+pub(crate) struct OverlapAdd {
+    pub window: Window,
+    pub groups: usize,
+    /// Positions to add at the far end of each axis. Empty for none.
+    pub output_padding: Shape,
+    /// The size of each spatial axis of the result, which then sets the padding. Empty if not given.
+    pub output_sizes: Shape,
+}
+
+/// Along one axis, tap `t` of pixel `p` lands on `p * stride + t * dilation - cropped`.
+#[derive(Clone, Copy)]
+struct Spread {
+    input: usize,
+    output: usize,
+    kernel: usize,
+    stride: usize,
+    dilation: usize,
+    cropped: usize,
+}
+
+impl Spread {
+    const NONE: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, cropped: 0 };
+
+    /// Each pixel that reaches `position`, with its tap.
+    fn sources(self, position: usize) -> impl Iterator<Item = (usize, usize)> {
+        (0..self.kernel).filter_map(move |tap| {
+            let start = (position + self.cropped).checked_sub(tap * self.dilation)?;
+            let pixel = start / self.stride;
+            (start.is_multiple_of(self.stride) && pixel < self.input).then_some((pixel, tap))
+        })
+    }
+}
+
+impl OverlapAdd {
+    /// The height and the width, of which a 1-D image has only the second, and the result's shape.
+    fn place(&self, inputs: &[Operand]) -> Result<([Spread; 2], Shape)> {
+        let [patches, kernel] = exactly(inputs)?;
+        let kernel: Shape = integers(kernel, "the kernel")?.iter().map(|&k| k as usize).collect();
+        let (rank, given) = (kernel.len(), &self.output_sizes);
+        ensure!(
+            matches!(rank, 1 | 2) && patches.rank() == rank + 2,
+            Value,
+            "the input has rank {} and the kernel is {kernel:?}, but both must be 1-D or both 2-D",
+            patches.rank()
+        );
+        ensure!(
+            given.is_empty() || given.len() == rank,
+            Value,
+            "output_shape is {given:?}, but must have {rank} numbers"
+        );
+        let kernel = settings("kernel", &kernel, rank, 1)?;
+        let strides = settings("strides", &self.window.strides, rank, 1)?;
+        let dilations = settings("dilations", &self.window.dilations, rank, 1)?;
+        let added = settings("output_padding", &self.output_padding, rank, 0)?;
+
+        let (mut axes, mut shape) = ([Spread::NONE; 2], Shape::from_slice(patches.shape));
+        for (index, axis) in axes[2 - rank..].iter_mut().enumerate() {
+            let (input, kernel, stride, dilation) =
+                (shape[1 + index], kernel[index], strides[index], dilations[index]);
+            let Some(scaled @ 1..) = input.checked_mul(stride).filter(|&size| size <= MAX_SIZE)
+            else {
+                bail!(
+                    Value,
+                    "spatial axis {index} has size {input}, but times the stride that must be from 1 to {MAX_SIZE}"
+                );
+            };
+            let whole = scaled - stride + (kernel - 1) * dilation + 1 + added[index];
+            let centred = |output: usize, odd_goes_first: bool| {
+                (output, (whole.saturating_sub(output) + usize::from(odd_goes_first)) / 2)
+            };
+            let (output, cropped) = match (&self.window.padding, given.get(index)) {
+                (&Padding::Same { odd_goes_first }, size) => {
+                    centred(*size.unwrap_or(&scaled), odd_goes_first)
+                }
+                (_, Some(&size)) => centred(size, true),
+                (Padding::Explicit(pads) | Padding::RoundingUp(pads), None) => {
+                    let pads = settings("pads", pads, 2 * rank, 0)?;
+                    let Some(output) = whole.checked_sub(pads[index] + pads[rank + index]) else {
+                        bail!(
+                            Value,
+                            "pads is {pads:?}, but spatial axis {index} has only {whole} positions to crop"
+                        );
+                    };
+                    (output, pads[index])
+                }
+            };
+            *axis = Spread { input, output, kernel, stride, dilation, cropped };
+            shape[1 + index] = output;
+        }
+        shape[rank + 1] /= kernel.iter().product::<usize>();
+        Ok((axes, shape))
+    }
+}
+
+impl Operator for OverlapAdd {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let (_, shape) = self.place(inputs)?;
+        inputs[0].require_dtype("the input", &[DType::F32])?;
+        single(inputs[0].with_shape(&shape))
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let ([height, width], shape) = self.place(&[inputs[0].into(), inputs[1].into()])?;
+        let (patches, filters) = (inputs[0].values::<f32>(), shape[shape.len() - 1]);
+        let (taps, in_group) = (height.kernel * width.kernel, filters / self.groups);
+        let cx = cx.sized_for(patches.len() / 4);
+        cx.for_each_share(outputs[0].values::<f32>(), filters, |first, share| {
+            share.fill(0.0);
+            for (position, out) in (first..).zip(share.chunks_mut(filters)) {
+                let (line, x) = (position / width.output, position % width.output);
+                let (image, y) = (line / height.output, line % height.output);
+                for (row, i) in height.sources(y) {
+                    for (column, j) in width.sources(x) {
+                        let pixel = (image * height.input + row) * width.input + column;
+                        let patch = &patches[pixel * taps * filters..];
+                        let groups =
+                            patch[(i * width.kernel + j) * in_group..].chunks(taps * in_group);
+                        for (sums, terms) in out.chunks_mut(in_group).zip(groups) {
+                            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+                        }
+                    }
+                }
+            }
+        });
+        Ok(())
+    }
+}
