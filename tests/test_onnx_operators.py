@@ -178,6 +178,7 @@ def test_resize(alignment, method):
 def test_resize_in_older_opsets(mode):
     x = sample(1, 2, 4, 6)
     check("Upsample", x, floats(1, 1, 2, 2.5), opset=9, mode=mode)
+    check("Upsample", x, opset=7, mode=mode, scales=[1.0, 1.0, 2.0, 2.5])
     check("Resize", x, floats(1, 1, 1.5, 0.75), opset=10, mode=mode)
     how = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     check("Resize", x, floats(), floats(), ints(1, 2, 8, 3), opset=11, **how)

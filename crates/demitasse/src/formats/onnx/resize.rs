@@ -5,6 +5,7 @@ use super::shape::nothing;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::layers::{Alignment, Aspect, Filter, Method, Nearest, Resize};
+use crate::tensor::Tensor;
 
 const ALIGNMENTS: &[(&str, Alignment)] = &[
     ("half_pixel", Alignment::HalfPixel),
@@ -31,7 +32,11 @@ pub(super) fn resize(node: &mut Builder) -> Result<Value> {
     // The older form takes only scales, and has no say in coordinates or rounding.
     let (alignment, nearest, [region, scales, sizes]) = if node.opset < 11 {
         let none = node.constant(nothing());
-        (Alignment::Asymmetric, Nearest::ByDirection, [none, node.input(1)?, none])
+        let scales = match node.floats("scales")? {
+            Some(scales) => node.constant(Tensor::vector(scales.to_vec())),
+            None => node.input(1)?,
+        };
+        (Alignment::Asymmetric, Nearest::ByDirection, [none, scales, none])
     } else {
         let alignment = node.choice("coordinate_transformation_mode", ALIGNMENTS)?;
         let nearest = node.choice("nearest_mode", NEAREST)?;
