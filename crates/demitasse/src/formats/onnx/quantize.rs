@@ -9,7 +9,7 @@ use crate::graph::Value;
 use crate::ops::elementwise::{Cast, Floor, Mul, Relu, Round};
 use crate::ops::layers::{AveragePool, Window};
 use crate::ops::quantize::{
-    BipolarQuant, DequantizeLinear, FloatQuant, Grid, MultiThreshold, Overflow, Quant,
+    BipolarQuant, CodeRange, DequantizeLinear, FloatQuant, MultiThreshold, Overflow, Quant,
     QuantizeLinear, RepeatOverBlocks, Rounding, Trunc, TruncToScale, check_bits,
 };
 use crate::ops::shape::{AlongAxis, Transpose};
@@ -28,8 +28,8 @@ const ROUNDING_MODES: [(&str, Rounding); 8] = [
 ];
 
 pub(super) fn quant(node: &mut Builder) -> Result<Value> {
-    let quant = Quant { grid: grid(node)?, rounding: rounding(node, Rounding::HalfEven)? };
-    if bit_width(node, 3)? == Some(1.0) && quant.grid.is_signed {
+    let quant = Quant { range: code_range(node)?, rounding: rounding(node, Rounding::HalfEven)? };
+    if bit_width(node, 3)? == Some(1.0) && quant.range.is_signed {
         warn_if_after_relu(node)?;
     }
     let operands = float_inputs(node, &[0, 1, 2, 3])?;
@@ -53,7 +53,7 @@ pub(super) fn trunc(node: &mut Builder) -> Result<Value> {
     }
     bit_width(node, 5)?;
     let operands = float_inputs(node, &[0, 1, 2, 4, 5])?;
-    node.add(TruncToScale { grid: grid(node)?, rounding }, &operands)
+    node.add(TruncToScale { range: code_range(node)?, rounding }, &operands)
 }
 
 pub(super) fn float_quant(node: &mut Builder) -> Result<Value> {
@@ -172,8 +172,8 @@ fn require_float32(node: &Builder, name: &str) -> Result<()> {
     Ok(())
 }
 
-fn grid(node: &Builder) -> Result<Grid> {
-    Ok(Grid {
+fn code_range(node: &Builder) -> Result<CodeRange> {
+    Ok(CodeRange {
         is_signed: node.flag("signed")?.unwrap_or(true),
         is_narrow: node.flag("narrow")?.unwrap_or(false),
     })

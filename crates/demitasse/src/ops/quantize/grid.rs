@@ -44,13 +44,13 @@ pub(super) use match_rounding;
 
 /// Which whole numbers a bit width stands for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grid {
+pub(crate) struct CodeRange {
     pub is_signed: bool,
     /// Leaves out the lowest signed code, or the highest unsigned one.
     pub is_narrow: bool,
 }
 
-impl Grid {
+impl CodeRange {
     /// The lowest and the highest code.
     pub(crate) fn bounds(self, bits: f32) -> (f32, f32) {
         let (count, narrow) = (power_of_two(bits), f32::from(self.is_narrow));
@@ -136,8 +136,8 @@ mod tests {
     }
 
     #[test]
-    fn two_bits_make_four_grids() {
-        let bounds = |is_signed, is_narrow| Grid { is_signed, is_narrow }.bounds(2.0);
+    fn two_bits_make_four_ranges() {
+        let bounds = |is_signed, is_narrow| CodeRange { is_signed, is_narrow }.bounds(2.0);
         assert_eq!([bounds(true, false), bounds(true, true)], [(-2.0, 1.0), (-1.0, 1.0)]);
         assert_eq!([bounds(false, false), bounds(false, true)], [(0.0, 3.0), (0.0, 2.0)]);
     }

@@ -2,7 +2,7 @@
 
 use demitasse_kernels::{Isa, map2, map3};
 
-use super::grid::{Grid, Rounding, all_float32, check_bits, match_rounding, uniform};
+use super::grid::{CodeRange, Rounding, all_float32, check_bits, match_rounding, uniform};
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::elementwise::{Function, Tile, TileMut, clamp};
@@ -12,7 +12,7 @@ use crate::tensor::{DType, TensorView};
 /// -1 and +1, by the sign alone. Operands: `x`, `scale`, `zero_point`, `bits`.
 #[derive(Debug)]
 pub(crate) struct Quant {
-    pub grid: Grid,
+    pub range: CodeRange,
     pub rounding: Rounding,
 }
 
@@ -31,10 +31,10 @@ impl Function for Quant {
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
         let bits = uniform(operands[3]);
-        if self.grid.is_signed && bits == 1.0 {
+        if self.range.is_signed && bits == 1.0 {
             return quantize(isa, operands, out, sign);
         }
-        let (lo, hi) = self.grid.bounds(bits);
+        let (lo, hi) = self.range.bounds(bits);
         match_rounding!(self.rounding, round => quantize(isa, operands, out, move |t| round(clamp(t, lo, hi))));
     }
 
@@ -83,7 +83,7 @@ mod tests {
     const NAN: f32 = f32::NAN;
 
     fn quant(is_signed: bool) -> Quant {
-        Quant { grid: Grid { is_signed, is_narrow: false }, rounding: Rounding::HalfEven }
+        Quant { range: CodeRange { is_signed, is_narrow: false }, rounding: Rounding::HalfEven }
     }
 
     #[test]

@@ -13,7 +13,7 @@ mod truncate;
 
 pub(crate) use self::blocks::RepeatOverBlocks;
 pub(crate) use self::float::{FloatQuant, Overflow};
-pub(crate) use self::grid::{Grid, Rounding, check_bits};
+pub(crate) use self::grid::{CodeRange, Rounding, check_bits};
 pub(crate) use self::integer::{BipolarQuant, Quant};
 pub(crate) use self::linear::{DequantizeLinear, QuantizeLinear};
 pub(crate) use self::multi_threshold::MultiThreshold;

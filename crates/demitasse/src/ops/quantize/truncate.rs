@@ -4,7 +4,9 @@
 
 use demitasse_kernels::{Isa, map3, map4};
 
-use super::grid::{Grid, Rounding, all_float32, check_bits, match_rounding, power_of_two, uniform};
+use super::grid::{
+    CodeRange, Rounding, all_float32, check_bits, match_rounding, power_of_two, uniform,
+};
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::elementwise::{Function, Tile, TileMut, clamp};
@@ -50,7 +52,7 @@ impl Function for Trunc {
 /// `out_scale / scale`. Operands: `x`, `scale`, `zero_point`, `out_scale`, `out_bits`.
 #[derive(Debug)]
 pub(crate) struct TruncToScale {
-    pub grid: Grid,
+    pub range: CodeRange,
     pub rounding: Rounding,
 }
 
@@ -69,7 +71,7 @@ impl Function for TruncToScale {
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
         let inputs = [0, 1, 2, 3].map(|at| operands[at].values::<f32>());
-        let (lo, hi) = self.grid.bounds(uniform(operands[4]));
+        let (lo, hi) = self.range.bounds(uniform(operands[4]));
         match_rounding!(self.rounding, round => {
             map4(isa, inputs, out.values(), move |x, scale, zero_point, out_scale| {
                 let k = nearest_power_of_two(out_scale / scale);
@@ -111,8 +113,8 @@ mod tests {
 
     #[test]
     fn the_second_form_rescales_and_clamps() {
-        let grid = Grid { is_signed: true, is_narrow: false };
-        let trunc = TruncToScale { grid, rounding: Rounding::Floor };
+        let range = CodeRange { is_signed: true, is_narrow: false };
+        let trunc = TruncToScale { range, rounding: Rounding::Floor };
         assert_floats(&trunc, &[X, &[0.5], &[0.0], &[2.5], &[3.0]], &[-5.0, 0.0, 2.5, 7.5]);
     }
 
