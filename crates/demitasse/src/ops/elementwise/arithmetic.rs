@@ -2,37 +2,16 @@
 
 use demitasse_kernels::{Isa, map2};
 
+use super::formula::formula;
 use super::{Class, Function, Number, Tile, TileMut, Tiling, broadcast_shapes};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::tensor::{DType, TensorView, match_dtype};
 
-macro_rules! arithmetic {
-    ($name:ident, $method:ident) => {
-        #[derive(Clone, Copy, Debug)]
-        pub(crate) struct $name;
-
-        impl Function for $name {
-            fn result_type(&self, operands: &[DType]) -> Result<DType> {
-                Class::Numbers.common_type(2, operands)
-            }
-
-            fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-                let (a, b) = (operands[0], operands[1]);
-                match_dtype!(a.dtype, T in numbers => map2(isa, a.values(), b.values(), out.values(), T::$method));
-            }
-
-            // Integers wrap.
-            fn is_monotone_in(&self, _operand: usize, dtype: DType) -> bool {
-                dtype.is_float()
-            }
-        }
-    };
-}
-
-arithmetic!(Add, plus);
-arithmetic!(Sub, minus);
-arithmetic!(Mul, times);
+// Integers wrap, and so are not monotone.
+formula!(Add, numbers, |a, b| a.plus(b), monotone: |_, dtype| dtype.is_float());
+formula!(Sub, numbers, |a, b| a.minus(b), monotone: |_, dtype| dtype.is_float());
+formula!(Mul, numbers, |a, b| a.times(b), monotone: |_, dtype| dtype.is_float());
 
 #[derive(Debug)]
 pub(crate) struct Div;

@@ -1,7 +1,8 @@
 //! Functions that bound one operand by others, or bend it. All of them pass NaN on.
 
-use demitasse_kernels::{Isa, map2, map3};
+use demitasse_kernels::{Isa, map2};
 
+use super::formula::formula;
 use super::{Class, Function, Number, Tile, TileMut};
 use crate::error::Result;
 use crate::tensor::{DType, match_dtype};
@@ -13,57 +14,9 @@ pub(crate) fn clamp<T: PartialOrd>(x: T, min: T, max: T) -> T {
     if raised > max { max } else { raised }
 }
 
-/// Operands: `x`, `min`, `max`.
-#[derive(Debug)]
-pub(crate) struct Clip;
-
-impl Function for Clip {
-    fn result_type(&self, operands: &[DType]) -> Result<DType> {
-        Class::Numbers.common_type(3, operands)
-    }
-
-    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let (x, min, max) = (operands[0], operands[1], operands[2]);
-        match_dtype!(x.dtype, T in numbers => map3(isa, x.values(), min.values(), max.values(), out.values(), clamp::<T>));
-    }
-
-    fn is_monotone_in(&self, _operand: usize, _dtype: DType) -> bool {
-        true
-    }
-}
-
-macro_rules! extreme {
-    ($name:ident, $beats:tt) => {
-        #[derive(Clone, Copy, Debug)]
-        pub(crate) struct $name;
-
-        impl Function for $name {
-            fn result_type(&self, operands: &[DType]) -> Result<DType> {
-                Class::Numbers.common_type(2, operands)
-            }
-
-            fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-                let (a, b) = (operands[0], operands[1]);
-                match_dtype!(a.dtype, T in numbers => {
-                    let pick = |a: T, b: T| if b $beats a || is_nan(b) { b } else { a };
-                    map2(isa, a.values(), b.values(), out.values(), pick)
-                });
-            }
-
-            fn is_monotone_in(&self, _operand: usize, _dtype: DType) -> bool {
-                true
-            }
-        }
-    };
-}
-
-extreme!(Min, <);
-extreme!(Max, >);
-
-#[inline(always)]
-fn is_nan<T: Number>(x: T) -> bool {
-    x.partial_cmp(&x).is_none()
-}
+formula!(Clip, numbers, |x, min, max| clamp(x, min, max), monotone: |_, _| true);
+formula!(Min, numbers, |a, b| a.smaller(b), monotone: |_, _| true);
+formula!(Max, numbers, |a, b| a.larger(b), monotone: |_, _| true);
 
 /// Multiplies the negative elements of `x` by `slope`. Operands: `x`, `slope`.
 #[derive(Debug)]

@@ -58,7 +58,7 @@ macro_rules! formula {
         $(formula!($gradient $settings, $class, |$dy, $x, $y| $dx);)?
 
         impl $crate::ops::elementwise::Function for $name {
-            fn result_type(&self, operands: &[$crate::DType]) -> $crate::Result<$crate::DType> {
+            fn result_type(&self, operands: &[$crate::tensor::DType]) -> $crate::error::Result<$crate::tensor::DType> {
                 formula!(@class $class).common_type([$(stringify!($operand)),+].len(), operands)
             }
 
@@ -69,7 +69,7 @@ macro_rules! formula {
                 tiles: &[$crate::ops::elementwise::Tile],
                 out: $crate::ops::elementwise::TileMut,
             ) {
-                $(if out.dtype == $crate::DType::F32 {
+                $(if out.dtype == $crate::tensor::DType::F32 {
                     return formula!(@kernel $kernel, self $settings, isa, tiles[0].values(), out.values());
                 })?
                 $crate::tensor::match_dtype!(out.dtype, T in $class => {
@@ -78,7 +78,7 @@ macro_rules! formula {
                 });
             }
 
-            $(fn is_monotone_in(&self, _operand: usize, $dtype: $crate::DType) -> bool {
+            $(fn is_monotone_in(&self, _operand: usize, $dtype: $crate::tensor::DType) -> bool {
                 let $this = self;
                 $is_monotone
             })?

@@ -31,6 +31,23 @@ pub(crate) trait Number: Element + Pod + PartialOrd + Display {
         let count = |holds| if holds { Self::ONE } else { Self::ZERO };
         count(self > Self::ZERO).minus(count(self < Self::ZERO))
     }
+
+    #[inline(always)]
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
+    /// A NaN wins, and of equals `self` does.
+    #[inline(always)]
+    fn larger(self, other: Self) -> Self {
+        if (other > self) | other.is_nan() { other } else { self }
+    }
+
+    /// A NaN wins, and of equals `self` does.
+    #[inline(always)]
+    fn smaller(self, other: Self) -> Self {
+        if (other < self) | other.is_nan() { other } else { self }
+    }
 }
 
 macro_rules! numbers {

@@ -3,9 +3,10 @@
 use demitasse_kernels::{Axis, Pool};
 
 use super::Window;
-use super::ranking::{Ranked, larger};
+use super::ranking::Ranked;
 use crate::context::Context;
 use crate::error::{Result, ensure};
+use crate::ops::elementwise::Number;
 use crate::ops::{List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
 
@@ -28,7 +29,7 @@ impl Operator for MaxPool {
         let (cx, pool, row_len) = prepare(cx, x, &self.window, &self.kernel, false)?;
         match_dtype!(x.dtype(), T in [I8 i8, U8 u8, F32 f32, F64 f64] => {
             cx.for_each_share(outputs[0].values(), row_len, |first, out| {
-                pool.fold(cx.isa, x.values(), (first, out), T::LOWEST, larger, |max, _| max);
+                pool.fold(cx.isa, x.values(), (first, out), T::LOWEST, T::larger, |max, _| max);
             });
         });
         Ok(())

@@ -25,18 +25,8 @@ macro_rules! ranked {
 ranked!(MIN: i8, u8, i16, u16, i32, u32, i64, u64);
 ranked!(NEG_INFINITY: f32, f64);
 
-#[inline(always)]
-fn is_nan<T: PartialOrd>(value: T) -> bool {
-    value.partial_cmp(&value).is_none()
-}
-
-#[inline(always)]
-pub(super) fn larger<T: Ranked>(a: T, b: T) -> T {
-    if (b > a) | is_nan(b) { b } else { a }
-}
-
 fn compare<T: Ranked>(a: T, b: T) -> Ordering {
-    a.partial_cmp(&b).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)))
+    a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
 }
 
 pub(super) fn require_numbers(x: Operand) -> Result<()> {

@@ -5,9 +5,10 @@
 
 use demitasse_kernels::reduce;
 
-use super::ranking::{Ranked, larger, require_numbers};
+use super::ranking::{Ranked, require_numbers};
 use crate::context::Context;
 use crate::error::{Result, ensure};
+use crate::ops::elementwise::Number;
 use crate::ops::shape::{Transpose, integers, marked_axes, with_optional};
 use crate::ops::{List, Operand, Operator, Role, evaluate_one, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
@@ -45,7 +46,7 @@ impl Reduction {
             };
         }
         match self {
-            Self::Max => fold!(numbers, T => T::LOWEST, |x| x, larger, |max| max),
+            Self::Max => fold!(numbers, T => T::LOWEST, |x| x, T::larger, |max| max),
             _ if dtype.is_float() => {
                 fold!(floats, T => 0.0, f64::from, |a, b| a + b, |sum| (sum / divisor as f64) as T);
             }

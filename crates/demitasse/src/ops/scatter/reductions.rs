@@ -1,22 +1,20 @@
 //! The rarer ways to combine updates. They are plain loops on one thread, since a kernel for each
 //! of them, each type and each instruction set would be large. Rows must not be empty.
 
-use std::cmp::Ordering;
-
 use super::addressing::Rows;
 use crate::ops::elementwise::Number;
 use crate::tensor::{TensorView, TensorViewMut, match_dtype};
 
 pub(super) fn multiply(table: &mut TensorViewMut, rows: &Rows, updates: TensorView) {
-    match_dtype!(table.dtype(), T in numbers => fold(table.values(), rows, updates.values(), <T as Number>::times));
+    match_dtype!(table.dtype(), T in numbers => fold(table.values(), rows, updates.values(), T::times));
 }
 
 pub(super) fn max(table: &mut TensorViewMut, rows: &Rows, updates: TensorView) {
-    keep_extreme(table, rows, updates, Ordering::Greater);
+    match_dtype!(table.dtype(), T in numbers => fold(table.values(), rows, updates.values(), T::larger));
 }
 
 pub(super) fn min(table: &mut TensorViewMut, rows: &Rows, updates: TensorView) {
-    keep_extreme(table, rows, updates, Ordering::Less);
+    match_dtype!(table.dtype(), T in numbers => fold(table.values(), rows, updates.values(), T::smaller));
 }
 
 pub(super) fn mean(table: &mut TensorViewMut, rows: &Rows, updates: TensorView) {
@@ -42,14 +40,6 @@ pub(super) fn mean(table: &mut TensorViewMut, rows: &Rows, updates: TensorView) 
             }
         }));
     }
-}
-
-/// A NaN wins over any number.
-fn keep_extreme(table: &mut TensorViewMut, rows: &Rows, updates: TensorView, wins: Ordering) {
-    match_dtype!(table.dtype(), T in numbers => fold(table.values(), rows, updates.values(), |old: T, update| {
-        let is_nan = update.partial_cmp(&update).is_none();
-        if is_nan || update.partial_cmp(&old) == Some(wins) { update } else { old }
-    }));
 }
 
 fn fold<T: Copy>(table: &mut [T], rows: &Rows, updates: &[T], combine: impl Fn(T, T) -> T) {

@@ -7,7 +7,7 @@ use crate::ops::{List, Operand, Operator, Role, exactly, resolve_axis, single};
 use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut};
 
 /// The rule by which an operator finds the new shape of its first input.
-trait Rule: std::any::Any + std::fmt::Debug + Send + Sync {
+trait Rule {
     fn shape(&self, inputs: &[Operand]) -> Result<Shape>;
 }
 
