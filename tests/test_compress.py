@@ -239,6 +239,20 @@ def test_a_refusal_leaves_the_output_as_it_was(tmp_path, first, arguments, messa
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+@pytest.mark.parametrize(
+    ("first", "weights", "widths"),
+    [
+        (node("DequantizeLinear", ["w", "scale"], ["v"]), np.ones((40, 40), np.int8), []),
+        (node("Identity", ["w"], ["v"]), normal(40, 1), [32]),
+    ],
+)
+def test_a_width_is_not_asked_for_where_none_would_help(compress, first, weights, widths):
+    nodes = [first, node("MatMul", ["x", "v"], ["y"])]
+    model = make_model(nodes, {"x": normal(1, 40)}, None, {"w": weights, "scale": np.float32(2)})
+    copy, report = compress(model)
+    assert (copy, [layer.bits for layer in report]) == (model, widths)
+
+
 def test_the_command_prints_a_table(command):
     onnx.save(dense(normal(100, 100)), "model.onnx")
     np.save("samples.npy", normal(4, 100))

@@ -63,12 +63,8 @@ impl Number {
     }
 }
 
-pub(crate) fn is_float(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::F32 | DType::F64)
-}
-
 pub(crate) fn is_integer(dtype: DType) -> bool {
-    !is_float(dtype) && dtype != DType::Bool
+    !dtype.is_float() && dtype != DType::Bool
 }
 
 /// The elements, in row-major order.

@@ -19,6 +19,7 @@ mod error;
 mod formats;
 mod graph;
 mod ops;
+mod progress;
 mod runtime;
 mod tensor;
 #[cfg(test)]
@@ -40,4 +41,4 @@ pub use ops::scatter::{
     scatter_nd_add_in_place,
 };
 pub use runtime::{Model, Options, Port, RunOptions, Step, Workspace};
-pub use tensor::{DType, Element, Tensor, TensorView, TensorViewMut};
+pub use tensor::{DType, Element, Numeric, Tensor, TensorView, TensorViewMut};

@@ -21,10 +21,6 @@ const KINDS: [(DType, u8); 12] = [
     (DType::Bool, b'b'),
 ];
 
-pub(crate) fn is_float(dtype: DType) -> bool {
-    KINDS.contains(&(dtype, b'f'))
-}
-
 /// The library's type of the same kind and size, in either byte order.
 pub(crate) fn from_numpy(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     let wanted = (descr.kind(), descr.itemsize());

@@ -4,7 +4,6 @@ use demitasse::{DType, Tensor, TensorView, TensorViewMut};
 use pyo3::prelude::*;
 
 use crate::arrays::{Input, check_out, into_numpy, is_literal, new_array, out_type, write_out};
-use crate::dtypes;
 use crate::gil::detach_if_long;
 
 type Array<'py> = Bound<'py, PyAny>;
@@ -129,7 +128,7 @@ fn values<'py>(
     let mut wanted = out.filter(|_| is_literal(x)).map(out_type).transpose()?;
     if is_literal(x) && wanted.is_none() {
         let given = Input::new(updates, "updates", None)?;
-        let leads = !is_literal(updates) || (dtypes::is_float(given.dtype()) && given.len() > 0);
+        let leads = !is_literal(updates) || (given.dtype().is_float() && given.len() > 0);
         wanted = leads.then_some(given.dtype());
     }
     let x = Input::new(x, "x", wanted)?;

@@ -7,7 +7,7 @@ use demitasse::{DType, Tensor};
 use super::Align::{Left, Right};
 use super::{Table, printable};
 use crate::inputs::Inputs;
-use crate::numbers::{Number, is_float, numbers};
+use crate::numbers::{Number, numbers};
 
 /// How many classes are listed for a single sample, and for each sample of a batch.
 const TOP_CLASSES: usize = 5;
@@ -49,7 +49,7 @@ fn rankings(output: &Tensor, inputs: &Inputs) -> Option<Vec<Ranking>> {
         _ => return None,
     };
     match *sample_shape.iter().filter(|&&size| size != 1).collect::<Vec<_>>() {
-        [&classes] if is_float(output.dtype()) => {
+        [&classes] if output.dtype().is_float() => {
             let mut scores = numbers(output).map(Number::to_f64);
             (0..samples).map(|_| rank(scores.by_ref().take(classes))).collect()
         }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use demitasse::{Port, Tensor};
 
 use super::{Part, note_once};
-use crate::numbers::{self, is_float, is_integer};
+use crate::numbers::{self, is_integer};
 
 pub(super) fn fit(array: Tensor, port: &Port, notes: &mut Vec<String>) -> Result<Tensor> {
     convert(with_batch_axis(array, port)?, port, notes)
@@ -18,7 +18,7 @@ fn convert(array: Tensor, port: &Port, notes: &mut Vec<String>) -> Result<Tensor
         return Ok(array);
     };
     ensure!(
-        (is_float(given) && is_float(wanted)) || (is_integer(given) && is_integer(wanted)),
+        (given.is_float() && wanted.is_float()) || (is_integer(given) && is_integer(wanted)),
         "input {name:?} is {given}, but the model takes {wanted}"
     );
     note_once(notes, format!("converted input {name:?} from {given} to {wanted}"));

@@ -7,7 +7,7 @@ use super::note_once;
 use super::stand_in::placeholder;
 use crate::arguments::InputFiles;
 use crate::files::Image;
-use crate::numbers::{self, Number, is_float};
+use crate::numbers::{self, Number};
 
 pub(super) fn fit(
     image: &Image,
@@ -18,11 +18,11 @@ pub(super) fn fit(
     let placeholder = placeholder(port);
     let dtype = port.dtype().or(placeholder.map(Tensor::dtype)).unwrap_or(DType::F32);
     ensure!(
-        is_float(dtype) || dtype == DType::U8,
+        dtype.is_float() || dtype == DType::U8,
         "an image needs an input of floats or of uint8, but the model takes {port}"
     );
     ensure!(
-        is_float(dtype) || !arguments.normalizes(),
+        dtype.is_float() || !arguments.normalizes(),
         "--mean and --std do not apply: the model takes raw pixels, as {port}"
     );
     let own = [image.channels(), image.height(), image.width()];

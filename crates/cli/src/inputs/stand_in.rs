@@ -3,7 +3,7 @@
 use anyhow::Result;
 use demitasse::{Port, Tensor};
 
-use crate::numbers::{self, Number, is_float};
+use crate::numbers::{self, Number};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum StandIn {
@@ -22,7 +22,7 @@ impl StandIn {
         let Some((dtype, shape)) = port.dtype().zip(shape).or(like) else {
             return Ok(None);
         };
-        if self == Self::Zeros || !is_float(dtype) {
+        if self == Self::Zeros || !dtype.is_float() {
             return Ok(Some(Tensor::zeros(dtype, &shape)?));
         }
         let mut random = fastrand::Rng::with_seed(0);

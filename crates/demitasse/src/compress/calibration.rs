@@ -3,7 +3,7 @@
 use super::Progress;
 use super::coding::{fold_channels, relative_squared_error};
 use crate::error::{Result, ensure};
-use crate::formats::rewrite::{Coded, Document, Editor, Product, Role, Weight};
+use crate::formats::rewrite::{CodedWeights, Document, Editor, Product, Usage, Weight};
 use crate::runtime::{Model, Options};
 use crate::tensor::{Shape, Tensor, TensorView};
 
@@ -38,10 +38,13 @@ impl<'a> Calibration<'a> {
 
     /// For each tensor, the corrections that bring the mean outputs of its layers back to those of
     /// the original. Each layer is judged on the original model's activations.
-    pub(super) fn corrections(&self, coded: &[(&Weight, &Coded)]) -> Result<Vec<Vec<Correction>>> {
+    pub(super) fn corrections(
+        &self,
+        coded: &[(&Weight, &CodedWeights)],
+    ) -> Result<Vec<Vec<Correction>>> {
         let (mut editor, mut means) = (Editor::new(self.document), Vec::new());
         for (owner, &(weight, coded)) in coded.iter().enumerate() {
-            let Role::Direct { products, .. } = &weight.role else { continue };
+            let Usage::Direct { products, .. } = &weight.usage else { continue };
             let mut lost = self.document.values(weight)?;
             let decoded = coded.decode()?;
             for (lost, kept) in
@@ -80,7 +83,7 @@ impl<'a> Calibration<'a> {
     pub(super) fn harm(
         &self,
         weight: &Weight,
-        coded: &Coded,
+        coded: &CodedWeights,
         corrections: &[Correction],
     ) -> Result<f64> {
         let mut editor = Editor::new(self.document);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::context::Context;
 use crate::error::Result;
-use crate::formats::rewrite::{Coded, Quantizer, Scales};
+use crate::formats::rewrite::{CodedWeights, Quantizer, Scales};
 use crate::ops::codebook::{fit_codebook, nearest_codes};
 use crate::runtime::Options;
 use crate::tensor::Tensor;
@@ -15,7 +15,7 @@ pub(super) const MAX_BITS: u32 = 16;
 const MIN_SCALED_CHANNEL: usize = 8;
 
 /// Codes of at most `bits` bits that give the weights back exactly, if there are such.
-pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<Coded> {
+pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<CodedWeights> {
     let (mut codebook, mut known, mut codes) = (Vec::new(), HashMap::new(), Vec::new());
     for &weight in weights.view().values::<f32>() {
         // Adding zero turns -0 into 0.
@@ -29,11 +29,16 @@ pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<Coded> {
         }
         codes.push(code as u16);
     }
-    Some(Coded { shape: weights.shape().into(), codebook, codes, scales: None })
+    Some(CodedWeights { shape: weights.shape().into(), codebook, codes, scales: None })
 }
 
 /// Codes of at most `bits` bits. Channels lie along `axis`, and share the codebook after scaling.
-pub(super) fn closest(cx: Context, weights: &Tensor, axis: usize, bits: u32) -> Result<Coded> {
+pub(super) fn closest(
+    cx: Context,
+    weights: &Tensor,
+    axis: usize,
+    bits: u32,
+) -> Result<CodedWeights> {
     if let Some(coded) = exact(weights, bits) {
         return Ok(coded);
     }
@@ -46,14 +51,14 @@ pub(super) fn closest(cx: Context, weights: &Tensor, axis: usize, bits: u32) -> 
     let values = divided(weights, scales.as_ref());
     let codebook = fit_codebook(&values, bits);
     let codes = nearest_codes(cx, &codebook, &values);
-    let mut coded = Coded { shape: shape.into(), codebook, codes, scales };
+    let mut coded = CodedWeights { shape: shape.into(), codebook, codes, scales };
     restore_lengths(&mut coded, weights)?;
     Ok(coded)
 }
 
 /// Scales each channel to the length that it had. Rounding to means shortens every filter, which
 /// adds up over the layers of a deep network.
-fn restore_lengths(coded: &mut Coded, weights: &Tensor) -> Result<()> {
+fn restore_lengths(coded: &mut CodedWeights, weights: &Tensor) -> Result<()> {
     let Some(mut scales) = coded.scales.take() else { return Ok(()) };
     let squares = |tensor| fold_channels(tensor, scales.axis, |sum, value| sum + square(value));
     let entries = coded.decode()?;
@@ -93,7 +98,7 @@ fn divided(weights: &Tensor, scales: Option<&Scales>) -> Vec<f32> {
 }
 
 /// Codes for other latent weights that `quantizer` turns into the same values, if it finds such.
-pub(super) fn latent(weights: &Tensor, quantizer: &Quantizer) -> Result<Option<Coded>> {
+pub(super) fn latent(weights: &Tensor, quantizer: &Quantizer) -> Result<Option<CodedWeights>> {
     // A quantizer that cannot run here keeps its weights, like any other unknown operator.
     let Ok(model) = Options::new().optimize(false).load_bytes(quantizer.model.clone()) else {
         return Ok(None);
@@ -112,7 +117,7 @@ pub(super) fn latent(weights: &Tensor, quantizer: &Quantizer) -> Result<Option<C
         return Ok(None);
     };
     coded.scales = scales.cloned();
-    let is_faithful = |coded: &Coded| -> Result<bool> {
+    let is_faithful = |coded: &CodedWeights| -> Result<bool> {
         Ok(quantize(&coded.decode()?)?.as_slice::<f32>()? == wanted.as_slice::<f32>()?)
     };
     if is_faithful(&coded)? {

@@ -4,7 +4,7 @@ use super::calibration::{Calibration, Correction};
 use super::{CompressedLayer, Progress, coding, widths};
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::formats::rewrite::{Coded, Document, Editor, Role, Weight};
+use crate::formats::rewrite::{CodedWeights, Document, Editor, Usage, Weight};
 use crate::ops::codebook::check_finite;
 use crate::tensor::{Tensor, TensorView};
 
@@ -15,10 +15,18 @@ struct Layer {
     weight: Weight,
     len: usize,
     /// None while the weights are floats.
-    coded: Option<Coded>,
+    coded: Option<CodedWeights>,
     /// The axis of the channels, if the weights cannot be coded without loss.
     lossy_axis: Option<usize>,
     corrections: Vec<Correction>,
+}
+
+impl Layer {
+    /// Whether codes of some width, with loss, would save space.
+    fn could_be_clustered(&self) -> bool {
+        matches!(self.weight.usage, Usage::Direct { .. })
+            && is_worth_decoding(self.len.div_ceil(8), self.len)
+    }
 }
 
 pub(super) struct Job<'a> {
@@ -38,8 +46,9 @@ impl Job<'_> {
         self.progress.expect(weights.len());
         let layers = weights.into_iter().map(|weight| self.code_without_loss(weight, bits));
         let mut layers = layers.collect::<Result<Vec<_>>>()?;
+        let packs_any = layers.iter().any(|layer| layer.coded.is_some());
         ensure!(
-            bits.is_some() || layers.iter().any(|layer| layer.coded.is_some()),
+            bits.is_some() || packs_any || !layers.iter().any(Layer::could_be_clustered),
             Value,
             "no weights can be packed without loss, so a number of bits must be given"
         );
@@ -58,19 +67,19 @@ impl Job<'_> {
     }
 
     fn code_without_loss(&self, weight: Weight, bits: Option<u32>) -> Result<Layer> {
-        let code = || -> Result<(Tensor, Option<Coded>)> {
+        let code = || -> Result<(Tensor, Option<CodedWeights>)> {
             let values = self.document.values(&weight)?;
             check_finite(values.as_slice()?)?;
-            let coded = match &weight.role {
-                Role::Direct { .. } => coding::exact(&values, bits.unwrap_or(coding::MAX_BITS)),
-                Role::Latent(quantizer) => coding::latent(&values, quantizer)?,
+            let coded = match &weight.usage {
+                Usage::Direct { .. } => coding::exact(&values, bits.unwrap_or(coding::MAX_BITS)),
+                Usage::Latent(quantizer) => coding::latent(&values, quantizer)?,
             };
             Ok((values, coded))
         };
         let (values, coded) =
             code().map_err(|error| error.within(format_args!("tensor {:?}", weight.name)))?;
-        let lossy_axis = match weight.role {
-            Role::Direct { axis, .. } if coded.is_none() => Some(axis),
+        let lossy_axis = match weight.usage {
+            Usage::Direct { axis, .. } if coded.is_none() => Some(axis),
             _ => None,
         };
         // A tensor that is left for later is counted then.
@@ -134,8 +143,8 @@ impl Job<'_> {
         Ok(CompressedLayer {
             name: layer.weight.name.clone(),
             shape: values.shape().into(),
-            bits: layer.coded.as_ref().map_or(32, Coded::bits),
-            bytes: layer.coded.as_ref().map_or(values.as_bytes().len(), Coded::stored_bytes),
+            bits: layer.coded.as_ref().map_or(32, CodedWeights::bits),
+            bytes: layer.coded.as_ref().map_or(values.as_bytes().len(), CodedWeights::stored_bytes),
             error: error.sqrt(),
         })
     }
@@ -150,6 +159,10 @@ fn correct(calibration: &Calibration, layers: &mut [&mut Layer]) -> Result<()> {
     Ok(())
 }
 
-fn saves_space(coded: &Coded) -> bool {
-    coded.stored_bytes() + DECODER_BYTES < coded.codes.len() * size_of::<f32>()
+fn saves_space(coded: &CodedWeights) -> bool {
+    is_worth_decoding(coded.stored_bytes(), coded.codes.len())
+}
+
+fn is_worth_decoding(stored_bytes: usize, weights: usize) -> bool {
+    stored_bytes + DECODER_BYTES < weights * size_of::<f32>()
 }

@@ -9,7 +9,6 @@ mod widths;
 
 use std::cell::Cell;
 use std::fmt;
-use std::ops::ControlFlow;
 use std::path::Path;
 
 use self::destination::Destination;
@@ -19,9 +18,8 @@ use crate::context::Context;
 use crate::error::{Error, Result, ensure};
 use crate::formats::rewrite::Document;
 use crate::ops::codebook::check_width;
+use crate::progress::{self, Callback};
 use crate::tensor::TensorView;
-
-type Callback<'a> = &'a (dyn Fn(usize, usize) -> ControlFlow<()> + Sync);
 
 /// Writes a smaller copy of an ONNX or QONNX model, whose weights are codes that standard operators
 /// decode. All else in the model is kept.
@@ -63,10 +61,7 @@ impl<'a> Compressor<'a> {
 
     /// Calls `progress(done, total)` as the work advances. `total` may grow. A `Break` ends the work
     /// with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
-    pub fn progress(
-        mut self,
-        progress: &'a (dyn Fn(usize, usize) -> ControlFlow<()> + Sync),
-    ) -> Self {
+    pub fn progress(mut self, progress: Callback<'a>) -> Self {
         self.progress = Some(progress);
         self
     }
@@ -141,9 +136,6 @@ impl Progress<'_> {
     }
 
     fn report(&self) -> Result<()> {
-        let (done, total) = (self.done.get(), self.total.get());
-        let goes_on = self.callback.is_none_or(|callback| callback(done, total).is_continue());
-        ensure!(goes_on, Interrupted, "compressing was interrupted");
-        Ok(())
+        progress::report(self.callback, self.done.get(), self.total.get())
     }
 }

@@ -1,7 +1,6 @@
 //! Settings for loading and for running.
 
 use std::fmt;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -10,9 +9,10 @@ use demitasse_kernels::trim_heap;
 use super::Model;
 use super::net::{self, Blobs, InitializedNet};
 use crate::context::Context;
-use crate::error::{Error, Result, bail, ensure};
+use crate::error::{Error, Result, bail};
 use crate::formats::{Imported, Net, read_model};
 use crate::graph::passes;
+use crate::progress::{self, Callback};
 
 /// How to load a model.
 ///
@@ -148,14 +148,12 @@ impl Default for Options {
     }
 }
 
-type Progress<'a> = &'a (dyn Fn(usize, usize) -> ControlFlow<()> + Sync);
-
 /// How to do one run.
 #[derive(Clone, Copy, Default)]
 #[must_use]
 pub struct RunOptions<'a> {
     pub(super) fetch: Option<&'a [&'a str]>,
-    progress: Option<Progress<'a>>,
+    progress: Option<Callback<'a>>,
 }
 
 impl<'a> RunOptions<'a> {
@@ -173,10 +171,7 @@ impl<'a> RunOptions<'a> {
     /// Calls `progress(done, total)` as the run advances, from the calling thread and from others.
     /// The unit is a sample where samples run one by one, and otherwise a step. A `Break` ends the
     /// run with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
-    pub fn progress(
-        mut self,
-        progress: &'a (dyn Fn(usize, usize) -> ControlFlow<()> + Sync),
-    ) -> Self {
+    pub fn progress(mut self, progress: Callback<'a>) -> Self {
         self.progress = Some(progress);
         self
     }
@@ -187,9 +182,7 @@ impl<'a> RunOptions<'a> {
     }
 
     pub(super) fn report(&self, done: usize, total: usize) -> Result<()> {
-        let goes_on = self.progress.is_none_or(|progress| progress(done, total).is_continue());
-        ensure!(goes_on, Interrupted, "the run was interrupted");
-        Ok(())
+        progress::report(self.progress, done, total)
     }
 }
 

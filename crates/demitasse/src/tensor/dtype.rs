@@ -34,7 +34,8 @@ impl DType {
         }
     }
 
-    pub(crate) fn is_float(self) -> bool {
+    /// Whether it is float16, float32 or float64.
+    pub fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::F32 | Self::F64)
     }
 }
@@ -64,9 +65,22 @@ pub trait Element: sealed::Sealed {
     const DTYPE: DType;
 }
 
+/// An [`Element`] for which any bytes are a value: all but `bool`.
+pub trait Numeric: Element + sealed::AnyBytes {}
+
 mod sealed {
     pub trait Sealed: super::NoUninit + super::CheckedBitPattern + Send + Sync {}
+    pub trait AnyBytes: bytemuck::Pod {}
 }
+
+macro_rules! numeric {
+    ($($type:ty),+) => {$(
+        impl sealed::AnyBytes for $type {}
+        impl Numeric for $type {}
+    )+};
+}
+
+numeric!(i8, u8, i16, u16, i32, u32, i64, u64, f32, f64);
 
 macro_rules! elements {
     ($($type:ty => $dtype:ident),+) => {$(

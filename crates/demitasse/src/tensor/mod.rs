@@ -8,7 +8,7 @@ mod view;
 use std::fmt;
 use std::sync::Arc;
 
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, Numeric};
 pub(crate) use dtype::{match_dtype, match_width};
 pub(crate) use shape::{Shape, TensorType, byte_count, strides};
 pub(crate) use storage::Storage;

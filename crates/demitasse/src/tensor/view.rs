@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytemuck::Pod;
 
-use super::{DType, Element, Tensor, TensorType, byte_count, match_dtype};
+use super::{DType, Element, Numeric, Tensor, TensorType, byte_count, match_dtype};
 use crate::error::{Result, bail, ensure};
 
 /// A contiguous, row-major tensor in memory that someone else owns.
@@ -101,7 +101,7 @@ impl<'a> TensorView<'a> {
 
 impl<'a> TensorViewMut<'a> {
     /// Views `values` in the given shape.
-    pub fn new<T: Element + Pod>(shape: &'a [usize], values: &'a mut [T]) -> Result<Self> {
+    pub fn new<T: Numeric>(shape: &'a [usize], values: &'a mut [T]) -> Result<Self> {
         Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice_mut(values))
     }
 

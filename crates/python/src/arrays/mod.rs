@@ -77,7 +77,7 @@ impl<'py> Input<'py> {
             };
         }
         let given = element_type(&array, name)?;
-        let adapts = |&wanted: &DType| match (dtypes::is_float(given), dtypes::is_float(wanted)) {
+        let adapts = |&wanted: &DType| match (given.is_float(), wanted.is_float()) {
             (true, true) => true,
             (true, false) => is_literal(object) && array.is_empty(),
             (false, _) => is_literal(object),
@@ -89,7 +89,7 @@ impl<'py> Input<'py> {
             let plain = call_numpy(py, "asarray", (&array,))?;
             let arguments = (dtypes::to_numpy(py, dtype)?, intern!(py, "C"));
             array = plain.call_method1(intern!(py, "astype"), arguments)?.cast_into()?;
-            let must_be_exact = dtype != given && !dtypes::is_float(dtype);
+            let must_be_exact = dtype != given && !dtype.is_float();
             if must_be_exact && !call_numpy(py, "array_equal", (&array, plain))?.is_truthy()? {
                 return Err(cannot_hold(dtype));
             }
@@ -249,7 +249,7 @@ fn has_wide_integers(
         return Ok(false);
     }
     let kind = guess.dtype().kind();
-    if kind != b'O' && (kind != b'f' || dtypes::is_float(wanted)) {
+    if kind != b'O' && (kind != b'f' || wanted.is_float()) {
         return Ok(false);
     }
     let elements = call_numpy(object.py(), "asarray", (object, "O"))?.getattr("flat")?;

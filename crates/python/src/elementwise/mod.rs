@@ -7,7 +7,6 @@ use demitasse::DType;
 use pyo3::prelude::*;
 
 use crate::arrays::{Input, is_literal, out_type};
-use crate::dtypes;
 
 pub(crate) fn add_functions(module: &Bound<'_, PyModule>) -> PyResult<()> {
     unary::add_functions(module)?;
@@ -47,7 +46,7 @@ fn literal_type(
     out: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Option<DType>> {
     let suits = |&dtype: &DType| match needed {
-        Some(needed) => dtypes::is_float(needed) && dtypes::is_float(dtype),
+        Some(needed) => needed.is_float() && dtype.is_float(),
         // A comparison gives bools, whatever it compares.
         None => dtype != DType::Bool,
     };
@@ -56,7 +55,7 @@ fn literal_type(
     }
     let guesses = named.iter().map(|(object, name)| Ok(Input::new(object, name, None)?.dtype()));
     let guesses = guesses.collect::<PyResult<Vec<_>>>()?;
-    if guesses.iter().copied().any(dtypes::is_float) {
+    if guesses.iter().copied().any(DType::is_float) {
         return Ok(Some(DType::F64));
     }
     Ok([DType::U64, DType::I64].into_iter().find(|dtype| guesses.contains(dtype)))

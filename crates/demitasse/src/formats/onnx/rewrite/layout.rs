@@ -30,14 +30,14 @@ impl Scales {
 }
 
 /// A tensor whose elements are `codebook[code] * scale`.
-pub(crate) struct Coded {
+pub(crate) struct CodedWeights {
     pub shape: Shape,
     pub codebook: Vec<f32>,
     pub codes: Vec<u16>,
     pub scales: Option<Scales>,
 }
 
-impl Coded {
+impl CodedWeights {
     /// The bits that tell the entries apart.
     pub(crate) fn bits(&self) -> u32 {
         self.codebook.len().next_power_of_two().ilog2().max(1)
@@ -65,7 +65,7 @@ impl Coded {
 
 impl Editor<'_> {
     /// Puts codes, and the nodes that decode them, in the place of `weight`.
-    pub(crate) fn store(&mut self, weight: &Weight, coded: &Coded) -> Result<()> {
+    pub(crate) fn store(&mut self, weight: &Weight, coded: &CodedWeights) -> Result<()> {
         let name = &weight.name;
         let mut decoded = match coded.stored_bits() {
             bits @ ..8 => self.decode_packed(name, coded, bits)?,
@@ -85,7 +85,7 @@ impl Editor<'_> {
         Ok(())
     }
 
-    fn decode_whole(&mut self, name: &str, coded: &Coded, codes: &Tensor) -> String {
+    fn decode_whole(&mut self, name: &str, coded: &CodedWeights, codes: &Tensor) -> String {
         let codebook = self.constant(name, "codebook", &Tensor::vector(coded.codebook.clone()));
         let indices = self.indices(name, codes);
         self.prepend(name, "entries", "Gather", [codebook, indices], [])
@@ -93,7 +93,7 @@ impl Editor<'_> {
 
     /// One lookup in a table of all 256 bytes both unpacks the codes and decodes them. Operators
     /// that shift and mask would need opset 18.
-    fn decode_packed(&mut self, name: &str, coded: &Coded, bits: usize) -> Result<String> {
+    fn decode_packed(&mut self, name: &str, coded: &CodedWeights, bits: usize) -> Result<String> {
         let (per_byte, len) = (8 / bits, coded.codes.len());
         let mut codebook = coded.codebook.clone();
         codebook.resize(1 << bits, 0.0);

@@ -15,9 +15,9 @@ use bytes::Bytes;
 use prost::Message;
 
 pub(crate) use self::editor::Editor;
-pub(crate) use self::layout::{Coded, Scales};
+pub(crate) use self::layout::{CodedWeights, Scales};
 use self::survey::Survey;
-pub(crate) use self::weights::{Product, Quantizer, Role, Weight};
+pub(crate) use self::weights::{Product, Quantizer, Usage, Weight};
 use self::wire::tag;
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use super::table::Domain;

@@ -17,10 +17,10 @@ const MAX_DETOUR: usize = 4;
 /// A float32 constant with two axes or more.
 pub(crate) struct Weight {
     pub name: String,
-    pub role: Role,
+    pub usage: Usage,
 }
 
-pub(crate) enum Role {
+pub(crate) enum Usage {
     /// A layer computes with the values. Each position along `axis` is a filter or a table's row.
     Direct { axis: usize, products: Vec<Product> },
     /// Nothing reads the values but one quantizer.
@@ -61,17 +61,17 @@ impl Document {
             if !is_float || tensor.dims.len() < 2 || tensor.dims.contains(&0) {
                 return None;
             }
-            Some(Weight { name: name.clone(), role: self.role(&readers, name, &tensor.dims)? })
+            Some(Weight { name: name.clone(), usage: self.usage(&readers, name, &tensor.dims)? })
         };
         inputs.filter(|&name| seen.insert(name)).filter_map(weight).collect()
     }
 
-    fn role(&self, readers: &Readers, name: &str, dims: &[i64]) -> Option<Role> {
+    fn usage(&self, readers: &Readers, name: &str, dims: &[i64]) -> Option<Usage> {
         if let [(node, 0)] = readers[name][..]
             && self.is_read_once(name)
             && let Some(quantizer) = self.quantizer(&self.graph.node[node], dims)
         {
-            return Some(Role::Latent(quantizer));
+            return Some(Usage::Latent(quantizer));
         }
         let axis = self.channel_axis(readers, name, dims.len(), MAX_DETOUR)?;
         let product = |&(node, position): &(usize, usize)| {
@@ -83,7 +83,7 @@ impl Document {
                 _ => None,
             }
         };
-        Some(Role::Direct { axis, products: readers[name].iter().filter_map(product).collect() })
+        Some(Usage::Direct { axis, products: readers[name].iter().filter_map(product).collect() })
     }
 
     /// The axis of the channels, according to the first layer that reads the value.
