@@ -5,124 +5,6 @@ from typing import Any, Literal, final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = [
-    "Blobs",
-    "CompressedLayer",
-    "Model",
-    "Port",
-    "QConv",
-    "Step",
-    "__version__",
-    "abs",
-    "abs_grad",
-    "add",
-    "add_grad",
-    "arccos",
-    "arccos_grad",
-    "arcsin",
-    "arcsin_grad",
-    "arctan",
-    "arctan_grad",
-    "bits_binary_conv",
-    "bits_conv",
-    "bits_im2col",
-    "bits_mean_magnitudes",
-    "bits_pad",
-    "bits_quantize_sign",
-    "bits_quantize_uniform",
-    "bits_sign_sums",
-    "bits_unify",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "cbrt",
-    "cbrt_grad",
-    "compress",
-    "cos",
-    "cos_grad",
-    "cosh",
-    "cosh_grad",
-    "cube",
-    "cube_grad",
-    "decode",
-    "decode_grad",
-    "divide",
-    "divide_grad",
-    "elu",
-    "elu_grad",
-    "embedding_bag",
-    "embedding_bag_grad",
-    "encode",
-    "equal",
-    "erf",
-    "erf_grad",
-    "exp",
-    "exp_grad",
-    "gather_by_key",
-    "gather_by_key_grad",
-    "get_num_threads",
-    "greater",
-    "greater_equal",
-    "hard_sigmoid",
-    "hard_sigmoid_grad",
-    "lengths_partition",
-    "less",
-    "less_equal",
-    "load",
-    "log",
-    "log1p",
-    "log1p_grad",
-    "log_grad",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "multiply",
-    "multiply_grad",
-    "negative",
-    "negative_grad",
-    "not_equal",
-    "partition",
-    "power",
-    "power_grad",
-    "reciprocal",
-    "reciprocal_grad",
-    "relu",
-    "relu_grad",
-    "relu_n",
-    "relu_n_grad",
-    "rsqrt",
-    "rsqrt_grad",
-    "run_command",
-    "scatter",
-    "scatter_grad",
-    "scatter_nd_add",
-    "scatter_nd_add_grad",
-    "set_num_threads",
-    "sigmoid",
-    "sigmoid_grad",
-    "sign",
-    "sin",
-    "sin_grad",
-    "sinh",
-    "sinh_grad",
-    "softsign",
-    "softsign_grad",
-    "sqrt",
-    "sqrt_grad",
-    "square",
-    "square_grad",
-    "subtract",
-    "subtract_grad",
-    "sum_like",
-    "swish",
-    "swish_grad",
-    "tan",
-    "tan_grad",
-    "tanh",
-    "tanh_grad",
-]
-
 __version__: str
 
 _Sizes = int | Sequence[int]
@@ -144,7 +26,7 @@ def compress(
 ) -> list[CompressedLayer]: ...
 def set_num_threads(threads: int, /) -> None: ...
 def get_num_threads() -> int: ...
-def run_command(arguments: Sequence[str]) -> int: ...
+def _run_command(arguments: Sequence[str]) -> int: ...
 def scatter(
     x: ArrayLike,
     index: ArrayLike,
@@ -172,8 +54,8 @@ class Model:
     def steps(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
 
 @final
-class Blobs:
-    def __new__(cls) -> Blobs: ...
+class _Blobs:
+    def __new__(cls) -> _Blobs: ...
     def get(self, key: str) -> NDArray[Any]: ...
     def remove(self, key: str) -> None: ...
     def insert(self, key: str, array: ArrayLike) -> None: ...
@@ -240,21 +122,21 @@ class QConv:
 
 _Steps = tuple[_Sizes, _Sizes, _Sizes]
 
-def bits_quantize_uniform(
+def _bits_quantize_uniform(
     x: ArrayLike, offset: float, step: float
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]: ...
-def bits_quantize_sign(weights: ArrayLike) -> NDArray[np.uint8]: ...
-def bits_sign_sums(filters: ArrayLike) -> NDArray[np.float32]: ...
-def bits_mean_magnitudes(weights: ArrayLike) -> NDArray[np.float32]: ...
-def bits_pad(x: ArrayLike, padding: _Sizes) -> NDArray[np.uint8]: ...
-def bits_im2col(x: ArrayLike, kernel: _Sizes, steps: _Steps) -> NDArray[np.uint8]: ...
-def bits_binary_conv(
+def _bits_quantize_sign(weights: ArrayLike) -> NDArray[np.uint8]: ...
+def _bits_sign_sums(filters: ArrayLike) -> NDArray[np.float32]: ...
+def _bits_mean_magnitudes(weights: ArrayLike) -> NDArray[np.float32]: ...
+def _bits_pad(x: ArrayLike, padding: _Sizes) -> NDArray[np.uint8]: ...
+def _bits_im2col(x: ArrayLike, kernel: _Sizes, steps: _Steps) -> NDArray[np.uint8]: ...
+def _bits_binary_conv(
     x: ArrayLike, filters: ArrayLike, bias: ArrayLike | None, steps: _Steps
 ) -> NDArray[np.float32]: ...
-def bits_unify(
+def _bits_unify(
     low: ArrayLike, high: ArrayLike, sign_sums: ArrayLike, bias: ArrayLike | None
 ) -> NDArray[np.float32]: ...
-def bits_conv(
+def _bits_conv(
     x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None, steps: _Steps, groups: int
 ) -> NDArray[np.float32]: ...
 def encode(weights: ArrayLike, bits: int) -> tuple[NDArray[np.float32], NDArray[Any]]: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
-from demitasse._native import Blobs, Model
+from demitasse._native import Model, _Blobs
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -28,7 +28,7 @@ class Workspace(MutableMapping[str, "NDArray[Any]"]):
     __module__ = "demitasse"
 
     def __init__(self, arrays: Mapping[str, ArrayLike] | None = None) -> None:
-        self._blobs = Blobs()
+        self._blobs = _Blobs()
         if arrays is not None:
             # The base class has one type for values, but more goes in than comes out.
             self.update(arrays)  # type: ignore[arg-type]

@@ -40,27 +40,27 @@ def quantize_uniform(
     The thresholds are `offset`, `offset + step` and `offset + 2 * step`. A value's level is the
     position of the first one that it is below, or else 3, as for NaN.
     """
-    return _native.bits_quantize_uniform(x, offset, step)
+    return _native._bits_quantize_uniform(x, offset, step)
 
 
 def quantize_sign(weights: ArrayLike) -> NDArray[np.uint8]:
     """Pack a bit that is set where `weights`, of rank 2 or more, are above 0."""
-    return _native.bits_quantize_sign(weights)
+    return _native._bits_quantize_sign(weights)
 
 
 def sign_sums(filters: ArrayLike) -> NDArray[np.float32]:
     """For each packed filter, sum its bits read as -1 and +1, spare ones included."""
-    return _native.bits_sign_sums(filters)
+    return _native._bits_sign_sums(filters)
 
 
 def mean_magnitudes(weights: ArrayLike) -> NDArray[np.float32]:
     """For each filter, return its L1 norm divided by its size."""
-    return _native.bits_mean_magnitudes(weights)
+    return _native._bits_mean_magnitudes(weights)
 
 
 def pad(x: ArrayLike, padding: _Sizes) -> NDArray[np.uint8]:
     """Surround each packed image with zero bytes."""
-    return _native.bits_pad(x, padding)
+    return _native._bits_pad(x, padding)
 
 
 def im2col(
@@ -70,7 +70,7 @@ def im2col(
 
     The result is [N, OH, OW, KH * KW * bytes], with zero bytes for padding.
     """
-    return _native.bits_im2col(x, kernel, (stride, padding, dilation))
+    return _native._bits_im2col(x, kernel, (stride, padding, dilation))
 
 
 def binary_conv(
@@ -86,7 +86,7 @@ def binary_conv(
 
     Padding is zero bytes, so it stands for -1, and each spare bit adds 1.
     """
-    return _native.bits_binary_conv(x, filters, bias, (stride, padding, dilation))
+    return _native._bits_binary_conv(x, filters, bias, (stride, padding, dilation))
 
 
 def unify(
@@ -96,7 +96,7 @@ def unify(
 
     The result is `1.5 * sign_sums + 0.5 * low + high + bias`. Spare bits and padding cancel.
     """
-    return _native.bits_unify(low, high, sign_sums, bias)
+    return _native._bits_unify(low, high, sign_sums, bias)
 
 
 def conv(
@@ -114,4 +114,4 @@ def conv(
     Levels are those of `quantize_uniform` by default, and padding is level 0. `weights` is
     [F, KH, KW, C / groups], and the result [N, OH, OW, F].
     """
-    return _native.bits_conv(x, weights, bias, (stride, padding, dilation), groups)
+    return _native._bits_conv(x, weights, bias, (stride, padding, dilation), groups)

@@ -11,7 +11,7 @@ use crate::errors::OrRaise;
 
 type Array<'py> = Bound<'py, PyAny>;
 
-#[pyfunction]
+#[pyfunction(name = "_bits_quantize_uniform")]
 pub(crate) fn bits_quantize_uniform<'py>(
     py: Python<'py>,
     x: &Array<'py>,
@@ -24,28 +24,28 @@ pub(crate) fn bits_quantize_uniform<'py>(
     Ok((into_numpy(py, low)?, into_numpy(py, high)?))
 }
 
-#[pyfunction]
+#[pyfunction(name = "_bits_quantize_sign")]
 pub(crate) fn bits_quantize_sign<'py>(py: Python<'py>, weights: &Array) -> PyResult<Array<'py>> {
     let weights = input(weights, "weights", F32)?;
     let weights = weights.view()?;
     compute(py, || bits::quantize_sign(weights))
 }
 
-#[pyfunction]
+#[pyfunction(name = "_bits_sign_sums")]
 pub(crate) fn bits_sign_sums<'py>(py: Python<'py>, filters: &Array) -> PyResult<Array<'py>> {
     let filters = input(filters, "filters", U8)?;
     let filters = filters.view()?;
     compute(py, || bits::sign_sums(filters))
 }
 
-#[pyfunction]
+#[pyfunction(name = "_bits_mean_magnitudes")]
 pub(crate) fn bits_mean_magnitudes<'py>(py: Python<'py>, weights: &Array) -> PyResult<Array<'py>> {
     let weights = input(weights, "weights", F32)?;
     let weights = weights.view()?;
     compute(py, || bits::mean_magnitudes(weights))
 }
 
-#[pyfunction]
+#[pyfunction(name = "_bits_pad")]
 pub(crate) fn bits_pad<'py>(
     py: Python<'py>,
     x: &Array,
@@ -56,7 +56,7 @@ pub(crate) fn bits_pad<'py>(
     compute(py, || bits::pad(x, padding))
 }
 
-#[pyfunction]
+#[pyfunction(name = "_bits_im2col")]
 pub(crate) fn bits_im2col<'py>(
     py: Python<'py>,
     x: &Array,
@@ -68,7 +68,7 @@ pub(crate) fn bits_im2col<'py>(
     compute(py, || bits::im2col(x, kernel, steps))
 }
 
-#[pyfunction]
+#[pyfunction(name = "_bits_binary_conv")]
 pub(crate) fn bits_binary_conv<'py>(
     py: Python<'py>,
     x: &Array,
@@ -83,7 +83,7 @@ pub(crate) fn bits_binary_conv<'py>(
     compute(py, || bits::binary_conv(x, filters, bias, steps))
 }
 
-#[pyfunction]
+#[pyfunction(name = "_bits_unify")]
 pub(crate) fn bits_unify<'py>(
     py: Python<'py>,
     low: &Array,
@@ -99,7 +99,7 @@ pub(crate) fn bits_unify<'py>(
     compute(py, || bits::unify(low, high, sums, bias))
 }
 
-#[pyfunction]
+#[pyfunction(name = "_bits_conv")]
 pub(crate) fn bits_conv<'py>(
     py: Python<'py>,
     x: &Array,

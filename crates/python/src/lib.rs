@@ -1,4 +1,4 @@
-//! `demitasse._native`, whose names the Python package exports.
+//! `demitasse._native`, whose names the Python package exports, unless they start with an underscore.
 //!
 //! A binding converts its arguments, releases the GIL, calls the library and converts the result.
 //! Doc comments on bindings are their Python docstrings; their types are in `_native.pyi`.
@@ -62,6 +62,8 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        crate::elementwise::add_functions(module)
+        crate::elementwise::add_functions(module)?;
+        // PyO3 lists the private names too.
+        module.delattr("__all__")
     }
 }

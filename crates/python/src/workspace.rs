@@ -11,7 +11,7 @@ use crate::errors::OrRaise;
 use crate::interrupt::interruptible;
 use crate::model::{Model, name_from};
 
-#[pyclass(frozen, name = "Blobs", module = "demitasse._native")]
+#[pyclass(frozen, name = "_Blobs", module = "demitasse._native")]
 #[derive(Default)]
 pub(crate) struct Workspace {
     tensors: Mutex<demitasse::Workspace>,

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from demitasse._native import scatter, scatter_nd_add
+from demitasse import scatter, scatter_nd_add
 from demitasse.torch.sharded._lookup import RowGradients
 
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.autograd.function import once_differentiable
 
-from demitasse._native import embedding_bag, embedding_bag_grad
+from demitasse import embedding_bag, embedding_bag_grad
 from demitasse.torch.sharded._batch import Batch
 
 # Updates go in pieces of this size, which stay in the cache from one pass to the next.

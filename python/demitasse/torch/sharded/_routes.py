@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from demitasse._native import lengths_partition, partition
+from demitasse import lengths_partition, partition
 from demitasse.torch._partition import gather_by_key
 from demitasse.torch.sharded._batch import Batch
 from demitasse.torch.sharded._group import Counts, Group
