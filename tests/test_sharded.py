@@ -105,7 +105,7 @@ def check_optimizers(rank, ranks):
 def check_fused_steps(rank, ranks):
     kinds = {"sgd": optim.SGD, "adagrad": optim.Adagrad}
     # Several pieces to an update, even with so small a table.
-    with mock.patch("demitasse.torch.sharded._lookup._PIECE_BYTES", 1000):
+    with mock.patch("demitasse.torch._sharded._lookup._PIECE_BYTES", 1000):
         for pooling, fused in itertools.product(POOLINGS, kinds):
             ours, theirs = pair(whole_table(), pooling, fused)
             optimizers = [kinds[fused](theirs.parameters(), lr=0.1)]

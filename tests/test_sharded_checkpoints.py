@@ -19,8 +19,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag
-from demitasse.torch.sharded import load_checkpoint, save_checkpoint
+from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag, load_checkpoint, save_checkpoint
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is disabled", "ignore:Sparse invariant checks"

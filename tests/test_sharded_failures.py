@@ -13,8 +13,7 @@ import torch.distributed as dist
 from sharded_ranks import meet, run
 from torch import tensor
 
-from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag
-from demitasse.torch.sharded import load_checkpoint, save_checkpoint
+from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag, load_checkpoint, save_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -15,8 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.parallel import DistributedDataParallel
 
 import demitasse as dt
-from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag
-from demitasse.torch.sharded import load_checkpoint, save_checkpoint
+from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag, load_checkpoint, save_checkpoint
 
 ITEMS, GENRES, WIDTH = 2000, 7, 16
 USERS_PER_STEP, HISTORY = 1536, 10

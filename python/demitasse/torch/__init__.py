@@ -2,6 +2,9 @@
 
 Each is a `torch.library` operator, as is its backward pass, so `torch.compile` keeps it in the
 graph. Tensors may have any strides. Errors are those of the functions on NumPy arrays.
+
+`add_codebooks` makes a module's weights trainable codebooks. `ShardedEmbeddingBag` and
+`ShardedEmbedding` split a table over processes, and `save_checkpoint` saves it.
 """
 
 from importlib.util import find_spec
@@ -18,7 +21,8 @@ from demitasse.torch._embedding_bag import embedding_bag
 from demitasse.torch._export import export_onnx
 from demitasse.torch._partition import gather_by_key, lengths_partition, partition
 from demitasse.torch._scatter import scatter, scatter_nd_add
-from demitasse.torch.sharded import ShardedEmbedding, ShardedEmbeddingBag
+from demitasse.torch._sharded._checkpoint import load_checkpoint, save_checkpoint
+from demitasse.torch._sharded._modules import ShardedEmbedding, ShardedEmbeddingBag
 
 __all__ = [
     "ShardedEmbedding",
@@ -31,9 +35,11 @@ __all__ = [
     "export_onnx",
     "gather_by_key",
     "lengths_partition",
+    "load_checkpoint",
     "load_codebooks",
     "multiply",
     "partition",
+    "save_checkpoint",
     "scatter",
     "scatter_nd_add",
     "subtract",

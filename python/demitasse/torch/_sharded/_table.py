@@ -9,16 +9,18 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from demitasse.torch.sharded import _fused, _routes
-from demitasse.torch.sharded._batch import Batch
-from demitasse.torch.sharded._group import Group
-from demitasse.torch.sharded._layout import Layout
-from demitasse.torch.sharded._lookup import RowGradients, pool
+from demitasse.torch._sharded import _fused, _routes
+from demitasse.torch._sharded._batch import Batch
+from demitasse.torch._sharded._group import Group
+from demitasse.torch._sharded._layout import Layout
+from demitasse.torch._sharded._lookup import RowGradients, pool
 
 Fused = Literal["sgd", "adagrad"]
 
 
 class ShardedTable(torch.nn.Module):
+    """One rank's rows of a table. `whole`, if given, has the rows of all ranks."""
+
     adagrad_sum: torch.Tensor | None
 
     def __init__(

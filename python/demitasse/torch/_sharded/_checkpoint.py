@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from demitasse.torch.sharded._group import is_distributed
-from demitasse.torch.sharded._layout import Layout
-from demitasse.torch.sharded._table import ShardedTable
+from demitasse.torch._sharded._group import is_distributed
+from demitasse.torch._sharded._layout import Layout
+from demitasse.torch._sharded._table import ShardedTable
 
 # `torch.distributed.checkpoint` is slow to import, so the functions import it when first called.
 

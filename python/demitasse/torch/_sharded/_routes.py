@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 
 from demitasse import lengths_partition, partition
 from demitasse.torch._partition import gather_by_key
-from demitasse.torch.sharded._batch import Batch
-from demitasse.torch.sharded._group import Counts, Group
-from demitasse.torch.sharded._lookup import pool
+from demitasse.torch._sharded._batch import Batch
+from demitasse.torch._sharded._group import Counts, Group
+from demitasse.torch._sharded._lookup import pool
 
 # What must be the same on every rank, for their messages to match.
 _AGREED = (

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from demitasse import scatter, scatter_nd_add
-from demitasse.torch.sharded._lookup import RowGradients
+from demitasse.torch._sharded._lookup import RowGradients
 
 
 def sgd(weight: torch.Tensor, gradients: RowGradients, lr: float) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from demitasse.torch.sharded._batch import Batch, read_bags, read_keys
-from demitasse.torch.sharded._table import Fused, ShardedTable
+from demitasse.torch._sharded._batch import Batch, read_bags, read_keys
+from demitasse.torch._sharded._table import Fused, ShardedTable
 
 
 class ShardedEmbeddingBag(ShardedTable):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.autograd.function import once_differentiable
 
 from demitasse import embedding_bag, embedding_bag_grad
-from demitasse.torch.sharded._batch import Batch
+from demitasse.torch._sharded._batch import Batch
 
 # Updates go in pieces of this size, which stay in the cache from one pass to the next.
 _PIECE_BYTES = 1 << 18

@@ -1,0 +1,1 @@
+"""Embedding tables whose rows are split over the ranks of a `torch.distributed` group."""
