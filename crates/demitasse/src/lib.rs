@@ -10,6 +10,18 @@
 //! }
 //! # Ok::<(), demitasse::Error>(())
 //! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Run an ONNX or QONNX model, or a Caffe2 net | [`Model`], [`Options`], [`Workspace`] |
+//! | Shrink weights to codebooks | [`Compressor`], [`encode`], [`decode`] |
+//! | Run one low-bit convolution | [`QConv`], [`bits`] |
+//! | Shard by key, and pool a table's rows | [`partition`], [`gather_by_key`], [`embedding_bag`] |
+//! | Write by index | [`scatter`], [`scatter_nd_add`] |
+//! | Compute element by element | [`Unary`], [`Binary`], [`map`] |
+//!
+//! Functions read a [`TensorView`] and give a [`Tensor`]. One that ends in `_into` or `_in_place`
+//! writes to a [`TensorViewMut`] instead, and one that ends in `_grad` is a gradient.
 
 #![forbid(unsafe_code)]
 
