@@ -36,6 +36,18 @@ impl FilterShape {
         self.kernel[0] * self.kernel[1] * self.channels
     }
 
+    /// Roughly the most memory that packing these weights takes, by any method.
+    pub fn packed_bytes(&self) -> usize {
+        let (groups, filters) = match self.is_depthwise() {
+            true => (1, self.filters),
+            false => (self.groups, self.filters / self.groups),
+        };
+        // One more line for each weight of a filter covers the indices that guide the packing.
+        let lines = groups.saturating_mul(filters.div_ceil(LANES)).saturating_add(1);
+        let lines = lines.saturating_mul(self.filter_len()).saturating_add(self.filters);
+        lines.saturating_mul(size_of::<Line>())
+    }
+
     /// How many taps lie side by side in a staged band.
     pub(super) fn taps_in_run(&self) -> usize {
         if self.is_dilated { 1 } else { self.kernel[1] }

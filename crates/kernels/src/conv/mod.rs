@@ -84,9 +84,7 @@ impl Convolution<'_> {
         }
         let ([height, width], filters) =
             (self.axes.map(band::as_staged), self.filters.shape.filters);
-        let row_bytes =
-            self.filters.staged_pixel_bytes() * width.span(width.output) * height.stride;
-        let most_rows = (BAND_BYTES / row_bytes.max(1)).max(CHUNK.div_ceil(width.output));
+        let most_rows = self.most_band_rows();
         let band_pixels = height.output.div_ceil(height.output.div_ceil(most_rows)) * width.output;
         let image_pixels = height.output * width.output;
 
@@ -104,6 +102,26 @@ impl Convolution<'_> {
             }
         });
         saw_nan
+    }
+
+    /// The most memory that one call of [`run`](Self::run) stages its input in.
+    pub fn band_bytes(&self) -> usize {
+        let [height, width] = self.axes.map(band::as_staged);
+        if height.output == 0 || width.output == 0 {
+            return 0;
+        }
+        // A band that starts within a row reaches into one more.
+        let rows = height.span(height.output.min(self.most_band_rows() + 1));
+        let pixel_bytes = self.filters.staged_pixel_bytes();
+        rows.saturating_mul(width.span(width.output)).saturating_mul(pixel_bytes)
+    }
+
+    /// How many rows of the output a band serves.
+    fn most_band_rows(&self) -> usize {
+        let [height, width] = self.axes.map(band::as_staged);
+        let row_bytes =
+            self.filters.staged_pixel_bytes() * width.span(width.output) * height.stride;
+        (BAND_BYTES / row_bytes.max(1)).max(CHUNK.div_ceil(width.output))
     }
 
     /// Computes some `pixels` of one image, of which the first is pixel `done` of `out`.
