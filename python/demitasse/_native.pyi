@@ -17,12 +17,15 @@ def load(
     *,
     optimize: bool = True,
     keep_codes: bool = False,
+    max_memory: int | None = None,
 ) -> Model: ...
 def compress(
     model: _File,
     output: str | PathLike[str] | PathLike[bytes],
     bits: int | None = None,
     calibrate: Mapping[str, ArrayLike] | ArrayLike | None = None,
+    *,
+    max_memory: int | None = None,
 ) -> list[CompressedLayer]: ...
 def set_num_threads(threads: int, /) -> None: ...
 def get_num_threads() -> int: ...

@@ -8,6 +8,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use demitasse::{Model, Options};
 
+use crate::budget::parse_size;
 use crate::files::OutputFile;
 
 /// Runs compressed and sparse neural networks on the CPU.
@@ -19,6 +20,9 @@ pub(crate) struct Arguments {
     /// How many threads to use [default: one for each CPU]
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
+    /// Refuse a model, or inputs, that need more than this, as in 512M or 4G [default: half of the machine's]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
+    pub max_memory: Option<usize>,
 }
 
 #[derive(Subcommand)]
@@ -116,8 +120,8 @@ pub(crate) struct ModelFile {
 }
 
 impl ModelFile {
-    pub(crate) fn load(&self) -> demitasse::Result<Model> {
-        self.load_with(Options::new().keep_codes(self.keep_codes))
+    pub(crate) fn load(&self, options: Options) -> demitasse::Result<Model> {
+        self.load_with(options.keep_codes(self.keep_codes))
     }
 
     pub(crate) fn load_with(&self, options: Options) -> demitasse::Result<Model> {

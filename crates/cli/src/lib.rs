@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod budget;
 mod commands;
 mod display;
 mod files;
@@ -18,6 +19,7 @@ use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use demitasse::Options;
 
 use arguments::{Arguments, Command, ModelFile};
 
@@ -42,14 +44,18 @@ fn execute(arguments: &Arguments) -> Result<()> {
         demitasse::set_num_threads(threads.get())?;
     }
     let (mut notes, mut warnings) = (Vec::new(), Vec::new());
-    let mut load =
-        |file: &ModelFile| file.load().inspect(|model| warnings = model.warnings().to_vec());
+    let options = arguments.max_memory.into_iter().fold(Options::new(), Options::max_memory);
+    let mut load = |file: &ModelFile| {
+        file.load(options.clone()).inspect(|model| warnings = model.warnings().to_vec())
+    };
     let text = match &arguments.command {
         Command::Run(run) => commands::run(&load(&run.model)?, run, &mut notes),
         Command::Inspect(inspect) => commands::inspect(&load(&inspect.model)?, inspect, &mut notes),
         Command::Verify(verify) => commands::verify(&load(&verify.model)?, verify, &mut notes),
         Command::Bench(bench) => commands::bench(&load(&bench.model)?, bench, &mut notes),
-        Command::Compress(compress) => commands::compress(compress, &mut notes),
+        Command::Compress(compress) => {
+            commands::compress(compress, arguments.max_memory, &mut notes)
+        }
     }?;
     warnings.iter().for_each(|warning| tell("warning", warning));
     notes.iter().for_each(|note| tell("note", note));

@@ -1,5 +1,6 @@
-//! What an operator may use of the machine: an instruction set and some threads.
+//! What an operator may use of the machine: an instruction set, some threads and some memory.
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError, TryLockError};
@@ -7,6 +8,8 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError, TryLockError};
 use demitasse_kernels::{Isa, Team};
 
 use crate::error::{Result, bail, ensure};
+use crate::limits::Memory;
+use crate::tensor::{DType, Tensor};
 
 const MAX_THREADS: usize = 1024;
 
@@ -46,6 +49,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) struct Context {
     pub isa: Isa,
     pub threads: usize,
+    pub memory: Memory,
 }
 
 impl Context {
@@ -55,11 +59,26 @@ impl Context {
             Isa::best(cap.as_deref()).ok_or_else(|| cap.unwrap_or_default())
         });
         match &*ISA {
-            &Ok(isa) => Ok(Self { isa, threads: get_num_threads() }),
+            &Ok(isa) => Ok(Self { isa, threads: get_num_threads(), memory: Memory::UNLIMITED }),
             Err(cap) => {
                 bail!(Value, "DEMITASSE_ISA is {cap:?}, but must be one of {:?}", Isa::NAMES)
             }
         }
+    }
+
+    pub(crate) fn with_memory(self, memory: Memory) -> Self {
+        Self { memory, ..self }
+    }
+
+    /// A tensor of zeros, which counts against the memory of this context from now on.
+    pub(crate) fn zeros(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        Tensor::zeros_within(&mut self.memory, dtype, shape)
+    }
+
+    /// A context with no more threads than can have `bytes` each, if even one can. `what` needs them.
+    pub(crate) fn with_scratch(self, bytes: usize, what: impl Display) -> Result<Self> {
+        self.memory.check(bytes, what)?;
+        Ok(Self { threads: self.threads.min(self.memory.room() / bytes.max(1)).max(1), ..self })
     }
 
     /// The context for work inside a task.
@@ -121,7 +140,10 @@ impl Context {
     /// Every instruction set of this CPU, on one thread and on several.
     #[cfg(test)]
     pub(crate) fn all() -> impl Iterator<Item = Self> {
-        Isa::supported().into_iter().flat_map(|isa| [1, 3].map(|threads| Self { isa, threads }))
+        let memory = Memory::UNLIMITED;
+        Isa::supported()
+            .into_iter()
+            .flat_map(move |isa| [1, 3].map(|threads| Self { isa, threads, memory }))
     }
 }
 

@@ -22,7 +22,7 @@ pub enum ErrorKind {
     Unsupported,
     /// A file cannot be read or written. The error's `source` is the [`io::Error`].
     Io,
-    /// A tensor does not fit in memory.
+    /// Something does not fit in memory, or within the limit on it.
     Memory,
     /// The progress callback asked to stop.
     Interrupted,

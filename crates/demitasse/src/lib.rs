@@ -30,6 +30,7 @@ mod context;
 mod error;
 mod formats;
 mod graph;
+mod limits;
 mod ops;
 mod progress;
 mod runtime;

@@ -30,6 +30,10 @@ pub(crate) fn shards(object: &Bound<'_, PyAny>) -> PyResult<usize> {
     size(object, "shards")
 }
 
+pub(crate) fn max_memory(object: &Bound<'_, PyAny>) -> PyResult<usize> {
+    size(object, "max_memory")
+}
+
 pub(crate) fn bits(object: &Bound<'_, PyAny>) -> PyResult<u32> {
     let too_large = |_| PyValueError::new_err(format!("bits is {object}, but that is too large"));
     size(object, "bits")?.try_into().map_err(too_large)

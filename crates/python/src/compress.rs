@@ -22,21 +22,25 @@ use crate::model::{File, Model, path_from};
 ///     calibrate: sample inputs, as for `Model.run`, or one array for a model with one input. The
 ///         first axis counts the samples. They serve to correct biases, and to give the wider codes
 ///         to the tensors that need them most.
+///     max_memory: a limit in bytes, as for `load`.
 #[pyfunction]
-#[pyo3(signature = (model, output, bits=None, calibrate=None))]
+#[pyo3(signature = (model, output, bits=None, calibrate=None, *, max_memory=None))]
 pub(crate) fn compress(
     model: &Bound<'_, PyAny>,
     output: &Bound<'_, PyAny>,
     bits: Option<&Bound<'_, PyAny>>,
     calibrate: Option<&Bound<'_, PyAny>>,
+    max_memory: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Vec<CompressedLayer>> {
     let (py, file) = (model.py(), File::new(model, "the model")?);
     let output = path_from(output, "output", "a path")?;
     let bits = bits.map(arguments::bits).transpose()?;
+    let max_memory = max_memory.map(arguments::max_memory).transpose()?;
+    let options = max_memory.into_iter().fold(Options::new(), Options::max_memory);
     let arrays = calibrate.map(|samples| {
         let model = py.detach(|| match &file {
-            File::At(path) => Options::new().load(path),
-            File::Contents(bytes) => Options::new().load_bytes(bytes.as_slice()),
+            File::At(path) => options.load(path),
+            File::Contents(bytes) => options.load_bytes(bytes.as_slice()),
         });
         let model = Model(model.or_raise()?);
         model.named_arrays(&by_name(&model, samples)?)
@@ -48,6 +52,7 @@ pub(crate) fn compress(
 
     let layers = polling(py, |poll| {
         let compressor = bits.into_iter().fold(Compressor::new().progress(poll), Compressor::bits);
+        let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
         let compressor = samples.into_iter().fold(compressor, Compressor::calibrate);
         match file {
             File::At(path) => compressor.compress(path, output),

@@ -11,6 +11,7 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyMapping, PyMemoryView, PyString, PyTuple};
 use smallvec::SmallVec;
 
+use crate::arguments;
 use crate::arrays::{Input, into_numpy};
 use crate::dtypes;
 use crate::errors::{OrRaise, wrong_type};
@@ -27,18 +28,25 @@ use crate::step::Step;
 /// operator runs in float, as the file has it. With `keep_codes=True`, compressed weights stay as
 /// codes and are decoded as they are used, which takes less memory and more time.
 ///
+/// `max_memory` is the most bytes that the weights and the buffers of one run may take together, in
+/// a `Workspace` too. What would exceed it raises MemoryError before it is allocated. On Linux, the
+/// default is half of the memory that the process may have. Elsewhere it is 16 GiB.
+///
 /// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
 /// demitasse does not implement.
 #[pyfunction]
-#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false))]
+#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false, max_memory=None))]
 pub(crate) fn load(
     path_or_bytes: &Bound<'_, PyAny>,
     init: Option<&Bound<'_, PyAny>>,
     optimize: bool,
     keep_codes: bool,
+    max_memory: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Model> {
     let (py, options) =
         (path_or_bytes.py(), Options::new().optimize(optimize).keep_codes(keep_codes));
+    let max_memory = max_memory.map(arguments::max_memory).transpose()?;
+    let options = max_memory.into_iter().fold(options, Options::max_memory);
     let options = match init.map(|init| File::new(init, "init")).transpose()? {
         None => options,
         Some(File::At(path)) => options.init(path),

@@ -1,17 +1,22 @@
 //! `demitasse compress`.
 
 use anyhow::Result;
-use demitasse::{CompressedLayer, Compressor, Model};
+use demitasse::{CompressedLayer, Compressor, Options};
 
 use crate::arguments::{Compress, InputFiles};
 use crate::display::{Align, Progress, Table};
 use crate::inputs::Inputs;
 
-pub(crate) fn compress(arguments: &Compress, notes: &mut Vec<String>) -> Result<String> {
+pub(crate) fn compress(
+    arguments: &Compress,
+    max_memory: Option<usize>,
+    notes: &mut Vec<String>,
+) -> Result<String> {
     let Compress { model: path, output, bits, calibrate, normalization } = arguments;
     let files = InputFiles { files: calibrate.clone(), normalization: normalization.clone() };
+    let options = max_memory.into_iter().fold(Options::new(), Options::max_memory);
     // Only calibration runs the model, and so needs all its operators to be supported.
-    let model = (!calibrate.is_empty()).then(|| Model::load(path)).transpose()?;
+    let model = (!calibrate.is_empty()).then(|| options.load(path)).transpose()?;
     let inputs = model.as_ref().map(|model| Inputs::read(model, &files, notes)).transpose()?;
     let samples = inputs.as_ref().map(Inputs::views);
     anyhow::ensure!(
@@ -22,6 +27,7 @@ pub(crate) fn compress(arguments: &Compress, notes: &mut Vec<String>) -> Result<
     let progress = Progress::new()?;
     let report = |done, total| progress.report(done, total);
     let compressor = Compressor::new().progress(&report);
+    let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
     let compressor = bits.iter().copied().fold(compressor, Compressor::bits);
     let compressor = samples.as_deref().into_iter().fold(compressor, Compressor::calibrate);
     let layers = compressor.compress(path, output)?;

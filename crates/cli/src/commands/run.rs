@@ -6,6 +6,7 @@ use anyhow::Result;
 use demitasse::{Model, Port, RunOptions};
 
 use crate::arguments::Run;
+use crate::budget::Budget;
 use crate::display::{self, Progress};
 use crate::inputs::Inputs;
 
@@ -35,6 +36,9 @@ pub(crate) fn run(model: &Model, arguments: &Run, notes: &mut Vec<String>) -> Re
     };
     // A graph may list an output twice, but an archive cannot.
     outputs.retain(|(name, _)| seen.remove(name.as_str()));
+    // Many names may stand for one tensor, and each is written out.
+    let bytes = outputs.iter().map(|(_, output)| output.as_bytes().len() as u64).sum();
+    Budget::beside(model).check(bytes, "writing the outputs")?;
 
     match &arguments.output {
         Some(file) => file.write(&outputs, notes).map(|()| String::new()),

@@ -19,15 +19,16 @@ const MAX_TIE_SHARE: f64 = 0.01;
 pub(crate) fn verify(model: &Model, arguments: &Verify, notes: &mut Vec<String>) -> Result<String> {
     let inputs = Inputs::read(model, &arguments.inputs, notes)?;
     inputs.require_all()?;
+    let options = Options::new().max_memory(model.max_memory());
     match &arguments.against {
         Some(other) => {
-            let other = Options::new().load(other)?;
+            let other = options.load(other)?;
             let others = Inputs::read(&other, &arguments.inputs, &mut Vec::new())?;
             others.require_all()?;
             compare_outputs(&model.run(&inputs.views())?, &other.run(&others.views())?)
         }
         None => {
-            let plain = arguments.model.load_with(Options::new().optimize(false))?;
+            let plain = arguments.model.load_with(options.optimize(false))?;
             let mut tallies: Vec<(String, Tally)> = Vec::new();
             model.compare_layers(&plain, &inputs.views(), |name, own, expected| {
                 let known = tallies.iter().position(|(known, _)| known == name);

@@ -8,6 +8,7 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageBuffer, ImageDecoder, ImageFormat, ImageReader, Luma, Rgba};
 
 use super::Source;
+use crate::budget::Budget;
 
 const MAX_SIDE: usize = 1 << 16;
 const MAX_PIXELS: usize = 1 << 27;
@@ -22,7 +23,11 @@ pub(crate) struct Image {
 }
 
 impl Image {
-    pub(super) fn decode(mut source: Box<dyn Source>, format: ImageFormat) -> Result<Self> {
+    pub(super) fn decode(
+        mut source: Box<dyn Source>,
+        format: ImageFormat,
+        budget: Budget,
+    ) -> Result<Self> {
         let damaged = "the image cannot be decoded";
         if format == ImageFormat::Jpeg {
             // The decoder would fill in whatever is missing.
@@ -33,6 +38,9 @@ impl Image {
             ImageReader::with_format(source, format).into_decoder().context(damaged)?;
         let (width, height) = decoder.dimensions();
         check_size(height as usize, width as usize)?;
+        let pixels = u64::from(width) * u64::from(height);
+        let bytes = 2 * decoder.total_bytes() + pixels * size_of::<Rgba<u16>>() as u64;
+        budget.check(bytes, &format!("an image of {width} by {height} pixels"))?;
         // Viewers, too, show an image whose EXIF data is damaged.
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let mut image = DynamicImage::from_decoder(decoder).context(damaged)?;
@@ -63,8 +71,13 @@ impl Image {
         channels: usize,
         height: usize,
         width: usize,
+        budget: Budget,
     ) -> Result<Vec<Vec<f32>>> {
         check_size(height, width).context("the model's input")?;
+        // Resizing changes the height first, and holds four floats for each pixel in between.
+        let floats = (channels * width + 4 * self.width()) as u64 * height as u64;
+        let what = format!("resizing the image to {width} by {height} pixels");
+        budget.check(floats * size_of::<f32>() as u64, &what)?;
         let plane = |channel: usize| {
             let plane = ImageBuffer::from_fn(self.pixels.width(), self.pixels.height(), |x, y| {
                 let pixel = self.pixels.get_pixel(x, y).0.map(f64::from);

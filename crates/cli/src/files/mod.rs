@@ -15,6 +15,8 @@ use ::image::ImageFormat;
 use anyhow::{Result, bail};
 use demitasse::Tensor;
 
+use crate::budget::Budget;
+
 pub(crate) use self::image::Image;
 pub(crate) use output::OutputFile;
 
@@ -32,7 +34,7 @@ pub(crate) trait Archive {
     fn names(&self) -> Vec<String>;
 
     /// The array that has this position among the names.
-    fn read(&mut self, index: usize) -> Result<Tensor>;
+    fn read(&mut self, index: usize, budget: Budget) -> Result<Tensor>;
 }
 
 trait Source: BufRead + Seek {}
@@ -66,7 +68,7 @@ impl Format {
     }
 }
 
-pub(crate) fn read(path: &Path) -> Result<Contents> {
+pub(crate) fn read(path: &Path, budget: Budget) -> Result<Contents> {
     let (mut file, mut start) = (File::open(path)?, Vec::new());
     (&mut file).take(SIGNATURE_BYTES).read_to_end(&mut start)?;
     let format = Format::recognize(&start)?;
@@ -77,15 +79,19 @@ pub(crate) fn read(path: &Path) -> Result<Contents> {
         (Box::new(BufReader::new(file)), metadata.len())
     } else {
         // A pipe has no length, and cannot go back.
-        file.read_to_end(&mut start)?;
+        file.take(budget.room().saturating_add(1)).read_to_end(&mut start)?;
         let len = start.len() as u64;
+        budget.check(len, "the file")?;
         (Box::new(Cursor::new(start)), len)
     };
     Ok(match format {
-        Format::Npy => Contents::Array(npy::read(source, len)?),
+        Format::Npy => Contents::Array(npy::read(source, len, budget)?),
         Format::Npz => Contents::Archive(Box::new(npz::Npz::open(source, len)?)),
-        Format::Safetensors => Contents::Archive(Box::new(safetensors::Safetensors::open(source)?)),
-        Format::Image(format) => Contents::Image(Image::decode(source, format)?),
+        Format::Safetensors => {
+            budget.check(len, "the file")?;
+            Contents::Archive(Box::new(safetensors::Safetensors::open(source)?))
+        }
+        Format::Image(format) => Contents::Image(Image::decode(source, format, budget)?),
     })
 }
 

@@ -7,19 +7,20 @@ use demitasse::Tensor;
 
 use super::normalize_bools;
 use super::npy_header::Header;
+use crate::budget::{Budget, byte_count};
 
 /// Reads an array from a source that holds `len` bytes.
-pub(super) fn read(source: impl Read, len: u64) -> Result<Tensor> {
+pub(super) fn read(source: impl Read, len: u64, budget: Budget) -> Result<Tensor> {
     let mut source = source.take(len);
     let Header { dtype, shape, big_endian, fortran_order } = Header::read(&mut source)?;
-    let needed =
-        shape.iter().fold(dtype.size() as u128, |bytes, &size| bytes.saturating_mul(size as u128));
+    let needed = byte_count(dtype, &shape);
     ensure!(
-        needed <= source.limit().into(),
+        needed <= source.limit(),
         "the array is cut off: {dtype} {shape:?} takes {needed} bytes, but only {} are there",
         source.limit()
     );
 
+    budget.check_tensor(dtype, &shape)?;
     let mut tensor = Tensor::zeros(dtype, &shape)?;
     source.read_exact(tensor.view_mut().as_bytes_mut())?;
     // An archive verifies its checksum only on reaching the end.

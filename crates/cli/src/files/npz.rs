@@ -8,6 +8,7 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::{Archive, Source, npy};
+use crate::budget::Budget;
 
 const ENDING: &str = ".npy";
 /// Deflate spends at least two bits on a run of 258 bytes.
@@ -46,14 +47,14 @@ impl Archive for Npz {
         self.names.clone()
     }
 
-    fn read(&mut self, index: usize) -> Result<Tensor> {
+    fn read(&mut self, index: usize, budget: Budget) -> Result<Tensor> {
         let entry = self.zip.by_index(index)?;
         let (len, stored) = (entry.size(), entry.compressed_size().min(self.file_len));
         ensure!(
             len / MAX_EXPANSION <= stored,
             "the archive is damaged: {stored} bytes cannot expand to the {len} that it declares"
         );
-        npy::read(entry, len)
+        npy::read(entry, len, budget)
     }
 }
 

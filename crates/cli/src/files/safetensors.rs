@@ -9,6 +9,7 @@ use safetensors::tensor::{Metadata, TensorView};
 use safetensors::{Dtype, SafeTensors};
 
 use super::{Archive, normalize_bools};
+use crate::budget::Budget;
 use crate::numbers::{self, Number};
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are copied as they are stored");
@@ -52,10 +53,11 @@ impl Archive for Safetensors {
         self.names.clone()
     }
 
-    fn read(&mut self, index: usize) -> Result<Tensor> {
+    fn read(&mut self, index: usize, budget: Budget) -> Result<Tensor> {
         let info = self.metadata.info(&self.names[index]).context("the archive is damaged")?;
         let data = &self.bytes[self.data_start..][info.data_offsets.0..info.data_offsets.1];
         if info.dtype == Dtype::BF16 {
+            budget.check_tensor(DType::F32, &info.shape)?;
             let values = data.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes));
             let values = values.map(|value| Number::Float(value.into()));
             return numbers::collect(DType::F32, &info.shape, values);
@@ -66,6 +68,7 @@ impl Archive for Safetensors {
                 info.dtype
             );
         };
+        budget.check_tensor(dtype, &info.shape)?;
         let mut tensor = Tensor::from_bytes(dtype, &info.shape, data)?;
         normalize_bools(&mut tensor);
         Ok(tensor)

@@ -4,15 +4,21 @@ use anyhow::{Context, Result, bail, ensure};
 use demitasse::{Port, Tensor};
 
 use super::{Part, note_once};
+use crate::budget::Budget;
 use crate::numbers::{self, is_integer};
 
-pub(super) fn fit(array: Tensor, port: &Port, notes: &mut Vec<String>) -> Result<Tensor> {
-    convert(with_batch_axis(array, port)?, port, notes)
+pub(super) fn fit(
+    array: Tensor,
+    port: &Port,
+    budget: Budget,
+    notes: &mut Vec<String>,
+) -> Result<Tensor> {
+    convert(with_batch_axis(array, port)?, port, budget, notes)
 }
 
 /// Changes the width of floats or of integers. Integers never become floats: they could be raw
 /// pixels, whose scale only the user knows.
-fn convert(array: Tensor, port: &Port, notes: &mut Vec<String>) -> Result<Tensor> {
+fn convert(array: Tensor, port: &Port, budget: Budget, notes: &mut Vec<String>) -> Result<Tensor> {
     let (name, given) = (port.name(), array.dtype());
     let Some(wanted) = port.dtype().filter(|&wanted| wanted != given) else {
         return Ok(array);
@@ -21,6 +27,7 @@ fn convert(array: Tensor, port: &Port, notes: &mut Vec<String>) -> Result<Tensor
         (given.is_float() && wanted.is_float()) || (is_integer(given) && is_integer(wanted)),
         "input {name:?} is {given}, but the model takes {wanted}"
     );
+    budget.check_tensor(wanted, array.shape())?;
     note_once(notes, format!("converted input {name:?} from {given} to {wanted}"));
     numbers::collect(wanted, array.shape(), numbers::numbers(&array))
         .with_context(|| format!("input {name:?}"))

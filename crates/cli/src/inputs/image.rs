@@ -6,6 +6,7 @@ use demitasse::{DType, Port, Tensor};
 use super::note_once;
 use super::stand_in::placeholder;
 use crate::arguments::InputFiles;
+use crate::budget::Budget;
 use crate::files::Image;
 use crate::numbers::{self, Number};
 
@@ -13,6 +14,7 @@ pub(super) fn fit(
     image: &Image,
     port: &Port,
     arguments: &InputFiles,
+    budget: Budget,
     notes: &mut Vec<String>,
 ) -> Result<Tensor> {
     let placeholder = placeholder(port);
@@ -37,7 +39,8 @@ pub(super) fn fit(
         note_once(notes, format!("ignored the transparency of an image for {:?}", port.name()));
     }
 
-    let planes = image.planes(channels, height, width)?;
+    let planes = image.planes(channels, height, width, budget)?;
+    budget.check_tensor(dtype, &layout.shape)?;
     let pixels = height * width;
     let values = (0..channels * pixels).map(|index| {
         let (channel, pixel) = match layout.channels_last {

@@ -14,6 +14,7 @@ use demitasse::{Model, Port, Tensor, TensorView};
 
 use self::ports::Ports;
 use crate::arguments::InputFiles;
+use crate::budget::Budget;
 use crate::files::{self, Archive, Contents};
 
 pub(crate) use stand_in::StandIn;
@@ -22,6 +23,7 @@ pub(crate) use stand_in::StandIn;
 pub(crate) struct Inputs<'a> {
     ports: Ports<'a>,
     tensors: Vec<Option<Tensor>>,
+    budget: Budget,
     /// Arrays in archives that no input is named after.
     unused: Vec<String>,
     /// The files that form the batch, each with its number of samples.
@@ -36,13 +38,20 @@ impl<'a> Inputs<'a> {
     ) -> Result<Self> {
         let ports = Ports::new(model);
         let parts = ports.all.iter().map(|_| Vec::new()).collect();
-        let mut binder =
-            Binder { ports: &ports, arguments, notes, parts, unused: Vec::new(), has_image: false };
+        let mut binder = Binder {
+            ports: &ports,
+            arguments,
+            budget: Budget::beside(model),
+            notes,
+            parts,
+            unused: Vec::new(),
+            has_image: false,
+        };
         for argument in &arguments.files {
             let (input, path) = split_argument(&ports, argument)?;
             binder.bind_file(input, path).with_context(|| format!("{path:?}"))?;
         }
-        let Binder { parts, unused, has_image, .. } = binder;
+        let Binder { budget, parts, unused, has_image, .. } = binder;
         ensure!(
             has_image || !arguments.normalizes(),
             "--mean and --std apply to images, but no input is one"
@@ -57,7 +66,7 @@ impl<'a> Inputs<'a> {
             array::join(parts).with_context(|| format!("input {:?}", port.name()))
         };
         let tensors = ports.all.iter().zip(&parts).map(join).collect::<Result<_>>()?;
-        let inputs = Self { ports, tensors, unused, files };
+        let inputs = Self { ports, tensors, budget, unused, files };
 
         if !inputs.unused.is_empty() {
             // A misspelt name must not pass for an extra array.
@@ -93,8 +102,10 @@ impl<'a> Inputs<'a> {
     pub(crate) fn fill(&mut self, stand_in: StandIn) -> Result<()> {
         for (port, tensor) in self.ports.needed.iter().zip(&mut self.tensors) {
             if tensor.is_none() {
-                *tensor =
-                    stand_in.make(port).with_context(|| format!("input {:?}", port.name()))?;
+                *tensor = stand_in
+                    .make(port, self.budget)
+                    .with_context(|| format!("input {:?}", port.name()))?;
+                tensor.iter().for_each(|made| self.budget.add(made));
             }
         }
         Ok(())
@@ -113,6 +124,7 @@ type Part<'a> = (&'a Path, Tensor);
 struct Binder<'a> {
     ports: &'a Ports<'a>,
     arguments: &'a InputFiles,
+    budget: Budget,
     notes: &'a mut Vec<String>,
     parts: Vec<Vec<Part<'a>>>,
     unused: Vec<String>,
@@ -121,18 +133,24 @@ struct Binder<'a> {
 
 impl<'a> Binder<'a> {
     fn bind_file(&mut self, named: Option<usize>, path: &'a Path) -> Result<()> {
-        match files::read(path)? {
+        match files::read(path, self.budget)? {
             Contents::Archive(mut archive) => self.bind_archive(named, path, archive.as_mut()),
             Contents::Array(array) => self.bind_array(self.target(named)?, path, array),
             Contents::Image(image) => {
                 let input = self.target(named)?;
-                let tensor = image::fit(&image, self.ports.all[input], self.arguments, self.notes)?;
+                let tensor = image::fit(
+                    &image,
+                    self.ports.all[input],
+                    self.arguments,
+                    self.budget,
+                    self.notes,
+                )?;
                 ensure!(
                     self.parts[input].is_empty() || tensor.shape()[0] == 1,
                     "the model takes {}, which has no batch axis for a second image",
                     self.ports.all[input]
                 );
-                self.parts[input].push((path, tensor));
+                self.keep(input, path, tensor);
                 self.has_image = true;
                 Ok(())
             }
@@ -157,7 +175,9 @@ impl<'a> Binder<'a> {
             let chosen = if named.is_some() { lone.or(namesake) } else { namesake.or(lone) };
             match chosen {
                 Some(input) if named.is_none_or(|named| named == input) => {
-                    let array = archive.read(index).with_context(|| format!("array {name:?}"))?;
+                    let array = archive
+                        .read(index, self.budget)
+                        .with_context(|| format!("array {name:?}"))?;
                     self.bind_array(input, path, array)?;
                 }
                 None if named.is_none() => self.unused.push(name),
@@ -168,9 +188,14 @@ impl<'a> Binder<'a> {
     }
 
     fn bind_array(&mut self, input: usize, path: &'a Path, array: Tensor) -> Result<()> {
-        let tensor = array::fit(array, self.ports.all[input], self.notes)?;
-        self.parts[input].push((path, tensor));
+        let tensor = array::fit(array, self.ports.all[input], self.budget, self.notes)?;
+        self.keep(input, path, tensor);
         Ok(())
+    }
+
+    fn keep(&mut self, input: usize, path: &'a Path, tensor: Tensor) {
+        self.budget.add(&tensor);
+        self.parts[input].push((path, tensor));
     }
 
     /// The input for a file that holds a single array or image.

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use demitasse::{Port, Tensor};
 
+use crate::budget::Budget;
 use crate::numbers::{self, Number};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -14,7 +15,7 @@ pub(crate) enum StandIn {
 
 impl StandIn {
     /// A tensor for the input, unless the model leaves more than the batch size open.
-    pub(super) fn make(self, port: &Port) -> Result<Option<Tensor>> {
+    pub(super) fn make(self, port: &Port, budget: Budget) -> Result<Option<Tensor>> {
         let size = |(axis, size): (usize, &Option<usize>)| size.or((axis == 0).then_some(1));
         let shape: Option<Vec<usize>> =
             port.shape().and_then(|shape| shape.iter().enumerate().map(size).collect());
@@ -22,6 +23,7 @@ impl StandIn {
         let Some((dtype, shape)) = port.dtype().zip(shape).or(like) else {
             return Ok(None);
         };
+        budget.check_tensor(dtype, &shape)?;
         if self == Self::Zeros || !dtype.is_float() {
             return Ok(Some(Tensor::zeros(dtype, &shape)?));
         }

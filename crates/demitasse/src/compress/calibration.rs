@@ -29,7 +29,7 @@ impl<'a> Calibration<'a> {
         samples: &[(&'a str, TensorView)],
         progress: &'a Progress<'a>,
     ) -> Result<Self> {
-        let model = Options::new().load_bytes(document.bytes())?;
+        let model = load(document, document.bytes())?;
         let batches = batches(&model, samples)?;
         let mut calibration = Self { document, progress, batches, reference: Vec::new() };
         calibration.reference = calibration.trial(&model)?;
@@ -57,7 +57,7 @@ impl<'a> Calibration<'a> {
                 means.push(ChannelMeans { owner, product, sums: Vec::new(), count: 0 });
             }
         }
-        let model = Options::new().load_bytes(editor.finish()?)?;
+        let model = load(self.document, editor.finish()?)?;
         for batch in &self.batches {
             let outputs = self.run(&model, batch)?;
             let probes = &outputs[outputs.len() - means.len()..];
@@ -89,7 +89,7 @@ impl<'a> Calibration<'a> {
         let mut editor = Editor::new(self.document);
         editor.store(weight, coded)?;
         corrections.iter().try_for_each(|(product, shifts)| editor.shift(*product, shifts))?;
-        let outputs = self.trial(&Options::new().load_bytes(editor.finish()?)?)?;
+        let outputs = self.trial(&load(self.document, editor.finish()?)?)?;
         let error = |(reference, output): (&Vec<f32>, &Vec<f32>)| {
             let error = relative_squared_error(reference, output);
             if reference.len() == output.len() && error.is_finite() { error } else { 1.0 }
@@ -112,6 +112,11 @@ impl<'a> Calibration<'a> {
         self.progress.report()?;
         model.run(&Vec::from_iter(batch.iter().map(|(name, input)| (*name, input.view()))))
     }
+}
+
+/// Loads a form of `document`.
+fn load(document: &Document, bytes: impl Into<Vec<u8>>) -> Result<Model> {
+    Options::new().max_memory(document.max_memory()).load_bytes(bytes)
 }
 
 /// Cuts the samples along their first axis into the smallest batches that the model takes, which

@@ -98,9 +98,14 @@ fn divided(weights: &Tensor, scales: Option<&Scales>) -> Vec<f32> {
 }
 
 /// Codes for other latent weights that `quantizer` turns into the same values, if it finds such.
-pub(super) fn latent(weights: &Tensor, quantizer: &Quantizer) -> Result<Option<CodedWeights>> {
+pub(super) fn latent(
+    weights: &Tensor,
+    quantizer: &Quantizer,
+    max_memory: usize,
+) -> Result<Option<CodedWeights>> {
     // A quantizer that cannot run here keeps its weights, like any other unknown operator.
-    let Ok(model) = Options::new().optimize(false).load_bytes(quantizer.model.clone()) else {
+    let options = Options::new().optimize(false).max_memory(max_memory);
+    let Ok(model) = options.load_bytes(quantizer.model.clone()) else {
         return Ok(None);
     };
     let quantize = |weights: &Tensor| -> Result<Tensor> {

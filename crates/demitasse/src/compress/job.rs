@@ -72,7 +72,9 @@ impl Job<'_> {
             check_finite(values.as_slice()?)?;
             let coded = match &weight.usage {
                 Usage::Direct { .. } => coding::exact(&values, bits.unwrap_or(coding::MAX_BITS)),
-                Usage::Latent(quantizer) => coding::latent(&values, quantizer)?,
+                Usage::Latent(quantizer) => {
+                    coding::latent(&values, quantizer, self.document.max_memory())?
+                }
             };
             Ok((values, coded))
         };

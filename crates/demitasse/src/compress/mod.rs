@@ -15,8 +15,10 @@ use self::destination::Destination;
 use self::job::Job;
 pub use self::report::CompressedLayer;
 use crate::context::Context;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
+use crate::formats::read_file;
 use crate::formats::rewrite::Document;
+use crate::limits::Memory;
 use crate::ops::codebook::check_width;
 use crate::progress::{self, Callback};
 use crate::tensor::TensorView;
@@ -34,6 +36,7 @@ use crate::tensor::TensorView;
 #[must_use]
 pub struct Compressor<'a> {
     bits: Option<u32>,
+    max_memory: Option<usize>,
     samples: Option<&'a [(&'a str, TensorView<'a>)]>,
     progress: Option<Callback<'a>>,
 }
@@ -59,6 +62,13 @@ impl<'a> Compressor<'a> {
         self
     }
 
+    /// Limits the model and its external data, and each run that calibrates, as
+    /// [`Options::max_memory`](crate::Options::max_memory) does.
+    pub fn max_memory(mut self, bytes: usize) -> Self {
+        self.max_memory = Some(bytes);
+        self
+    }
+
     /// Calls `progress(done, total)` as the work advances. `total` may grow. A `Break` ends the work
     /// with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
     pub fn progress(mut self, progress: Callback<'a>) -> Self {
@@ -75,8 +85,8 @@ impl<'a> Compressor<'a> {
     ) -> Result<Vec<CompressedLayer>> {
         self.check()?;
         let path = model.as_ref();
-        let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
-        let document = Document::new(bytes.into(), path.parent())
+        let memory = Memory::new(self.max_memory);
+        let document = Document::new(read_file(path, memory)?, path.parent(), memory)
             .map_err(|error| error.within(format_args!("{path:?}")))?;
         let destination = Destination::new(output.as_ref(), document.data_files().chain([path]))?;
         self.write(&document, &destination)
@@ -89,7 +99,7 @@ impl<'a> Compressor<'a> {
         output: impl AsRef<Path>,
     ) -> Result<Vec<CompressedLayer>> {
         self.check()?;
-        let document = Document::new(model.into().into(), None)?;
+        let document = Document::new(model.into().into(), None, Memory::new(self.max_memory))?;
         self.write(&document, &Destination::new(output.as_ref(), std::iter::empty())?)
     }
 

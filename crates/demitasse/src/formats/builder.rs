@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::size::check_terminals;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Origin, Value};
 use crate::ops::shape::Transpose;
@@ -57,7 +58,9 @@ impl<'a, S> NodeBuilder<'a, S> {
         names: &[String],
         build: impl FnOnce(&mut Self) -> Result<Value>,
     ) -> Result<()> {
-        let built = build(&mut self).and_then(|first| self.finish(first, names));
+        let built = check_terminals("outputs", names.len())
+            .and_then(|()| build(&mut self))
+            .and_then(|first| self.finish(first, names));
         built.map_err(|error| if self.graph_refused { error } else { error.within(&self.origin) })
     }
 

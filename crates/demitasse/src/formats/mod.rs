@@ -4,6 +4,7 @@ mod builder;
 mod caffe2;
 mod normalization;
 mod onnx;
+mod size;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -12,8 +13,10 @@ use bytes::Bytes;
 
 pub(crate) use self::caffe2::Net;
 pub(crate) use self::onnx::rewrite;
+pub(crate) use self::size::read_file;
 use crate::error::{Result, ensure};
 use crate::graph::Graph;
+use crate::limits::Memory;
 
 /// What a model file holds.
 pub(crate) enum Imported {
@@ -22,11 +25,11 @@ pub(crate) enum Imported {
 }
 
 /// Reads a model. `folder` is where its external data may be, if it came from a file.
-pub(crate) fn read_model(bytes: Bytes, folder: Option<&Path>) -> Result<Imported> {
+pub(crate) fn read_model(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Result<Imported> {
     check_is_model(&bytes)?;
-    match caffe2::decode(&bytes)? {
-        Some(net) => caffe2::import(&net).map(Imported::Caffe2),
-        None => onnx::read(bytes, folder).map(Imported::Onnx),
+    match caffe2::decode(&bytes, memory)? {
+        Some(net) => caffe2::import(&net, memory).map(Imported::Caffe2),
+        None => onnx::read(bytes, folder, memory).map(Imported::Onnx),
     }
 }
 

@@ -9,8 +9,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::{Result, Signal, ensure};
+use crate::limits::Memory;
 use crate::ops::{List, Operand, Operator};
-use crate::tensor::{DType, Tensor, TensorType, byte_count};
+use crate::tensor::{DType, Tensor, TensorType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Value(usize);
@@ -79,6 +80,9 @@ pub(crate) struct Graph {
     pub keeps_weights: bool,
     /// Things that are legal but probably not what the author meant.
     pub warnings: Vec<String>,
+    /// What the constants and the operators take. A constant counts from when the graph is its first
+    /// owner until the graph is its last, so one that a reshape or a clone shares counts once.
+    pub memory: Memory,
     nodes: Vec<Node>,
     facts: Vec<Facts>,
     /// Shared by clones, so that a plan for new shapes does not search for thresholds again.
@@ -86,6 +90,10 @@ pub(crate) struct Graph {
 }
 
 impl Graph {
+    pub(crate) fn new(memory: Memory) -> Self {
+        Self { memory, ..Self::default() }
+    }
+
     /// A value about which nothing is known yet.
     pub(crate) fn add_value(&mut self) -> Value {
         self.facts.push(Facts::default());
@@ -123,6 +131,7 @@ impl Graph {
         };
         self.infer(&node)?;
         self.push(node);
+        self.memory.check_total().map_err(|error| error.within(origin))?;
         Ok(outputs)
     }
 
@@ -168,7 +177,13 @@ impl Graph {
 
     pub(crate) fn set_constant(&mut self, value: Value, tensor: Tensor) {
         self.set_type(value, tensor.view().tensor_type());
+        self.memory.add(unshared_bytes(&tensor));
         self.facts[value.0].constant = Some(tensor);
+    }
+
+    fn free_constant(&mut self, value: Value) {
+        let freed = self.facts[value.0].constant.take();
+        self.memory.give_back(freed.as_ref().map_or(0, unshared_bytes));
     }
 
     /// Whether only one node input or graph output reads `value`. Valid during a rewrite.
@@ -179,10 +194,11 @@ impl Graph {
     /// Notes that `node` is gone, and frees each constant that it was the last to read. Weights pass
     /// through several forms at load, and freeing each at once lets the next reuse its memory.
     fn release_inputs(&mut self, node: &Node) {
-        for input in &node.inputs {
-            let facts = &mut self.facts[input.0];
-            facts.readers -= 1;
-            facts.constant.take_if(|_| facts.readers == 0);
+        for &input in &node.inputs {
+            self.facts[input.0].readers -= 1;
+            if self.facts[input.0].readers == 0 {
+                self.free_constant(input);
+            }
         }
     }
 
@@ -190,6 +206,7 @@ impl Graph {
         for output in &node.outputs {
             self.facts[output.0].producer = Some(self.nodes.len());
         }
+        self.memory.add(node.op.own_bytes());
         self.nodes.push(node);
     }
 
@@ -269,13 +286,14 @@ impl Graph {
             }
         }
         kept.into_iter().rev().for_each(|node| self.push(node));
-        for (facts, _) in self.facts.iter_mut().zip(is_needed).filter(|(_, is_needed)| !is_needed) {
-            facts.constant = None;
+        for index in (0..is_needed.len()).filter(|&index| !is_needed[index]) {
+            self.free_constant(Value(index));
         }
     }
 
     fn take_nodes(&mut self) -> Vec<Node> {
         self.facts.iter_mut().for_each(|facts| facts.producer = None);
+        self.memory.give_back(self.nodes.iter().map(|node| node.op.own_bytes()).sum());
         std::mem::take(&mut self.nodes)
     }
 
@@ -288,6 +306,10 @@ impl Graph {
     }
 }
 
+fn unshared_bytes(tensor: &Tensor) -> usize {
+    if tensor.is_shared() { 0 } else { tensor.as_bytes().len() }
+}
+
 impl Node {
     /// The checked types of the outputs. An error names the node.
     pub(crate) fn infer(&self, operands: &[Operand]) -> Result<List<TensorType>> {
@@ -298,9 +320,7 @@ impl Node {
                 Value,
                 "the node has {named} outputs, but the operator gives {made}"
             );
-            types
-                .iter()
-                .try_for_each(|output| byte_count(output.dtype, &output.shape).map(drop))?;
+            types.iter().try_for_each(TensorType::check)?;
             Ok(types)
         });
         checked.map_err(|error| error.within(&self.origin))

@@ -22,7 +22,7 @@ use self::elementwise::Function;
 pub(crate) use self::operand::{Operand, exactly, resolve_axis};
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut};
+use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut, reserve};
 
 /// One item for each input or output of an operator.
 pub(crate) type List<T> = SmallVec<[T; 4]>;
@@ -43,6 +43,11 @@ pub(crate) trait Operator: Any + Debug + Send + Sync {
     /// What the graph passes may assume about the operator.
     fn role(&self) -> Role<'_> {
         Role::General
+    }
+
+    /// The memory of any tables that each copy of the operator has for itself.
+    fn own_bytes(&self) -> usize {
+        0
     }
 
     /// For [`Role::Update`], all that `run` may change, so that it can be undone. By default, that is
@@ -113,11 +118,14 @@ pub(crate) fn evaluate_one(
 
 /// Like [`evaluate`], where `infer` has already given `types`.
 pub(crate) fn evaluate_as(
-    cx: Context,
+    mut cx: Context,
     op: &dyn Operator,
     inputs: &[TensorView],
     types: &[TensorType],
 ) -> Result<List<Tensor>> {
+    for output in types {
+        reserve(&mut cx.memory, output.dtype, &output.shape)?;
+    }
     let outputs = types.iter().map(|output| match op.role() {
         Role::Update => inputs[0].to_tensor(),
         _ => Tensor::zeros(output.dtype, &output.shape),

@@ -7,10 +7,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::RunOptions;
+use super::plan::Plan;
 use super::report::format_shape;
 use crate::context::{Context, lock};
 use crate::error::{Error, Result, bail, ensure};
 use crate::graph::Terminal;
+use crate::limits::Memory;
 use crate::ops::List;
 use crate::tensor::{Shape, Tensor, TensorType, TensorView};
 
@@ -82,19 +84,23 @@ impl<'a> Batch<'a> {
     pub(super) fn run_each(
         &self,
         cx: Context,
+        plan: &Plan,
         options: &RunOptions,
         run: impl Fn(Context, &[TensorView]) -> Result<Vec<Tensor>> + Sync,
     ) -> Result<Vec<Tensor>> {
+        let mut cx = cx.with_memory(plan.graph.memory);
         if self.samples == 0 {
             // A sample of zeros shows the outputs' types.
-            let zeros = self.types.iter().map(|input| Tensor::zeros(input.dtype, &input.shape));
+            let zeros = self.types.iter().map(|input| cx.zeros(input.dtype, &input.shape));
             let zeros = zeros.collect::<Result<List<Tensor>>>()?;
             let outputs = run(cx, &zeros.iter().map(Tensor::view).collect::<List<_>>())?;
-            return outputs.iter().map(|output| joined(output, 0)).collect();
+            return outputs.iter().map(|output| joined(&mut cx.memory, output, 0)).collect();
         }
 
+        let cx = cx.with_scratch(plan.peak_bytes, "one sample")?;
+        let (samples, memory) = (self.samples, cx.memory);
         let results =
-            Mutex::new(Results { samples: self.samples, first: Vec::new(), joined: Vec::new() });
+            Mutex::new(Results { samples, memory, first: Vec::new(), joined: Vec::new() });
         let (done, failure) = (AtomicUsize::new(0), Mutex::new(None::<(usize, Error)>));
         let run_sample = |cx, index| {
             let outcome = self.sample(index).and_then(|inputs| run(cx, &inputs));
@@ -156,6 +162,7 @@ fn sample_type(input: &Terminal, given: TensorView) -> Result<TensorType> {
 
 struct Results {
     samples: usize,
+    memory: Memory,
     /// The output types of the sample that finished first.
     first: Vec<TensorType>,
     joined: Vec<Tensor>,
@@ -165,8 +172,10 @@ impl Results {
     fn store(&mut self, index: usize, outputs: Vec<Tensor>) -> Result<()> {
         if self.joined.is_empty() {
             self.first = outputs.iter().map(|output| output.view().tensor_type()).collect();
-            self.joined =
-                outputs.iter().map(|output| joined(output, self.samples)).collect::<Result<_>>()?;
+            self.joined = outputs
+                .iter()
+                .map(|output| joined(&mut self.memory, output, self.samples))
+                .collect::<Result<_>>()?;
         }
         for ((output, first), joined) in outputs.iter().zip(&self.first).zip(&mut self.joined) {
             let own = output.view().tensor_type();
@@ -184,8 +193,8 @@ impl Results {
 }
 
 /// Room for `samples` outputs like this one. It gains a first axis unless it has one of size 1.
-fn joined(output: &Tensor, samples: usize) -> Result<Tensor> {
+fn joined(memory: &mut Memory, output: &Tensor, samples: usize) -> Result<Tensor> {
     let mut shape = Shape::from_slice(output.shape().strip_prefix(&[1]).unwrap_or(output.shape()));
     shape.insert(0, samples);
-    Tensor::zeros(output.dtype(), &shape)
+    Tensor::zeros_within(memory, output.dtype(), &shape)
 }

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::tensor::{Storage, Tensor, TensorType, byte_count};
+use crate::limits::Memory;
+use crate::tensor::{Storage, Tensor, TensorType, byte_count, reserve};
 
 #[derive(Default)]
 pub(super) struct Buffers {
     free: Vec<Spare>,
+    /// Counts the buffers that are in use, on top of the weights.
+    pub memory: Memory,
 }
 
 struct Spare {
@@ -29,15 +32,26 @@ impl Buffers {
         // Among equals, the one freed last is the most likely to be in the cache.
         match fits.rev().min_by_key(|&(_, (_, len))| len) {
             Some((index, _)) => {
-                Ok(Tensor::with_storage(of.dtype, &of.shape, self.free.remove(index).storage))
+                let storage = self.free.remove(index).storage;
+                self.memory.add(storage.bytes().len());
+                Ok(Tensor::with_storage(of.dtype, &of.shape, storage))
             }
-            None => Tensor::zeros(of.dtype, &of.shape),
+            None => {
+                reserve(&mut self.memory, of.dtype, &of.shape)?;
+                let spare: usize = self.free.iter().map(|spare| spare.storage.bytes().len()).sum();
+                if spare > self.memory.room() {
+                    self.free.clear();
+                }
+                Tensor::zeros(of.dtype, &of.shape)
+            }
         }
     }
 
     pub(super) fn give(&mut self, tensor: Tensor) {
-        self.free
-            .extend(tensor.into_storage().map(|storage| Spare { storage, used_this_run: true }));
+        if let Some(storage) = tensor.into_storage() {
+            self.memory.give_back(storage.bytes().len());
+            self.free.push(Spare { storage, used_this_run: true });
+        }
     }
 
     /// Frees what the run had no use for, so that one large batch does not hold memory for good.

@@ -6,8 +6,9 @@ use super::plan::Plan;
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
+use crate::limits::Memory;
 use crate::ops::{List, Operand, Role};
-use crate::tensor::{Tensor, TensorType, TensorView};
+use crate::tensor::{Tensor, TensorType, TensorView, reserve};
 
 /// The inputs of a run, in the plan's order and of its types.
 pub(super) enum Inputs<'a> {
@@ -44,6 +45,7 @@ pub(super) fn execute(
     after_step: &mut dyn FnMut(usize) -> Result<()>,
 ) -> Result<Vec<Tensor>> {
     let graph = &plan.graph;
+    buffers.memory = graph.memory;
     slots.resize_with(graph.value_count(), Slot::default);
     for (position, input) in graph.inputs.iter().enumerate() {
         slots[input.value.index()] = Slot::Input(position);
@@ -58,8 +60,9 @@ pub(super) fn execute(
             .for_each(|dead| buffers.give(dead));
         after_step(index + 1)
     });
-    let outputs: Result<Vec<Tensor>> = finished
-        .and_then(|()| graph.outputs.iter().map(|output| run.owned(output.value)).collect());
+    let outputs: Result<Vec<Tensor>> = finished.and_then(|()| {
+        graph.outputs.iter().map(|output| run.owned(output.value, &mut buffers.memory)).collect()
+    });
     slots.clear();
     buffers.end_run();
     if let (Err(_), Inputs::Replaceable(journal)) = (&outputs, inputs) {
@@ -86,7 +89,9 @@ impl Run<'_, '_> {
             }
         };
         let outcome = match node.op.role() {
-            Role::Update if self.may_overwrite(node, last_uses) => self.update(node, &types[0]),
+            Role::Update if self.may_overwrite(node, last_uses) => {
+                self.update(self.cx.with_memory(buffers.memory), node, &types[0])
+            }
             _ => self.compute(node, &types, buffers).map(|outputs| {
                 for (value, tensor) in node.outputs.iter().zip(outputs) {
                     self.slots[value.index()] = Slot::Computed(tensor);
@@ -114,7 +119,7 @@ impl Run<'_, '_> {
             outputs[0].view_mut().as_bytes_mut().copy_from_slice(inputs[0].as_bytes());
         }
         node.op.run(
-            self.cx,
+            self.cx.with_memory(buffers.memory),
             &inputs,
             &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>(),
         )?;
@@ -139,17 +144,17 @@ impl Run<'_, '_> {
     }
 
     /// Runs a node whose first input's memory becomes its output.
-    fn update(&mut self, node: &Node, of: &TensorType) -> Result<()> {
+    fn update(&mut self, cx: Context, node: &Node, of: &TensorType) -> Result<()> {
         let apply = |run: &Self, table: &mut Tensor| {
             let mut inputs = run.views(&node.inputs[1..]);
             inputs.insert(0, TensorView::hollow(of));
-            node.op.run(run.cx, &inputs, &mut [table.view_mut()])
+            node.op.run(cx, &inputs, &mut [table.view_mut()])
         };
         let first = node.inputs[0];
         self.slots[node.outputs[0].index()] = if let Slot::Input(position) =
             self.slots[first.index()]
         {
-            let entry = Entry::before(self.cx, &*node.op, &self.views(&node.inputs), position)?;
+            let entry = Entry::before(cx, &*node.op, &self.views(&node.inputs), position)?;
             let mut table = self.journal().take(entry);
             let outcome = apply(self, &mut table);
             self.journal().put_back(position, table);
@@ -193,8 +198,13 @@ impl Run<'_, '_> {
         values.iter().map(|&value| self.view(value)).collect()
     }
 
-    fn owned(&self, value: Value) -> Result<Tensor> {
-        self.tensor(value).map_or_else(|| self.view(value).to_tensor(), |tensor| Ok(tensor.clone()))
+    fn owned(&self, value: Value, memory: &mut Memory) -> Result<Tensor> {
+        if let Some(tensor) = self.tensor(value) {
+            return Ok(tensor.clone());
+        }
+        let input = self.view(value);
+        reserve(memory, input.dtype(), input.shape())?;
+        input.to_tensor()
     }
 }
 

@@ -22,14 +22,14 @@ pub(super) struct Entry {
 impl Entry {
     /// Saves what `op` is about to change of `inputs[0]`, which is the journal's tensor `input`.
     pub(super) fn before(
-        cx: Context,
+        mut cx: Context,
         op: &dyn Operator,
         inputs: &[TensorView],
         input: usize,
     ) -> Result<Self> {
         let UpdatedRows { numbers: rows, width } = op.updated_rows(cx, inputs)?;
         let (table, row_bytes) = (inputs[0].as_bytes(), width * inputs[0].dtype().size());
-        let mut saved = Tensor::zeros(DType::U8, &[rows.len(), row_bytes])?;
+        let mut saved = cx.zeros(DType::U8, &[rows.len(), row_bytes])?;
         let mut view = saved.view_mut();
         for (&row, copy) in rows.iter().zip(view.as_bytes_mut().chunks_mut(row_bytes.max(1))) {
             copy.copy_from_slice(&table[row as usize * row_bytes..][..row_bytes]);

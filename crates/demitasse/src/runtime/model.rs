@@ -14,7 +14,7 @@ use super::{Options, Port, RunOptions, Step};
 use crate::context::{Context, lock};
 use crate::error::{Result, Signal, ensure};
 use crate::graph::{Graph, Terminal};
-use crate::tensor::{Tensor, TensorType, TensorView, byte_count};
+use crate::tensor::{Tensor, TensorType, TensorView};
 
 /// A network that is ready to run. Several threads may run it at once.
 pub struct Model {
@@ -46,7 +46,6 @@ impl Model {
         if let Some(inputs) =
             program.graph.inputs.iter().map(fixed_type).collect::<Option<Vec<_>>>()
         {
-            inputs.iter().try_for_each(|input| byte_count(input.dtype, &input.shape).map(drop))?;
             let graph = &program.plan(cx, &inputs, None, optimize)?.graph;
             for (port, output) in outputs.iter_mut().zip(&graph.outputs) {
                 if let Some(inferred) = graph.type_of(output.value) {
@@ -91,10 +90,12 @@ impl Model {
 
     /// Things in the file that are legal, but probably not what its author meant.
     pub fn warnings(&self) -> &[String] {
-        match &self.source {
-            Source::Fixed { program, .. } => &program.graph.warnings,
-            Source::Net(net) => &net.net.graph.warnings,
-        }
+        &self.graph().warnings
+    }
+
+    /// The limit on the model's memory, in bytes. See [`Options::max_memory`].
+    pub fn max_memory(&self) -> usize {
+        self.graph().memory.limit()
     }
 
     /// Runs the model, and returns each output with its name.
@@ -123,7 +124,8 @@ impl Model {
         };
         let outputs = match batch.samples {
             1 => run(cx, &batch.sample(0)?, options)?,
-            _ => batch.run_each(cx, &options, |cx, inputs| run(cx, inputs, options.silent()))?,
+            _ => batch
+                .run_each(cx, &plan, &options, |cx, inputs| run(cx, inputs, options.silent()))?,
         };
         Ok(plan.name(outputs))
     }
@@ -151,6 +153,13 @@ impl Model {
             Ok(())
         })?;
         Ok(steps)
+    }
+
+    fn graph(&self) -> &Graph {
+        match &self.source {
+            Source::Fixed { program, .. } => &program.graph,
+            Source::Net(net) => &net.net.graph,
+        }
     }
 
     pub(super) fn net(&self) -> Option<&InitializedNet> {

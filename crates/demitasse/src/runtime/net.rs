@@ -38,8 +38,8 @@ struct Variant {
     program: Arc<Program>,
 }
 
-/// Runs `init`, which is to provide the blobs of `net`.
-pub(super) fn initialize(cx: Context, init: Net, net: &Net) -> Result<Blobs> {
+/// Runs `init`, which is to provide the blobs of `net`, and counts them against its memory.
+pub(super) fn initialize(cx: Context, init: Net, net: &mut Net) -> Result<Blobs> {
     if let Some(Terminal { name, .. }) = init.graph.inputs.first() {
         let are_swapped = net.graph.inputs.is_empty();
         ensure!(
@@ -51,6 +51,7 @@ pub(super) fn initialize(cx: Context, init: Net, net: &Net) -> Result<Blobs> {
     }
     // With no inputs, folding the constants computes everything.
     let graph = Program::new(cx, init.graph, false)?.graph;
+    net.graph.memory = graph.memory;
     let blob = |name: String| {
         let tensor = graph.constant(graph.names[&name]).expect("every blob is constant").clone();
         (name, tensor)

@@ -10,8 +10,9 @@ use super::Model;
 use super::net::{self, Blobs, InitializedNet};
 use crate::context::Context;
 use crate::error::{Error, Result, bail};
-use crate::formats::{Imported, Net, read_model};
+use crate::formats::{Imported, Net, read_file, read_model};
 use crate::graph::passes;
+use crate::limits::Memory;
 use crate::progress::{self, Callback};
 
 /// How to load a model.
@@ -26,6 +27,7 @@ use crate::progress::{self, Callback};
 pub struct Options {
     optimize: bool,
     keep_codes: bool,
+    max_memory: Option<usize>,
     init: Option<File>,
 }
 
@@ -38,7 +40,7 @@ enum File {
 impl Options {
     /// The defaults.
     pub fn new() -> Self {
-        Self { optimize: true, keep_codes: false, init: None }
+        Self { optimize: true, keep_codes: false, max_memory: None, init: None }
     }
 
     /// Whether to rewrite the graph for speed, as by default. If not, each operator runs in float,
@@ -52,6 +54,16 @@ impl Options {
     /// on every run. That takes the least memory. By default they are decoded once, which is fastest.
     pub fn keep_codes(mut self, keep_codes: bool) -> Self {
         self.keep_codes = keep_codes;
+        self
+    }
+
+    /// The most bytes that the model's weights and the buffers of one run may take together. What
+    /// would exceed it is refused with [`ErrorKind::Memory`](crate::ErrorKind::Memory) before it is
+    /// allocated. The inputs of a run are the caller's, and do not count.
+    ///
+    /// On Linux, the default is half of the memory that the process may have. Elsewhere it is 16 GiB.
+    pub fn max_memory(mut self, bytes: usize) -> Self {
+        self.max_memory = Some(bytes);
         self
     }
 
@@ -83,7 +95,7 @@ impl Options {
 
     fn prepare(&self, file: &File) -> Result<Model> {
         let (cx, optimize) = (Context::current()?, self.optimize);
-        match (file.import()?, &self.init) {
+        match (file.import(Memory::new(self.max_memory))?, &self.init) {
             (Imported::Onnx(mut graph), None) => {
                 if self.keep_codes {
                     passes::keep_codes(cx, &mut graph).map_err(|error| file.blame(error))?;
@@ -93,8 +105,8 @@ impl Options {
             (Imported::Onnx(_), Some(_)) => {
                 bail!(Value, "an init net is given, but the model is ONNX, not a Caffe2 net")
             }
-            (Imported::Caffe2(net), init) => {
-                let blobs = init.as_ref().map(|init| init.initialize(cx, &net)).transpose()?;
+            (Imported::Caffe2(mut net), init) => {
+                let blobs = init.as_ref().map(|init| init.initialize(cx, &mut net)).transpose()?;
                 Ok(Model::from_net(
                     InitializedNet::new(net, blobs.unwrap_or_default(), optimize),
                     optimize,
@@ -105,19 +117,17 @@ impl Options {
 }
 
 impl File {
-    fn import(&self) -> Result<Imported> {
+    fn import(&self, memory: Memory) -> Result<Imported> {
         match self {
-            Self::At(path) => {
-                let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
-                read_model(bytes.into(), path.parent()).map_err(|error| self.blame(error))
-            }
-            Self::Contents(bytes) => read_model(bytes.clone(), None),
+            Self::At(path) => read_model(read_file(path, memory)?, path.parent(), memory)
+                .map_err(|error| self.blame(error)),
+            Self::Contents(bytes) => read_model(bytes.clone(), None, memory),
         }
     }
 
     /// Runs the file as the init net of `net`.
-    fn initialize(&self, cx: Context, net: &Net) -> Result<Blobs> {
-        match self.import().map_err(|error| error.within("the init net"))? {
+    fn initialize(&self, cx: Context, net: &mut Net) -> Result<Blobs> {
+        match self.import(net.graph.memory).map_err(|error| error.within("the init net"))? {
             Imported::Caffe2(init) => {
                 net::initialize(cx, init, net).map_err(|error| self.blame(error))
             }

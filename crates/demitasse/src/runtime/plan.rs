@@ -3,7 +3,8 @@
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Value, passes};
-use crate::tensor::{Tensor, TensorType};
+use crate::ops::Role;
+use crate::tensor::{Tensor, TensorType, reserve};
 
 pub(super) struct Plan {
     pub graph: Graph,
@@ -11,6 +12,8 @@ pub(super) struct Plan {
     pub is_optimized: bool,
     /// For each node, the values that nothing reads after it.
     pub last_uses: Vec<Vec<Value>>,
+    /// The least memory that a run's buffers take at once.
+    pub peak_bytes: usize,
 }
 
 impl Plan {
@@ -21,6 +24,8 @@ impl Plan {
         optimize: bool,
     ) -> Result<Self> {
         for (index, input) in inputs.iter().enumerate() {
+            let place = format_args!("input {:?}", graph.inputs[index].name);
+            input.check().map_err(|error| error.within(place))?;
             graph.set_type(graph.inputs[index].value, input.clone());
         }
         passes::specialize(cx, &mut graph, optimize)?;
@@ -34,11 +39,33 @@ impl Plan {
                 touched.filter(|value| !std::mem::replace(&mut is_read_later[value.index()], true)),
             );
         }
-        Ok(Self { graph, inputs: inputs.to_vec(), is_optimized: optimize, last_uses })
+        let peak_bytes = peak_bytes(&graph, &last_uses)?;
+        Ok(Self { graph, inputs: inputs.to_vec(), is_optimized: optimize, last_uses, peak_bytes })
     }
 
     /// Pairs the results of a run with their names.
     pub(super) fn name(&self, outputs: Vec<Tensor>) -> Vec<(String, Tensor)> {
         self.graph.outputs.iter().map(|output| output.name.clone()).zip(outputs).collect()
     }
+}
+
+/// Refuses a plan whose buffers cannot fit, before a run allocates the first of them. Only the run
+/// can count a buffer whose shape depends on values, or a copy that it may be able to avoid.
+fn peak_bytes(graph: &Graph, last_uses: &[Vec<Value>]) -> Result<usize> {
+    let (mut memory, mut least_room) = (graph.memory, graph.memory.room());
+    let mut held = vec![0; graph.value_count()];
+    for (node, last_uses) in graph.nodes().iter().zip(last_uses) {
+        if let Role::Reshape | Role::Update = node.op.role() {
+            held.swap(node.inputs[0].index(), node.outputs[0].index());
+        } else {
+            for &output in &node.outputs {
+                let Some(known) = graph.type_of(output) else { continue };
+                held[output.index()] = reserve(&mut memory, known.dtype, &known.shape)
+                    .map_err(|error| error.within(&node.origin))?;
+            }
+        }
+        least_room = least_room.min(memory.room());
+        last_uses.iter().for_each(|value| memory.give_back(held[value.index()]));
+    }
+    Ok(graph.memory.room() - least_room)
 }

@@ -86,8 +86,12 @@ impl Step {
         let why_float = Some("its weights are not packed ahead of time");
         let plain =
             || Report { kernel: "float", weight_bits: None, activation_bits: None, why_float };
-        let qconv =
-            || node.op.downcast::<QConvOperator>()?.report(graph.type_of(node.inputs[1])?).ok();
+        let qconv = || {
+            node.op
+                .downcast::<QConvOperator>()?
+                .report(graph.memory, graph.type_of(node.inputs[1])?)
+                .ok()
+        };
         let layer = node.op.downcast::<Layer>().map(Layer::report);
         let coded = || {
             let weight_bits = Some(node.op.downcast::<CodedLayer>()?.weights.bits());

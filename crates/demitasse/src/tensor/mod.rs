@@ -10,12 +10,13 @@ use std::sync::Arc;
 
 pub use dtype::{DType, Element, Numeric};
 pub(crate) use dtype::{match_dtype, match_width};
-pub(crate) use shape::{Shape, TensorType, byte_count, strides};
+pub(crate) use shape::{Shape, TensorType, byte_count, reserve, strides};
 pub(crate) use storage::Storage;
 pub use view::{TensorView, TensorViewMut};
 pub(crate) use view::{cast, cast_mut};
 
 use crate::error::{Result, bail};
+use crate::limits::Memory;
 
 /// A contiguous, row-major tensor. Clones share their memory until one of them is written to.
 #[derive(Clone)]
@@ -43,6 +44,12 @@ impl Tensor {
             );
         };
         Ok(Self::with_storage(dtype, shape, Arc::new(storage)))
+    }
+
+    /// Like [`zeros`](Self::zeros), counted against `memory`.
+    pub(crate) fn zeros_within(memory: &mut Memory, dtype: DType, shape: &[usize]) -> Result<Self> {
+        reserve(memory, dtype, shape)?;
+        Self::zeros(dtype, shape)
     }
 
     /// Copies elements that are in the machine's byte order, at any alignment.

@@ -4,7 +4,7 @@ use super::builder::Builder;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::elementwise::Cast;
-use crate::ops::shape::{Concat, Expand, ReshapeBy, ShapeOf};
+use crate::ops::shape::{Concat, Expand, ReshapeBy, ShapeOf, integers};
 use crate::tensor::{DType, Element, Shape, Tensor, match_dtype};
 
 /// The members of `TensorProto.DataType` that a tensor can hold.
@@ -67,7 +67,7 @@ pub(super) fn given_bytes(node: &mut Builder) -> Result<Value> {
 
 fn shaped(node: &mut Builder, values: Value) -> Result<Value> {
     let fill = ReshapeBy::new(|inputs| {
-        let (count, sizes) = (inputs[0].len(), inputs[1].values()?.to_integers("the shape")?);
+        let (count, sizes) = (inputs[0].len(), integers(inputs[1], "the shape")?);
         let shape: Option<Shape> = sizes.iter().map(|&size| size.try_into().ok()).collect();
         let len = |shape: &Shape| shape.iter().copied().try_fold(1, usize::checked_mul);
         match shape.filter(|shape| len(shape) == Some(count)) {

@@ -25,8 +25,10 @@ use prost::Message;
 
 use self::proto::NetDef;
 use super::refuse_unsupported;
+use super::size::{check_parts, check_terminals};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Terminal, Value};
+use crate::limits::Memory;
 
 /// A net, whose weights are among its inputs.
 pub(crate) struct Net {
@@ -41,7 +43,7 @@ pub(crate) struct Net {
 }
 
 /// The net in a file, or `None` if the file does not look like one.
-pub(super) fn decode(bytes: &Bytes) -> Result<Option<NetDef>> {
+pub(super) fn decode(bytes: &Bytes, memory: Memory) -> Result<Option<NetDef>> {
     const NEITHER: &str = "the file is not an ONNX model, nor a Caffe2 net in text form";
 
     // The tags of an ONNX model's version and of a net's operators are both control characters.
@@ -53,6 +55,7 @@ pub(super) fn decode(bytes: &Bytes) -> Result<Option<NetDef>> {
     }
     // Field 1, which writers put first, is a net's name (a string) but a model's version (a number).
     let has_name = bytes.first() == Some(&0x0a);
+    check_parts(NetDef::SCHEMA.count_parts(bytes), memory)?;
     match NetDef::decode(bytes.clone()) {
         Ok(net) if has_name || net.op.iter().any(|op| !op.kind.is_empty()) => Ok(Some(net)),
         Err(cause) if has_name => {
@@ -62,14 +65,14 @@ pub(super) fn decode(bytes: &Bytes) -> Result<Option<NetDef>> {
     }
 }
 
-pub(super) fn import(net: &NetDef) -> Result<Net> {
+pub(super) fn import(net: &NetDef, memory: Memory) -> Result<Net> {
     if let Some(index) = net.op.iter().position(|op| op.kind.is_empty()) {
         bail!(Format, "operator {index} has no type");
     }
     let unsupported = net.op.iter().filter(|op| table::find(&op.kind).is_none());
     refuse_unsupported(unsupported.map(|op| op.kind.escape_debug().to_string()))?;
 
-    let mut graph = Graph::default();
+    let mut graph = Graph::new(memory);
     let (mut unread, mut leading_inputs) = (HashSet::new(), Vec::new());
     for (index, op) in net.op.iter().enumerate() {
         let are_named = op.input.iter().chain(&op.output).all(|name| !name.is_empty());
@@ -92,6 +95,7 @@ pub(super) fn import(net: &NetDef) -> Result<Net> {
         declared => distinct(declared.iter()),
     };
     ensure!(!outputs.is_empty(), Format, "the net has no operators and no outputs");
+    check_terminals("outputs", outputs.len())?;
     let declared: HashSet<&String> = net.external_input.iter().collect();
     for name in outputs {
         let is_defined = graph.names.contains_key(&name) || declared.contains(&name);

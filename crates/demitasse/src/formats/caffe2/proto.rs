@@ -3,6 +3,8 @@
 use bytes::Bytes;
 use prost::Message;
 
+use crate::formats::size::Schema;
+
 #[derive(Clone, PartialEq, Message)]
 pub(in crate::formats) struct NetDef {
     #[prost(string, tag = "1")]
@@ -13,6 +15,11 @@ pub(in crate::formats) struct NetDef {
     pub external_input: Vec<String>,
     #[prost(string, repeated, tag = "8")]
     pub external_output: Vec<String>,
+}
+
+impl NetDef {
+    /// Operators, and their arguments.
+    pub(super) const SCHEMA: Schema = Schema(&[(2, Schema(&[(5, Schema::LEAF)]))]);
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -3,16 +3,27 @@
 use std::fmt::Display;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::limits::MAX_PARTS;
 
 /// A position in a text. Each method first passes over any spaces and comments.
 pub(super) struct Scanner<'a> {
     text: &'a [u8],
     at: usize,
+    /// The messages and strings so far.
+    parts: usize,
 }
 
 impl<'a> Scanner<'a> {
     pub(super) fn new(text: &'a [u8]) -> Self {
-        Self { text: text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text), at: 0 }
+        Self { text: text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text), at: 0, parts: 0 }
+    }
+
+    pub(super) fn count_part(&mut self) -> Result<()> {
+        self.parts += 1;
+        if self.parts > MAX_PARTS {
+            return Err(self.error(format_args!("the net has more than {MAX_PARTS} operators, arguments and names, which is the limit")));
+        }
+        Ok(())
     }
 
     /// The first byte of the next token.
@@ -70,6 +81,7 @@ impl<'a> Scanner<'a> {
 
     /// One or more quoted strings, joined.
     pub(super) fn bytes(&mut self) -> Result<Vec<u8>> {
+        self.count_part()?;
         if !self.is_at_string() {
             return Err(self.expected("a quoted string"));
         }

@@ -3,9 +3,7 @@
 use super::proto::{Argument, NetDef, OperatorDef};
 use super::scanner::Scanner;
 use crate::error::Result;
-
-/// Skipping a message recurses, so a file must not choose the depth. Protobuf has the same limit.
-const DEEPEST_NESTING: usize = 100;
+use crate::limits::MAX_NESTING;
 
 pub(super) fn parse(text: &[u8]) -> Result<NetDef> {
     let mut net = NetDef::default();
@@ -60,6 +58,7 @@ fn argument(text: &mut Scanner) -> Result<Argument> {
 type ReadValue<'a> = &'a mut dyn FnMut(&mut Scanner, &str) -> Result<()>;
 
 fn message(text: &mut Scanner, read: ReadValue) -> Result<()> {
+    text.count_part()?;
     if text.eat(b'<') {
         return fields(text, Some(b'>'), read);
     }
@@ -103,8 +102,8 @@ fn field_name<'a>(text: &mut Scanner<'a>) -> Result<&'a str> {
 /// Passes over a value that is inside `depth` messages.
 fn skip(text: &mut Scanner, depth: usize) -> Result<()> {
     match text.peek() {
-        Some(b'{' | b'<') if depth == DEEPEST_NESTING => {
-            Err(text.error(format_args!("messages are nested more than {DEEPEST_NESTING} deep")))
+        Some(b'{' | b'<') if depth == MAX_NESTING => {
+            Err(text.error(format_args!("messages are nested more than {MAX_NESTING} deep")))
         }
         Some(b'{' | b'<') => message(text, &mut |text, _| skip(text, depth + 1)),
         _ if text.is_at_string() => text.bytes().map(drop),

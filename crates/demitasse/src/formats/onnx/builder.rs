@@ -141,9 +141,11 @@ impl<'a> Builder<'a> {
     /// A dense or a sparse tensor.
     pub(super) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let read = |found: &AttributeProto| match (found.kind, &found.t, &found.sparse_tensor) {
-            (AttributeProto::TENSOR, Some(dense), _) => tensor::read(dense, self.folder),
+            (AttributeProto::TENSOR, Some(dense), _) => {
+                tensor::read(dense, self.folder, self.graph.memory)
+            }
             (AttributeProto::SPARSE_TENSOR, _, Some(sparse)) => {
-                tensor::read_sparse(sparse, self.folder)
+                tensor::read_sparse(sparse, self.folder, self.graph.memory)
             }
             _ => bail!(Format, "attribute {name:?} must be a tensor"),
         };

@@ -27,8 +27,10 @@ use self::builder::Builder;
 use self::proto::{GraphProto, ModelProto, NodeProto, ValueInfoProto};
 use self::table::Domain;
 use super::refuse_unsupported;
+use super::size::{check_parts, check_terminals};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Terminal, Value};
+use crate::limits::{MAX_RANK, Memory};
 use crate::tensor::Tensor;
 
 /// Before it, broadcasting and training modes followed other rules, some of them by default.
@@ -53,16 +55,18 @@ const UNCHANGED: &[&str] = &[
 ];
 
 /// Reads a model. `folder` is where its external data may be.
-pub(super) fn read(bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
-    let (proto, opset) = decode(bytes)?;
+pub(super) fn read(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Result<Graph> {
+    let (proto, opset) = decode(bytes, memory)?;
     refuse_unsupported(proto.node.iter().filter(|node| table::find(node).is_none()).map(label))?;
 
-    let mut graph = Graph::default();
+    let mut graph = Graph::new(memory);
     for dense in &proto.initializer {
-        add_initializer(&mut graph, &dense.name, tensor::read(dense, folder))?;
+        let tensor = tensor::read(dense, folder, graph.memory);
+        add_initializer(&mut graph, &dense.name, tensor)?;
     }
     for sparse in &proto.sparse_initializer {
-        add_initializer(&mut graph, &sparse.values.name, tensor::read_sparse(sparse, folder))?;
+        let tensor = tensor::read_sparse(sparse, folder, graph.memory);
+        add_initializer(&mut graph, &sparse.values.name, tensor)?;
     }
     for input in &proto.input {
         // Older exporters list the initializers as inputs too.
@@ -73,6 +77,8 @@ pub(super) fn read(bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
             graph.inputs.push(terminal(input, value).map_err(|error| error.within(place))?);
         }
     }
+    check_terminals("inputs", graph.inputs.len())?;
+    check_terminals("outputs", proto.output.len())?;
     for node in order::sort(&proto.node, |name| graph.names.contains_key(name))? {
         let build = table::find(node).expect("unsupported operators were refused");
         Builder::new(&mut graph, node, opset, folder).import(build)?;
@@ -88,9 +94,10 @@ pub(super) fn read(bytes: Bytes, folder: Option<&Path>) -> Result<Graph> {
 }
 
 /// The graph, and the version of the standard operators.
-fn decode(bytes: Bytes) -> Result<(GraphProto, i64)> {
+fn decode(bytes: Bytes, memory: Memory) -> Result<(GraphProto, i64)> {
     const DAMAGED: &str = "the file is cut off, damaged or not an ONNX model";
 
+    check_parts(ModelProto::SCHEMA.count_parts(&bytes), memory)?;
     let model = match ModelProto::decode(bytes) {
         Ok(model) => model,
         Err(cause) => bail!(Format, "{DAMAGED} ({cause})"),
@@ -156,6 +163,8 @@ fn terminal(info: &ValueInfoProto, value: Value) -> Result<Terminal> {
     if declared.elem_type != 0 {
         terminal.dtype = Some(tensor::dtype(declared.elem_type.into())?);
     }
+    let rank = declared.shape.as_ref().map_or(0, |shape| shape.dim.len());
+    ensure!(rank <= MAX_RANK, Value, "it has {rank} axes, but the limit is {MAX_RANK}");
     // Some exporters write 0 or -1 for a size that they leave open.
     let size = |size: i64| usize::try_from(size).ok().filter(|&size| size > 0);
     terminal.shape = (declared.shape.as_ref())

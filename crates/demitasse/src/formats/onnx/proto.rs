@@ -3,6 +3,8 @@
 use bytes::Bytes;
 use prost::Message;
 
+use crate::formats::size::Schema;
+
 #[derive(Clone, Message)]
 pub(super) struct ModelProto {
     #[prost(int64, optional, tag = "1")]
@@ -11,6 +13,17 @@ pub(super) struct ModelProto {
     pub graph: Option<GraphProto>,
     #[prost(message, repeated, tag = "8")]
     pub opset_import: Vec<OperatorSetIdProto>,
+}
+
+impl ModelProto {
+    pub(super) const SCHEMA: Schema = {
+        const TENSOR: Schema = Schema::LEAF;
+        const SPARSE: Schema = Schema(&[(1, TENSOR), (2, TENSOR)]);
+        const ATTRIBUTE: Schema = Schema(&[(5, TENSOR), (22, SPARSE)]);
+        const NODE: Schema = Schema(&[(5, ATTRIBUTE)]);
+        const GRAPH: Schema = Schema(&[(1, NODE), (5, TENSOR), (15, SPARSE)]);
+        Schema(&[(7, GRAPH)])
+    };
 }
 
 #[derive(Clone, Message)]

@@ -203,7 +203,11 @@ fn bit_width(node: &Builder, index: usize) -> Result<Option<f32>> {
     let Some(stored) = node.graph.constant(node.input(index)?) else {
         return Ok(None);
     };
-    let bits = evaluate_one(Context::current()?, &Cast(DType::F32), &[stored.view()])?;
+    let bits = evaluate_one(
+        Context::current()?.with_memory(node.graph.memory),
+        &Cast(DType::F32),
+        &[stored.view()],
+    )?;
     check_bits("the bit width", bits.view())?;
     Ok(bits.as_slice()?.first().copied())
 }

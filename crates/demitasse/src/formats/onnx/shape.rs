@@ -19,10 +19,11 @@ pub(super) fn constant(node: &mut Builder) -> Result<Value> {
         node.int("value_int")?.map(Tensor::scalar),
         node.ints("value_ints")?.map(|ints| Tensor::vector(ints.to_vec())),
     ];
-    match Vec::from_iter(forms.into_iter().flatten()).as_slice() {
-        [tensor] => Ok(node.constant(tensor.clone())),
-        [] => bail!(Unsupported, "the node has no value of a numeric type"),
-        values => bail!(Value, "the node has {} values, but must have one", values.len()),
+    let mut values = Vec::from_iter(forms.into_iter().flatten());
+    match values.len() {
+        1 => Ok(node.constant(values.remove(0))),
+        0 => bail!(Unsupported, "the node has no value of a numeric type"),
+        count => bail!(Value, "the node has {count} values, but must have one"),
     }
 }
 

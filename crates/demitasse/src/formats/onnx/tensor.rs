@@ -7,7 +7,8 @@ use std::path::{Component, Path, PathBuf};
 
 use super::proto::{SparseTensorProto, TensorProto};
 use crate::error::{Error, Result, bail, ensure};
-use crate::tensor::{DType, Element, Shape, Tensor, byte_count, strides};
+use crate::limits::Memory;
+use crate::tensor::{DType, Element, Shape, Tensor, byte_count, reserve, strides};
 
 /// The element type that a `TensorProto.DataType` code stands for.
 pub(super) fn dtype(code: i64) -> Result<DType> {
@@ -40,14 +41,19 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
 }
 
 /// Reads a tensor. `folder` is where its external data may be.
-pub(super) fn read(proto: &TensorProto, folder: Option<&Path>) -> Result<Tensor> {
+pub(super) fn read(
+    proto: &TensorProto,
+    folder: Option<&Path>,
+    mut memory: Memory,
+) -> Result<Tensor> {
     let (dtype, shape) = (dtype(proto.data_type.into())?, shape(&proto.dims)?);
     let mut tensor = if proto.is_external {
-        read_external(proto, dtype, &shape, folder)?
+        read_external(proto, dtype, &shape, folder, memory)?
     } else if proto.raw_data.is_empty() {
         return read_typed(proto, dtype, &shape);
     } else {
         check_size(dtype, &shape, proto.raw_data.len() as u64)?;
+        reserve(&mut memory, dtype, &shape)?;
         Tensor::from_bytes(dtype, &shape, &proto.raw_data)?
     };
     let mut view = tensor.view_mut();
@@ -60,9 +66,14 @@ pub(super) fn read(proto: &TensorProto, folder: Option<&Path>) -> Result<Tensor>
 }
 
 /// Reads a sparse tensor into a dense one.
-pub(super) fn read_sparse(proto: &SparseTensorProto, folder: Option<&Path>) -> Result<Tensor> {
-    let (values, indices) = (read(&proto.values, folder)?, read(&proto.indices, folder)?);
-    let mut dense = Tensor::zeros(values.dtype(), &shape(&proto.dims)?)?;
+pub(super) fn read_sparse(
+    proto: &SparseTensorProto,
+    folder: Option<&Path>,
+    mut memory: Memory,
+) -> Result<Tensor> {
+    let (values, indices) =
+        (read(&proto.values, folder, memory)?, read(&proto.indices, folder, memory)?);
+    let mut dense = Tensor::zeros_within(&mut memory, values.dtype(), &shape(&proto.dims)?)?;
     // An index is one position in the flattened tensor, or one coordinate for each axis.
     let sizes = match *indices.shape() {
         [count] if count == values.len() => Shape::from_slice(&[dense.len()]),
@@ -139,6 +150,7 @@ fn read_external(
     dtype: DType,
     shape: &[usize],
     folder: Option<&Path>,
+    mut memory: Memory,
 ) -> Result<Tensor> {
     let entry = |key: &str| proto.external_data.iter().find(|entry| entry.key == key);
     let number = |key| match entry(key).map(|entry| (&entry.value, entry.value.parse::<u64>())) {
@@ -170,7 +182,7 @@ fn read_external(
         Format,
         "the data is {length} bytes at offset {offset}, but {location:?} has only {size} bytes"
     );
-    let mut tensor = Tensor::zeros(dtype, shape)?;
+    let mut tensor = Tensor::zeros_within(&mut memory, dtype, shape)?;
     file.seek(SeekFrom::Start(offset)).map_err(unreadable)?;
     file.read_exact(tensor.view_mut().as_bytes_mut()).map_err(unreadable)?;
     Ok(tensor)

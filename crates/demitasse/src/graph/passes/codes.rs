@@ -52,7 +52,7 @@ fn look_up(cx: Context, graph: &Graph, node: &Node) -> Option<Coded> {
         let gather = graph.producer(table).filter(|gather| gathers_rows(gather))?;
         let [book, unpack] =
             [0, 1].map(|index| graph.constant(gather.inputs[index]).map(Tensor::view));
-        evaluate_one(cx, &*gather.op, &[book?, unpack?]).ok()
+        evaluate_one(cx.with_memory(graph.memory), &*gather.op, &[book?, unpack?]).ok()
     })?;
     Coded::new(&table, codes)
 }

@@ -62,5 +62,5 @@ fn compute(
         _ => graph.constant(input).map(Tensor::view),
     };
     let inputs = node.inputs.iter().map(view).collect::<Option<List<_>>>()?;
-    Some(evaluate_as(cx, &*node.op, &inputs, types))
+    Some(evaluate_as(cx.with_memory(graph.memory), &*node.op, &inputs, types))
 }

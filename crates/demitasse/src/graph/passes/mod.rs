@@ -35,7 +35,7 @@ pub(crate) fn specialize(cx: Context, graph: &mut Graph, optimize: bool) -> Resu
     graph.names.clear();
     for pass in &PASSES[..if optimize { PASSES.len() } else { 1 }] {
         graph.prune();
-        pass(cx, graph)?;
+        pass(cx.with_memory(graph.memory), graph)?;
     }
     graph.prune();
     Ok(())

@@ -22,8 +22,10 @@ pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
         let Some((input, geometry, shape, values)) = found else {
             return Ok(None);
         };
+        reserve(graph, node, shape)?;
         let weights =
             Weights::new(cx.isa, shape, geometry.pad().unwrap_or(0.0), values.view().values());
+        drop(values);
         if !graph.keeps_weights {
             graph.release_inputs(node);
         }
@@ -33,6 +35,11 @@ pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
         forget_packed_weights(graph);
     }
     Ok(())
+}
+
+fn reserve(graph: &mut Graph, node: &Node, shape: FilterShape) -> Result<()> {
+    let taken = graph.memory.take(shape.packed_bytes(), "packing the weights");
+    taken.map_err(|error| error.within(&node.origin))
 }
 
 /// Latent weights are most of a file. Keeping them fetchable would keep them in memory.
@@ -46,7 +53,9 @@ fn forget_packed_weights(graph: &mut Graph) {
 fn pack_qconv(graph: &mut Graph, node: &Node, op: &QConvOperator) -> Result<Option<Value>> {
     let parameters = node.inputs[1..].iter().map(|&input| graph.constant(input).map(Tensor::view));
     let Some(parameters) = parameters.collect::<Option<Vec<_>>>() else { return Ok(None) };
-    let packed = op.pack(&parameters).map_err(|error| error.within(&node.origin))?;
+    let mut memory = graph.memory;
+    let packed = op.pack(&mut memory, &parameters).map_err(|error| error.within(&node.origin))?;
+    graph.memory = memory;
     let (quantizer, layer) = packed.into_parts();
     let levels = graph.add(&node.origin, quantizer, &node.inputs[..1])?;
     graph.add(&node.origin, layer, &[levels]).map(Some)
@@ -71,7 +80,8 @@ fn find(
     else {
         return Ok(None);
     };
-    let weights = evaluate_one(cx, &Transpose::Reverse, &[weights.view()])?;
+    let weights =
+        evaluate_one(cx.with_memory(graph.memory), &Transpose::Reverse, &[weights.view()])?;
     if let Some((Im2Col { window, kernel, pad }, gather)) = graph.produced_by(input)
         && let Some(taps) =
             kernel[0].checked_mul(kernel[1]).filter(|&taps| rows.is_multiple_of(taps))

@@ -164,6 +164,12 @@ impl Chain<'_> {
 
     /// For each channel, the ends of the whole range, and each pair of neighbours whose results differ.
     fn bisect(&self, channels: usize) -> Option<Vec<(Span, Vec<Span>)>> {
+        let fits = |rows: usize| {
+            // The spans, in a vector that doubles, and the probes, results and thresholds.
+            let bytes = (rows + 4).saturating_mul(3 * size_of::<Span>()).saturating_mul(channels);
+            (bytes <= self.cx.memory.room()).then_some(rows)
+        };
+        fits(1)?;
         let probe = |probes: Vec<f32>| {
             self.evaluate(channels, probes).filter(|results| {
                 !results.view().values::<f32>().iter().any(|result| result.is_nan())
@@ -181,7 +187,7 @@ impl Chain<'_> {
         let mut halves = Vec::new();
         while found.iter().flat_map(|(_, steps)| steps).any(|[low, high]| high.rank - low.rank > 1)
         {
-            let rows = found.iter().map(|(_, steps)| steps.len()).max()?;
+            let rows = found.iter().map(|(_, steps)| steps.len()).max().and_then(fits)?;
             let mut probes = vec![0.0; rows * channels];
             for (channel, (_, steps)) in found.iter().enumerate() {
                 steps

@@ -50,10 +50,15 @@ impl Operator for DecodeGradient {
         single(book.with_shape(book.shape))
     }
 
-    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+    fn run(
+        &self,
+        mut cx: Context,
+        inputs: &[TensorView],
+        outputs: &mut [TensorViewMut],
+    ) -> Result<()> {
         let (entries, (codes, grads)) = (inputs[0].len(), inputs[1..].split_at(inputs.len() / 2));
         check_codes(cx, entries, codes)?;
-        let mut totals = Tensor::zeros(DType::F64, &[entries])?;
+        let mut totals = cx.zeros(DType::F64, &[entries])?;
         let mut totals = totals.view_mut();
         for (&codes, grad) in codes.iter().zip(grads) {
             accumulate(cx, codes, grad.values(), totals.values())?;
@@ -66,7 +71,7 @@ impl Operator for DecodeGradient {
 }
 
 /// Adds `grad` to `totals` by code. Neither the chunks nor their order depends on the threads.
-fn accumulate(cx: Context, codes: TensorView, grad: &[f32], totals: &mut [f64]) -> Result<()> {
+fn accumulate(mut cx: Context, codes: TensorView, grad: &[f32], totals: &mut [f64]) -> Result<()> {
     let (codes, entries) = (as_codes(codes), totals.len());
     let chunk = MIN_CHUNK.max(entries.saturating_mul(MIN_CODES_PER_ENTRY));
     if grad.len() <= chunk {
@@ -75,7 +80,7 @@ fn accumulate(cx: Context, codes: TensorView, grad: &[f32], totals: &mut [f64]) 
     }
     // A cache line of padding keeps two threads from writing to the same one.
     let stride = entries + 8;
-    let mut tables = Tensor::zeros(DType::F64, &[grad.len().div_ceil(chunk), stride])?;
+    let mut tables = cx.zeros(DType::F64, &[grad.len().div_ceil(chunk), stride])?;
     let mut tables = tables.view_mut();
     let tasks = grad.chunks(chunk).zip(tables.values().chunks_mut(stride)).enumerate();
     cx.sized_for(grad.len() / 2).for_each(tasks, |(index, (grad, table))| {

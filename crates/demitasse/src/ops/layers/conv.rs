@@ -61,12 +61,18 @@ impl Operator for Conv {
         single(x.with_shape(&geometry.place(x.shape, shape)?.1))
     }
 
-    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+    fn run(
+        &self,
+        mut cx: Context,
+        inputs: &[TensorView],
+        outputs: &mut [TensorViewMut],
+    ) -> Result<()> {
         let [x, weights] = exactly(inputs)?;
         if outputs[0].shape().contains(&0) {
             return Ok(());
         }
         let (geometry, shape) = self.layout(weights.into())?;
+        cx.memory.take(shape.packed_bytes(), "packing the weights")?;
         let (values, len) = (weights.values::<f32>(), shape.filter_len());
         let conv = Convolution {
             axes: geometry.place(x.shape(), shape)?.0,
@@ -77,7 +83,6 @@ impl Operator for Conv {
             stage: &plain_stage(shape.filters),
             residual: None,
         };
-        convolve(cx, conv, &mut outputs[0]);
-        Ok(())
+        convolve(cx, conv, &mut outputs[0]).map(drop)
     }
 }

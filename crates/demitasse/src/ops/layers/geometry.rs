@@ -97,10 +97,15 @@ pub(super) fn plain_stage(filters: usize) -> OutputStage {
 }
 
 /// Computes a convolution's whole output, of floats or of levels. Tells whether a NaN was given a level.
-pub(super) fn convolve(cx: Context, conv: Convolution, out: &mut TensorViewMut) -> AtomicBool {
+pub(super) fn convolve(
+    cx: Context,
+    conv: Convolution,
+    out: &mut TensorViewMut,
+) -> Result<AtomicBool> {
     let (filters, saw_nan) = (conv.filters.shape().filters, AtomicBool::new(false));
     let pixels = out.shape().iter().product::<usize>() / filters.max(1);
     let cx = cx.sized_for(pixels.saturating_mul(conv.filters.pixel_nanos()));
+    let cx = cx.with_scratch(conv.band_bytes(), "the padded input")?;
     let run = |first, out: ActivationsMut| {
         if conv.run(cx.isa, first, out) {
             saw_nan.store(true, Ordering::Relaxed);
@@ -114,5 +119,5 @@ pub(super) fn convolve(cx: Context, conv: Convolution, out: &mut TensorViewMut) 
             run(first, ActivationsMut::Levels(out))
         }),
     }
-    saw_nan
+    Ok(saw_nan)
 }

@@ -247,10 +247,15 @@ impl Operator for Layer {
             stage: &self.stage,
             residual: inputs.get(1).copied().map(activations),
         };
-        let saw_nan = convolve(cx, conv, &mut outputs[0]);
+        let saw_nan = convolve(cx, conv, &mut outputs[0])?;
         match &self.finish {
             Some(Finish::Quantize(thresholds)) => thresholds.check(saw_nan),
             _ => Ok(()),
         }
+    }
+
+    fn own_bytes(&self) -> usize {
+        // The stage has the terms again, as floats.
+        size_of_val(self.terms.as_slice()) * 3 / 2
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::context::Context;
 use crate::error::{Result, ensure};
+use crate::limits::MAX_OVERLAP;
 use crate::ops::{List, Operand, Operator, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
@@ -49,6 +50,12 @@ impl Operator for Lrn {
         x.require_dtype("the image", &[DType::F32])?;
         ensure!(x.rank() >= 2, Value, "the image has shape {:?}, which has no channels", x.shape);
         ensure!(self.size > 0, Value, "size is 0, but must be at least 1");
+        let overlap = self.size.min(x.shape[x.rank() - 1]);
+        ensure!(
+            overlap <= MAX_OVERLAP,
+            Value,
+            "a window covers {overlap} channels, but the limit is {MAX_OVERLAP}"
+        );
         single(x.with_shape(x.shape))
     }
 

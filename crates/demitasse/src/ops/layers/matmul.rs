@@ -63,7 +63,9 @@ impl Operator for MatMul {
             out.fill(0.0);
             return Ok(());
         }
-        let (shape, stage) = (FilterShape::dense(columns, inner), plain_stage(columns));
+        let shape = FilterShape::dense(columns, inner);
+        let cx = cx.with_scratch(shape.packed_bytes(), "packing the right operand")?;
+        let stage = plain_stage(columns);
         cx.sized_for(out.len().saturating_mul(inner) / 32).for_each_share(
             out,
             columns,

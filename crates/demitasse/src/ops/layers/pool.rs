@@ -6,6 +6,7 @@ use super::Window;
 use super::ranking::Ranked;
 use crate::context::Context;
 use crate::error::{Result, ensure};
+use crate::limits::MAX_OVERLAP;
 use crate::ops::elementwise::Number;
 use crate::ops::{List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
@@ -74,6 +75,15 @@ fn infer(
     counts_padding: bool,
 ) -> Result<List<TensorType>> {
     let axes = window.place(x.shape, kernel)?;
+    for axis in &axes {
+        let reads = axis.output.saturating_mul(axis.kernel.min(axis.input));
+        let overlap = reads / axis.input.max(axis.output).max(1);
+        ensure!(
+            overlap <= MAX_OVERLAP,
+            Value,
+            "windows of kernel {kernel:?} overlap {overlap} times along an axis, but the limit is {MAX_OVERLAP}"
+        );
+    }
     ensure!(
         counts_padding || !axes.iter().any(has_empty_window),
         Value,

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::QConv;
 use crate::context::{Context, lock};
 use crate::error::{Result, bail};
+use crate::limits::Memory;
 use crate::ops::layers::{Conv, Report};
 use crate::ops::{List, Operand, Operator};
 use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut};
@@ -30,7 +31,9 @@ impl QConvOperator {
     }
 
     /// Packs the inputs that follow the image.
-    pub(crate) fn pack(&self, parameters: &[TensorView]) -> Result<QConv> {
+    pub(crate) fn pack(&self, memory: &mut Memory, parameters: &[TensorView]) -> Result<QConv> {
+        let (_, shape) = self.conv.layout(parameters[0].into())?;
+        memory.take(shape.packed_bytes(), "packing the weights")?;
         let mut builder = QConv::builder(parameters[0]).with_conv(self.conv.clone());
         if let Some(&bias) = parameters.get(1) {
             builder = builder.bias(bias);
@@ -39,12 +42,12 @@ impl QConvOperator {
     }
 
     /// How the operator runs on weights of this type.
-    pub(crate) fn report(&self, weights: &TensorType) -> Result<Report> {
-        let weights = Tensor::zeros(weights.dtype, &weights.shape)?;
-        Ok(self.pack(&[weights.view()])?.into_parts().1.report())
+    pub(crate) fn report(&self, mut memory: Memory, weights: &TensorType) -> Result<Report> {
+        let weights = Tensor::zeros_within(&mut memory, weights.dtype, &weights.shape)?;
+        Ok(self.pack(&mut memory, &[weights.view()])?.into_parts().1.report())
     }
 
-    fn packed(&self, parameters: &[TensorView]) -> Result<Arc<Packed>> {
+    fn packed(&self, mut memory: Memory, parameters: &[TensorView]) -> Result<Arc<Packed>> {
         let is_same = |(kept, given): (&Tensor, &TensorView)| {
             kept.view().tensor_type() == given.tensor_type() && kept.as_bytes() == given.as_bytes()
         };
@@ -55,7 +58,7 @@ impl QConvOperator {
             return Ok(latest);
         }
         let packed = Arc::new(Packed {
-            conv: self.pack(parameters)?,
+            conv: self.pack(&mut memory, parameters)?,
             parameters: parameters.iter().map(TensorView::to_tensor).collect::<Result<_>>()?,
         });
         *lock(&self.latest) = Some(Arc::clone(&packed));
@@ -73,7 +76,7 @@ impl Operator for QConvOperator {
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        self.packed(&inputs[1..])?.conv.convolve(cx, inputs[0], outputs)
+        self.packed(cx.memory, &inputs[1..])?.conv.convolve(cx, inputs[0], outputs)
     }
 
     fn name(&self) -> &'static str {
@@ -91,7 +94,8 @@ mod tests {
         let op = QConvOperator::new(Conv { window: Window::default(), groups: 1 });
         let pack = |weight: f32, bias: f32| {
             let weights = Tensor::new(&[1, 1, 1, 1], vec![weight]).unwrap();
-            op.packed(&[weights.view(), Tensor::vector(vec![bias]).view()]).unwrap()
+            op.packed(Memory::UNLIMITED, &[weights.view(), Tensor::vector(vec![bias]).view()])
+                .unwrap()
         };
         let packings = [pack(1.0, 0.0), pack(1.0, 0.0), pack(-1.0, 0.0), pack(-1.0, 2.0)];
         let are_shared = packings.windows(2).map(|pair| Arc::ptr_eq(&pair[0], &pair[1]));

@@ -61,7 +61,7 @@ impl Addressing {
     /// Checks every entry of an index that has passed [`Self::named_shape`].
     pub(super) fn rows<'a>(
         self,
-        cx: Context,
+        mut cx: Context,
         x: &[usize],
         index: TensorView<'a>,
     ) -> Result<Rows<'a>> {
@@ -72,7 +72,7 @@ impl Addressing {
         {
             return Ok(Rows { numbers: Numbers::Borrowed(numbers), width });
         }
-        let mut numbers = Tensor::zeros(DType::U64, outer)?;
+        let mut numbers = cx.zeros(DType::U64, outer)?;
         let mut view = numbers.view_mut();
         match_dtype!(index.dtype(), I in integers => {
             let entries = Entries { values: index.values::<I>(), shape: index.shape() };

@@ -1,6 +1,7 @@
 //! Reading the inputs that are lists of sizes or of axes.
 
 use crate::error::{Result, bail, ensure};
+use crate::limits::MAX_TERMINALS;
 use crate::ops::{Operand, resolve_axis};
 use crate::tensor::Shape;
 
@@ -16,6 +17,13 @@ pub(crate) fn with_optional<T: Copy>(inputs: &[T]) -> Result<(T, Option<T>)> {
 /// The values of a vector, or a scalar, of any integer type.
 pub(crate) fn integers(list: Operand, name: &str) -> Result<Vec<i64>> {
     ensure!(list.rank() <= 1, Value, "{name} has shape {:?}, but must be a list", list.shape);
+    // The longest that makes sense has a size for each output of a split.
+    let len = list.len();
+    ensure!(
+        len <= MAX_TERMINALS,
+        Value,
+        "{name} has {len} numbers, but the limit is {MAX_TERMINALS}"
+    );
     list.values()?.to_integers(name)
 }
 

@@ -24,6 +24,7 @@ use super::table::Domain;
 use super::{OLDEST_OPSET, tensor};
 use crate::error::{Result, ensure};
 use crate::formats::{caffe2, check_is_model};
+use crate::limits::Memory;
 use crate::tensor::Tensor;
 
 /// An ONNX file, with any external data moved inside.
@@ -36,22 +37,23 @@ pub(crate) struct Document {
     /// The initializers and the outputs of `Constant` nodes.
     constants: HashMap<String, TensorProto>,
     survey: Survey,
+    memory: Memory,
 }
 
 impl Document {
     /// `folder` is where the external data may be.
-    pub(crate) fn new(bytes: Bytes, folder: Option<&Path>) -> Result<Self> {
+    pub(crate) fn new(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Result<Self> {
         check_is_model(&bytes)?;
-        let is_onnx = caffe2::decode(&bytes)?.is_none();
+        let is_onnx = caffe2::decode(&bytes, memory)?.is_none();
         ensure!(is_onnx, Unsupported, "the model is a Caffe2 net, but must be ONNX");
         // The importer words the faults of a damaged file best.
-        let (_, opset) = super::decode(bytes.clone())?;
+        let (_, opset) = super::decode(bytes.clone(), memory)?;
         ensure!(
             opset >= OLDEST_OPSET,
             Unsupported,
             "the model uses opset {opset}, but decoding needs {OLDEST_OPSET} or later"
         );
-        let (survey, inlined) = Survey::of(&bytes, folder)?;
+        let (survey, inlined) = Survey::of(&bytes, folder, memory)?;
         let bytes = inlined.map_or(bytes, Bytes::from);
         let model = ModelProto::decode(bytes.clone()).map_err(wire::damaged)?;
         let graph = model.graph.unwrap_or_default();
@@ -61,11 +63,16 @@ impl Document {
             .map(|(name, tensor)| (name.clone(), tensor.clone()))
             .collect();
         let lists_initializers = model.ir_version < Some(4);
-        Ok(Self { bytes, graph, opset, lists_initializers, constants, survey })
+        Ok(Self { bytes, graph, opset, lists_initializers, constants, survey, memory })
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    /// The limit on the memory of any model that is made from this one.
+    pub(crate) fn max_memory(&self) -> usize {
+        self.memory.limit()
     }
 
     /// The files from which external data was read.
@@ -74,12 +81,12 @@ impl Document {
     }
 
     pub(crate) fn values(&self, weight: &Weight) -> Result<Tensor> {
-        tensor::read(&self.constants[&weight.name], None)
+        tensor::read(&self.constants[&weight.name], None, self.memory)
     }
 
     /// The constant with this name, if there is one and it is sound.
     fn constant(&self, name: &str) -> Option<Tensor> {
-        tensor::read(self.constants.get(name)?, None).ok()
+        tensor::read(self.constants.get(name)?, None, self.memory).ok()
     }
 
     fn is_read_once(&self, name: &str) -> bool {

@@ -10,9 +10,7 @@ use super::super::tensor;
 use super::wire::{self, tag};
 use super::with_data;
 use crate::error::{Result, ensure};
-
-/// The limit of protobuf's own parsers.
-const MAX_DEPTH: usize = 100;
+use crate::limits::{MAX_NESTING, Memory};
 
 /// What a field of `onnx.proto` holds, for those that lead to tensors or to the names of values.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,12 +54,18 @@ pub(super) struct Survey {
     /// The name of every value and node, with how many node inputs and graph outputs read it.
     pub reads: HashMap<String, usize>,
     pub data_files: HashSet<PathBuf>,
+    /// Counts the external data, which many tensors may share.
+    memory: Memory,
 }
 
 impl Survey {
     /// Surveys a model. If it has external data, also gives a copy with that data inside.
-    pub(super) fn of(model: &[u8], folder: Option<&Path>) -> Result<(Self, Option<Vec<u8>>)> {
-        let mut survey = Self::default();
+    pub(super) fn of(
+        model: &[u8],
+        folder: Option<&Path>,
+        memory: Memory,
+    ) -> Result<(Self, Option<Vec<u8>>)> {
+        let mut survey = Self { memory, ..Self::default() };
         let inlined = survey.visit(Kind::Model, model, folder, 0)?;
         Ok((survey, inlined))
     }
@@ -74,7 +78,7 @@ impl Survey {
         folder: Option<&Path>,
         depth: usize,
     ) -> Result<Option<Vec<u8>>> {
-        ensure!(depth <= MAX_DEPTH, Format, "messages are nested more than {MAX_DEPTH} deep");
+        ensure!(depth <= MAX_NESTING, Format, "messages are nested more than {MAX_NESTING} deep");
         if let Kind::Name | Kind::NameRead = kind {
             let name = String::from_utf8_lossy(message).into_owned();
             *self.reads.entry(name).or_default() += usize::from(kind == Kind::NameRead);
@@ -108,8 +112,10 @@ impl Survey {
         if !proto.is_external {
             return Ok(None);
         }
-        let values = tensor::read(&proto, folder)
+        let values = tensor::read(&proto, folder, self.memory)
             .map_err(|error| error.within(format_args!("tensor {:?}", proto.name)))?;
+        // Each message around the tensor is copied with it, one after the other.
+        self.memory.add(2 * values.as_bytes().len());
         let location = proto.external_data.iter().find(|entry| entry.key == "location");
         self.data_files.extend(folder.zip(location).map(|(folder, at)| folder.join(&at.value)));
         with_data(message, &values).map(Some)

@@ -165,15 +165,15 @@ impl Operator for Resize {
 impl Resize {
     fn pick(
         &self,
-        cx: Context,
+        mut cx: Context,
         x: TensorView,
         samplings: &[Sampling],
         rule: Nearest,
         out: &mut TensorViewMut,
     ) -> Result<()> {
         // Every row reads the same columns, so each axis is worked out once. -1 is outside.
-        let table = |sampling: &Sampling| {
-            let mut table = Tensor::zeros(DType::I64, &[sampling.output])?;
+        let mut table = |sampling: &Sampling| {
+            let mut table = cx.zeros(DType::I64, &[sampling.output])?;
             for (position, source) in table.view_mut().values::<i64>().iter_mut().enumerate() {
                 *source = sampling.nearest(rule, position).map_or(-1, |pixel| pixel as i64);
             }
@@ -214,7 +214,7 @@ impl Resize {
             let image = partial.as_ref().map_or(x, Tensor::view);
             let mut shape = Shape::from_slice(image.shape());
             shape[axis] = samplings[axis].output;
-            let mut next = Tensor::zeros(x.dtype(), &shape)?;
+            let mut next = Tensor::zeros_within(&mut { cx.memory }, x.dtype(), &shape)?;
             self.blend_axis(cx, image, axis, &samplings[axis], filter, &mut next.view_mut());
             partial = Some(next);
         }

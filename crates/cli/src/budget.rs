@@ -1,0 +1,81 @@
+//! The limit on memory, as it applies to the files and tensors that the command itself holds.
+
+use anyhow::{Result, ensure};
+use demitasse::{DType, Model, Tensor};
+use indicatif::HumanBytes;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Budget {
+    limit: u64,
+    used: u64,
+}
+
+impl Budget {
+    /// As much again as the model may take.
+    pub(crate) fn beside(model: &Model) -> Self {
+        Self { limit: model.max_memory() as u64, used: 0 }
+    }
+
+    pub(crate) fn room(self) -> u64 {
+        self.limit.saturating_sub(self.used)
+    }
+
+    /// Refuses `bytes` that do not fit. `what` needs them.
+    pub(crate) fn check(self, bytes: u64, what: &str) -> Result<()> {
+        let [needed, limit, used] = [bytes, self.limit, self.used].map(HumanBytes);
+        ensure!(
+            bytes <= self.room(),
+            "{what} needs {needed}, but the memory limit is {limit}, with {used} in use"
+        );
+        Ok(())
+    }
+
+    /// Counts a tensor that is kept.
+    pub(crate) fn add(&mut self, tensor: &Tensor) {
+        self.used += tensor.as_bytes().len() as u64;
+    }
+
+    /// Refuses a tensor that does not fit.
+    pub(crate) fn check_tensor(self, dtype: DType, shape: &[usize]) -> Result<()> {
+        self.check(byte_count(dtype, shape), &format!("an array of {dtype} {shape:?}"))
+    }
+}
+
+/// The bytes that a tensor takes, or else the largest count.
+pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> u64 {
+    shape.iter().fold(dtype.size() as u64, |bytes, &size| bytes.saturating_mul(size as u64))
+}
+
+/// Reads a size such as `4096`, `512M` or `1.5GiB`. Every unit is a power of 1024.
+pub(crate) fn parse_size(text: &str) -> Result<usize, &'static str> {
+    const RULE: &str = "it must be a positive size, such as 512M, 4G or a number of bytes";
+
+    let text = text.to_ascii_uppercase();
+    let number = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    let power = match &text[number.len()..] {
+        "" | "B" => 0,
+        "K" | "KB" | "KIB" => 1,
+        "M" | "MB" | "MIB" => 2,
+        "G" | "GB" | "GIB" => 3,
+        "T" | "TB" | "TIB" => 4,
+        _ => return Err(RULE),
+    };
+    let bytes = number.trim().parse::<f64>().map_err(|_| RULE)? * 1024f64.powi(power);
+    if bytes >= 1.0 { Ok(bytes as usize) } else { Err(RULE) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_with_or_without_a_unit() {
+        let sizes = [("1000", 1000), ("512m", 512 << 20), ("2GiB", 2 << 30), ("1.5 KB", 1536)];
+        for (text, bytes) in sizes {
+            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "G", "0", "-1G", "4X", "4GG", "inf", "nan", "0.5"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Checks on the size of a model's file, which come before it is decoded.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use bytes::Bytes;
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+
+use crate::error::{Error, Result, ensure};
+use crate::limits::{MAX_PARTS, MAX_TERMINALS, Memory};
+
+/// About what the largest kind of part takes once it is decoded.
+const PART_BYTES: usize = 256;
+
+/// The contents of a file, which may be a pipe that never ends.
+pub(crate) fn read_file(path: &Path, memory: Memory) -> Result<Bytes> {
+    let unreadable = |cause| Error::io("read", path, cause);
+    let check = |len| memory.check(len, format_args!("the file {path:?}"));
+    let file = File::open(path).map_err(unreadable)?;
+    let len = file.metadata().map_err(unreadable)?.len().try_into().unwrap_or(usize::MAX);
+    check(len)?;
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map_err(|cause| unreadable(cause.into()))?;
+    let most = (memory.room() as u64).saturating_add(1);
+    check(file.take(most).read_to_end(&mut bytes).map_err(unreadable)?)?;
+    Ok(bytes.into())
+}
+
+/// The numbers of a message's fields that hold messages with lists in them, and the same for those.
+pub(super) struct Schema(pub &'static [(u32, Schema)]);
+
+impl Schema {
+    pub(super) const LEAF: Self = Self(&[]);
+
+    /// The strings and messages in `message`, up to any damage, which decoding will report.
+    pub(super) fn count_parts(&self, mut message: &[u8]) -> usize {
+        let mut next = || {
+            let (tag, wire_type) = decode_key(&mut message).ok()?;
+            if wire_type != WireType::LengthDelimited {
+                let skipped = skip_field(wire_type, tag, &mut message, DecodeContext::default());
+                return skipped.ok().map(|()| 0);
+            }
+            let len = decode_varint(&mut message).ok()?.try_into().ok()?;
+            let body = message.split_off(..len)?;
+            let inner = self.0.iter().find(|field| field.0 == tag);
+            Some(1 + inner.map_or(0, |(_, schema)| schema.count_parts(body)))
+        };
+        std::iter::from_fn(&mut next).sum()
+    }
+}
+
+pub(super) fn check_parts(count: usize, memory: Memory) -> Result<()> {
+    ensure!(
+        count <= MAX_PARTS,
+        Format,
+        "the graph has {count} nodes, tensors, attributes and names, but the limit is {MAX_PARTS}"
+    );
+    memory.check(count * PART_BYTES, format_args!("a graph of {count} parts"))
+}
+
+/// `kind` is "inputs" or "outputs".
+pub(super) fn check_terminals(kind: &str, count: usize) -> Result<()> {
+    ensure!(
+        count <= MAX_TERMINALS,
+        Format,
+        "there are {count} {kind}, but the limit is {MAX_TERMINALS}"
+    );
+    Ok(())
+}
