@@ -110,6 +110,14 @@ def test_exif_rotation_under_a_wrong_ending(command, kind, orientation):
         np.testing.assert_allclose(got[0], scaled(ImageOps.exif_transpose(stored)), atol=5 / 255)
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"), [("IN.PNG", "PNG"), ("IN.JPG", "JPEG"), ("in.jpg", "PNG")]
+)
+def test_the_ending_does_not_matter(command, name, kind):
+    expected = seen(command, gradient(), [1, 48, 64, 3], name=f"in.{kind.lower()}")
+    assert_same(seen(command, gradient(), [1, 48, 64, 3], name=name, format=kind), expected)
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_mean_and_std(command, channels_last):
     shape = [1, 6, 8, 3] if channels_last else [1, 3, 6, 8]

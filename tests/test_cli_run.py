@@ -3,6 +3,8 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,6 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 import safetensors.numpy
+from caffe2_nets import fill, net, op
 from command import assert_same
 from onnx_models import node
 
@@ -171,6 +174,30 @@ def test_a_cut_off_model_is_refused(chain):
         assert "model.onnx" in chain.refusal("--input", "x.npy")
 
 
+@pytest.mark.parametrize("name", ["my model.pb", "k=v.ONNX", "modèle 模型", "net.pbtxt"])
+def test_a_model_is_recognized_by_content_under_any_name(chain, name):
+    text = b'op { type: "Sum" input: ["x", "x"] output: "twice" }'
+    for contents in Path("model.onnx").read_bytes(), net(op("Sum", "x x", "twice")), text:
+        Path(name).write_bytes(contents)
+        chain("run", name, "--input", "x.npy", "--fetch", "twice", "--output", "OUT.NPY")
+        assert_same(np.load("OUT.NPY"), 2 * X)
+
+
+def test_swapped_nets_are_named(chain):
+    Path("init.pb").write_bytes(net(fill("b", X)))
+    Path("predict.pb").write_bytes(net(op("Add", "x b", "y")))
+    chain("run", "predict.pb", "--init", "init.pb", "--input", "x.npy")
+    done = chain("run", "init.pb", "--init", "predict.pb", "--input", "x.npy", status=1)
+    assert "swapped" in done.stderr
+
+
+def test_a_git_lfs_pointer_is_named_wherever_a_model_goes(command):
+    Path("lfs").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    Path("net").write_bytes(net(op("Relu", "x", "y")))
+    for arguments in "run lfs", "run net --init lfs", "compress lfs --output out.onnx":
+        assert "Git LFS pointer" in command(*arguments.split(), status=1).stderr
+
+
 def test_a_missing_model_is_refused(command):
     assert command.refusal().count("No such file") == 1
 
@@ -206,14 +233,54 @@ def test_a_bad_output_path_is_reported_before_the_inputs_are_read(chain, path):
 
 @pytest.mark.parametrize("name", ["out.npy", "out.npz", "out.safetensors"])
 def test_an_earlier_output_survives_a_failed_write(chain, name):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))
-
     Path(name).write_text("earlier")
     arguments = ["--input", "x.npy", "--fetch", "y", "--output", name]
-    assert "cannot write" in chain.refusal(*arguments, preexec_fn=limit_file_size)
+    refusal = chain.refusal(*arguments, preexec_fn=lambda: limit_file_size(signal.SIG_IGN))
+    assert "cannot write" in refusal
     assert Path(name).read_text() == "earlier"
+
+
+@pytest.fixture(params=["run", "compress"])
+def writer(request, command):
+    """The arguments of a command that writes some kilobytes over the file out.npz."""
+    x, w = np.ones((1, 64), "f4"), np.random.default_rng(0).random((64, 1024), "f4")
+    command.model([node("MatMul", ["x", "w"], ["y"])], {"x": x}, constants={"w": w})
+    np.save("x.npy", x)
+    Path("out.npz").write_text("earlier")
+    before = set(Path().iterdir())
+    source = ["--input"] if request.param == "run" else ["--bits", "4", "--calibrate"]
+    yield [request.param, "model.onnx", "--output", "out.npz", *source, "x.npy"]
+    assert Path("out.npz").read_text() == "earlier"
+    assert set(Path().iterdir()) == before
+
+
+def limit_file_size(handler):
+    signal.signal(signal.SIGXFSZ, handler)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))
+
+
+def test_a_full_disk_changes_no_file(command, writer):
+    done = command(*writer, status=1, preexec_fn=lambda: limit_file_size(signal.SIG_IGN))
+    assert 'cannot write "out.npz": File too large' in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has nameless files")
+def test_being_killed_in_the_middle_of_writing_changes_no_file(command, writer):
+    command(*writer, status=-signal.SIGXFSZ, preexec_fn=lambda: limit_file_size(signal.SIG_DFL))
+
+
+def test_an_interrupt_changes_no_file(command, writer):
+    def restore_default():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    Path("x.npy").unlink()
+    os.mkfifo("x.npy")
+    process = subprocess.Popen([command.program, *writer], preexec_fn=restore_default)
+    # Opening the pipe waits until the command reads its input.
+    with open("x.npy", "wb"):
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
 
 
 def test_an_output_keeps_its_link_and_permissions(chain):

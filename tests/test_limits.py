@@ -35,7 +35,12 @@ def ones(name, *shape):
     """The nodes that fill a constant."""
     return [
         node("Constant", [], [f"{name} shape"], value_ints=shape),
-        node("ConstantOfShape", [f"{name} shape"], [name], value=numpy_helper.from_array(ONE[0, 0, 0])),
+        node(
+            "ConstantOfShape",
+            [f"{name} shape"],
+            [name],
+            value=numpy_helper.from_array(ONE[0, 0, 0]),
+        ),
     ]
 
 
@@ -209,9 +214,14 @@ def test_one_tensor_under_many_names_counts_when_it_is_written(command):
 def test_a_file_without_end_is_refused(command):
     command.identity("f4", None)
     np.save("x.npy", ONE)
-    for arguments, start in [("/dev/stdin", "/dev/null"), ("model.onnx --input /dev/stdin", "x.npy")]:
+    for arguments, start in [
+        ("/dev/stdin", "/dev/null"),
+        ("model.onnx --input /dev/stdin", "x.npy"),
+    ]:
         with subprocess.Popen(["cat", start, "/dev/zero"], stdout=subprocess.PIPE) as endless:
-            done = command("run", *arguments.split(), "--max-memory=1M", stdin=endless.stdout, status=1)
+            done = command(
+                "run", *arguments.split(), "--max-memory=1M", stdin=endless.stdout, status=1
+            )
         assert "memory limit" in done.stderr
 
 

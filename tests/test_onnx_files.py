@@ -82,6 +82,7 @@ def test_external_data(tmp_path, monkeypatch):
         ({"location": "../outside"}, ValueError, "inside the model's folder"),
         ({"location": "{root}/outside"}, ValueError, "inside the model's folder"),
         ({"location": "link"}, ValueError, "leads out of the model's folder"),
+        ({"location": "up/outside"}, ValueError, "leads out of the model's folder"),
         ({"location": "."}, ValueError, "not a file"),
         ({"location": "missing"}, FileNotFoundError, "missing"),
         ({"location": "data", "offset": "1"}, ValueError, "has only 12 bytes"),
@@ -97,6 +98,7 @@ def test_bad_external_data(tmp_path, entries, error, message):
     for path in folder / "data", tmp_path / "outside":
         path.write_bytes(B.tobytes())
     (folder / "link").symlink_to(tmp_path / "outside")
+    (folder / "up").symlink_to("..")
     model = adder()
     tensor = model.graph.initializer[0]
     tensor.ClearField("raw_data")
@@ -106,6 +108,9 @@ def test_bad_external_data(tmp_path, entries, error, message):
     (folder / "m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(error, match=message):
         dt.load(folder / "m.onnx")
+    if entries:
+        with pytest.raises(error, match=message):
+            dt.compress(folder / "m.onnx", folder / "small.onnx", bits=4)
 
 
 def test_a_file_cut_anywhere_is_refused():

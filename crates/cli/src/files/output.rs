@@ -1,12 +1,11 @@
 //! The file that `--output` names. It appears whole or not at all.
 
-use std::fs;
 use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use demitasse::Tensor;
-use tempfile::NamedTempFile;
+use demitasse_replace::Replacement;
 
 use super::{npy, npz, safetensors};
 
@@ -38,7 +37,7 @@ impl OutputFile {
     pub(crate) fn check(&self, names: &[&str]) -> Result<()> {
         self.check_count(names)
             // The trial file goes at once, so that an interrupted run leaves nothing behind.
-            .and_then(|()| temporary_file_for(&self.destination()).map(drop))
+            .and_then(|()| Ok(Replacement::new(&self.path).map(drop)?))
             .with_context(|| self.failure())
     }
 
@@ -65,47 +64,19 @@ impl OutputFile {
     }
 
     fn replace(&self, outputs: &[(String, Tensor)]) -> Result<()> {
-        let destination = self.destination();
-        let mut temporary = temporary_file_for(&destination)?;
-        let mut writer = BufWriter::new(temporary.as_file_mut());
+        let replacement = Replacement::new(&self.path)?;
+        let mut writer = BufWriter::new(replacement.file());
         match self.format {
             Format::Npy => outputs.iter().try_for_each(|(_, array)| npy::write(&mut writer, array)),
             Format::Npz => npz::write(&mut writer, outputs),
             Format::Safetensors => safetensors::write(&mut writer, outputs),
         }?;
         writer.flush()?;
-        // Some file systems report a full disk only now.
-        writer.get_ref().sync_all()?;
         drop(writer);
-        temporary.persist(destination).map_err(|failure| failure.error)?;
-        Ok(())
-    }
-
-    /// The file to replace: for a link, the one that it points to.
-    fn destination(&self) -> PathBuf {
-        fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone())
+        Ok(replacement.commit()?)
     }
 
     fn failure(&self) -> String {
         format!("cannot write {:?}", self.path)
     }
-}
-
-/// An empty file that can be renamed to `destination`, with the permissions that it should end with.
-fn temporary_file_for(destination: &Path) -> Result<NamedTempFile> {
-    let earlier = match fs::metadata(destination) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
-        outcome => Some(outcome?),
-    };
-    if let Some(earlier) = &earlier {
-        ensure!(earlier.is_file(), "it is not a regular file");
-        ensure!(!earlier.permissions().readonly(), "it is read-only");
-    }
-    let folder = destination.parent().unwrap_or(destination);
-    let create = |path: &Path| fs::File::create_new(path);
-    let temporary = tempfile::Builder::new().prefix(".demitasse-").make_in(folder, create)?;
-    if let Some(earlier) = earlier {
-        temporary.as_file().set_permissions(earlier.permissions())?;
-    }
-    Ok(temporary)
 }

@@ -1,10 +1,10 @@
 //! The file that is written. It appears whole or not at all.
 
 use std::fs;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::Path;
 
-use tempfile::NamedTempFile;
+use demitasse_replace::Replacement;
 
 use crate::error::{Error, Result, ensure};
 
@@ -13,8 +13,6 @@ const MAX_BYTES: usize = i32::MAX as usize;
 
 pub(super) struct Destination<'a> {
     given: &'a Path,
-    /// For a link, the file that it points to.
-    real: PathBuf,
 }
 
 impl<'a> Destination<'a> {
@@ -29,10 +27,9 @@ impl<'a> Destination<'a> {
             Value,
             "the output {given:?} is a file of the model itself, but must be another file"
         );
-        let destination = Self { given, real };
         // The trial file goes at once, so that a killed process leaves nothing behind.
-        destination.temporary_file().map_err(|cause| Error::io("write", given, cause))?;
-        Ok(destination)
+        Replacement::new(given).map_err(|cause| Error::io("write", given, cause))?;
+        Ok(Self { given })
     }
 
     pub(super) fn write(&self, contents: &[u8]) -> Result<()> {
@@ -43,31 +40,10 @@ impl<'a> Destination<'a> {
             contents.len()
         );
         let write = || {
-            let mut file = self.temporary_file()?;
-            file.as_file_mut().write_all(contents)?;
-            // Some file systems report a full disk only now.
-            file.as_file().sync_all()?;
-            file.persist(&self.real).map(drop).map_err(|failure| failure.error)
+            let replacement = Replacement::new(self.given)?;
+            replacement.file().write_all(contents)?;
+            replacement.commit()
         };
         write().map_err(|cause| Error::io("write", self.given, cause))
-    }
-
-    /// An empty file beside the destination, with the permissions that it should end with.
-    fn temporary_file(&self) -> io::Result<NamedTempFile> {
-        let earlier = match fs::metadata(&self.real) {
-            Ok(earlier) if !earlier.is_file() => Err(io::Error::other("it is not a regular file")),
-            Ok(earlier) if earlier.permissions().readonly() => {
-                Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is read-only"))
-            }
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            outcome => outcome.map(Some),
-        }?;
-        let folder = self.real.parent().unwrap_or(&self.real);
-        let create = |path: &Path| fs::File::create_new(path);
-        let file = tempfile::Builder::new().prefix(".demitasse-").make_in(folder, create)?;
-        if let Some(earlier) = earlier {
-            file.as_file().set_permissions(earlier.permissions())?;
-        }
-        Ok(file)
     }
 }
