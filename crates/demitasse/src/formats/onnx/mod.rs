@@ -57,6 +57,9 @@ const UNCHANGED: &[&str] = &[
 /// Reads a model. `folder` is where its external data may be.
 pub(super) fn read(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Result<Graph> {
     let (proto, opset) = decode(bytes, memory)?;
+    if let Some(index) = proto.node.iter().position(|node| node.op_type.is_empty()) {
+        bail!(Format, "node {index} has no operator type");
+    }
     refuse_unsupported(proto.node.iter().filter(|node| table::find(node).is_none()).map(label))?;
 
     let mut graph = Graph::new(memory);
