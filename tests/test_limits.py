@@ -95,7 +95,7 @@ def test_external_data_counts_each_time_that_it_is_read(command):
 
 def test_only_what_is_alive_at_once_counts():
     x = np.ones((1, 3 * MIB // 2), "f4")
-    steps = chain("Softmax", 20)
+    steps = [node("Concat", step.input, step.output, axis=0) for step in chain("Concat", 20)]
     model = load(steps, x=x)
     assert [model.run({"x": x})["v20"].shape for _ in range(3)] == [x.shape] * 3
     with pytest.raises(MemoryError, match=f'node "v3" .* {LIMIT}, with 12.0 MiB in use'):
@@ -131,12 +131,12 @@ def test_packing_counts(kind, optimize):
 
 def test_shared_weights_count_each_time_that_they_are_packed():
     layers = [node("MatMul", [f"v{at}" if at else "x", "w"], [f"v{at + 1}"]) for at in range(20)]
-    with pytest.raises(MemoryError, match=f"packing .* {LIMIT}"):
+    with pytest.raises(MemoryError, match=rf'node "v1\d" .* {LIMIT}'):
         load([*ones("w", 512, 512), *layers], x=("f4", [1, 512]))
 
 
 def test_the_padding_under_a_tiny_result_counts():
-    conv = node("Conv", ["x", "w"], ["y"], pads=[1 << 16, 1 << 11] * 2, strides=[1 << 12] * 2)
+    conv = node("Conv", ["x", "w"], ["y"], pads=[1 << 16, 1 << 12] * 2, strides=[1 << 12] * 2)
     with pytest.raises(MemoryError, match=f"the padded input needs .* {LIMIT}"):
         load([conv], {"w": np.ones((1, 1, 2, 2), "f4")}).run({"x": ONE})
 
