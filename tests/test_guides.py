@@ -1,4 +1,4 @@
-"""The Python examples in the README and in the guide."""
+"""The Python examples in the README and in the guide, and the links of all the pages."""
 
 import doctest
 import re
@@ -32,3 +32,18 @@ def test_the_examples_in_the_guide_hold():
     results = doctest.DocTestRunner().run(session)
     assert results.attempted > 0
     assert results.failed == 0
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_between_pages_leads_somewhere():
+    pages = [Path("README.md"), *Path("docs").glob("*.md"), *Path("examples").glob("*/*.md")]
+    for page in pages:
+        text = page.read_text(encoding="utf-8")
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page}: {file}"
+            assert not anchor or anchor in anchors(target), f"{page}: {file}#{anchor}"
