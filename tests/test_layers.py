@@ -183,7 +183,7 @@ def test_empty_weights_cannot_demand_time_and_memory(shape):
     with pytest.raises(ValueError, match="the weights are empty"):
         dt.QConv(empty)
     conv = b'op { type: "Conv" input: ["x", "w"] output: "y" arg { name: "order" s: "NHWC" } }'
-    with pytest.raises(ValueError, match="empty, and .* other axes span"):
+    with pytest.raises(ValueError, match=r"empty, and .* other axes span"):
         dt.load(conv).run({"x": empty, "w": empty})
 
 
