@@ -288,6 +288,13 @@ def test_subgraphs_and_groups_cannot_exhaust_the_stack(tmp_path):
         dt.load(model + b"\x7b" * 100_000)
 
 
+def test_compressing_does_not_follow_a_cycle(tmp_path):
+    nodes = [node("Identity", ["w"], ["w"])] * 1000
+    model = make_model(nodes, {"x": ONE}, constants={"w": ONE}).SerializeToString()
+    with pytest.raises(ValueError, match='"w" is defined twice'):
+        dt.compress(model, tmp_path / "out.onnx", bits=4)
+
+
 def test_a_long_graph_runs():
     model = load(chain("Neg", 20_001), max_memory=None)
     assert model.run({"x": ONE})["v20001"].item() == -1

@@ -1,7 +1,8 @@
 //! The limit on memory, as it applies to the files and tensors that the command itself holds.
+//! They may take as much again as the model.
 
 use anyhow::{Result, ensure};
-use demitasse::{DType, Model, Tensor};
+use demitasse::{DType, Tensor};
 use indicatif::HumanBytes;
 
 #[derive(Clone, Copy)]
@@ -11,9 +12,8 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    /// As much again as the model may take.
-    pub(crate) fn beside(model: &Model) -> Self {
-        Self { limit: model.max_memory() as u64, used: 0 }
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { limit: limit as u64, used: 0 }
     }
 
     pub(crate) fn room(self) -> u64 {

@@ -38,7 +38,7 @@ pub(crate) fn run(model: &Model, arguments: &Run, notes: &mut Vec<String>) -> Re
     outputs.retain(|(name, _)| seen.remove(name.as_str()));
     // Many names may stand for one tensor, and each is written out.
     let bytes = outputs.iter().map(|(_, output)| output.as_bytes().len() as u64).sum();
-    Budget::beside(model).check(bytes, "writing the outputs")?;
+    Budget::new(model.max_memory()).check(bytes, "writing the outputs")?;
 
     match &arguments.output {
         Some(file) => file.write(&outputs, notes).map(|()| String::new()),

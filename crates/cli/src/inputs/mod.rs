@@ -41,7 +41,7 @@ impl<'a> Inputs<'a> {
         let mut binder = Binder {
             ports: &ports,
             arguments,
-            budget: Budget::beside(model),
+            budget: Budget::new(model.max_memory()),
             notes,
             parts,
             unused: Vec::new(),

@@ -1,5 +1,6 @@
 //! The names that `--input` may bind.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use demitasse::{Model, Port};
@@ -14,7 +15,8 @@ pub(super) struct Ports<'a> {
 impl<'a> Ports<'a> {
     pub(super) fn new(model: &'a Model) -> Self {
         let needed = model.inputs();
-        let is_new = |port: &&Port| needed.iter().all(|other| other.name() != port.name());
+        let names: HashSet<&str> = needed.iter().map(Port::name).collect();
+        let is_new = |port: &&Port| !names.contains(port.name());
         let all = needed.iter().chain(model.optional_inputs().iter().filter(is_new)).collect();
         Self { needed, all }
     }

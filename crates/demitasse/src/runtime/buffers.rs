@@ -6,6 +6,9 @@ use crate::error::Result;
 use crate::limits::Memory;
 use crate::tensor::{Storage, Tensor, TensorType, byte_count, reserve};
 
+/// Every step searches the spares, so a very wide graph must not leave one for each of its nodes.
+const MAX_SPARES: usize = 4096;
+
 #[derive(Default)]
 pub(super) struct Buffers {
     free: Vec<Spare>,
@@ -50,7 +53,9 @@ impl Buffers {
     pub(super) fn give(&mut self, tensor: Tensor) {
         if let Some(storage) = tensor.into_storage() {
             self.memory.give_back(storage.bytes().len());
-            self.free.push(Spare { storage, used_this_run: true });
+            if self.free.len() < MAX_SPARES {
+                self.free.push(Spare { storage, used_this_run: true });
+            }
         }
     }
 

@@ -8,7 +8,7 @@ mod survey;
 mod weights;
 mod wire;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use bytes::Bytes;
@@ -21,7 +21,7 @@ pub(crate) use self::weights::{Product, Quantizer, Usage, Weight};
 use self::wire::tag;
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use super::table::Domain;
-use super::{OLDEST_OPSET, tensor};
+use super::{OLDEST_OPSET, order, tensor};
 use crate::error::{Result, ensure};
 use crate::formats::{caffe2, check_is_model};
 use crate::limits::Memory;
@@ -57,6 +57,7 @@ impl Document {
         let bytes = inlined.map_or(bytes, Bytes::from);
         let model = ModelProto::decode(bytes.clone()).map_err(wire::damaged)?;
         let graph = model.graph.unwrap_or_default();
+        check_order(&graph)?;
 
         let initializers = graph.initializer.iter().map(|tensor| (&tensor.name, tensor));
         let constants = (initializers.chain(graph.node.iter().filter_map(constant_of)))
@@ -92,6 +93,16 @@ impl Document {
     fn is_read_once(&self, name: &str) -> bool {
         self.survey.reads.get(name) == Some(&1)
     }
+}
+
+/// Refuses cycles, and values that are defined twice or never. A search from a tensor through its
+/// readers then meets each node once.
+fn check_order(graph: &GraphProto) -> Result<()> {
+    let inputs = graph.input.iter().map(|input| input.name.as_str());
+    let sparse = graph.sparse_initializer.iter().map(|sparse| &sparse.values);
+    let tensors = graph.initializer.iter().chain(sparse).map(|tensor| tensor.name.as_str());
+    let given: HashSet<&str> = inputs.chain(tensors).collect();
+    order::sort(&graph.node, |name| given.contains(name)).map(drop)
 }
 
 /// The name of a standard operator, or else nothing.
