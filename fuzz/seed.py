@@ -1,0 +1,155 @@
+"""Writes each fuzz target's first inputs to fuzz/corpus, from the tests' data and ONNX's own cases.
+
+usage: .venv/bin/python fuzz/seed.py
+"""
+
+import hashlib
+import io
+import itertools
+import json
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import safetensors.numpy
+from google.protobuf import text_format
+from onnx.backend.test.loader import load_model_tests
+from PIL import ExifTags, Image
+
+import demitasse as dt
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+from caffe2_nets import NetDef, op  # noqa: E402
+from onnx_models import make_model, node  # noqa: E402
+from random_networks import RandomNetwork  # noqa: E402
+
+MAX_BYTES = 16384
+# In the order in which src/model.rs numbers them.
+DTYPES = ["b1", "i1", "u1", "i2", "f4", "u2", "i4", "u4", "i8", "u8", "f2", "f8"]
+FILLS = {"f4": "", "f8": "Double", "i4": "Int", "i8": "Int64", "b1": "Bool"}
+
+
+def caffe2_nets() -> Iterator[Any]:
+    """A few recorded cases of each operator. The first input stays one, and the rest are filled."""
+    seen: Counter[str] = Counter()
+    for suite in sorted(ROOT.glob("tests/data/recorded/*.jsonl")):
+        arrays = np.load(suite.with_suffix(".npz"))
+        for case in map(json.loads, suite.read_text().splitlines()):
+            net = text_format.Parse(case["net"], NetDef(), allow_unknown_field=True)
+            form = " ".join([net.op[0].type, *(argument.name for argument in net.op[0].arg)])
+            seen[form] += 1
+            if seen[form] > 2 or "error" in case:
+                continue
+            first = []
+            for position, name in enumerate(case["inputs"]):
+                array = arrays[f"{case['name']}/in/{name}"]
+                dtype, values = array.dtype.str[1:], array.ravel().tolist()
+                if position > 0 and dtype in FILLS:
+                    values = [int(value) for value in values] if dtype == "b1" else values
+                    kind = f"GivenTensor{FILLS[dtype]}Fill"
+                    first.append(op(kind, "", name, shape=list(array.shape), values=values))
+                else:
+                    shape = ",".join(map(str, array.shape))
+                    first.append(op("Copy", f"{name}:{DTYPES.index(dtype)}:{shape}", name))
+            yield NetDef(name="net", op=[*first, *net.op])
+
+
+def onnx_cases() -> Iterator[bytes]:
+    """Those of ONNX's cases that load, with constants for all inputs but the first."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = [case for case in load_model_tests(kind="node") if "expanded" not in case.name]
+    for case in cases:
+        try:
+            dt.load(case.model.SerializeToString())
+        except (ValueError, TypeError):
+            continue
+        graph = case.model.graph
+        for declared, array in list(zip(graph.input, case.data_sets[0][0], strict=False))[1:]:
+            if isinstance(array, np.ndarray | np.generic):
+                graph.initializer.append(onnx.numpy_helper.from_array(array, declared.name))
+        for output in graph.output:
+            output.ClearField("type")
+        del graph.input[1:]
+        yield case.model.SerializeToString()
+
+
+def networks() -> Iterator[bytes]:
+    """Quantized networks, and float ones in which there is something to compress."""
+    for seed in range(200):
+        net = RandomNetwork(seed)
+        yield net.serialize({"x": net.input}, net.outputs)
+    rng = np.random.default_rng(0)
+    for kind, x, w in [
+        ("Conv", (1, 4, 4, 4), (4, 4, 3, 3)),
+        ("Gemm", (1, 40), (40, 4)),
+        ("MatMul", (1, 40), (40, 4)),
+    ]:
+        constants = {"w": rng.normal(size=w).astype("f4"), "b": np.ones(4, "f4")}
+        layer = node(kind, ["x", "w"] if kind == "MatMul" else ["x", "w", "b"], ["y"])
+        for opset in 7, 17:
+            model = make_model([layer], {"x": ("f4", x)}, constants=constants, opset=opset)
+            yield model.SerializeToString()
+            compressed = ROOT / "fuzz/corpus/compressed.onnx"
+            dt.compress(model.SerializeToString(), compressed, bits=2)
+            yield compressed.read_bytes()
+            compressed.unlink()
+        weights = onnx.helper.make_node("Constant", [], ["w"], value=model.graph.initializer[0])
+        branch = onnx.helper.make_graph([weights], "branch", [], [])
+        model.graph.node.append(node("If", ["x"], ["z"], then_branch=branch, else_branch=branch))
+        yield model.SerializeToString()
+
+
+def array_files() -> Iterator[bytes]:
+    for dtype, order in itertools.product(DTYPES, "<>"):
+        array = np.arange(6).reshape(2, 3).astype(order + dtype, order="F" if order == ">" else "C")
+        yield safetensors.numpy.save({"x": np.ascontiguousarray(array)})
+        for save in np.save, np.savez, np.savez_compressed:
+            save(file := io.BytesIO(), array)
+            yield file.getvalue()
+
+
+def image_files() -> Iterator[bytes]:
+    pixels = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 11, 3), np.uint8))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    forms = [("PNG", mode) for mode in ["1", "L", "LA", "P", "RGB", "RGBA", "I;16"]]
+    forms += [("JPEG", mode) for mode in ["L", "RGB", "CMYK"]]
+    for kind, mode in forms:
+        for options in {}, {"exif": exif, "progressive": True}, {"restart_marker_blocks": 1}:
+            image = pixels.convert("L").convert(mode) if mode == "I;16" else pixels.convert(mode)
+            image.save(file := io.BytesIO(), kind, **options)
+            yield file.getvalue()
+
+
+def main() -> None:
+    (ROOT / "fuzz/corpus").mkdir(exist_ok=True)
+    nets, models = list(caffe2_nets()), list(networks())
+    texts = (
+        text_format.MessageToBytes(net, pointy_brackets=at % 2, use_short_repeated_primitives=True)
+        for at, net in enumerate(nets)
+    )
+    corpora = {
+        "arrays": array_files(),
+        "compress": models,
+        "images": image_files(),
+        "load_and_run": [*models, *onnx_cases(), *(net.SerializeToString() for net in nets)],
+        "text_net": texts,
+    }
+    for target, files in corpora.items():
+        folder = ROOT / "fuzz/corpus" / target
+        folder.mkdir(exist_ok=True)
+        for file in files:
+            if len(file) <= MAX_BYTES:
+                (folder / hashlib.sha1(file).hexdigest()).write_bytes(file)
+
+
+if __name__ == "__main__":
+    main()
