@@ -141,6 +141,28 @@ def test_the_padding_under_a_tiny_result_counts():
         load([conv], {"w": np.ones((1, 1, 2, 2), "f4")}).run({"x": ONE})
 
 
+@pytest.mark.parametrize(
+    ("step", "shape"),
+    [
+        (node("TopK", ["x", "k"], ["y", "i"]), [4 * MIB]),
+        (node("SpaceToDepth", ["x"], ["y"], blocksize=2048), [1, 1, 2048, 2048]),
+        (node("DepthToSpace", ["x"], ["y"], blocksize=2048), [1, 4 * MIB, 1, 1]),
+    ],
+)
+def test_tables_of_positions_count(step, shape):
+    x = np.zeros(shape, "u1")
+    with pytest.raises(MemoryError, match=f"needs 32.0 MiB, {LIMIT}"):
+        load([step], {"k": ints(1)}, x=x).run({"x": x})
+
+
+def test_long_names_and_lists_are_abridged():
+    (step,) = load([node("Neg", ["x"], ["y"], name="é" * 100_000 + "!")]).steps()
+    assert step.name == f"{'é' * 64} ... {'é' * 64}!"
+    with pytest.raises(ValueError, match=r"\[0, 1, 2, .* \.\.\. .*99999\]") as refusal:
+        load([node("Transpose", ["x"], ["y"], perm=range(100_000))])
+    assert len(str(refusal.value)) < 5000
+
+
 def test_an_init_net_counts_in_a_workspace_too():
     init = net(op("ConstantFill", "", "w", shape=[3 * MIB]))
     step = net(op("Add", "w x", "y"))
@@ -240,7 +262,12 @@ def test_a_file_without_end_is_refused(command):
         (
             [node("MaxPool", ["x"], ["y"], kernel_shape=[500_000])],
             ("f4", [1, 1, 1_000_000]),
-            "overlap 250000 times along an axis, but the limit is 4096",
+            "read each element 250001 times, but the limit is 4096",
+        ),
+        (
+            [node("MaxPool", ["x"], ["y"], kernel_shape=[10**6] * 2, pads=[10**6 - 1, 0] * 2)],
+            ("f4", [1, 1, 2, 10**6]),
+            "read each element 1500001 times",
         ),
         (
             [node("LRN", ["x"], ["y"], size=999_999)],

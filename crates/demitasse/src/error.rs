@@ -3,6 +3,9 @@
 use std::path::Path;
 use std::{fmt, io};
 
+/// A message quotes names and lists from a file, which may be of any length.
+const MAX_MESSAGE_BYTES: usize = 4096;
+
 /// The result of a fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -74,7 +77,8 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), io: None, signal: None }))
+        let message = abridged(message.into(), MAX_MESSAGE_BYTES);
+        Self(Box::new(Details { kind, message, io: None, signal: None }))
     }
 
     /// `action` is a verb, such as "read".
@@ -100,9 +104,18 @@ impl Error {
 
     /// Puts the place where the error arose in front of its message.
     pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
-        self.0.message = format!("{place}: {}", self.0.message);
+        self.0.message = abridged(format!("{place}: {}", self.0.message), MAX_MESSAGE_BYTES);
         self
     }
+}
+
+/// `text`, without its middle if it has more than about `limit` bytes.
+pub(crate) fn abridged(text: String, limit: usize) -> String {
+    if text.len() <= limit {
+        return text;
+    }
+    let [head, tail] = [limit / 2, text.len() - limit / 2].map(|at| text.floor_char_boundary(at));
+    format!("{} ... {}", &text[..head], &text[tail..])
 }
 
 impl fmt::Display for Error {

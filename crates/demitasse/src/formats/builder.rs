@@ -5,11 +5,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::size::check_terminals;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, abridged, bail, ensure};
 use crate::graph::{Graph, Origin, Value};
 use crate::ops::shape::Transpose;
 use crate::ops::{List, Operator};
 use crate::tensor::Tensor;
+
+/// A node may become any number of steps, and the report on each has a copy of its name.
+const MAX_NAME_BYTES: usize = 256;
 
 /// Appends to a graph the operators that a node stands for. `S` is the node as its format has it,
 /// and each format adds the getters for its attributes.
@@ -43,7 +46,7 @@ impl<'a, S> NodeBuilder<'a, S> {
         Self {
             inputs: inputs.iter().map(|name| graph.names.get(name).copied()).collect(),
             graph,
-            origin: Arc::new(origin),
+            origin: Arc::new(Origin { name: abridged(origin.name, MAX_NAME_BYTES), ..origin }),
             source,
             inputs_read: Cell::new(0),
             later_outputs: List::new(),

@@ -22,6 +22,6 @@ pub(crate) const MAX_TERMINALS: usize = 1 << 14;
 /// along them.
 pub(crate) const MAX_EMPTY_SPAN: usize = 1 << 28;
 
-/// How many of a pool's or a normalization's windows may cover one element, along one axis. Such a
-/// window has no weights, so nothing else bounds the work.
+/// How many times a pool or a normalization may read each element. Its window has no weights, so
+/// nothing else bounds the work.
 pub(crate) const MAX_OVERLAP: usize = 1 << 12;

@@ -1,7 +1,7 @@
 //! Running sums along an axis.
 
 use crate::context::Context;
-use crate::error::{Result, bail};
+use crate::error::{Result, ensure};
 use crate::ops::elementwise::Number;
 use crate::ops::shape::around_axis;
 use crate::ops::{List, Operand, Operator, exactly, resolve_axis, single};
@@ -19,16 +19,20 @@ impl Operator for CumSum {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         use DType::*;
 
-        let [x, _] = exactly(inputs)?;
+        let [x, axis] = exactly(inputs)?;
+        ensure!(
+            axis.len() == 1,
+            Value,
+            "the axis has shape {:?}, but must be a scalar",
+            axis.shape
+        );
         x.require_dtype("the input", &[F32, F64, I32, I64, U32, U64])?;
         single(x.with_shape(x.shape))
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let [x, axis] = exactly(inputs)?;
-        let [position] = *axis.to_integers("the axis")? else {
-            bail!(Value, "the axis has shape {:?}, but must be a scalar", axis.shape());
-        };
+        let position = axis.to_integers("the axis")?[0];
         let [_, len, inner] = around_axis(x.shape(), resolve_axis(position, x.shape().len())?);
         let (cx, slab) = (cx.sized_for(x.len()), len * inner);
         match_dtype!(x.dtype(), T in [F32 f32, F64 f64, I32 u32, U32 u32, I64 u64, U64 u64] => {

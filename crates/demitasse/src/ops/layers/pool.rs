@@ -75,21 +75,27 @@ fn infer(
     counts_padding: bool,
 ) -> Result<List<TensorType>> {
     let axes = window.place(x.shape, kernel)?;
-    for axis in &axes {
-        let reads = axis.output.saturating_mul(axis.kernel.min(axis.input));
-        let overlap = reads / axis.input.max(axis.output).max(1);
-        ensure!(
-            overlap <= MAX_OVERLAP,
-            Value,
-            "windows of kernel {kernel:?} overlap {overlap} times along an axis, but the limit is {MAX_OVERLAP}"
-        );
-    }
+    let overlap = overlap(axes);
+    ensure!(
+        overlap <= MAX_OVERLAP,
+        Value,
+        "windows of kernel {kernel:?} read each element {overlap} times, but the limit is {MAX_OVERLAP}"
+    );
     ensure!(
         counts_padding || !axes.iter().any(has_empty_window),
         Value,
         "a window of kernel {kernel:?} covers only padding, which has no value"
     );
     single(x.with_shape(&Window::output_shape(x.shape, &axes, x.shape[x.rank() - 1])))
+}
+
+/// The reads for each pixel of the input or the output, whichever is larger. The kernel first merges
+/// the rows under a window, and then slides along the result.
+fn overlap([rows, columns]: [Axis; 2]) -> usize {
+    let taps = |axis: Axis| axis.kernel.min(axis.input) as f64;
+    let (input, output) = (columns.input as f64, columns.output as f64);
+    let reads = rows.output as f64 * (taps(rows) * input + taps(columns) * output);
+    (reads / (rows.input as f64 * input).max(rows.output as f64 * output).max(1.0)) as usize
 }
 
 fn has_empty_window(axis: &Axis) -> bool {

@@ -139,6 +139,7 @@ impl Operator for TopK {
         let axis = resolve_axis(self.axis, x.shape().len())?;
         let ([outer, len, inner], k) = (around_axis(x.shape(), axis), top.shape()[axis]);
         let cx = cx.sized_for(x.len().saturating_mul(4));
+        let cx = cx.with_scratch(len.saturating_mul(size_of::<usize>()), "ranking the axis")?;
         let share = outer.div_ceil(cx.threads) * inner;
         match_dtype!(x.dtype(), T in numbers => {
             let outs = top.values::<T>().chunks_mut(share * k).zip(positions.values().chunks_mut(share * k));

@@ -28,12 +28,13 @@ impl Blocks {
     }
 
     /// For each element of a block in the order `[row, column, channel]`, its place in the deep pixel.
-    fn places(self, channels: usize) -> impl Iterator<Item = usize> {
+    fn places(self, cx: Context, channels: usize) -> Result<impl Iterator<Item = usize>> {
         let area = self.side * self.side;
-        (0..area * channels).map(move |at| match self.channel_major {
+        cx.memory.check(area * channels * size_of::<usize>(), "a table of a block's elements")?;
+        Ok((0..area * channels).map(move |at| match self.channel_major {
             true => at % channels * area + at / channels,
             false => at,
-        })
+        }))
     }
 }
 
@@ -57,7 +58,7 @@ impl Operator for DepthToSpace {
         let (x, side, channels) = (inputs[0], self.0.side, outputs[0].shape()[3]);
         if !x.is_empty() {
             let (width, depth) = (x.shape()[2], x.shape()[3]);
-            let places: Vec<usize> = self.0.places(channels).collect();
+            let places: Vec<usize> = self.0.places(cx, channels)?.collect();
             let strip = side * channels;
             shuffle(cx, x, &mut outputs[0], depth, |row| {
                 (row / side * width * depth, &places[row % side * strip..][..strip])
@@ -91,8 +92,9 @@ impl Operator for SpaceToDepth {
         if !x.is_empty() {
             let (width, channels) = (x.shape()[2], x.shape()[3]);
             let (strip, row_len) = (side * channels, width * channels);
+            let places = self.0.places(cx, channels)?;
             let mut offsets = vec![0; side * strip];
-            for (at, place) in self.0.places(channels).enumerate() {
+            for (at, place) in places.enumerate() {
                 offsets[place] = at / strip * row_len + at % strip;
             }
             shuffle(cx, x, &mut outputs[0], strip, |row| (row * side * row_len, &offsets));
