@@ -24,6 +24,7 @@ mod scatter;
 mod shard;
 mod stage;
 mod stream;
+mod strided;
 mod sum;
 mod team;
 #[cfg(test)]

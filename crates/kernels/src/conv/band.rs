@@ -5,7 +5,9 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::filters::{Packing, Source, Staging};
-use super::schedule::Schedule;
+use super::lookup::Lookup;
+use super::schedule::Burst;
+use super::windows::{PIECE, Windows};
 use super::{Convolution, Line};
 use crate::{Activations, Axis, Isa, map1};
 
@@ -13,14 +15,12 @@ use crate::{Activations, Axis, Isa, map1};
 pub(super) struct Band {
     /// For each output pixel, the staged pixel under the first tap of its window.
     pub corners: Vec<usize>,
-    /// For table lookup, the sum of the levels in the window at each staged pixel.
-    pub window_sums: Vec<i32>,
+    pub windows: Windows,
     /// The rows of the padded image that the band holds.
     rows: Range<usize>,
     staged: Vec<Line>,
-    /// Levels with their border, for the methods that expand them further.
-    levels: Vec<Line>,
-    pixel_sums: Vec<i32>,
+    /// Codes with their border, for the methods that expand them further.
+    codes: Vec<Line>,
 }
 
 /// An axis as it is in the band, which leaves out the pixels that a lone tap strides over.
@@ -58,6 +58,20 @@ impl Band {
         bytemuck::cast_slice(&self.staged)
     }
 
+    /// The staged bytes that can add to a sum. Rows of padding cannot, if it is staged as zeros.
+    pub(super) fn live_bytes(&self, conv: &Convolution) -> Range<usize> {
+        let [height, width] = conv.axes;
+        let Source::Levels(Staging { pad: 0, .. }) = conv.filters.source else {
+            return 0..usize::MAX;
+        };
+        let row_bytes = as_staged(width).span(width.output) * conv.filters.staged_pixel_bytes();
+        let start_of = |row: usize| {
+            let row = row.div_ceil(height.stride / as_staged(height).stride);
+            (row.clamp(self.rows.start, self.rows.end) - self.rows.start) * row_bytes
+        };
+        start_of(height.pad_before)..start_of(height.pad_before + height.input)
+    }
+
     /// Places the band under some output pixels of an image.
     pub(super) fn locate(&mut self, [height, width]: [Axis; 2], pixels: Range<usize>) {
         let (top, bottom) = (pixels.start / width.output, (pixels.end - 1) / width.output);
@@ -72,109 +86,55 @@ impl Band {
         }
     }
 
-    /// Fills the band with one group's channels of one image.
+    /// Fills the band with one group's channels of one image. Returns the burst that they allow.
     pub(super) fn stage(
         &mut self,
         isa: Isa,
         conv: &Convolution,
         image: usize,
         group: usize,
-        schedule: &Schedule,
-    ) {
+        taps: &[usize],
+    ) -> Burst {
         let (filters, width) = (conv.filters, as_staged(conv.axes[1]));
-        let (pixels, channels) =
-            (self.rows.len() * width.span(width.output), filters.staged_channels());
-        let len = pixels * channels;
+        let pixels = self.rows.len() * width.span(width.output);
+        let len = pixels * filters.staged_channels();
         let frame = Frame { conv, image, group, rows: self.rows.clone() };
-        match (conv.input, filters.source) {
+        let (levels, staging) = match (conv.input, filters.source) {
+            (Activations::Levels(levels), Source::Levels(staging)) => (levels, staging),
             (Activations::Floats(values), Source::Floats { pad }) => {
-                frame.fill(values, pad, room(&mut self.staged, len), |from, to| {
-                    to.copy_from_slice(from)
-                });
-            }
-            (Activations::Levels(levels), Source::Levels(staging)) => {
-                let code =
-                    move |level: u8| level.wrapping_mul(staging.gap).wrapping_add(staging.first);
-                let encode = |from: &[u8], to: &mut [u8]| match (staging.gap, staging.first) {
-                    (1, 0) => to.copy_from_slice(from),
-                    _ => map1(isa, from, to, code),
-                };
-                match filters.packing {
-                    Packing::Bytes => {
-                        frame.fill(levels, staging.pad, room(&mut self.staged, len), encode)
-                    }
-                    Packing::Words => frame.fill(
-                        levels,
-                        staging.pad.into(),
-                        room(&mut self.staged, len),
-                        |from, to| {
-                            map1(isa, from, to, move |level| i16::from(code(level)));
-                        },
-                    ),
-                    Packing::DepthwiseWords => {
-                        let value =
-                            move |code: u8| i16::from(code).wrapping_add(staging.shift as i16);
-                        frame.fill(
-                            levels,
-                            value(staging.pad),
-                            room(&mut self.staged, len),
-                            |from, to| {
-                                map1(isa, from, to, move |level| value(code(level)));
-                            },
-                        );
-                    }
-                    Packing::Floats | Packing::DepthwiseFloats => {
-                        let value = move |code: u8| (i32::from(code) + staging.shift) as f32;
-                        frame.fill(
-                            levels,
-                            value(staging.pad),
-                            room(&mut self.staged, len),
-                            |from, to| {
-                                map1(isa, from, to, move |level| value(code(level)));
-                            },
-                        );
-                    }
-                    Packing::Lookup(lookup) => {
-                        let codes = room(&mut self.levels, len.next_multiple_of(16));
-                        frame.fill(levels, staging.pad, &mut codes[..len], encode);
-                        let tables =
-                            room(&mut self.staged, codes.len() / lookup.weights_per_index * 16);
-                        lookup.write_tables(isa, codes, tables);
-                        self.sum_windows(isa, pixels, channels, &schedule.taps);
-                    }
-                }
+                let out = room(&mut self.staged, len);
+                frame.fill(values, pad, out, |from, to| to.copy_from_slice(from));
+                return Burst::of(filters);
             }
             _ => panic!("the filters were packed for another kind of input"),
+        };
+        let (staged, shift) = (&mut self.staged, staging.shift);
+        match filters.packing {
+            Packing::Bytes => frame.fill_bytes(isa, levels, staging, room(staged, len)),
+            Packing::Words => frame.fill_codes(isa, levels, staging, room(staged, len), i16::from),
+            Packing::DepthwiseWords => {
+                let value = move |code| i16::from(code).wrapping_add(shift as i16);
+                frame.fill_codes(isa, levels, staging, room(staged, len), value);
+            }
+            Packing::Floats | Packing::DepthwiseFloats => {
+                let value = move |code| (i32::from(code) + shift) as f32;
+                frame.fill_codes(isa, levels, staging, room(staged, len), value);
+            }
+            Packing::Lookup(lookup) => {
+                let codes = room(&mut self.codes, len.next_multiple_of(Lookup::CODES_AT_ONCE));
+                frame.fill_bytes(isa, levels, staging, &mut codes[..len]);
+                let tables = codes.len() / lookup.weights_per_index;
+                lookup.write_tables(isa, codes, room(staged, tables * Lookup::TABLE_BYTES));
+                if let Some(codes) = self.windows.survey(isa, lookup, (&codes[..len], pixels), taps)
+                    && codes > filters.burst * filters.step_channels()
+                {
+                    let [steps, grain] =
+                        [codes, PIECE].map(|codes| codes / filters.step_channels());
+                    return Burst { steps, grain };
+                }
+            }
         }
-    }
-
-    fn sum_windows(&mut self, isa: Isa, pixels: usize, channels: usize, taps: &[usize]) {
-        let windows = pixels - taps[taps.len() - 1];
-        self.pixel_sums.clear();
-        self.pixel_sums.resize(pixels, 0);
-        self.window_sums.clear();
-        self.window_sums.resize(windows, 0);
-        let codes: &[u8] = bytemuck::cast_slice(&self.levels);
-        let (pixel_sums, window_sums) = (&mut self.pixel_sums[..], &mut self.window_sums[..]);
-        isa.vectorize(
-            #[inline(always)]
-            || {
-                let add_up = |codes: &[u8]| codes.iter().map(|&code| i32::from(code)).sum::<i32>();
-                for (sum, pixel) in pixel_sums.iter_mut().zip(codes.chunks_exact(channels.max(1))) {
-                    // A piece of fixed size is summed by one instruction.
-                    let (pieces, rest) = pixel.as_chunks::<32>();
-                    *sum = add_up(rest);
-                    for piece in pieces {
-                        *sum += add_up(piece);
-                    }
-                }
-                for &tap in taps {
-                    for (window, pixel) in window_sums.iter_mut().zip(&pixel_sums[tap..]) {
-                        *window += pixel;
-                    }
-                }
-            },
-        );
+        Burst::of(filters)
     }
 }
 
@@ -196,6 +156,34 @@ struct Frame<'a> {
 }
 
 impl Frame<'_> {
+    /// Writes each level's code.
+    fn fill_bytes(&self, isa: Isa, levels: &[u8], staging: Staging, out: &mut [u8]) {
+        match staging {
+            Staging { gap: 1, first: 0, pad, .. } => {
+                self.fill(levels, pad, out, |from, to| to.copy_from_slice(from));
+            }
+            _ => self.fill_codes(isa, levels, staging, out, |code| code),
+        }
+    }
+
+    /// Writes the `value` of each level's code.
+    fn fill_codes<T: Pod>(
+        &self,
+        isa: Isa,
+        levels: &[u8],
+        Staging { gap, first, pad, .. }: Staging,
+        out: &mut [T],
+        value: impl Fn(u8) -> T + Copy,
+    ) {
+        self.fill(levels, value(pad), out, |from, to| match gap {
+            // Bytes are slow to multiply.
+            1 => map1(isa, from, to, move |level| value(level.wrapping_add(first))),
+            _ => {
+                map1(isa, from, to, move |level| value(level.wrapping_mul(gap).wrapping_add(first)))
+            }
+        });
+    }
+
     /// Writes the band's pixels: `pad` outside the image, and inside it what `convert` makes of `input`.
     fn fill<A, T: Pod>(
         &self,

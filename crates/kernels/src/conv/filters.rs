@@ -7,6 +7,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::depthwise::{self, Lane};
 use super::lookup::Lookup;
+use super::multiply::WordProducts;
+use super::paired::Paired;
 use super::{Line, PANEL};
 use crate::stage::LANES;
 
@@ -65,7 +67,7 @@ pub struct Coding {
     pub levels: usize,
     /// The code of level 0.
     pub first: i32,
-    /// The distance between codes: 2 for bipolar values.
+    /// The distance between codes: 2 for bipolar values, and negative if they fall.
     pub gap: i32,
     /// The code outside the image. It need not be a level's: bipolar values are padded with 0.
     pub pad: i32,
@@ -74,6 +76,7 @@ pub struct Coding {
 /// How codes are shifted to start at 0, as the kernels need them to.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Staging {
+    /// Modulo 256, like all arithmetic on staged codes.
     pub gap: u8,
     pub first: u8,
     pub pad: u8,
@@ -87,10 +90,11 @@ impl Staging {
         let last = coding
             .first
             .checked_add(coding.gap.checked_mul(i32::try_from(coding.levels).ok()? - 1)?)?;
-        let shift = coding.first.min(coding.pad);
+        let shift = coding.first.min(last).min(coding.pad);
         let staged = |code: i32| u8::try_from(code.checked_sub(shift)?).ok();
-        let (gap, max) = (coding.gap.try_into().ok()?, staged(last.max(coding.pad))?);
-        Some(Self { gap, first: staged(coding.first)?, pad: staged(coding.pad)?, max, shift })
+        let max = staged(coding.first.max(last).max(coding.pad))?;
+        let (first, pad) = (staged(coding.first)?, staged(coding.pad)?);
+        Some(Self { gap: coding.gap as u8, first, pad, max, shift })
     }
 }
 
@@ -141,6 +145,8 @@ impl Packing {
 pub struct Filters {
     pub(super) shape: FilterShape,
     pub(super) packing: Packing,
+    /// Whether a line holds two of the packing's steps, which then count as one.
+    pub(super) is_paired: bool,
     pub(super) source: Source,
     /// How many steps the narrowest sums can take before they must be widened.
     pub(super) burst: usize,
@@ -206,7 +212,7 @@ impl Filters {
         {
             filters = unpacked(Packing::Lookup(lookup));
             (filters.burst, filters.pass) =
-                (usize::from(u8::MAX) / largest_entry, usize::from(u16::MAX) / largest_entry);
+                (usize::from(u8::MAX) / largest_entry, i16::MAX as usize / largest_entry);
             let digits = lookup.digits();
             let digit = |filter, index: Option<usize>| {
                 index.map_or(0, |_| digits[usize::from(code(filter, index) as u8)])
@@ -237,6 +243,24 @@ impl Filters {
                 * codes[filter * len..][..len].iter().map(|&code| i32::from(code)).sum::<i32>();
         }
         Some(filters)
+    }
+
+    /// These weights in half the space, if that is faster for an output of one pixel.
+    pub fn for_one_pixel(self) -> Self {
+        /// Fewer weights than this stay in the second-level cache, where unpacking them costs more than it saves.
+        const MIN_BYTES: usize = 256 << 10;
+
+        if size_of_val(&self.lines[..]) < MIN_BYTES { self } else { self.paired() }
+    }
+
+    pub(super) fn paired(self) -> Self {
+        let lines = match self.packing {
+            _ if self.is_paired || !self.run_steps().is_multiple_of(2) => return self,
+            Packing::Lookup(_) => Paired::<Lookup>::pack(&self.lines),
+            Packing::Words => Paired::<WordProducts>::pack(&self.lines),
+            _ => return self,
+        };
+        Self { is_paired: true, burst: self.burst / 2, pass: self.pass / 2, lines, ..self }
     }
 
     /// The shape of the weights, after any groups have been joined.
@@ -275,6 +299,7 @@ impl Filters {
         Self {
             shape,
             packing,
+            is_paired: false,
             source,
             burst: usize::MAX,
             pass: usize::MAX,
@@ -306,12 +331,18 @@ impl Filters {
 
     /// The staged bytes that one step reads for a pixel.
     pub(super) fn step_bytes(&self) -> usize {
-        if let Packing::Lookup(_) = self.packing { Lookup::TABLE_BYTES } else { 4 }
+        let bytes = if let Packing::Lookup(_) = self.packing { Lookup::TABLE_BYTES } else { 4 };
+        bytes << u8::from(self.is_paired)
+    }
+
+    /// The channels that one step consumes.
+    pub(super) fn step_channels(&self) -> usize {
+        self.packing.step_channels() << u8::from(self.is_paired)
     }
 
     /// The steps in a run. The last may reach past the run, with weights of zero.
     pub(super) fn run_steps(&self) -> usize {
-        (self.shape.taps_in_run() * self.staged_channels()).div_ceil(self.packing.step_channels())
+        (self.shape.taps_in_run() * self.staged_channels()).div_ceil(self.step_channels())
     }
 
     /// Lays out the lines. `weights(filter, indices)` gives a filter's part of a step that consumes

@@ -9,22 +9,24 @@
 //! With `S` the sum of the entries and `A` the sum of the window's codes, the true sum is
 //! `gap · S + least · A`.
 
-use fearless_simd::{dispatch, i32x16, prelude::*, u8x16, u8x32, u8x64, u16x32, u32x16};
+use fearless_simd::{dispatch, i16x32, i32x16, prelude::*, u8x16, u8x32, u8x64, u16x32, u32x8};
 use fearless_simd_macros::simd;
 
-use super::tile::Arithmetic;
+use super::tile::{Arithmetic, add};
 use crate::Isa;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Lookup {
     /// 4 or 2.
     pub weights_per_index: usize,
-    least: i32,
+    pub least: i32,
     gap: i32,
+    pub top_digit: usize,
 }
 
 impl Lookup {
     pub(super) const TABLE_BYTES: usize = 16;
+    pub(super) const CODES_AT_ONCE: usize = 32;
 
     /// The method for these weights and inputs of at most `max_input`, and its largest table entry.
     /// `None` unless the weights fit four evenly spaced values, and a byte holds two entries.
@@ -43,9 +45,9 @@ impl Lookup {
                     .all(|chunk| chunk.iter().fold(true, |all, weight| all & fits(weight)))
         })?;
         let weights_per_index = if top_digit == 1 { 4 } else { 2 };
-        let largest_entry =
-            (weights_per_index * top_digit as usize * usize::from(max_input)).max(1);
-        let lookup = Self { weights_per_index, least, gap: span / top_digit };
+        let (gap, top_digit) = (span / top_digit, top_digit as usize);
+        let largest_entry = (weights_per_index * top_digit * usize::from(max_input)).max(1);
+        let lookup = Self { weights_per_index, least, gap, top_digit };
         (2 * largest_entry <= usize::from(u8::MAX)).then_some((lookup, largest_entry))
     }
 
@@ -60,7 +62,7 @@ impl Lookup {
         filter % 16 * 4 + filter / 16
     }
 
-    /// Writes the tables of `codes`, whose length is a multiple of 16.
+    /// Writes the tables of `codes`, whose length is a multiple of [`Self::CODES_AT_ONCE`].
     pub(super) fn write_tables(self, isa: Isa, codes: &[u8], tables: &mut [u8]) {
         match self.weights_per_index {
             4 => dispatch!(isa.level, simd => write_tables::<_, 1>(simd, codes, tables)),
@@ -70,38 +72,40 @@ impl Lookup {
 }
 
 /// Entry `4·h + l` of a table is the sum of two halves: the first two terms as `l` selects them,
-/// and the last two as `h` does. The halves of four tables fit in 16 bytes each.
+/// and the last two as `h` does. A half takes four bytes, so a vector has those of eight tables: the
+/// even tables' in its first 16 bytes and the odd ones' in its last, which is where they are stored from.
 #[simd]
 fn write_tables<S: Simd, const BITS: usize>(simd: S, codes: &[u8], tables: &mut [u8]) {
-    let (sixteens, quartets) = (codes.as_chunks::<16>().0, tables.as_chunks_mut::<64>().0);
-    for (codes, quartets) in sixteens.iter().zip(quartets.as_chunks_mut::<BITS>().0) {
-        let codes = u8x32::block_splat(u8x16::load_array_ref(simd, codes));
-        let odd_terms = if BITS == 1 { codes } else { codes + codes };
-        for (quartet, out) in quartets.iter_mut().enumerate() {
-            let mut halves = [codes; 2];
-            for (half, sums) in halves.iter_mut().enumerate() {
-                let channel = |byte: usize, term: usize| {
-                    ((quartet * 16 + byte % 16 / 4 * 4 + half * 2 + term) / BITS) as u8
-                };
-                let even =
-                    codes.swizzle_dyn_within_blocks(u8x32::from_fn(simd, |byte| channel(byte, 0)));
-                let odd = odd_terms
-                    .swizzle_dyn_within_blocks(u8x32::from_fn(simd, |byte| channel(byte, 1)));
-                let selected =
-                    |byte: usize, term: usize| if byte >> term & 1 == 1 { u8::MAX } else { 0 };
-                *sums = (even & u8x32::from_fn(simd, |byte| selected(byte, 0)))
-                    + (odd & u8x32::from_fn(simd, |byte| selected(byte, 1)));
-            }
-            for (pair, out) in out.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-                let table = |byte: usize| (pair * 2 + byte / 16) * 4;
-                let low = halves[0].swizzle_dyn_within_blocks(u8x32::from_fn(simd, |byte| {
-                    (table(byte) + byte % 4) as u8
-                }));
-                let high = halves[1].swizzle_dyn_within_blocks(u8x32::from_fn(simd, |byte| {
-                    (table(byte) + byte % 16 / 4) as u8
-                }));
-                (low + high).store_array(out);
-            }
+    // Within 16 bytes, each byte's word and its place in that word.
+    let word = u8x32::from_fn(simd, |byte| (byte % 16 / 4) as u8);
+    let place = u8x32::from_fn(simd, |byte| (byte % 4) as u8);
+    let has_even_term = u8x32::from_fn(simd, |byte| [0, 255, 0, 255][byte % 4]);
+    let has_odd_term = u8x32::from_fn(simd, |byte| [0, 0, 255, 255][byte % 4]);
+    let table = |byte: usize| byte % 16 / 4 * 2 + byte / 16;
+    let channel = u8x32::from_fn(simd, |byte| ((table(byte) * 4 + byte % 4) / BITS) as u8);
+
+    let octets = tables.as_chunks_mut::<{ 8 * Lookup::TABLE_BYTES }>().0;
+    for (codes, out) in codes.chunks_exact(32 / BITS).zip(octets) {
+        // A table's four terms go in the word where its halves will be.
+        let (even_terms, odd_terms) = if BITS == 1 {
+            let words: u32x8<S> = u8x32::from_slice(simd, codes).bitcast();
+            let terms: u8x32<S> = u32x8::from_fn(simd, |word| words[table(4 * word)]).bitcast();
+            (terms, terms)
+        } else {
+            let terms = u8x32::block_splat(u8x16::from_slice(simd, codes))
+                .swizzle_dyn_within_blocks(channel);
+            (terms, terms + terms)
+        };
+        let mut halves = [even_terms; 2];
+        for (sums, first_term) in halves.iter_mut().zip([0, 2]) {
+            let even = word * 4 + first_term;
+            *sums = (even_terms.swizzle_dyn_within_blocks(even) & has_even_term)
+                + (odd_terms.swizzle_dyn_within_blocks(even + 1) & has_odd_term);
+        }
+        for (out, start) in out.as_chunks_mut::<32>().0.iter_mut().zip([0, 4, 8, 12]) {
+            let entries = halves[0].swizzle_dyn_within_blocks(place + start)
+                + halves[1].swizzle_dyn_within_blocks(word + start);
+            entries.store_array(out);
         }
     }
 }
@@ -113,6 +117,7 @@ impl Arithmetic for Lookup {
     type Wide<S: Simd> = [u16x32<S>; 2];
     const BLOCK: usize = 64;
     const WIDENS_OFTEN: bool = true;
+    const HAS_WINDOW_TERM: bool = true;
 
     #[inline(always)]
     fn zero<S: Simd>(simd: S) -> Self::Wide<S> {
@@ -121,9 +126,8 @@ impl Arithmetic for Lookup {
 
     #[inline(always)]
     fn step<S: Simd>(narrow: u8x64<S>, table: &Self::Input, indices: u8x64<S>) -> u8x64<S> {
-        narrow
-            + u8x64::block_splat(u8x16::load_array_ref(narrow.simd, table))
-                .swizzle_dyn_within_blocks(indices)
+        let table = u8x64::block_splat(u8x16::load_array_ref(narrow.simd, table));
+        add(narrow, table.swizzle_dyn_within_blocks(indices))
     }
 
     #[inline(always)]
@@ -134,14 +138,10 @@ impl Arithmetic for Lookup {
 
     #[inline(always)]
     fn sums<S: Simd>(self, [pairs, odd]: Self::Wide<S>, index: usize) -> i32x16<S> {
-        let words: u32x16<S> =
+        let words: i16x32<S> =
             if index.is_multiple_of(2) { pairs - (odd << 8) } else { odd }.bitcast();
-        let sums = if index < 2 { words & 0xffff } else { words >> 16 };
-        sums.cast_signed() * self.gap
-    }
-
-    #[inline(always)]
-    fn window_term(self, window_sums: &[i32], corner: usize) -> i32 {
-        self.least * window_sums[corner]
+        // One product picks every other word and scales it.
+        let factors = i32x16::splat(words.simd, self.gap << (index / 2 * 16));
+        words.pairwise_dot_product(factors.bitcast::<i16x32<S>>())
     }
 }

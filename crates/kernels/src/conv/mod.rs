@@ -18,10 +18,14 @@ mod depthwise;
 mod filters;
 mod lookup;
 mod multiply;
+mod paired;
 mod schedule;
 #[cfg(test)]
 mod tests;
 mod tile;
+mod windows;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -29,7 +33,9 @@ use std::ops::Range;
 use self::band::Band;
 use self::filters::Packing;
 pub use self::filters::{Coding, FilterShape, Filters, Method};
-use self::schedule::Schedule;
+use self::multiply::{ByteProducts, FloatProducts, WordProducts};
+use self::paired::Paired;
+use self::schedule::{Burst, Schedule};
 use self::tile::Job;
 use crate::stage::Patch;
 use crate::{Activations, ActivationsMut, Axis, Isa, OutputStage};
@@ -139,21 +145,24 @@ impl Convolution<'_> {
         let group_filters = shape.filters / shape.groups;
         let axes = self.axes.map(band::as_staged);
         band.locate(axes, pixels);
-        schedule.plan(axes, filters);
+        schedule.place_taps(axes);
+        let live = band.live_bytes(self);
         for group in 0..shape.groups {
-            let staged = match band.find_in_input(self, image) {
-                Some(as_it_is) => as_it_is,
+            let (staged, burst) = match band.find_in_input(self, image) {
+                Some(as_it_is) => (as_it_is, Burst::of(filters)),
                 None => {
-                    band.stage(isa, self, image, group, schedule);
-                    band.bytes()
+                    let burst = band.stage(isa, self, image, group, &schedule.taps);
+                    (band.bytes(), burst)
                 }
             };
+            schedule.cut_runs(filters, burst);
             for first in (0..group_filters).step_by(PANEL) {
                 let channels = PANEL.min(group_filters - first);
                 for (index, corners) in band.corners.chunks(CHUNK).enumerate() {
                     let job = Job {
                         staged,
-                        window_sums: &band.window_sums,
+                        live: &live,
+                        window_terms: &band.windows.terms,
                         schedule,
                         filters,
                         group,
@@ -161,16 +170,7 @@ impl Convolution<'_> {
                         filter_count: channels,
                         corners,
                     };
-                    match filters.packing {
-                        Packing::Lookup(method) => tile::accumulate(isa, method, job, sums),
-                        Packing::Bytes => tile::accumulate(isa, multiply::ByteProducts, job, sums),
-                        Packing::Words => tile::accumulate(isa, multiply::WordProducts, job, sums),
-                        Packing::Floats => {
-                            tile::accumulate(isa, multiply::FloatProducts, job, sums)
-                        }
-                        Packing::DepthwiseWords => depthwise::accumulate::<i16>(isa, job, sums),
-                        Packing::DepthwiseFloats => depthwise::accumulate::<f32>(isa, job, sums),
-                    }
+                    accumulate(isa, job, sums);
                     let patch = Patch {
                         sums: bytemuck::cast_slice(sums),
                         stride: PANEL,
@@ -178,12 +178,26 @@ impl Convolution<'_> {
                         pixels: corners.len(),
                         first_channel: group * group_filters + first,
                         channels,
-                        are_numbers: matches!(self.input, Activations::Levels(_)),
+                        are_whole: matches!(self.input, Activations::Levels(_)),
                     };
                     saw_nan |= self.stage.finish(isa, patch, self.residual, out);
                 }
             }
         }
         saw_nan
+    }
+}
+
+/// Leaves the job's sums, as floats, in the first rows of `sums`.
+fn accumulate(isa: Isa, job: Job, sums: &mut [Sums]) {
+    match (job.filters.packing, job.filters.is_paired) {
+        (Packing::Lookup(lookup), false) => tile::accumulate(isa, lookup, job, sums),
+        (Packing::Lookup(lookup), true) => tile::accumulate(isa, Paired(lookup), job, sums),
+        (Packing::Words, false) => tile::accumulate(isa, WordProducts, job, sums),
+        (Packing::Words, true) => tile::accumulate(isa, Paired(WordProducts), job, sums),
+        (Packing::Bytes, _) => tile::accumulate(isa, ByteProducts, job, sums),
+        (Packing::Floats, _) => tile::accumulate(isa, FloatProducts, job, sums),
+        (Packing::DepthwiseWords, _) => depthwise::accumulate::<i16>(isa, job, sums),
+        (Packing::DepthwiseFloats, _) => depthwise::accumulate::<f32>(isa, job, sums),
     }
 }

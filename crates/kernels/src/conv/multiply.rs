@@ -2,7 +2,7 @@
 
 use fearless_simd::{f32x16, i16x32, i32x16, prelude::*, u8x64, u16x32, u32x16};
 
-use super::tile::Arithmetic;
+use super::tile::{Arithmetic, add};
 
 #[inline(always)]
 fn spread<S: Simd>(simd: S, input: &[u8; 4]) -> u32x16<S> {
@@ -26,8 +26,7 @@ impl Arithmetic for ByteProducts {
 
     #[inline(always)]
     fn step<S: Simd>(narrow: u8x64<S>, input: &[u8; 4], weights: u8x64<S>) -> u8x64<S> {
-        let products = byte_pair_products(spread(narrow.simd, input).bitcast(), weights);
-        (narrow.bitcast::<i16x32<S>>() + products).bitcast()
+        add(narrow, byte_pair_products(spread(narrow.simd, input).bitcast(), weights))
     }
 
     #[inline(always)]
@@ -45,49 +44,12 @@ impl Arithmetic for ByteProducts {
 #[inline(always)]
 fn byte_pair_products<S: Simd>(unsigned: u8x64<S>, signed: u8x64<S>) -> i16x32<S> {
     #[cfg(target_arch = "x86_64")]
-    if let Some(products) = x86::byte_pair_products(unsigned, signed) {
+    if let Some(products) = super::x86::byte_pair_products(unsigned, signed) {
         return products;
     }
     let (unsigned, signed): (u16x32<S>, i16x32<S>) = (unsigned.bitcast(), signed.bitcast());
     (unsigned & 0xff).cast_signed() * (signed << 8 >> 8)
         + (unsigned >> 8).cast_signed() * (signed >> 8)
-}
-
-/// x86 does in one instruction what takes the portable form three, and that has no portable name.
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::{__m256i, __m512i, _mm256_maddubs_epi16, _mm512_maddubs_epi16};
-
-    use fearless_simd::{i16x16, i16x32, prelude::*, u8x64};
-
-    fearless_simd::kernel!(
-        #[inline(always)]
-        fn avx2(_token: Avx2, unsigned: __m256i, signed: __m256i) -> __m256i {
-            _mm256_maddubs_epi16(unsigned, signed)
-        }
-    );
-
-    fearless_simd::kernel!(
-        #[inline(always)]
-        fn avx512(_token: Avx512, unsigned: __m512i, signed: __m512i) -> __m512i {
-            _mm512_maddubs_epi16(unsigned, signed)
-        }
-    );
-
-    #[inline(always)]
-    pub(super) fn byte_pair_products<S: Simd>(
-        unsigned: u8x64<S>,
-        signed: u8x64<S>,
-    ) -> Option<i16x32<S>> {
-        let simd = unsigned.simd;
-        if let Some(token) = simd.level().as_avx512() {
-            return Some(avx512(token, unsigned.into(), signed.into()).simd_into(simd));
-        }
-        let (token, unsigned, signed) = (simd.level().as_avx2()?, unsigned.split(), signed.split());
-        let low: i16x16<S> = avx2(token, unsigned.0.into(), signed.0.into()).simd_into(simd);
-        let high: i16x16<S> = avx2(token, unsigned.1.into(), signed.1.into()).simd_into(simd);
-        Some(low.combine(high))
-    }
 }
 
 /// Two 16-bit integers against two, summed as 32-bit integers.
@@ -133,14 +95,15 @@ macro_rules! full_width {
     };
 }
 
-full_width!(WordProducts, is_float = false, |sums: i32x16, input, weights| {
+full_width!(WordProducts, is_float = false, |sums: u8x64, input, weights| {
     // Arm has no instruction for the pairs, and imitating one takes twice as many as this, and spills.
-    if cfg!(target_arch = "aarch64") {
+    let products = if cfg!(target_arch = "aarch64") {
         let (input, weights): (i32x16<S>, i32x16<S>) = (input.bitcast(), weights.bitcast());
-        sums + (input << 16 >> 16) * (weights << 16 >> 16) + (input >> 16) * (weights >> 16)
+        (input << 16 >> 16) * (weights << 16 >> 16) + (input >> 16) * (weights >> 16)
     } else {
-        sums + input.bitcast::<i16x32<S>>().pairwise_dot_product(weights.bitcast::<i16x32<S>>())
-    }
+        input.bitcast::<i16x32<S>>().pairwise_dot_product(weights.bitcast::<i16x32<S>>())
+    };
+    add(sums, products)
 });
 
 full_width!(FloatProducts, is_float = true, |sums: f32x16, input, weights| {

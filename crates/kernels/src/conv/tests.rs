@@ -101,8 +101,13 @@ impl Case {
 
     fn check_levels(&self, levels: &[u8], weights: &[i8]) -> Method {
         let filters = Filters::from_codes(self.shape, weights, self.coding).unwrap();
-        self.check(Activations::Levels(levels), &filters, &self.reference(levels, weights));
-        filters.method()
+        let (method, expected) = (filters.method(), self.reference(levels, weights));
+        self.check(Activations::Levels(levels), &filters, &expected);
+        let paired = filters.paired();
+        if paired.is_paired {
+            self.check(Activations::Levels(levels), &paired, &expected);
+        }
+        method
     }
 }
 
@@ -150,6 +155,7 @@ fn cases() -> impl Strategy<Value = Case> {
         Coding { levels: 2, first: -1, gap: 2, pad: -1 },
         Coding { levels: 3, first: -1, gap: 1, pad: 0 },
         Coding { levels: 4, first: -2, gap: 1, pad: 0 },
+        Coding { levels: 4, first: 3, gap: -1, pad: 0 },
         Coding { levels: 4, first: 2, gap: 1, pad: 0 },
         Coding { levels: 256, first: -128, gap: 1, pad: 0 },
     ]);
@@ -213,6 +219,22 @@ fn the_largest_operands_overflow_no_partial_sum() {
 }
 
 #[test]
+fn bursts_lengthened_for_small_codes_do_not_overflow() {
+    let side = axis(3, 3, 1, 1, [0, 0]);
+    let case = Case::new(1, [side; 2], [1, 192, 2], unsigned(4), Vec::new());
+    let len = case.shape.filter_len();
+    for values in [&[-1, 1][..], &[-1, 0, 1], &[-2, -1, 0, 1]] {
+        let every_value = values.iter().copied().cycle().take(len).collect();
+        let weights = [vec![1; len], every_value].concat();
+        // Each side of every sum at which one piece fewer fits in a byte.
+        for piece_sum in [0, 1, 21, 22, 28, 29, 42, 43, 63, 64, 85, 86, 127, 128] {
+            let level = |at: usize| ((piece_sum + at % 64) / 64) as u8;
+            case.check_levels(&(0..len).map(level).collect::<Vec<_>>(), &weights);
+        }
+    }
+}
+
+#[test]
 fn an_image_of_several_bands_has_no_seams() {
     let case = Case::new(
         1,
@@ -234,7 +256,7 @@ fn sums_that_could_overflow_are_declined() {
 }
 
 #[test]
-fn a_residual_joins_the_sums_before_the_thresholds() {
+fn the_sums_and_any_residual_meet_the_thresholds() {
     let case = Case::new(2, [axis(5, 3, 1, 1, [1, 1]); 2], [2, 8, 21], unsigned(4), vec![-1, 1]);
     let mut random = Random(2);
     let (levels, weights) = case.draw(&mut random);
@@ -244,18 +266,21 @@ fn a_residual_joins_the_sums_before_the_thresholds() {
     let terms: Vec<[f32; 3]> =
         (0..channels).map(|_| [random.float(), random.float(), random.float() / 32.0]).collect();
     let thresholds = [-4.0, 0.0, 4.0];
-    let level = |(at, sum): (usize, &f32)| {
+    let level = |at: usize, skip: f32| {
         let [scale, bias, residual_scale] = terms[at % channels];
-        let v = sum * scale + bias + skip_floats[at] * residual_scale;
+        let v = sums[at] * scale + bias + skip * residual_scale;
         thresholds.iter().filter(|&&threshold| v >= threshold).count() as u8
     };
-    let expected: Vec<u8> = sums.iter().enumerate().map(level).collect();
 
     let stage =
         OutputStage::new(&terms, Activation::Quantize(Staircase::new(&vec![thresholds; channels])));
     let filters = Filters::from_codes(case.shape, &weights, case.coding).unwrap();
     for isa in Isa::supported() {
-        for residual in [Activations::Levels(&skip), Activations::Floats(&skip_floats)].map(Some) {
+        for residual in
+            [Some(Activations::Levels(&skip)), Some(Activations::Floats(&skip_floats)), None]
+        {
+            let expected = |at| level(at, residual.map_or(0.0, |_| skip_floats[at]));
+            let expected: Vec<u8> = (0..sums.len()).map(expected).collect();
             let conv = Convolution {
                 axes: case.axes,
                 input: Activations::Levels(&levels),

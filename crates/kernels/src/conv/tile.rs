@@ -1,10 +1,12 @@
 //! The loop that all methods share: a few pixels against one block of filters.
 
+use std::ops::Range;
+
 use fearless_simd::{dispatch, f32x16, i32x16, prelude::*, u8x64};
 use fearless_simd_macros::simd;
 
 use super::filters::Filters;
-use super::schedule::{Run, Schedule};
+use super::schedule::{Run, Schedule, UNROLL};
 use super::{Line, Sums};
 use crate::Isa;
 use crate::stage::LANES;
@@ -21,6 +23,10 @@ pub(super) trait Arithmetic: Copy {
     const WIDENS_OFTEN: bool;
     /// Whether the sums are the bits of floats.
     const IS_FLOAT: bool = false;
+    /// Whether every filter's sum gains a term from its window.
+    const HAS_WINDOW_TERM: bool = false;
+    /// Whether a step needs too many registers for a taller tile.
+    const IS_FOR_ONE_PIXEL: bool = false;
 
     fn zero<S: Simd>(simd: S) -> Self::Wide<S>;
 
@@ -31,19 +37,29 @@ pub(super) trait Arithmetic: Copy {
 
     /// The sums of the block's `index`-th vector of filters.
     fn sums<S: Simd>(self, wide: Self::Wide<S>, index: usize) -> i32x16<S>;
+}
 
-    /// What every filter's sum gains from the window whose first tap is at `corner`.
-    #[inline(always)]
-    fn window_term(self, _window_sums: &[i32], _corner: usize) -> i32 {
-        0
+/// Adds a step's `terms`, which are integers, to the narrow sums.
+#[inline(always)]
+pub(super) fn add<S: Simd, V>(narrow: u8x64<S>, terms: V) -> u8x64<S>
+where
+    V: SimdInt<S, ByteVector = u8x64<S>>,
+{
+    #[cfg(target_arch = "x86_64")]
+    if let Some(sums) = super::x86::add_in_place(size_of::<V::Element>(), narrow, terms.to_bytes())
+    {
+        return sums;
     }
+    (V::from_bytes(narrow) + terms).to_bytes()
 }
 
 /// A chunk of pixels against a panel of filters.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     pub staged: &'a [u8],
-    pub window_sums: &'a [i32],
+    /// The staged bytes outside this range add nothing to any sum.
+    pub live: &'a Range<usize>,
+    pub window_terms: &'a [i32],
     pub schedule: &'a Schedule,
     pub filters: &'a Filters,
     pub group: usize,
@@ -56,43 +72,44 @@ pub(super) struct Job<'a> {
 /// One block of filters over the runs that its wide sums can take.
 struct Pass<'a> {
     staged: &'a [u8],
-    window_sums: &'a [i32],
+    live: Range<usize>,
+    window_terms: &'a [i32],
     pixel_bytes: usize,
     window_bytes: usize,
     runs: &'a [Run],
     lines: &'a [Line],
     /// What the sums start from, in the first pass. Later ones add to what is stored.
-    offsets: Option<&'a [i32]>,
+    offsets: &'a [i32],
+    is_first: bool,
     is_last: bool,
-    /// The place of the block's first filter in the panel.
-    column: usize,
+    /// The place of the block in the panel.
+    block: usize,
 }
 
 /// Leaves the job's sums, as floats, in the first rows of `sums`.
 pub(super) fn accumulate<A: Arithmetic>(isa: Isa, arithmetic: A, job: Job, sums: &mut [Sums]) {
-    let Job { staged, window_sums, schedule, filters, .. } = job;
+    let Job { staged, window_terms, schedule, filters, .. } = job;
     let group_filters = filters.shape.filters / filters.shape.groups;
     let blocks = group_filters.div_ceil(A::BLOCK);
-    let block_steps = filters.lines.len() / (blocks * filters.shape.groups);
-    for column in (0..job.filter_count).step_by(A::BLOCK) {
-        let filter = job.first_filter + column;
-        let mut lines = &filters.lines[(job.group * blocks + filter / A::BLOCK) * block_steps..];
-        let mut offsets = Some(&filters.offsets[job.group * group_filters + filter..]);
-        let mut passes = schedule.runs.split_inclusive(|run| run.ends_pass).peekable();
-        while let Some(runs) = passes.next() {
+    let block_steps = schedule.runs.last().map_or(0, |run| run.first_step + run.steps);
+    for runs in schedule.runs.chunk_by(|_, next| !next.starts_pass) {
+        let last = runs[runs.len() - 1];
+        for block in 0..job.filter_count.div_ceil(A::BLOCK) {
+            let filter = job.first_filter + block * A::BLOCK;
             let pass = Pass {
                 staged,
-                window_sums,
+                live: job.live.clone(),
+                window_terms,
                 pixel_bytes: filters.staged_pixel_bytes(),
                 window_bytes: schedule.window_bytes,
                 runs,
-                lines,
-                offsets: offsets.take(),
-                is_last: passes.peek().is_none(),
-                column,
+                lines: &filters.lines[(job.group * blocks + filter / A::BLOCK) * block_steps..],
+                offsets: &filters.offsets[job.group * group_filters + filter..],
+                is_first: !runs[0].starts_pass,
+                is_last: last.first_step + last.steps == block_steps,
+                block,
             };
             dispatch!(isa.level, simd => cover(simd, arithmetic, &pass, job.corners, sums));
-            lines = &lines[runs.iter().map(|run| run.steps).sum()..];
         }
     }
 }
@@ -106,15 +123,18 @@ fn cover<S: Simd, A: Arithmetic>(
     corners: &[usize],
     sums: &mut [Sums],
 ) {
-    let mut done = match S::u8s::LEN {
-        64 => tiles::<S, A, 8>(simd, arithmetic, pass, corners, sums),
-        32 => tiles::<S, A, 6>(simd, arithmetic, pass, corners, sums),
-        _ if cfg!(target_arch = "aarch64") => {
-            tiles::<S, A, 4>(simd, arithmetic, pass, corners, sums)
-        }
-        _ => 0,
-    };
-    done += tiles::<S, A, 2>(simd, arithmetic, pass, &corners[done..], &mut sums[done..]);
+    let mut done = 0;
+    if const { !A::IS_FOR_ONE_PIXEL } {
+        done = match S::u8s::LEN {
+            64 => tiles::<S, A, 8>(simd, arithmetic, pass, corners, sums),
+            32 => tiles::<S, A, 6>(simd, arithmetic, pass, corners, sums),
+            _ if cfg!(target_arch = "aarch64") => {
+                tiles::<S, A, 4>(simd, arithmetic, pass, corners, sums)
+            }
+            _ => 0,
+        };
+        done += tiles::<S, A, 2>(simd, arithmetic, pass, &corners[done..], &mut sums[done..]);
+    }
     tiles::<S, A, 1>(simd, arithmetic, pass, &corners[done..], &mut sums[done..]);
 }
 
@@ -131,25 +151,10 @@ fn tiles<S: Simd, A: Arithmetic, const P: usize>(
     for (corners, sums) in tiles.iter().zip(sums.as_chunks_mut::<P>().0) {
         let mut wide = [A::zero(simd); P];
         multiply::<S, A, P>(simd, pass, corners, &mut wide);
-        for pixel in 0..P {
-            let window_term = arithmetic.window_term(pass.window_sums, corners[pixel]);
-            let stored = sums[pixel].0[pass.column..][..A::BLOCK].as_chunks_mut::<LANES>().0;
-            for (index, stored) in stored.iter_mut().enumerate() {
-                let mut sum = arithmetic.sums(wide[pixel], index);
-                if !A::IS_FLOAT {
-                    sum += match pass.offsets {
-                        Some(offsets) => {
-                            i32x16::from_slice(simd, &offsets[..A::BLOCK][index * LANES..][..LANES])
-                                + window_term
-                        }
-                        None => i32x16::load_array_ref(simd, stored),
-                    };
-                    if pass.is_last {
-                        sum = sum.to_float::<f32x16<S>>().bitcast();
-                    }
-                }
-                sum.store_array(stored);
-            }
+        // The usual case gets code of its own, without branches.
+        match [pass.is_first, pass.is_last] {
+            [true, true] => store(simd, arithmetic, pass, [true, true], corners, &wide, sums),
+            ends => store(simd, arithmetic, pass, ends, corners, &wide, sums),
         }
     }
     tiles.len() * P
@@ -162,28 +167,29 @@ fn multiply<S: Simd, A: Arithmetic, const P: usize>(
     corners: &[usize; P],
     wide: &mut [A::Wide<S>; P],
 ) {
+    let step_bytes = size_of::<A::Input>();
     // The windows have one length, so one bounds check serves them all.
     let mut windows: [&[u8]; P] = [&[]; P];
     for pixel in 0..P {
         windows[pixel] = &pass.staged[corners[pixel] * pass.pixel_bytes..][..pass.window_bytes];
     }
     let zeros = [u8x64::splat(simd, 0); P];
-    let (mut narrow, mut lines) = (zeros, pass.lines);
-    for run in pass.runs {
-        let weights;
-        (weights, lines) = lines.split_at(run.steps);
+    let mut narrow = zeros;
+    let mut runs = live_runs(pass, [corners[0], corners[P - 1]], step_bytes);
+    while let Some(run) = runs.split_off_first() {
+        let lines = &pass.lines[run.first_step..][..run.steps];
         let mut inputs: [&[A::Input]; P] = [&[]; P];
         for pixel in 0..P {
-            let bytes = &windows[pixel][run.offset..][..weights.len() * size_of::<A::Input>()];
-            inputs[pixel] = &bytemuck::cast_slice(bytes)[..weights.len()];
+            let bytes = &windows[pixel][run.offset..][..lines.len() * step_bytes];
+            inputs[pixel] = &bytemuck::cast_slice(bytes)[..lines.len()];
         }
-        for step in 0..weights.len() {
-            let line = u8x64::load_array_ref(simd, &weights[step].0);
-            for pixel in 0..P {
-                narrow[pixel] = A::step(narrow[pixel], &inputs[pixel][step], line);
-            }
-        }
-        if A::WIDENS_OFTEN && run.ends_burst {
+        // Unrolling has been timed, and kept from spilling, only with AVX2.
+        let done = match S::u8s::LEN {
+            32 => take_steps::<S, A, P, UNROLL>(simd, &mut narrow, &inputs, lines, 0),
+            _ => 0,
+        };
+        take_steps::<S, A, P, 1>(simd, &mut narrow, &inputs, lines, done);
+        if A::WIDENS_OFTEN && runs.first().is_none_or(|next| next.starts_burst) {
             for pixel in 0..P {
                 wide[pixel] = A::widen(wide[pixel], narrow[pixel]);
             }
@@ -195,6 +201,76 @@ fn multiply<S: Simd, A: Arithmetic, const P: usize>(
     if !A::WIDENS_OFTEN {
         for pixel in 0..P {
             wide[pixel] = A::widen(wide[pixel], narrow[pixel]);
+        }
+    }
+}
+
+/// The runs that do not lie wholly in the padding above or below the image, for any window from the
+/// `first` corner to the `last`.
+#[inline(always)]
+fn live_runs<'a>(pass: &Pass<'a>, [first, last]: [usize; 2], step_bytes: usize) -> &'a [Run] {
+    let mut runs = pass.runs;
+    while let [run, rest @ ..] = runs
+        && last * pass.pixel_bytes + run.offset + run.steps * step_bytes <= pass.live.start
+    {
+        runs = rest;
+    }
+    while let [rest @ .., run] = runs
+        && first * pass.pixel_bytes + run.offset >= pass.live.end
+    {
+        runs = rest;
+    }
+    runs
+}
+
+/// Takes `N` steps in a turn, from `first_turn` on, and returns how many steps are then done.
+#[inline(always)]
+fn take_steps<S: Simd, A: Arithmetic, const P: usize, const N: usize>(
+    simd: S,
+    narrow: &mut [u8x64<S>; P],
+    inputs: &[&[A::Input]; P],
+    lines: &[Line],
+    first_turn: usize,
+) -> usize {
+    let (turns, _) = lines.as_chunks::<N>();
+    for turn in first_turn..turns.len() {
+        for (step, line) in turns[turn].iter().enumerate() {
+            let weights = u8x64::load_array_ref(simd, &line.0);
+            for pixel in 0..P {
+                let input = &inputs[pixel].as_chunks::<N>().0[turn][step];
+                narrow[pixel] = A::step(narrow[pixel], input, weights);
+            }
+        }
+    }
+    turns.len() * N
+}
+
+#[inline(always)]
+fn store<S: Simd, A: Arithmetic, const P: usize>(
+    simd: S,
+    arithmetic: A,
+    pass: &Pass,
+    [is_first, is_last]: [bool; 2],
+    corners: &[usize; P],
+    wide: &[A::Wide<S>; P],
+    sums: &mut [Sums; P],
+) {
+    let offsets = pass.offsets[..A::BLOCK].as_chunks::<LANES>().0;
+    for pixel in 0..P {
+        let window_term = if A::HAS_WINDOW_TERM { pass.window_terms[corners[pixel]] } else { 0 };
+        let stored = &mut sums[pixel].0[pass.block * A::BLOCK..][..A::BLOCK];
+        for (index, stored) in stored.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+            let mut sum = arithmetic.sums(wide[pixel], index);
+            if !A::IS_FLOAT {
+                sum += match is_first {
+                    true => i32x16::load_array_ref(simd, &offsets[index]) + window_term,
+                    false => i32x16::load_array_ref(simd, stored),
+                };
+                if is_last {
+                    sum = sum.to_float::<f32x16<S>>().bitcast();
+                }
+            }
+            sum.store_array(stored);
         }
     }
 }

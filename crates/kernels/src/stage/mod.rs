@@ -9,11 +9,15 @@
 //! Then `v` is either clamped and stored as a float, or stored as its level on a [`Staircase`].
 //! No product is fused with an addition, so every instruction set gives the same bits.
 
+mod shortcut;
 mod staircase;
 mod strip;
 
+use std::sync::OnceLock;
+
 use fearless_simd::{dispatch, f32x16, prelude::*};
 
+use self::shortcut::Shortcut;
 pub use self::staircase::Staircase;
 use self::strip::{Strip, clamp, quantize};
 use crate::{Activations, ActivationsMut, Isa};
@@ -59,6 +63,8 @@ pub struct OutputStage {
     bias: PerChannel,
     residual_scale: PerChannel,
     activation: Activation,
+    /// For a quantizer, once it has been given sums of integers.
+    shortcut: OnceLock<Shortcut>,
 }
 
 /// Some channels of consecutive pixels: a rectangle within a channels-last tensor.
@@ -72,8 +78,8 @@ pub(crate) struct Patch<'a> {
     pub pixels: usize,
     pub first_channel: usize,
     pub channels: usize,
-    /// Whether the sums come from integers, and so are not NaN.
-    pub are_numbers: bool,
+    /// Whether the sums come from integers.
+    pub are_whole: bool,
 }
 
 impl Patch<'_> {
@@ -87,7 +93,13 @@ impl OutputStage {
     pub fn new(channels: &[[f32; 3]], activation: Activation) -> Self {
         let column = |index: usize| PerChannel::new(channels.iter().map(|terms| terms[index]), 0.0);
         let [scale, bias, residual_scale] = [0, 1, 2].map(column);
-        Self { channels: channels.len(), scale, bias, residual_scale, activation }
+        let shortcut = OnceLock::new();
+        Self { channels: channels.len(), scale, bias, residual_scale, activation, shortcut }
+    }
+
+    fn shortcut(&self, stairs: &Staircase) -> &Shortcut {
+        let terms = |channel| (self.scale.0[channel], self.bias.0[channel], stairs.row(channel));
+        self.shortcut.get_or_init(|| Shortcut::new((0..self.channels).map(terms)))
     }
 
     /// Passes `values` through the stage, as if they were sums. They start at channel 0 and may
@@ -110,7 +122,7 @@ impl OutputStage {
                 pixels,
                 first_channel: 0,
                 channels,
-                are_numbers: false,
+                are_whole: false,
             };
             saw_nan |= self.finish(isa, patch, None, &mut out);
         }
@@ -136,7 +148,7 @@ impl OutputStage {
                 sums_stride: patch.stride,
                 residual: residual.map(|residual| residual.skip(at)),
                 stride: self.channels,
-                are_numbers: patch.are_numbers && !matches!(residual, Some(Activations::Floats(_))),
+                are_whole: patch.are_whole && !matches!(residual, Some(Activations::Floats(_))),
             };
             saw_nan |= match width {
                 LANES.. => self.finish_strip(isa, &strip, out.skip(at)),

@@ -43,6 +43,11 @@ impl Staircase {
         }
     }
 
+    /// One channel's thresholds.
+    pub(super) fn row(&self, channel: usize) -> Vec<f32> {
+        self.thresholds.iter().map(|column| column.0[channel]).collect()
+    }
+
     /// The thresholds of a vector of channels, if there are few enough to keep in registers.
     #[inline(always)]
     pub(super) fn few<S: Simd>(&self, simd: S, first: usize) -> Option<Few<S>> {

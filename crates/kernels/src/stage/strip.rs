@@ -6,6 +6,7 @@ use fearless_simd_macros::simd;
 use super::staircase::Ramp;
 use super::{LANES, OutputStage, Staircase, between};
 use crate::Activations;
+use crate::strided::{rows, rows_mut};
 
 /// One vector of channels, for consecutive pixels. Each slice starts at the first of both.
 #[derive(Clone, Copy)]
@@ -17,8 +18,19 @@ pub(super) struct Strip<'a> {
     pub residual: Option<Activations<'a>>,
     /// The distance between pixels in the residual and in the output.
     pub stride: usize,
-    /// Whether nothing can be NaN.
-    pub are_numbers: bool,
+    /// Whether the sums and the residual come from integers, and so are not NaN.
+    pub are_whole: bool,
+}
+
+impl<'a> Strip<'a> {
+    /// Each pixel's sums, and its place in `out`.
+    #[inline(always)]
+    fn pixels<'b, T>(
+        &self,
+        out: &'b mut [T],
+    ) -> impl Iterator<Item = (&'a [f32; LANES], &'b mut [T; LANES])> {
+        rows(self.sums, self.sums_stride, self.pixels).zip(rows_mut(out, self.stride, self.pixels))
+    }
 }
 
 #[simd]
@@ -49,9 +61,17 @@ pub(super) fn quantize<S: Simd>(
     stairs: &Staircase,
     out: &mut [u8],
 ) -> bool {
+    if let Strip { are_whole: true, residual: None, .. } = strip
+        && let Some(line) = stage.shortcut(stairs).line(simd, strip.first_channel)
+    {
+        for (sums, out) in strip.pixels(out) {
+            *out = narrow(line.level(f32x16::load_array_ref(simd, sums)));
+        }
+        return false;
+    }
     let mut saw_nan = false;
     match stairs.few(simd, strip.first_channel) {
-        Some(few) if strip.are_numbers => map_strip(
+        Some(few) if strip.are_whole => map_strip(
             simd,
             stage,
             strip,
@@ -107,10 +127,7 @@ fn quantize_at_once<S: Simd>(
     ramp: &Ramp<S>,
     out: &mut [u8],
 ) -> bool {
-    let Strip { first_channel, pixels, sums, sums_stride, residual: None, stride, .. } = *strip
-    else {
-        return false;
-    };
+    let Strip { first_channel, residual: None, .. } = *strip else { return false };
     let Some(ramp) =
         ramp.before(stage.scale.load(simd, first_channel), stage.bias.load(simd, first_channel))
     else {
@@ -118,11 +135,10 @@ fn quantize_at_once<S: Simd>(
     };
     // Distances are not negative, so their bits are ordered as they are, with NaN on top.
     let mut farthest = i32x16::splat(simd, 0);
-    for pixel in 0..pixels {
-        let (level, distance) =
-            ramp.estimate(f32x16::from_slice(simd, &sums[pixel * sums_stride..][..LANES]));
+    for (sums, out) in strip.pixels(out) {
+        let (level, distance) = ramp.estimate(f32x16::load_array_ref(simd, sums));
         farthest = farthest.max(distance.bitcast::<i32x16<S>>());
-        out[pixel * stride..][..LANES].copy_from_slice(&narrow(level));
+        *out = narrow(level);
     }
     ramp.is_sure(farthest.bitcast())
 }
@@ -136,27 +152,27 @@ fn map_strip<S: Simd, T: Copy>(
     out: &mut [T],
     mut activate: impl FnMut(f32x16<S>) -> [T; LANES],
 ) {
-    let Strip { first_channel, pixels, sums, sums_stride, stride, .. } = *strip;
+    let Strip { first_channel, pixels, stride, .. } = *strip;
     let (scale, bias) =
         (stage.scale.load(simd, first_channel), stage.bias.load(simd, first_channel));
     let residual_scale = stage.residual_scale.load(simd, first_channel);
-    // Each kind of residual gets a loop of its own.
-    macro_rules! for_each_pixel {
-        ($at:ident $(=> $residual:expr)?) => {
-            for pixel in 0..pixels {
-                let $at = pixel * stride;
-                let sum = f32x16::from_slice(simd, &sums[pixel * sums_stride..][..LANES]);
-                out[$at..][..LANES].copy_from_slice(&activate(sum * scale + bias $(+ $residual * residual_scale)?));
-            }
-        };
-    }
     match strip.residual {
-        None => for_each_pixel!(at),
+        None => {
+            for (sums, out) in strip.pixels(out) {
+                *out = activate(f32x16::load_array_ref(simd, sums) * scale + bias);
+            }
+        }
         Some(Activations::Floats(values)) => {
-            for_each_pixel!(at => f32x16::from_slice(simd, &values[at..][..LANES]))
+            for ((sums, out), values) in strip.pixels(out).zip(rows(values, stride, pixels)) {
+                let residual = f32x16::load_array_ref(simd, values) * residual_scale;
+                *out = activate(f32x16::load_array_ref(simd, sums) * scale + bias + residual);
+            }
         }
         Some(Activations::Levels(levels)) => {
-            for_each_pixel!(at => widen(u8x16::from_slice(simd, &levels[at..][..LANES])))
+            for ((sums, out), levels) in strip.pixels(out).zip(rows(levels, stride, pixels)) {
+                let residual = widen(u8x16::load_array_ref(simd, levels)) * residual_scale;
+                *out = activate(f32x16::load_array_ref(simd, sums) * scale + bias + residual);
+            }
         }
     }
 }

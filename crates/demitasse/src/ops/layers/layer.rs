@@ -5,6 +5,7 @@ use std::sync::Arc;
 use demitasse_kernels::{Activation, Activations, Convolution, Filters, Method, OutputStage};
 
 use super::geometry::convolve;
+use super::weights::Use;
 use super::{Geometry, Weights};
 use crate::context::Context;
 use crate::error::Result;
@@ -99,8 +100,13 @@ impl Layer {
         self.weights.codes.is_some()
     }
 
-    /// This layer, taking levels on `grid` in place of the floats that they stand for.
-    pub(crate) fn on_levels(&self, grid: &Grid) -> Result<Self, WhyFloat> {
+    /// This layer, taking levels on `grid` in place of the floats that they stand for. The `output`
+    /// shape, if it is known, helps to choose how the weights are packed.
+    pub(crate) fn on_levels(
+        &self,
+        grid: &Grid,
+        output: Option<&[usize]>,
+    ) -> Result<Self, WhyFloat> {
         let (shape, codes) =
             (self.weights.shape, self.weights.codes.as_ref().ok_or(WhyFloat::Weights)?);
         let input_step =
@@ -110,7 +116,10 @@ impl Layer {
             return Err(WhyFloat::ChannelScales);
         }
         let coding = grid.coding(self.geometry.pad()).ok_or(WhyFloat::Padding)?;
-        let filters = self.weights.for_levels(coding).ok_or(WhyFloat::Range)?;
+        let is_one_pixel =
+            output.is_some_and(|output| output.iter().rev().skip(1).all(|&size| size == 1));
+        let filters =
+            self.weights.for_levels(Use { coding, is_one_pixel }).ok_or(WhyFloat::Range)?;
         Ok(self.edited(|layer| {
             layer.input = Input::Levels { bits: grid.bits(), filters };
             for (filter, [scale, ..]) in layer.terms.iter_mut().enumerate() {

@@ -17,7 +17,14 @@ pub(crate) struct Weights {
     /// Packed for float input. Weights that have codes are packed only when that is first needed.
     for_floats: OnceLock<Filters>,
     /// Packed for the input's levels, as they were last asked for.
-    for_levels: Mutex<Option<(Coding, Arc<Filters>)>>,
+    for_levels: Mutex<Option<(Use, Arc<Filters>)>>,
+}
+
+/// What weights with codes are packed for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Use {
+    pub coding: Coding,
+    pub is_one_pixel: bool,
 }
 
 /// Quantized weights: each is a whole number times its filter's step.
@@ -69,11 +76,13 @@ impl Weights {
     }
 
     /// `None` if the weights have no codes, or no kernel can sum them exactly.
-    pub(super) fn for_levels(&self, coding: Coding) -> Option<Arc<Filters>> {
+    pub(super) fn for_levels(&self, wanted: Use) -> Option<Arc<Filters>> {
         let mut packed = lock(&self.for_levels);
-        if packed.as_ref().is_none_or(|(known, _)| *known != coding) {
-            let filters = Filters::from_codes(self.shape, &self.codes.as_ref()?.values, coding)?;
-            *packed = Some((coding, Arc::new(filters)));
+        if packed.as_ref().is_none_or(|(known, _)| *known != wanted) {
+            let filters =
+                Filters::from_codes(self.shape, &self.codes.as_ref()?.values, wanted.coding)?;
+            let filters = if wanted.is_one_pixel { filters.for_one_pixel() } else { filters };
+            *packed = Some((wanted, Arc::new(filters)));
         }
         packed.as_ref().map(|(_, filters)| Arc::clone(filters))
     }

@@ -174,7 +174,7 @@ impl<'a> QConvBuilder<'a> {
         );
 
         // A kernel gives NaN level 0, and here it must be 3. So the level counts the thresholds above
-        // a value, which makes it `3 - q`. With the codes `level - 3` and negated weights, the sum is the same.
+        // a value, which makes it `3 - q`.
         let mut highest = offset;
         let mut row = [offset, offset + step, offset + 2.0 * step].map(|threshold| {
             highest = highest.max(threshold);
@@ -186,7 +186,7 @@ impl<'a> QConvBuilder<'a> {
             signs: vec![-1.0],
             takes_nan: true,
         });
-        let grid = Grid { levels: 4, first: -3, gap: 1, steps: vec![1.0] };
+        let grid = Grid { levels: 4, first: 3, gap: -1, steps: vec![1.0] };
 
         let (values, len) = (self.weights.values::<f32>(), shape.filter_len());
         let mean_magnitude = |filter: usize| {
@@ -195,12 +195,13 @@ impl<'a> QConvBuilder<'a> {
             (total / len.max(1) as f64) as f32
         };
         let codes = Codes {
-            values: values.iter().map(|&weight| if weight > 0.0 { -1 } else { 1 }).collect(),
+            values: values.iter().map(|&weight| if weight > 0.0 { 1 } else { -1 }).collect(),
             steps: (0..filters)
                 .map(|filter| if self.l1_scale { mean_magnitude(filter) } else { 1.0 })
                 .collect(),
         };
-        let Ok(layer) = Layer::new(geometry, Weights::from_codes(shape, codes)).on_levels(&grid)
+        let Ok(layer) =
+            Layer::new(geometry, Weights::from_codes(shape, codes)).on_levels(&grid, None)
         else {
             bail!(Value, "a filter has {len} weights, which is too many to sum in 32 bits");
         };
