@@ -143,7 +143,7 @@ def check_forms_of_input(rank, ranks):
         ours, theirs = pair(whole_table(), pooling, max_norm=1.5)
         assert_close(ours(keys), theirs(keys))
 
-    frozen = ShardedEmbeddingBag.from_pretrained(whole_table(), mode="sum")
+    frozen = ShardedEmbeddingBag.from_pretrained(whole_table())
     assert not frozen(keys).requires_grad
     frozen(keys, None, weights.requires_grad_()).sum().backward()
     assert_close(weights.grad, whole_table()[keys].sum(-1))

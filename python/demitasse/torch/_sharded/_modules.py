@@ -69,33 +69,21 @@ class ShardedEmbeddingBag(ShardedTable):
     @classmethod
     def from_pretrained(
         cls,
-        embeddings: torch.Tensor,
+        weight: torch.Tensor,
         freeze: bool = True,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        mode: Literal["sum", "mean"] = "mean",
-        sparse: bool = False,
-        include_last_offset: bool = False,
-        padding_idx: int | None = None,
+        mode: Literal["sum", "mean"] = "sum",
+        process_group: "dist.ProcessGroup | None" = None,
         **options: Any,
     ) -> "ShardedEmbeddingBag":
         """Copies this rank's rows from the whole table, which may be mapped from a file.
 
-        `options` are the constructor's keyword-only arguments.
+        Unlike the constructor and `torch.nn`, this sums by default. `options` are the
+        constructor's other arguments.
         """
-        return cls(
-            *_shape(embeddings),
-            max_norm=max_norm,
-            norm_type=norm_type,
-            scale_grad_by_freq=scale_grad_by_freq,
-            mode=mode,
-            sparse=sparse,
-            _weight=embeddings,
-            include_last_offset=include_last_offset,
-            padding_idx=padding_idx,
-            **options,
-        ).requires_grad_(not freeze)
+        table = cls(
+            *_shape(weight), mode=mode, _weight=weight, process_group=process_group, **options
+        )
+        return table.requires_grad_(not freeze)
 
     def forward(
         self,
@@ -172,29 +160,17 @@ class ShardedEmbedding(ShardedTable):
     @classmethod
     def from_pretrained(
         cls,
-        embeddings: torch.Tensor,
+        weight: torch.Tensor,
         freeze: bool = True,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
+        process_group: "dist.ProcessGroup | None" = None,
         **options: Any,
     ) -> "ShardedEmbedding":
         """Copies this rank's rows from the whole table, which may be mapped from a file.
 
-        `options` are the constructor's keyword-only arguments.
+        `options` are the constructor's other arguments.
         """
         return cls(
-            *_shape(embeddings),
-            padding_idx=padding_idx,
-            max_norm=max_norm,
-            norm_type=norm_type,
-            scale_grad_by_freq=scale_grad_by_freq,
-            sparse=sparse,
-            _weight=embeddings,
-            _freeze=freeze,
-            **options,
+            *_shape(weight), _weight=weight, _freeze=freeze, process_group=process_group, **options
         )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -206,9 +182,9 @@ class ShardedEmbedding(ShardedTable):
         return torch.where((input == self.padding_idx).unsqueeze(-1), rows.detach(), rows)
 
 
-def _shape(embeddings: torch.Tensor) -> tuple[int, int]:
-    if not isinstance(embeddings, torch.Tensor):
-        raise TypeError(f"embeddings is of type {type(embeddings).__name__}, but must be a tensor")
-    if embeddings.dim() != 2:
-        raise ValueError(f"embeddings has shape {list(embeddings.shape)}, but must be 2-d")
-    return embeddings.shape[0], embeddings.shape[1]
+def _shape(weight: torch.Tensor) -> tuple[int, int]:
+    if not isinstance(weight, torch.Tensor):
+        raise TypeError(f"weight is of type {type(weight).__name__}, but must be a tensor")
+    if weight.dim() != 2:
+        raise ValueError(f"weight has shape {list(weight.shape)}, but must be 2-d")
+    return weight.shape[0], weight.shape[1]
