@@ -4,8 +4,10 @@
 //! kernels only follow those records. Rows are moved as bytes, whatever their type.
 
 use bytemuck::Pod;
+use fearless_simd::{dispatch, i8x64, prelude::*, u8x64};
+use fearless_simd_macros::simd;
 
-use crate::{Keys, prefetch};
+use crate::{Isa, Keys, prefetch};
 
 /// How far ahead of a shard's cursor its memory is asked for, in bytes. The hardware follows only
 /// a few streams by itself.
@@ -16,6 +18,9 @@ const INPUT_AHEAD: usize = 2048;
 
 /// The keys of one step of a loop. Those of 64 bits fill a cache line.
 const STEP: usize = 8;
+
+/// The keys that are divided in one way.
+const BLOCK: usize = 128;
 
 /// The bags whose lengths fill a cache line.
 const BAGS: usize = 16;
@@ -69,6 +74,8 @@ struct Divisor {
     value: i64,
     /// `2^(63 + shift) / value`, rounded up: exact for every dividend below `2^63`.
     reciprocal: u64,
+    /// The same for 31 bits, whose products have vector instructions.
+    small_reciprocal: u32,
     shift: u32,
 }
 
@@ -76,7 +83,8 @@ impl Divisor {
     fn new(value: usize) -> Self {
         let shift = value.next_power_of_two().trailing_zeros();
         let reciprocal = (1u128 << (63 + shift)).div_ceil(value as u128) as u64;
-        Self { value: value as i64, reciprocal, shift }
+        let small_reciprocal = (1u128 << (31 + shift)).div_ceil(value as u128) as u32;
+        Self { value: value as i64, reciprocal, small_reciprocal, shift }
     }
 
     #[inline(always)]
@@ -89,55 +97,94 @@ impl Divisor {
     }
 
     #[inline(always)]
-    fn remainder(self, key: i64) -> usize {
-        key.wrapping_sub(self.quotient(key).wrapping_mul(self.value)) as usize
+    fn remainder(self, key: i64) -> u32 {
+        key.wrapping_sub(self.quotient(key).wrapping_mul(self.value)) as u32
+    }
+
+    /// Whether all of `keys` are in `0..2^31`.
+    #[inline(always)]
+    fn are_small<K: Copy + Into<i64>>(keys: &[K]) -> bool {
+        keys.iter().fold(0, |bits, &key| bits | key.into()) >> 31 == 0
+    }
+
+    #[inline(always)]
+    fn small_remainder(self, key: u32) -> u32 {
+        let quotient = (u64::from(key) * u64::from(self.small_reciprocal)) >> (31 + self.shift);
+        key - quotient as u32 * self.value as u32
     }
 }
 
 /// Writes each key's shard, which is its remainder by `counts.len()`, and each shard's number of keys.
-pub fn route(keys: Keys, ids: ShardIdsMut, counts: &mut [u64]) {
+pub fn route(isa: Isa, keys: Keys, ids: ShardIdsMut, counts: &mut [u64]) {
+    counts.fill(0);
     either!(keys, Keys::{I32, I64}(keys) => match ids {
-        ShardIdsMut::U8(ids) => route_as(keys, ids, counts, |shard| shard as u8),
-        ShardIdsMut::U32(ids) => route_as(keys, ids, counts, |shard| shard as u32),
+        ShardIdsMut::U8(ids) => {
+            find_shards(isa, keys, ids, counts.len(), |shard| shard as u8);
+            count_bytes(isa, ids, counts);
+        }
+        ShardIdsMut::U32(ids) => {
+            find_shards(isa, keys, ids, counts.len(), |shard| shard);
+            ids.iter().for_each(|&id| counts[shard(id)] += 1);
+        }
     });
 }
 
-fn route_as<K: Copy + Into<i64>, Id>(
+fn find_shards<K: Copy + Into<i64>, Id>(
+    isa: Isa,
     keys: &[K],
     ids: &mut [Id],
-    counts: &mut [u64],
-    narrow: impl Fn(usize) -> Id,
+    shards: usize,
+    narrow: impl Fn(u32) -> Id,
 ) {
     assert_eq!(keys.len(), ids.len());
-    counts.fill(0);
-    let shards = counts.len();
-    if shards.is_power_of_two() {
-        record(keys, ids, counts, narrow, |key| key as usize & (shards - 1));
-    } else {
-        let divisor = Divisor::new(shards);
-        record(keys, ids, counts, narrow, |key| divisor.remainder(key));
-    }
+    let divisor = Divisor::new(shards);
+    isa.vectorize(
+        #[inline(always)]
+        move || {
+            for (keys, ids) in keys.chunks(BLOCK).zip(ids.chunks_mut(BLOCK)) {
+                for line in (0..size_of::<[K; BLOCK]>()).step_by(64) {
+                    prefetch(keys, (line + INPUT_AHEAD) / size_of::<K>());
+                }
+                let pairs = ids.iter_mut().zip(keys);
+                if shards.is_power_of_two() {
+                    pairs.for_each(|(id, &key)| {
+                        *id = narrow(key.into() as u32 & (shards as u32 - 1))
+                    });
+                } else if Divisor::are_small(keys) {
+                    pairs.for_each(|(id, &key)| {
+                        *id = narrow(divisor.small_remainder(key.into() as u32))
+                    });
+                } else {
+                    pairs.for_each(|(id, &key)| *id = narrow(divisor.remainder(key.into())));
+                }
+            }
+        },
+    );
 }
 
-#[inline(always)]
-fn record<K: Copy + Into<i64>, Id>(
-    keys: &[K],
-    ids: &mut [Id],
-    counts: &mut [u64],
-    narrow: impl Fn(usize) -> Id,
-    shard_of: impl Fn(i64) -> usize,
-) {
-    let mut record_one = |id: &mut Id, shard: usize| {
-        *id = narrow(shard);
-        counts[shard] += 1;
-    };
-    let ((id_steps, last_ids), (key_steps, last_keys)) =
-        (ids.as_chunks_mut::<STEP>(), keys.as_chunks::<STEP>());
-    for (ids, keys) in id_steps.iter_mut().zip(key_steps) {
-        prefetch(keys, INPUT_AHEAD / size_of::<K>());
-        ids.iter_mut().zip(keys).for_each(|(id, &key)| record_one(id, shard_of(key.into())));
+fn count_bytes(isa: Isa, ids: &[u8], counts: &mut [u64]) {
+    /// Up to here, a pass of vector comparisons for each shard is quicker than a store for each id.
+    const FEW_SHARDS: usize = 32;
+
+    if counts.len() > FEW_SHARDS {
+        return ids.iter().for_each(|&id| counts[shard(id)] += 1);
     }
-    last_ids.iter_mut().zip(last_keys).for_each(|(id, &key)| record_one(id, shard_of(key.into())));
+    dispatch!(isa.level, simd => compare_and_count(simd, ids, counts));
+}
+
+#[simd]
+fn compare_and_count<S: Simd>(simd: S, ids: &[u8], counts: &mut [u64]) {
+    let (lines, rest) = ids.as_chunks::<64>();
+    rest.iter().for_each(|&id| counts[shard(id)] += 1);
+    for lines in lines.chunks(i8::MAX as usize) {
+        for (id, count) in (0..).zip(&mut *counts) {
+            let mut found = i8x64::splat(simd, 0);
+            for line in lines {
+                found -= u8x64::load_array_ref(simd, line).simd_eq(id).to_vector();
+            }
+            *count += found.to_array().iter().map(|&lane| u64::from(lane as u8)).sum::<u64>();
+        }
+    }
 }
 
 impl ShardIds<'_> {
@@ -281,6 +328,32 @@ mod tests {
     }
 
     #[test]
+    fn small_and_large_keys_are_routed_and_counted_alike() {
+        let mut random = Random(4);
+        let small: Vec<i64> = (0..9000).map(|_| random.below(1 << 31) as i64).collect();
+        let top: Vec<i64> = (1..600).map(|below| (1 << 31) - below).collect();
+        let keys = [&small[..], &top, &[1 << 31], &top, &[-1], &[7; 9000]].concat();
+        for isa in Isa::supported() {
+            for shards in [1, 3, 8, 13, 32, 33, 255, 256, 257, 65_537] {
+                let expected: Vec<u32> =
+                    keys.iter().map(|key| key.rem_euclid(shards) as u32).collect();
+                let mut expected_counts = vec![0; shards as usize];
+                expected.iter().for_each(|&id| expected_counts[shard(id)] += 1);
+
+                let (mut ids, mut counts) = (vec![0; keys.len()], vec![9; shards as usize]);
+                if shards <= 256 {
+                    let mut bytes = vec![0; keys.len()];
+                    route(isa, Keys::I64(&keys), ShardIdsMut::U8(&mut bytes), &mut counts);
+                    ids = bytes.into_iter().map(u32::from).collect();
+                } else {
+                    route(isa, Keys::I64(&keys), ShardIdsMut::U32(&mut ids), &mut counts);
+                }
+                assert!(ids == expected && counts == expected_counts, "{isa:?}, {shards}");
+            }
+        }
+    }
+
+    #[test]
     fn bags_are_counted_across_blocks() {
         let ids: Vec<u8> = (0..200u32).map(|at| (at * at % 7 % 3) as u8).collect();
         for bags in [0, 1, BAGS, 2 * BAGS + 1] {
@@ -303,7 +376,12 @@ mod tests {
         let keys: Vec<i64> = (0..50).map(|_| random.below(99) as i64 - 50).collect();
         for (shards, size) in [1, 4, 7].into_iter().cycle().zip(1..=65) {
             let (mut ids, mut counts) = (vec![0; keys.len()], vec![9; shards]);
-            route(Keys::I64(&keys), ShardIdsMut::U8(&mut ids), &mut counts);
+            route(
+                Isa::best(None).unwrap(),
+                Keys::I64(&keys),
+                ShardIdsMut::U8(&mut ids),
+                &mut counts,
+            );
             let rows: Vec<u8> = (0..keys.len() * size).map(|_| random.below(256) as u8).collect();
             let mut parts: Vec<_> = counts.iter().map(|&n| vec![0; n as usize * size]).collect();
             let ids = ShardIds::U8(&ids);

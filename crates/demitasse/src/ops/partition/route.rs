@@ -59,7 +59,7 @@ impl Operator for Route {
             };
             // Neighbouring chunks' counts share a cache line, so each is counted elsewhere.
             let mut own = vec![0; counts.len()];
-            kernels::route(keys, ids, &mut own);
+            kernels::route(cx.isa, keys, ids, &mut own);
             counts.copy_from_slice(&own);
         });
         Ok(())
