@@ -49,11 +49,6 @@ impl Isa {
         self.name
     }
 
-    /// Whether `mul_add` is one instruction.
-    pub(crate) fn has_fused_multiply_add(self) -> bool {
-        matches!(self.name, "avx2" | "avx512" | "neon")
-    }
-
     /// Runs a plain loop, compiled for this instruction set. Mark the closure `#[inline(always)]`.
     #[inline(always)]
     pub fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {

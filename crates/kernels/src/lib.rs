@@ -19,6 +19,7 @@ mod isa;
 mod map;
 mod pool;
 mod prefetch;
+mod quad;
 mod reduce;
 mod scatter;
 mod shard;

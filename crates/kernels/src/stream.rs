@@ -47,9 +47,9 @@ impl Stream<'_> {
         write(&mut outputs.into_iter().map(|unwritten| Stream { unwritten }).collect::<Vec<_>>());
     }
 
-    /// Writes `piece` next. Meanwhile it prefetches as many bytes of each of `upcoming`, since
+    /// Writes `piece` next. Meanwhile it prefetches as many bytes of both of `upcoming`, since
     /// memory is at its fastest when it is read and written at once.
-    pub fn append(&mut self, piece: &[u8], upcoming: &[&[u8]]) {
+    pub fn append(&mut self, piece: &[u8], upcoming: [&[u8]; 2]) {
         let out = self.unwritten.split_off_mut(..piece.len()).expect("the piece fits");
         let (out_head, stores, out_tail) = bytemuck::pod_align_to_mut::<u8, Store>(out);
         let (head, rest) = piece.split_at(out_head.len());
@@ -168,7 +168,7 @@ mod tests {
         {
             let mut out = vec![0; offset + bytes.len()];
             Stream::fill([&mut out[offset..]], |streams| {
-                bytes.chunks(piece).for_each(|piece| streams[0].append(piece, &[&bytes, &[]]));
+                bytes.chunks(piece).for_each(|piece| streams[0].append(piece, [&bytes, &[]]));
             });
             assert_eq!(out[offset..], bytes, "pieces of {piece} from {offset}");
         }

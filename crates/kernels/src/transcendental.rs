@@ -1,12 +1,16 @@
 //! Approximations for float32, good to a few units in the last place.
 //!
-//! Each is a scalar formula without branches or tables, which the compiler vectorizes. So an
-//! element's result does not depend on its position, only on whether the instruction set fuses a
-//! product with a sum. The polynomials are minimax fits, listed from the highest power down.
+//! Each is a formula without branches or tables. So an element's result does not depend on its
+//! position, only on whether the instruction set fuses a product with a sum. The polynomials are
+//! minimax fits.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
-use crate::{Isa, map1};
+use fearless_simd::{dispatch, prelude::*};
+use fearless_simd_macros::simd;
+
+use crate::Isa;
+use crate::quad::{Quad, each};
 
 /// Below this, e^x is not a normal number.
 const UNDERFLOW: f32 = -87.336;
@@ -17,15 +21,18 @@ const LN_2_SPLIT: (f32, f32) = (355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 /
 /// (e^r - 1 - r) / r², for |r| ≤ ln 2 / 2.
 const EXP_CURVE: [f32; 5] = [0.0013870646, 0.008366259, 0.041667435, 0.16666546, 0.49999997];
 
+/// What is added to a float's exponent in its bits.
+const BIAS: f32 = 127.0;
+
 macro_rules! kernels {
     ($($(#[$doc:meta])* $name:ident($($setting:ident),*);)+) => {$(
         $(#[$doc])*
         pub fn $name(isa: Isa, x: &[f32], out: &mut [f32] $(, $setting: f32)*) {
-            if isa.has_fused_multiply_add() {
-                map1(isa, x, out, #[inline(always)] move |x| Formulas::<true>::$name(x $(, $setting)*));
-            } else {
-                map1(isa, x, out, #[inline(always)] move |x| Formulas::<false>::$name(x $(, $setting)*));
+            #[simd]
+            fn map<S: Simd>(simd: S, x: &[f32], out: &mut [f32] $(, $setting: f32)*) {
+                Quad::map(simd, x, out, #[inline(always)] move |x| Formulas::$name(x $(, $setting)*));
             }
+            dispatch!(isa.level, simd => map(simd, x, out $(, $setting)*));
         }
     )+};
 }
@@ -51,20 +58,21 @@ kernels! {
     gelu_tanh();
 }
 
-struct Formulas<const FUSED: bool>;
+struct Formulas;
 
-impl<const FUSED: bool> Formulas<FUSED> {
+impl Formulas {
     #[inline(always)]
-    fn exp(x: f32) -> f32 {
-        // `clamp` keeps NaN. Its bounds are past those at which the result becomes 0 and infinite.
-        let (n, r) = Self::reduce(x.clamp(-104.0, 89.0));
+    fn exp<S: Simd>(x: Quad<S>) -> Quad<S> {
+        // The bounds are past those at which the result becomes 0 and infinite.
+        let (n, r) = reduce(x.clamp(-104.0, 89.0), 1.0, 2.0 * BIAS);
         // Two factors reach both the subnormal numbers and 2^128.
-        let half = n >> 1;
-        Self::exp_near_zero(r) * power_of_two(half) * power_of_two(n.wrapping_sub(half))
+        let half = each!(|n| (n.bitcast::<S::u32s>() >> 1).bitcast());
+        let rest = each!(|n, half| (n.bitcast::<S::u32s>() - half.bitcast::<S::u32s>()).bitcast());
+        exp_near_zero(r) * power_of_two(half) * power_of_two(rest)
     }
 
     #[inline(always)]
-    fn log(x: f32) -> f32 {
+    fn log<S: Simd>(x: Quad<S>) -> Quad<S> {
         /// (ln(1 + f) - f) / f², for |f| ≤ 1/3.
         const CURVE: [f32; 8] = [
             0.14020583,
@@ -76,51 +84,53 @@ impl<const FUSED: bool> Formulas<FUSED> {
             0.333332,
             -0.49999937,
         ];
-        let (normal, shift) = if x < f32::MIN_POSITIVE { (x * 16_777_216.0, 24) } else { (x, 0) };
+        let normal = x.if_below(f32::MIN_POSITIVE, x * 16_777_216.0, x);
         // `normal` is 2^n · (1 + f).
-        let n = normal.to_bits().wrapping_sub((2.0f32 / 3.0).to_bits()).cast_signed() >> 23;
-        let f = f32::from_bits(normal.to_bits().wrapping_sub((n << 23).cast_unsigned())) - 1.0;
-        let near_one = Self::mul_add(Self::polynomial(CURVE, f), f * f, f);
-        let y = Self::mul_add((n - shift) as f32, LN_2, near_one);
-        let y = if x < f32::INFINITY { y } else { x };
-        let y = if x == 0.0 { f32::NEG_INFINITY } else { y };
-        if x < 0.0 { f32::NAN } else { y }
+        let least = (2.0f32 / 3.0).to_bits().cast_signed();
+        let n = each!(|normal| ((normal.bitcast::<S::i32s>() - least) >> 23).bitcast());
+        let f = each!(|normal, n| {
+            (normal.bitcast::<S::i32s>() - (n.bitcast::<S::i32s>() << 23)).bitcast()
+        }) - 1.0;
+        let n = each!(|n| n.bitcast::<S::i32s>().to_float());
+        let near_one = f.polynomial(CURVE).mul_add(f * f, f);
+        let y = x.if_below(f32::MIN_POSITIVE, n - 24.0, n).mul_add(LN_2, near_one);
+        let not_positive = x.if_below(0.0, f32::NAN, f32::NEG_INFINITY);
+        x.if_below(f32::from_bits(1), not_positive, x.if_below(f32::INFINITY, y, x))
     }
 
     #[inline(always)]
-    fn sigmoid(x: f32) -> f32 {
-        // At the upper bound, the power of two is infinite, and so the result is 0.
-        let (n, r) = Self::reduce((-x).clamp(-20.0, 89.0));
-        1.0 / Self::mul_add(Self::exp_near_zero(r), power_of_two(n), 1.0)
+    fn sigmoid<S: Simd>(x: Quad<S>) -> Quad<S> {
+        // At the lower bound, the power of two is infinite, and so the result is 0.
+        let (n, r) = reduce(x.clamp(-89.0, 20.0), -1.0, BIAS);
+        exp_near_zero(r).mul_add(power_of_two(n), 1.0).under(1.0)
     }
 
     #[inline(always)]
-    fn swish(x: f32) -> f32 {
+    fn swish<S: Simd>(x: Quad<S>) -> Quad<S> {
         x * Self::sigmoid(x)
     }
 
     #[inline(always)]
-    fn tanh(x: f32) -> f32 {
+    fn tanh<S: Simd>(x: Quad<S>) -> Quad<S> {
         /// Their quotient is tanh(x) / x in terms of x², for |x| ≤ 8.5. Further out, it is too large.
         const ABOVE: [f32; 5] = [1.4333032e-08, 2.1299387e-05, 0.0035370786, 0.13415858, 1.0];
         const BELOW: [f32; 5] = [8.171891e-07, 0.00033537726, 0.02603449, 0.46749184, 1.0];
-        if !FUSED {
+        if !Quad::<S>::IS_FUSED {
             // With twice the roundings, the polynomials are not accurate enough.
-            let below_one = Self::exp_m1_of_negative(-2.0 * x.abs());
+            let below_one = exp_m1_of_negative(x.abs() * -2.0);
             return (below_one / (below_one + 2.0)).copysign(x);
         }
         let x = x.clamp(-16.0, 16.0);
-        (x * Self::polynomial(ABOVE, x * x) / Self::polynomial(BELOW, x * x)).clamp(-1.0, 1.0)
+        (x * (x * x).polynomial(ABOVE) / (x * x).polynomial(BELOW)).clamp(-1.0, 1.0)
     }
 
     #[inline(always)]
-    fn elu(x: f32, alpha: f32) -> f32 {
-        let bent = alpha * Self::exp_m1_of_negative(x);
-        if x < 0.0 { bent } else { x }
+    fn elu<S: Simd>(x: Quad<S>, alpha: f32) -> Quad<S> {
+        x.if_below(0.0, exp_m1_of_negative(x) * alpha, x)
     }
 
     #[inline(always)]
-    fn erf(x: f32) -> f32 {
+    fn erf<S: Simd>(x: Quad<S>) -> Quad<S> {
         /// erf(x) / x - 1 in terms of x², for |x| ≤ 1.
         const CURVE: [f32; 7] = [
             7.806903e-05,
@@ -131,96 +141,74 @@ impl<const FUSED: bool> Formulas<FUSED> {
             -0.37612626,
             0.12837917,
         ];
-        let near_zero = Self::mul_add(Self::polynomial(CURVE, x * x), x, x);
-        let far = 1.0 - Self::erfc(x.abs(), x * x);
-        (if x.abs() < 1.0 { near_zero } else { far }).copysign(x)
+        let near_zero = (x * x).polynomial(CURVE).mul_add(x, x);
+        let far = erfc(x.abs(), x * x) - 1.0;
+        x.abs().if_below(1.0, near_zero, far).copysign(x)
     }
 
     #[inline(always)]
-    fn gelu(x: f32) -> f32 {
+    fn gelu<S: Simd>(x: Quad<S>) -> Quad<S> {
         // Unlike 1 + erf, this does not cancel for negative x.
-        let tail = 0.5 * Self::erfc(x.abs() * FRAC_1_SQRT_2, 0.5 * x * x);
-        x * if x < 0.0 { tail } else { 1.0 - tail }
+        let tail = erfc(x.abs() * FRAC_1_SQRT_2, x * 0.5 * x) * 0.5;
+        x * x.if_below(0.0, tail, tail.mul_add(-1.0, 1.0))
     }
 
     #[inline(always)]
-    fn gelu_tanh(x: f32) -> f32 {
+    fn gelu_tanh<S: Simd>(x: Quad<S>) -> Quad<S> {
         // (1 + tanh u) / 2 is sigmoid 2u.
         const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-        x * Self::sigmoid(x * Self::mul_add(x * x, 0.044_715 * SLOPE, SLOPE))
-    }
-
-    /// 1 - erf(x) for x ≥ 0, given x² too.
-    #[inline(always)]
-    fn erfc(x: f32, square: f32) -> f32 {
-        /// erfc(x) · exp(x²) / t in terms of t, until exp(-x²) underflows.
-        const CURVE: [f32; 9] = [
-            -0.05888873,
-            0.28369248,
-            -0.48536512,
-            0.27595818,
-            -0.025164874,
-            0.20206484,
-            0.24326216,
-            0.28235334,
-            0.28208768,
-        ];
-        let t = 2.0 / (2.0 + x);
-        Self::polynomial(CURVE, t) * t * Self::exp_of_negative(-square)
-    }
-
-    /// e^x for x ≤ 0, or 0 if that is subnormal.
-    #[inline(always)]
-    fn exp_of_negative(x: f32) -> f32 {
-        let (n, r) = Self::reduce(x);
-        if x < UNDERFLOW { 0.0 } else { Self::exp_near_zero(r) * power_of_two(n) }
-    }
-
-    /// e^x - 1 for x ≤ 0, which stays accurate near 0.
-    #[inline(always)]
-    fn exp_m1_of_negative(x: f32) -> f32 {
-        let (n, r) = Self::reduce(if x < -20.0 { -20.0 } else { x });
-        let fraction = Self::mul_add(Self::polynomial(EXP_CURVE, r), r * r, r);
-        Self::mul_add(fraction, power_of_two(n), power_of_two(n) - 1.0)
-    }
-
-    /// e^r, for |r| ≤ ln 2 / 2.
-    #[inline(always)]
-    fn exp_near_zero(r: f32) -> f32 {
-        Self::mul_add(Self::mul_add(Self::polynomial(EXP_CURVE, r), r, 1.0), r, 1.0)
-    }
-
-    /// The n and the smallest r for which e^x = 2^n · e^r.
-    #[inline(always)]
-    fn reduce(x: f32) -> (i32, f32) {
-        /// Adding this leaves a number's nearest integer in the low bits.
-        const ROUNDER: f32 = 12_582_912.0;
-        let shifted = Self::mul_add(x, LOG2_E, ROUNDER);
-        let n = shifted - ROUNDER;
-        let r = Self::mul_add(n, -LN_2_SPLIT.1, Self::mul_add(n, -LN_2_SPLIT.0, x));
-        (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed(), r)
-    }
-
-    #[inline(always)]
-    fn polynomial<const N: usize>(coefficients: [f32; N], x: f32) -> f32 {
-        let mut sum = coefficients[0];
-        for &coefficient in &coefficients[1..] {
-            sum = Self::mul_add(sum, x, coefficient);
-        }
-        sum
-    }
-
-    /// Without the instruction, `f32::mul_add` is a slow call.
-    #[inline(always)]
-    fn mul_add(a: f32, b: f32, c: f32) -> f32 {
-        if FUSED { a.mul_add(b, c) } else { a * b + c }
+        x * Self::sigmoid(x * (x * x).mul_add(0.044_715 * SLOPE, SLOPE))
     }
 }
 
-/// 2^n, for n from -126 to 127. For 128, it is infinite.
+/// 1 - erf(x) for x ≥ 0, given x² too.
 #[inline(always)]
-fn power_of_two(n: i32) -> f32 {
-    f32::from_bits((n.wrapping_add(127) << 23).cast_unsigned())
+fn erfc<S: Simd>(x: Quad<S>, square: Quad<S>) -> Quad<S> {
+    /// erfc(x) · exp(x²) / t in terms of t, until exp(-x²) underflows.
+    const CURVE: [f32; 9] = [
+        -0.05888873,
+        0.28369248,
+        -0.48536512,
+        0.27595818,
+        -0.025164874,
+        0.20206484,
+        0.24326216,
+        0.28235334,
+        0.28208768,
+    ];
+    let (t, (n, r)) = ((x + 2.0).under(2.0), reduce(square, -1.0, BIAS));
+    let bell = (square * -1.0).if_below(UNDERFLOW, 0.0, exp_near_zero(r) * power_of_two(n));
+    t.polynomial(CURVE) * t * bell
+}
+
+/// e^x - 1 for x ≤ 0, which stays accurate near 0.
+#[inline(always)]
+fn exp_m1_of_negative<S: Simd>(x: Quad<S>) -> Quad<S> {
+    let (n, r) = reduce(x.if_below(-20.0, -20.0, x), 1.0, BIAS);
+    let fraction = r.polynomial(EXP_CURVE).mul_add(r * r, r);
+    fraction.mul_add(power_of_two(n), power_of_two(n) - 1.0)
+}
+
+/// e^r, for |r| ≤ ln 2 / 2.
+#[inline(always)]
+fn exp_near_zero<S: Simd>(r: Quad<S>) -> Quad<S> {
+    r.polynomial(EXP_CURVE).mul_add(r, 1.0).mul_add(r, 1.0)
+}
+
+/// The n and the smallest r for which e^(sign · x) = 2^n · e^r. The low bits of the first hold `n + bias`.
+#[inline(always)]
+fn reduce<S: Simd>(x: Quad<S>, sign: f32, bias: f32) -> (Quad<S>, Quad<S>) {
+    /// Adding this leaves a number's nearest integer in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    let shifted = x.mul_add(sign * LOG2_E, ROUNDER + bias);
+    let n = shifted - (ROUNDER + bias);
+    (shifted, n.mul_add(-LN_2_SPLIT.1, n.mul_add(-LN_2_SPLIT.0, x * sign)))
+}
+
+/// 2^n, from low bits that hold `n + BIAS`, for n from -126 to 127. For 128, it is infinite.
+#[inline(always)]
+fn power_of_two<S: Simd>(n: Quad<S>) -> Quad<S> {
+    each!(|n| (n.bitcast::<S::u32s>() << 23).bitcast())
 }
 
 #[cfg(test)]

@@ -29,6 +29,7 @@ impl<'a> TensorView<'a> {
     }
 
     /// Views elements that are aligned to their size and in the machine's byte order.
+    #[inline]
     pub fn from_bytes(dtype: DType, shape: &'a [usize], bytes: &'a [u8]) -> Result<Self> {
         check_memory(dtype, shape, bytes)?;
         Ok(Self { dtype, shape, bytes })
@@ -106,6 +107,7 @@ impl<'a> TensorViewMut<'a> {
     }
 
     /// Views elements that are aligned to their size and in the machine's byte order.
+    #[inline]
     pub fn from_bytes(dtype: DType, shape: &'a [usize], bytes: &'a mut [u8]) -> Result<Self> {
         check_memory(dtype, shape, bytes)?;
         Ok(Self { dtype, shape, bytes })

@@ -25,10 +25,10 @@ impl Function for Div {
         !result.is_float()
     }
 
-    fn check(&self, _: Context, operands: &[TensorView]) -> Result<()> {
+    fn check(&self, cx: Context, operands: &[TensorView]) -> Result<()> {
         let (a, b) = (operands[0], operands[1]);
         refuse_zero(a, b)?;
-        match_dtype!(a.dtype(), T in [I8 i8, I16 i16, I32 i32, I64 i64] => refuse_overflow(a, b, T::MIN, -1), _ => Ok(()))
+        match_dtype!(a.dtype(), T in [I8 i8, I16 i16, I32 i32, I64 i64] => refuse_overflow(cx, a, b, T::MIN, -1), _ => Ok(()))
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
@@ -94,13 +94,19 @@ fn refuse_zero(dividend: TensorView, divisor: TensorView) -> Result<()> {
     }
 }
 
-fn refuse_overflow<T: Number>(a: TensorView, b: TensorView, min: T, minus_one: T) -> Result<()> {
+fn refuse_overflow<T: Number>(
+    cx: Context,
+    a: TensorView,
+    b: TensorView,
+    min: T,
+    minus_one: T,
+) -> Result<()> {
     if !(b.values().contains(&minus_one) && a.values().contains(&min)) {
         return Ok(());
     }
     let shape = broadcast_shapes([a.shape(), b.shape()])?;
     let mut at = None;
-    Tiling::new(&[a, b], &shape).walk(0..shape.iter().product(), &mut |range, tiles| {
+    Tiling::new(cx.isa, &[a, b], &shape).walk(0..shape.iter().product(), &mut |range, tiles| {
         let mut pairs = tiles[0].values::<T>().iter().zip(tiles[1].values::<T>());
         let found = pairs.position(|pair| pair == (&min, &minus_one));
         at = at.or(found.map(|found| range.start + found));

@@ -8,7 +8,8 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use demitasse_kernels::{Stores, Stream};
+use demitasse_kernels::{Isa, Stores, Stream};
+use smallvec::smallvec;
 
 use super::source::Source;
 use super::{Tile, TileMut};
@@ -18,7 +19,7 @@ use crate::ops::List;
 use crate::tensor::{DType, Shape, TensorView, TensorViewMut};
 
 /// Elements in a tile. The tiles of several operands fit in the first-level cache together.
-const TILE: usize = 1024;
+pub(super) const TILE: usize = 1024;
 
 /// The elements that one step of a vectorized loop is likely to take.
 const VECTOR: usize = 32;
@@ -79,11 +80,10 @@ pub(super) fn write_tiles(
     let (size, len) = (dtype.size(), shape.iter().product::<usize>());
     // For one tile of whole operands, lining them up would take longer than the work.
     if (1..=TILE).contains(&len) && operands.iter().all(|operand| operand.len() == len) {
-        let tile = |operand| Tile { dtype: TensorView::dtype(operand), bytes: operand.as_bytes() };
-        let tiles: List<Tile> = operands.iter().map(tile).collect();
+        let tiles: List<Tile> = operands.iter().map(Tile::whole).collect();
         return apply(&tiles, TileMut { dtype, bytes: out.as_bytes_mut() });
     }
-    let tiling = Tiling::new(operands, shape);
+    let tiling = Tiling::new(cx.isa, operands, shape);
     let (tile_bytes, streams) = (tiling.tile_len * size, tiling.streams(stores, dtype));
     cx.sized_for(len / 4).for_each_share(out.as_bytes_mut(), tile_bytes, |first_tile, share| {
         let first = first_tile * tiling.tile_len;
@@ -102,12 +102,13 @@ pub(super) fn write_tiles(
 
 /// Operands, lined up with the shape that they broadcast to.
 pub(crate) struct Tiling<'a> {
+    isa: Isa,
     sources: List<Source<'a>>,
     tile_len: usize,
 }
 
 impl<'a> Tiling<'a> {
-    pub(crate) fn new(operands: &[TensorView<'a>], shape: &[usize]) -> Self {
+    pub(crate) fn new(isa: Isa, operands: &[TensorView<'a>], shape: &[usize]) -> Self {
         let sources: List<Source> =
             operands.iter().map(|&operand| Source::new(operand, shape)).collect();
         let periods = sources.iter().filter_map(Source::period);
@@ -115,7 +116,7 @@ impl<'a> Tiling<'a> {
         // Where there is room, a tile is whole vectors too, which leaves no scalar tail.
         let in_vectors = period << VECTOR.ilog2().saturating_sub(period.trailing_zeros());
         let unit = if in_vectors <= TILE { in_vectors } else { period };
-        Self { sources, tile_len: TILE / unit * unit }
+        Self { isa, sources, tile_len: TILE / unit * unit }
     }
 
     /// Cuts `positions` of the result into tiles, and calls `visit` with each one's positions and
@@ -125,15 +126,28 @@ impl<'a> Tiling<'a> {
         positions: Range<usize>,
         visit: &mut dyn FnMut(Range<usize>, &[Tile]),
     ) {
+        // Whether each source's buffer holds what every tile needs.
+        let mut are_filled: List<bool> = smallvec![false; self.sources.len()];
         with_buffers(self.sources.len(), |buffers| {
             for start in positions.clone().step_by(self.tile_len) {
                 let range = start..positions.end.min(start + self.tile_len);
-                let tiles = self.sources.iter().zip(&mut *buffers).map(|(source, buffer)| {
-                    let repeats =
-                        source.period().is_some_and(|period| self.tile_len.is_multiple_of(period));
-                    source.tile(range.clone(), buffer, repeats && start > positions.start)
-                });
-                visit(range.clone(), &tiles.collect::<List<Tile>>());
+                let mut tiles = List::new();
+                for ((source, buffer), is_filled) in
+                    self.sources.iter().zip(&mut *buffers).zip(&mut are_filled)
+                {
+                    if !*is_filled {
+                        if let Some(tile) = source.lend(range.clone()) {
+                            tiles.push(tile);
+                            continue;
+                        }
+                        source.fill(self.isa, range.clone(), buffer);
+                        *is_filled = source
+                            .period()
+                            .is_some_and(|period| self.tile_len.is_multiple_of(period));
+                    }
+                    tiles.push(Tile::in_buffer(buffer, source.dtype(), range.len()));
+                }
+                visit(range, &tiles);
             }
         });
     }
@@ -155,14 +169,17 @@ impl<'a> Tiling<'a> {
             self.walk(positions, &mut |range, tiles| {
                 apply(tiles, TileMut::in_buffer(&mut buffers[0], dtype, range.len()));
                 let result = Tile::in_buffer(&buffers[0], dtype, range.len());
-                stream.append(result.bytes, &self.upcoming(range.end));
+                stream.append(result.bytes, self.upcoming(range.end));
             });
         });
     }
 
-    /// The memory from `position` on of each operand that is not stretched.
-    pub(super) fn upcoming(&self, position: usize) -> List<&'a [u8]> {
-        self.sources.iter().filter_map(|source| source.rest(position)).collect()
+    /// The memory from `position` on of the first two operands that are not stretched. The hardware is
+    /// left to fetch any others.
+    pub(super) fn upcoming(&self, position: usize) -> [&'a [u8]; 2] {
+        let mut whole = self.sources.iter().filter_map(|source| source.rest(position));
+        let first = whole.next().unwrap_or_default();
+        [first, whole.next().unwrap_or(first)]
     }
 }
 

@@ -93,6 +93,10 @@ pub(crate) struct TileMut<'a> {
 }
 
 impl<'a> Tile<'a> {
+    fn whole(operand: &TensorView<'a>) -> Self {
+        Self { dtype: operand.dtype(), bytes: operand.as_bytes() }
+    }
+
     /// The first `len` elements of a buffer.
     fn in_buffer(buffer: &'a Buffer, dtype: DType, len: usize) -> Self {
         Self { dtype, bytes: &bytemuck::bytes_of(buffer)[..len * dtype.size()] }

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use demitasse_kernels::Isa;
 use smallvec::SmallVec;
 
 use super::broadcast::Buffer;
 use super::{Tile, TileMut};
-use crate::tensor::{TensorView, match_width};
+use crate::tensor::{DType, TensorView, match_width};
 
 /// How an operand's shape stretches to the result's.
 pub(super) struct Stretch {
@@ -86,12 +87,19 @@ impl Stretch {
         is_in_one_row.then(|| self.offset(positions.start)).map(|at| at..at + positions.len())
     }
 
-    fn fill<T: Pod>(&self, values: &[T], positions: Range<usize>, out: &mut [T]) {
+    fn fill<T: Pod>(&self, isa: Isa, values: &[T], positions: Range<usize>, out: &mut [T]) {
         for block in self.blocks(positions) {
             let (values, out) = (&values[block.elements], &mut out[block.positions]);
             if block.is_one_per_row {
                 let rows = out.chunks_exact_mut(out.len() / values.len());
-                rows.zip(values).for_each(|(row, &value)| row.fill(value));
+                isa.vectorize(
+                    #[inline(always)]
+                    move || {
+                        for (row, &value) in rows.zip(values) {
+                            row.fill(value);
+                        }
+                    },
+                );
             } else {
                 out.chunks_exact_mut(values.len()).for_each(|row| row.copy_from_slice(values));
             }
@@ -121,26 +129,26 @@ impl<'a> Source<'a> {
         self.stretch.is_none().then(|| &self.operand.as_bytes()[start..])
     }
 
-    /// The elements that face `positions`. If `is_filled`, `buffer` already holds them.
-    pub(super) fn tile<'b>(
-        &'b self,
-        positions: Range<usize>,
-        buffer: &'b mut Buffer,
-        is_filled: bool,
-    ) -> Tile<'b> {
-        let (dtype, len) = (self.operand.dtype(), positions.len());
-        let lend = |run: Range<usize>| Tile {
-            dtype,
-            bytes: &self.operand.as_bytes()[run.start * dtype.size()..run.end * dtype.size()],
+    /// The elements that face `positions`, if the operand has them side by side.
+    #[inline]
+    pub(super) fn lend(&self, positions: Range<usize>) -> Option<Tile<'a>> {
+        let run = match &self.stretch {
+            Some(stretch) => stretch.run(&positions)?,
+            None => positions,
         };
-        let Some(stretch) = &self.stretch else { return lend(positions) };
-        if let Some(run) = stretch.run(&positions) {
-            return lend(run);
-        }
-        if !is_filled {
-            let out = TileMut::in_buffer(buffer, dtype, len);
-            match_width!(dtype, T => stretch.fill::<T>(self.operand.values(), positions, out.values()));
-        }
-        Tile::in_buffer(buffer, dtype, len)
+        let dtype = self.operand.dtype();
+        let bytes = &self.operand.as_bytes()[run.start * dtype.size()..run.end * dtype.size()];
+        Some(Tile { dtype, bytes })
+    }
+
+    /// Writes the elements that face `positions`, which the operand could not lend.
+    pub(super) fn fill(&self, isa: Isa, positions: Range<usize>, buffer: &mut Buffer) {
+        let stretch = self.stretch.as_ref().expect("a whole operand is always lent");
+        let out = TileMut::in_buffer(buffer, self.dtype(), positions.len());
+        match_width!(self.dtype(), T => stretch.fill::<T>(isa, self.operand.values(), positions, out.values()));
+    }
+
+    pub(super) fn dtype(&self) -> DType {
+        self.operand.dtype()
     }
 }

@@ -24,6 +24,9 @@ const MIN_CHUNK: usize = 1 << 16;
 /// The fewest terms in a chunk for each sum that it keeps, which bounds the cost of adding those.
 const MIN_TERMS_PER_SUM: usize = 32;
 
+/// The most operands that a term reads.
+const MAX_TERM_OPERANDS: usize = 3;
+
 /// Sums `x` down to the shape of `like`, whose values are not read. Inputs: `x`, `like`.
 #[derive(Debug)]
 pub(crate) struct SumLike;
@@ -60,8 +63,9 @@ impl Term {
         match self {
             Self::FirstOperand => out.bytes.copy_from_slice(tiles[0].bytes),
             Self::Of(function, places) => {
-                let operands: List<Tile> = places.iter().map(|&place| tiles[place]).collect();
-                function.apply(isa, &operands, out);
+                let mut operands = [tiles[0]; MAX_TERM_OPERANDS];
+                operands.iter_mut().zip(places).for_each(|(tile, &place)| *tile = tiles[place]);
+                function.apply(isa, &operands[..places.len()], out);
             }
         }
     }
@@ -92,7 +96,7 @@ pub(super) fn sum_terms(
         outputs.iter_mut().for_each(|output| output.as_bytes_mut().fill(0));
         return Ok(());
     }
-    let tiling = Tiling::new(operands, shape);
+    let tiling = Tiling::new(cx.isa, operands, shape);
     match_dtype!(operands[0].dtype(), T in [I32 i32, I64 i64, F32 f32, F64 f64] => {
         sum_chunks::<T>(cx, &tiling, shape, terms, outputs)
     })
@@ -222,7 +226,7 @@ impl<T: Summand + Pod> Chunk<'_, T> {
                         && let Some(out) = outputs.next()
                     {
                         let upcoming = tiling.upcoming(positions.end);
-                        part.term.lend(isa, tiles, |terms| out.append(terms.bytes, &upcoming));
+                        part.term.lend(isa, tiles, |terms| out.append(terms.bytes, upcoming));
                     } else {
                         part.add_tile(isa, dtype, positions.clone(), tiles);
                     }

@@ -9,7 +9,7 @@ use demitasse_kernels::Stores;
 pub use self::binary::*;
 pub use self::closure::{broadcast_map, map};
 pub use self::unary::*;
-use super::broadcast::{with_buffers, write_tiles};
+use super::broadcast::{TILE, with_buffers, write_tiles};
 use super::{Function, Tile, TileMut, for_each_tile, result_of};
 use crate::context::Context;
 use crate::error::Result;
@@ -30,13 +30,15 @@ fn apply_into<const N: usize>(
     mut out: TensorViewMut,
 ) -> Result<()> {
     let cx = Context::current()?;
-    let whole = operands.map(|operand| operand.unwrap_or(out.view()));
-    // Most calls broadcast nothing, and a small one would spend longer on the shapes than on the work.
-    let is_plainly_right = whole.iter().all(|operand| operand.shape().iter().eq(out.shape()))
-        && function.result_type(&whole.map(|operand| operand.dtype()))? == out.dtype();
-    if !is_plainly_right {
-        check_out(&out, &result_of(function, &as_operands(&whole))?)?;
+    if let Some(tiles) = as_one_tile(&operands, &out)
+        && function.result_type(&tiles.map(|tile| tile.dtype))? == out.dtype()
+        && !function.is_partial(out.dtype())
+    {
+        function.apply(cx.isa, &tiles, TileMut { dtype: out.dtype(), bytes: out.as_bytes_mut() });
+        return Ok(());
     }
+    let whole = operands.map(|operand| operand.unwrap_or(out.view()));
+    check_out(&out, &result_of(function, &as_operands(&whole))?)?;
     super::check(cx, function, &whole, out.dtype())?;
     if operands.iter().all(Option::is_some) {
         let operands = operands.map(|operand| operand.expect("no operand is out"));
@@ -58,6 +60,20 @@ fn apply_into<const N: usize>(
         });
     });
     Ok(())
+}
+
+/// The operands, if they are small and of the shape of `out`. Such a call would otherwise spend longer
+/// on the shapes than on the work.
+fn as_one_tile<'a, const N: usize>(
+    operands: &[Option<TensorView<'a>>; N],
+    out: &TensorViewMut,
+) -> Option<[Tile<'a>; N]> {
+    let mut tiles = [Tile { dtype: out.dtype(), bytes: &[] }; N];
+    for (tile, operand) in tiles.iter_mut().zip(operands) {
+        *tile =
+            Tile::whole(operand.as_ref().filter(|operand| operand.shape().iter().eq(out.shape()))?);
+    }
+    (1..=TILE).contains(&out.shape().iter().product()).then_some(tiles)
 }
 
 fn as_operands<'a>(views: &[TensorView<'a>]) -> List<Operand<'a>> {
