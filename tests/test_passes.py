@@ -63,6 +63,27 @@ def test_a_residual_block_is_two_steps_on_levels():
     assert kernels(steps) == [LOOKUP] * 3
 
 
+@pytest.mark.parametrize(("kernel", "stride", "channels"), [(7, 2, 3), (3, 1, 16)])
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_tall_8_bit_layer_is_exact_wherever_threads_cut_it(kernel, stride, channels, threads):
+    dt.set_num_threads(threads)
+    net = Network()
+    weights = net.rng.integers(-127, 128, (20, channels, kernel, kernel)) / 128
+    levels = net.quant("x", 1 / 64, 8, signed=1)
+    net.add("Conv", levels, weights, pads=[kernel // 2] * 4, strides=[stride] * 2)
+    _, steps = check(net, image(3, channels, 37, 55))
+    assert kernels(steps) == ["integer"]
+
+
+@pytest.mark.parametrize(("bits", "values"), [(2, [-1, 1]), (8, range(-16, 128))])
+def test_a_large_dense_layer_gives_a_row_the_same_alone_as_in_a_batch(bits, values):
+    net, x = Network(), image(2, 1024)
+    net.add("MatMul", net.quant("x", 1 / 64, bits), net.rng.choice(values, (1024, 1030)) / 128)
+    (alone, steps), (together, _) = check(net, x[:1]), check(net, x)
+    np.testing.assert_array_equal(alone, together[:1])
+    assert kernels(steps) == [LOOKUP if bits == 2 else "integer"]
+
+
 @pytest.mark.parametrize("pad_value", [0, -1, 1])
 def test_im2col_and_matmul_are_one_convolution(pad_value):
     net, x = Network(), image(1, 6, 5, 3)

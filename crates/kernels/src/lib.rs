@@ -36,7 +36,7 @@ pub use activations::{Activations, ActivationsMut};
 pub use axis::Axis;
 pub use bags::{Bags, Real};
 pub use codebook::{decode, sum_by_code};
-pub use conv::{Coding, Convolution, FilterShape, Filters, Method};
+pub use conv::{Coding, Convolution, FilterShape, Filters, Method, Outputs};
 pub use heap::trim_heap;
 pub use indices::{Codes, Keys};
 pub use interleave::interleave;

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use fearless_simd::{dispatch, f32x16, i16x32, i32x16, prelude::*, u8x64};
 use fearless_simd_macros::simd;
 
-use super::filters::FilterShape;
+use super::layer::FilterShape;
 use super::tile::Job;
 use super::{Line, Sums};
 use crate::Isa;

@@ -6,72 +6,12 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::depthwise::{self, Lane};
+use super::layer::{Coding, FilterShape, Outputs};
 use super::lookup::Lookup;
 use super::multiply::WordProducts;
 use super::paired::Paired;
-use super::{Line, PANEL};
+use super::{Line, PANEL, winograd};
 use crate::stage::LANES;
-
-/// The shape of a layer's weights, which are `[filters, height, width, channels]`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FilterShape {
-    /// How many filters there are, in all groups together.
-    pub filters: usize,
-    /// The kernel's height and width.
-    pub kernel: [usize; 2],
-    /// How many channels one filter reads.
-    pub channels: usize,
-    /// Into how many groups the channels and the filters are split.
-    pub groups: usize,
-    /// Whether the taps of a kernel row are apart.
-    pub is_dilated: bool,
-}
-
-impl FilterShape {
-    /// The shape of a dense layer.
-    pub fn dense(filters: usize, channels: usize) -> Self {
-        Self { filters, kernel: [1, 1], channels, groups: 1, is_dilated: false }
-    }
-
-    /// How many weights one filter has.
-    pub fn filter_len(&self) -> usize {
-        self.kernel[0] * self.kernel[1] * self.channels
-    }
-
-    /// Roughly the most memory that packing these weights takes, by any method.
-    pub fn packed_bytes(&self) -> usize {
-        let (groups, filters) = match self.is_depthwise() {
-            true => (1, self.filters),
-            false => (self.groups, self.filters / self.groups),
-        };
-        // One more line for each weight of a filter covers the indices that guide the packing.
-        let lines = groups.saturating_mul(filters.div_ceil(LANES)).saturating_add(1);
-        let lines = lines.saturating_mul(self.filter_len()).saturating_add(self.filters);
-        lines.saturating_mul(size_of::<Line>())
-    }
-
-    /// How many taps lie side by side in a staged band.
-    pub(super) fn taps_in_run(&self) -> usize {
-        if self.is_dilated { 1 } else { self.kernel[1] }
-    }
-
-    fn is_depthwise(&self) -> bool {
-        self.channels == 1 && self.groups > 1 && self.filters == self.groups
-    }
-}
-
-/// The whole numbers that a layer's input stands for: level `l` is `first + l * gap`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Coding {
-    /// How many levels there are.
-    pub levels: usize,
-    /// The code of level 0.
-    pub first: i32,
-    /// The distance between codes: 2 for bipolar values, and negative if they fall.
-    pub gap: i32,
-    /// The code outside the image. It need not be a level's: bipolar values are padded with 0.
-    pub pad: i32,
-}
 
 /// How codes are shifted to start at 0, as the kernels need them to.
 #[derive(Clone, Copy, Debug)]
@@ -155,6 +95,8 @@ pub struct Filters {
     pub(super) lines: Vec<Line>,
     /// For each filter, what the shift of the codes takes from its sum, with spare values at the end.
     pub(super) offsets: Vec<i32>,
+    /// For Winograd's method, the weights that take the place of `lines`.
+    pub(super) at_points: Option<Box<Filters>>,
 }
 
 impl Filters {
@@ -175,9 +117,16 @@ impl Filters {
 
     /// Packs whole-number weights, `[filters, height, width, channels]`, for an input of levels.
     /// Sums are exact. `None` if the input's codes span more than a byte, or a sum could overflow.
-    pub fn from_codes(shape: FilterShape, codes: &[i8], input: Coding) -> Option<Self> {
+    pub fn from_codes(
+        shape: FilterShape,
+        codes: &[i8],
+        input: Coding,
+        outputs: Outputs,
+    ) -> Option<Self> {
         /// With shorter passes, storing the sums costs more than multiplying bytes saves.
         const MIN_BYTE_PASS: usize = 8;
+        /// Fewer weights stay in the second-level cache, where unpacking pairs would save nothing.
+        const MIN_BYTES_TO_PAIR: usize = 256 << 10;
 
         let len = shape.filter_len();
         assert_eq!(codes.len(), shape.filters * len);
@@ -202,7 +151,7 @@ impl Filters {
             return Some(Self { lines, ..unpacked(Packing::DepthwiseFloats) });
         }
         if let Some((shape, codes)) = merge_narrow_groups(shape, codes) {
-            return Self::from_codes(shape, &codes, input);
+            return Self::from_codes(shape, &codes, input, outputs);
         }
         // Tables pay for themselves only if enough filters share them.
         let shares_tables = shape.groups == 1 || shape.filters / shape.groups > LANES;
@@ -231,6 +180,16 @@ impl Filters {
             filters = Self { pass: byte_pass, ..unpacked(Packing::Bytes) };
             filters.lines =
                 filters.pack::<_, 4>(|filter, at| at.map(|index| code(filter, index)), |lane| lane);
+        } else if let Outputs::ManyRows { stride } = outputs
+            && let Some(at_points) = winograd::shape_at_points(shape, stride, bound)
+        {
+            let mut at_points = Self::unpacked(at_points, Packing::Words, Source::Levels(staging));
+            let weight = |filter, index| winograd::weight(shape, stride, codes, filter, index);
+            at_points.lines = at_points.pack::<_, 2>(
+                |filter, at| at.map(|index| index.map_or(0, |index| weight(filter, index))),
+                |lane| lane,
+            );
+            filters = Self { at_points: Some(at_points.into()), ..unpacked(Packing::Words) };
         } else {
             filters = unpacked(Packing::Words);
             filters.lines = filters.pack::<_, 2>(
@@ -242,20 +201,14 @@ impl Filters {
             *offset = staging.shift
                 * codes[filter * len..][..len].iter().map(|&code| i32::from(code)).sum::<i32>();
         }
-        Some(filters)
+        let is_large = size_of_val(&filters.lines[..]) >= MIN_BYTES_TO_PAIR;
+        Some(if outputs == Outputs::OnePixel && is_large { filters.paired() } else { filters })
     }
 
-    /// These weights in half the space, if that is faster for an output of one pixel.
-    pub fn for_one_pixel(self) -> Self {
-        /// Fewer weights than this stay in the second-level cache, where unpacking them costs more than it saves.
-        const MIN_BYTES: usize = 256 << 10;
-
-        if size_of_val(&self.lines[..]) < MIN_BYTES { self } else { self.paired() }
-    }
-
+    /// These weights with two steps in each line, if there is room.
     pub(super) fn paired(self) -> Self {
         let lines = match self.packing {
-            _ if self.is_paired || !self.run_steps().is_multiple_of(2) => return self,
+            _ if !self.run_steps().is_multiple_of(2) => return self,
             Packing::Lookup(_) => Paired::<Lookup>::pack(&self.lines),
             Packing::Words => Paired::<WordProducts>::pack(&self.lines),
             _ => return self,
@@ -291,7 +244,9 @@ impl Filters {
 
     /// Roughly how long one output pixel takes, in nanoseconds.
     pub fn pixel_nanos(&self) -> usize {
-        (3 * self.lines.len() + 2 * self.shape.filters).div_ceil(6)
+        let steps =
+            self.at_points.as_ref().map_or(self.lines.len(), |at| at.lines.len() / winograd::ROWS);
+        (3 * steps + 2 * self.shape.filters).div_ceil(6)
     }
 
     fn unpacked(shape: FilterShape, packing: Packing, source: Source) -> Self {
@@ -305,6 +260,7 @@ impl Filters {
             pass: usize::MAX,
             lines: Vec::new(),
             offsets,
+            at_points: None,
         }
     }
 

@@ -12,7 +12,7 @@
 use fearless_simd::{dispatch, i16x32, i32x16, prelude::*, u8x16, u8x32, u8x64, u16x32, u32x8};
 use fearless_simd_macros::simd;
 
-use super::tile::{Arithmetic, add};
+use super::arithmetic::{Arithmetic, add};
 use crate::Isa;
 
 #[derive(Clone, Copy, Debug)]

@@ -12,10 +12,15 @@
 //! | [`multiply::WordProducts`] | up to 8 bits each | 32 |
 //! | [`multiply::FloatProducts`] | anything | 16 |
 //! | [`depthwise`] | anything | 32 or 16 |
+//!
+//! Where the [`Outputs`] are known ahead, one pixel can use [`paired`] weights, and many rows of
+//! word products can use [`winograd`]'s method.
 
+mod arithmetic;
 mod band;
 mod depthwise;
 mod filters;
+mod layer;
 mod lookup;
 mod multiply;
 mod paired;
@@ -24,6 +29,7 @@ mod schedule;
 mod tests;
 mod tile;
 mod windows;
+mod winograd;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -32,7 +38,8 @@ use std::ops::Range;
 
 use self::band::Band;
 use self::filters::Packing;
-pub use self::filters::{Coding, FilterShape, Filters, Method};
+pub use self::filters::{Filters, Method};
+pub use self::layer::{Coding, FilterShape, Outputs};
 use self::multiply::{ByteProducts, FloatProducts, WordProducts};
 use self::paired::Paired;
 use self::schedule::{Burst, Schedule};
@@ -72,11 +79,22 @@ pub struct Convolution<'a> {
     pub residual: Option<Activations<'a>>,
 }
 
+/// The output pixels that one band serves.
+struct Part {
+    image: usize,
+    pixels: Range<usize>,
+    /// How many pixels of the caller's share come before them.
+    done: usize,
+}
+
 #[derive(Default)]
 struct Scratch {
     band: Band,
     schedule: Schedule,
+    /// Two chunks, of which only Winograd's method needs the second.
     sums: Vec<Sums>,
+    /// The rows of input that Winograd's method has combined.
+    at_points: Vec<i16>,
 }
 
 impl Convolution<'_> {
@@ -98,16 +116,28 @@ impl Convolution<'_> {
         let own = Convolution { residual, ..*self };
         let (mut done, total, mut saw_nan) = (0, out.len() / filters, false);
         SCRATCH.with_borrow_mut(|scratch| {
-            scratch.sums.resize(CHUNK, Sums([0; PANEL]));
+            scratch.sums.resize(2 * CHUNK, Sums([0; PANEL]));
             while done < total {
                 let (image, start) =
                     ((first_pixel + done) / image_pixels, (first_pixel + done) % image_pixels);
-                let count = band_pixels.min(image_pixels - start).min(total - done);
-                saw_nan |= own.run_band(isa, scratch, image, start..start + count, done, &mut out);
+                let at_points = self.filters.at_points.as_deref();
+                let most =
+                    at_points.map_or(band_pixels, |_| self.pixels_at_once() - start % width.output);
+                let count = most.min(image_pixels - start).min(total - done);
+                let part = Part { image, pixels: start..start + count, done };
+                saw_nan |= match at_points {
+                    Some(at_points) => own.run_at_points(isa, scratch, at_points, part, &mut out),
+                    None => own.run_band(isa, scratch, part, &mut out),
+                };
                 done += count;
             }
         });
         saw_nan
+    }
+
+    /// How many pixels take as long as one. Threads should each take a multiple of this.
+    pub fn pixels_at_once(&self) -> usize {
+        self.filters.at_points.as_ref().map_or(1, |_| winograd::ROWS * self.axes[1].output.max(1))
     }
 
     /// The most memory that one call of [`run`](Self::run) stages its input in.
@@ -116,8 +146,11 @@ impl Convolution<'_> {
         if height.output == 0 || width.output == 0 {
             return 0;
         }
-        // A band that starts within a row reaches into one more.
-        let rows = height.span(height.output.min(self.most_band_rows() + 1));
+        let rows = match self.filters.at_points {
+            Some(_) => 2 * winograd::band_height(height).span(winograd::ROWS),
+            // A band that starts within a row reaches into one more.
+            None => height.span(height.output.min(self.most_band_rows() + 1)),
+        };
         let pixel_bytes = self.filters.staged_pixel_bytes();
         rows.saturating_mul(width.span(width.output)).saturating_mul(pixel_bytes)
     }
@@ -130,14 +163,12 @@ impl Convolution<'_> {
         (BAND_BYTES / row_bytes.max(1)).max(CHUNK.div_ceil(width.output))
     }
 
-    /// Computes some `pixels` of one image, of which the first is pixel `done` of `out`.
+    /// Returns whether a NaN was given a level.
     fn run_band(
         &self,
         isa: Isa,
-        Scratch { band, schedule, sums }: &mut Scratch,
-        image: usize,
-        pixels: Range<usize>,
-        done: usize,
+        Scratch { band, schedule, sums, .. }: &mut Scratch,
+        Part { image, pixels, done }: Part,
         out: &mut ActivationsMut,
     ) -> bool {
         let (filters, mut saw_nan) = (self.filters, false);
@@ -169,6 +200,8 @@ impl Convolution<'_> {
                         first_filter: first,
                         filter_count: channels,
                         corners,
+                        first_lane: 0,
+                        gives_floats: true,
                     };
                     accumulate(isa, job, sums);
                     let patch = Patch {

@@ -2,7 +2,7 @@
 
 use fearless_simd::{f32x16, i16x32, i32x16, prelude::*, u8x64, u16x32, u32x16};
 
-use super::tile::{Arithmetic, add};
+use super::arithmetic::{Arithmetic, add};
 
 #[inline(always)]
 fn spread<S: Simd>(simd: S, input: &[u8; 4]) -> u32x16<S> {

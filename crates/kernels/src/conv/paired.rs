@@ -6,9 +6,9 @@
 use fearless_simd::{i16x32, i32x16, prelude::*, u8x64};
 
 use super::Line;
+use super::arithmetic::Arithmetic;
 use super::lookup::Lookup;
 use super::multiply::WordProducts;
-use super::tile::Arithmetic;
 
 /// A method whose weights leave room for another step's.
 pub(super) trait Pairable: Arithmetic {

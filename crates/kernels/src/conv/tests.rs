@@ -99,13 +99,24 @@ impl Case {
         }
     }
 
+    fn for_winograd(&self, weights: &[i8]) -> Option<Filters> {
+        let outputs = Outputs::of(99, Axis { output: 99, ..self.axes[0] });
+        let filters = Filters::from_codes(self.shape, weights, self.coding, outputs)?;
+        filters.at_points.is_some().then_some(filters)
+    }
+
     fn check_levels(&self, levels: &[u8], weights: &[i8]) -> Method {
-        let filters = Filters::from_codes(self.shape, weights, self.coding).unwrap();
-        let (method, expected) = (filters.method(), self.reference(levels, weights));
-        self.check(Activations::Levels(levels), &filters, &expected);
-        let paired = filters.paired();
+        let pack =
+            |outputs| Filters::from_codes(self.shape, weights, self.coding, outputs).unwrap();
+        let (plain, expected) = (pack(Outputs::Any), self.reference(levels, weights));
+        let method = plain.method();
+        self.check(Activations::Levels(levels), &plain, &expected);
+        let paired = plain.paired();
         if paired.is_paired {
             self.check(Activations::Levels(levels), &paired, &expected);
+        }
+        if let Some(filters) = self.for_winograd(weights) {
+            self.check(Activations::Levels(levels), &filters, &expected);
         }
         method
     }
@@ -235,6 +246,38 @@ fn bursts_lengthened_for_small_codes_do_not_overflow() {
 }
 
 #[test]
+fn winograd_takes_three_or_four_rows_in_each_phase() {
+    let signed = Coding { levels: 256, first: -128, gap: 1, pad: 0 };
+    for (rows, stride, width, channels, filters) in [
+        (3, 1, axis(55, 3, 1, 1, [1, 1]), 11, 3),
+        (4, 1, axis(9, 1, 2, 1, [0, 0]), 33, 17),
+        (6, 2, axis(9, 3, 1, 2, [2, 1]), 6, 2),
+        (7, 2, axis(15, 7, 2, 1, [3, 3]), 3, 35),
+        (8, 2, axis(4, 4, 1, 1, [0, 0]), 5, 1),
+        (10, 3, axis(5, 2, 1, 1, [0, 1]), 7, 2),
+    ] {
+        let axes = [axis(6 * stride + rows, rows, stride, 1, [rows / 2, 1]), width];
+        let case = Case::new(2, axes, [1, channels, filters], signed, (-128..=127).collect());
+        let (levels, weights) = case.draw(&mut Random(rows as u64));
+        assert!(case.for_winograd(&weights).is_some(), "{case:?}");
+        case.check_levels(&levels, &weights);
+    }
+}
+
+#[test]
+fn winograd_is_exact_up_to_the_largest_sums_that_it_takes() {
+    let axes = [axis(7, 4, 1, 1, [0, 0]), axis(1, 1, 1, 1, [0, 0])];
+    for (channels, is_taken) in [(2056, true), (2057, false)] {
+        let case = Case::new(1, axes, [1, channels, 2], unsigned(256), Vec::new());
+        let weights = [vec![-128; 4 * channels], vec![127; 4 * channels]].concat();
+        assert_eq!(case.for_winograd(&weights).is_some(), is_taken);
+        for rows in [[255; 7], [255, 0, 255, 0, 255, 0, 255], [0, 0, 255, 255, 0, 0, 255]] {
+            case.check_levels(&rows.map(|level| vec![level; channels]).concat(), &weights);
+        }
+    }
+}
+
+#[test]
 fn an_image_of_several_bands_has_no_seams() {
     let case = Case::new(
         1,
@@ -250,22 +293,33 @@ fn an_image_of_several_bands_has_no_seams() {
 #[test]
 fn sums_that_could_overflow_are_declined() {
     let shape = FilterShape::dense(1, 70_000);
-    assert!(Filters::from_codes(shape, &vec![-128; 70_000], unsigned(256)).is_none());
+    assert!(Filters::from_codes(shape, &vec![-128; 70_000], unsigned(256), Outputs::Any).is_none());
     let wider_than_a_byte = Coding { levels: 256, first: 1, gap: 1, pad: 0 };
-    assert!(Filters::from_codes(FilterShape::dense(1, 1), &[1], wider_than_a_byte).is_none());
+    assert!(
+        Filters::from_codes(FilterShape::dense(1, 1), &[1], wider_than_a_byte, Outputs::Any)
+            .is_none()
+    );
 }
 
 #[test]
 fn the_sums_and_any_residual_meet_the_thresholds() {
-    let case = Case::new(2, [axis(5, 3, 1, 1, [1, 1]); 2], [2, 8, 21], unsigned(4), vec![-1, 1]);
+    let axes = [axis(5, 3, 1, 1, [1, 1]); 2];
+    let case = Case::new(2, axes, [2, 8, 21], unsigned(4), vec![-1, 1]);
+    check_output_stage(&case, Outputs::Any, 4.0);
+    let case = Case::new(2, axes, [1, 12, 21], unsigned(256), (-128..=127).collect());
+    check_output_stage(&case, Outputs::ManyRows { stride: 1 }, 2e4);
+}
+
+fn check_output_stage(case: &Case, outputs: Outputs, gap: f32) {
     let mut random = Random(2);
     let (levels, weights) = case.draw(&mut random);
     let (sums, channels) = (case.reference(&levels, &weights), case.shape.filters);
     let skip: Vec<u8> = sums.iter().map(|_| random.below(256) as u8).collect();
     let skip_floats: Vec<f32> = skip.iter().map(|&level| f32::from(level)).collect();
-    let terms: Vec<[f32; 3]> =
-        (0..channels).map(|_| [random.float(), random.float(), random.float() / 32.0]).collect();
-    let thresholds = [-4.0, 0.0, 4.0];
+    let terms: Vec<[f32; 3]> = (0..channels)
+        .map(|_| [random.float(), random.float(), random.float() * gap / 128.0])
+        .collect();
+    let thresholds = [-gap, 0.0, gap];
     let level = |at: usize, skip: f32| {
         let [scale, bias, residual_scale] = terms[at % channels];
         let v = sums[at] * scale + bias + skip * residual_scale;
@@ -274,7 +328,7 @@ fn the_sums_and_any_residual_meet_the_thresholds() {
 
     let stage =
         OutputStage::new(&terms, Activation::Quantize(Staircase::new(&vec![thresholds; channels])));
-    let filters = Filters::from_codes(case.shape, &weights, case.coding).unwrap();
+    let filters = Filters::from_codes(case.shape, &weights, case.coding, outputs).unwrap();
     for isa in Isa::supported() {
         for residual in
             [Some(Activations::Levels(&skip)), Some(Activations::Floats(&skip_floats)), None]

@@ -5,53 +5,12 @@ use std::ops::Range;
 use fearless_simd::{dispatch, f32x16, i32x16, prelude::*, u8x64};
 use fearless_simd_macros::simd;
 
+use super::arithmetic::Arithmetic;
 use super::filters::Filters;
 use super::schedule::{Run, Schedule, UNROLL};
 use super::{Line, Sums};
 use crate::Isa;
 use crate::stage::LANES;
-
-/// The arithmetic of one method. Sums start narrow, in registers, and are widened in bursts.
-pub(super) trait Arithmetic: Copy {
-    /// The staged bytes that a step reads for one pixel.
-    type Input: bytemuck::Pod;
-    /// The sums of a block of filters over several bursts.
-    type Wide<S: Simd>: Copy;
-    /// The filters in a line of weights.
-    const BLOCK: usize;
-    /// Whether a pass has several bursts. If not, the narrow sums are widened once, at its end.
-    const WIDENS_OFTEN: bool;
-    /// Whether the sums are the bits of floats.
-    const IS_FLOAT: bool = false;
-    /// Whether every filter's sum gains a term from its window.
-    const HAS_WINDOW_TERM: bool = false;
-    /// Whether a step needs too many registers for a taller tile.
-    const IS_FOR_ONE_PIXEL: bool = false;
-
-    fn zero<S: Simd>(simd: S) -> Self::Wide<S>;
-
-    /// Adds one step's products to the narrow sums.
-    fn step<S: Simd>(narrow: u8x64<S>, input: &Self::Input, weights: u8x64<S>) -> u8x64<S>;
-
-    fn widen<S: Simd>(wide: Self::Wide<S>, narrow: u8x64<S>) -> Self::Wide<S>;
-
-    /// The sums of the block's `index`-th vector of filters.
-    fn sums<S: Simd>(self, wide: Self::Wide<S>, index: usize) -> i32x16<S>;
-}
-
-/// Adds a step's `terms`, which are integers, to the narrow sums.
-#[inline(always)]
-pub(super) fn add<S: Simd, V>(narrow: u8x64<S>, terms: V) -> u8x64<S>
-where
-    V: SimdInt<S, ByteVector = u8x64<S>>,
-{
-    #[cfg(target_arch = "x86_64")]
-    if let Some(sums) = super::x86::add_in_place(size_of::<V::Element>(), narrow, terms.to_bytes())
-    {
-        return sums;
-    }
-    (V::from_bytes(narrow) + terms).to_bytes()
-}
 
 /// A chunk of pixels against a panel of filters.
 #[derive(Clone, Copy)]
@@ -67,6 +26,10 @@ pub(super) struct Job<'a> {
     pub first_filter: usize,
     pub filter_count: usize,
     pub corners: &'a [usize],
+    /// Where in a pixel's sums the first filter's goes.
+    pub first_lane: usize,
+    /// Whether sums of integers are converted.
+    pub gives_floats: bool,
 }
 
 /// One block of filters over the runs that its wide sums can take.
@@ -81,12 +44,11 @@ struct Pass<'a> {
     /// What the sums start from, in the first pass. Later ones add to what is stored.
     offsets: &'a [i32],
     is_first: bool,
-    is_last: bool,
-    /// The place of the block in the panel.
-    block: usize,
+    gives_floats: bool,
+    first_lane: usize,
 }
 
-/// Leaves the job's sums, as floats, in the first rows of `sums`.
+/// Leaves the job's sums in the first rows of `sums`.
 pub(super) fn accumulate<A: Arithmetic>(isa: Isa, arithmetic: A, job: Job, sums: &mut [Sums]) {
     let Job { staged, window_terms, schedule, filters, .. } = job;
     let group_filters = filters.shape.filters / filters.shape.groups;
@@ -106,8 +68,8 @@ pub(super) fn accumulate<A: Arithmetic>(isa: Isa, arithmetic: A, job: Job, sums:
                 lines: &filters.lines[(job.group * blocks + filter / A::BLOCK) * block_steps..],
                 offsets: &filters.offsets[job.group * group_filters + filter..],
                 is_first: !runs[0].starts_pass,
-                is_last: last.first_step + last.steps == block_steps,
-                block,
+                gives_floats: job.gives_floats && last.first_step + last.steps == block_steps,
+                first_lane: job.first_lane + block * A::BLOCK,
             };
             dispatch!(isa.level, simd => cover(simd, arithmetic, &pass, job.corners, sums));
         }
@@ -151,10 +113,11 @@ fn tiles<S: Simd, A: Arithmetic, const P: usize>(
     for (corners, sums) in tiles.iter().zip(sums.as_chunks_mut::<P>().0) {
         let mut wide = [A::zero(simd); P];
         multiply::<S, A, P>(simd, pass, corners, &mut wide);
-        // The usual case gets code of its own, without branches.
-        match [pass.is_first, pass.is_last] {
+        // The usual cases get code of their own, without branches.
+        match [pass.is_first, pass.gives_floats] {
             [true, true] => store(simd, arithmetic, pass, [true, true], corners, &wide, sums),
-            ends => store(simd, arithmetic, pass, ends, corners, &wide, sums),
+            [true, false] => store(simd, arithmetic, pass, [true, false], corners, &wide, sums),
+            flags => store(simd, arithmetic, pass, flags, corners, &wide, sums),
         }
     }
     tiles.len() * P
@@ -233,6 +196,7 @@ fn take_steps<S: Simd, A: Arithmetic, const P: usize, const N: usize>(
     first_turn: usize,
 ) -> usize {
     let (turns, _) = lines.as_chunks::<N>();
+    #[expect(clippy::needless_range_loop, reason = "one index needs no bounds checks")]
     for turn in first_turn..turns.len() {
         for (step, line) in turns[turn].iter().enumerate() {
             let weights = u8x64::load_array_ref(simd, &line.0);
@@ -250,7 +214,7 @@ fn store<S: Simd, A: Arithmetic, const P: usize>(
     simd: S,
     arithmetic: A,
     pass: &Pass,
-    [is_first, is_last]: [bool; 2],
+    [is_first, gives_floats]: [bool; 2],
     corners: &[usize; P],
     wide: &[A::Wide<S>; P],
     sums: &mut [Sums; P],
@@ -258,7 +222,7 @@ fn store<S: Simd, A: Arithmetic, const P: usize>(
     let offsets = pass.offsets[..A::BLOCK].as_chunks::<LANES>().0;
     for pixel in 0..P {
         let window_term = if A::HAS_WINDOW_TERM { pass.window_terms[corners[pixel]] } else { 0 };
-        let stored = &mut sums[pixel].0[pass.block * A::BLOCK..][..A::BLOCK];
+        let stored = &mut sums[pixel].0[pass.first_lane..][..A::BLOCK];
         for (index, stored) in stored.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
             let mut sum = arithmetic.sums(wide[pixel], index);
             if !A::IS_FLOAT {
@@ -266,7 +230,7 @@ fn store<S: Simd, A: Arithmetic, const P: usize>(
                     true => i32x16::load_array_ref(simd, &offsets[index]) + window_term,
                     false => i32x16::load_array_ref(simd, stored),
                 };
-                if is_last {
+                if gives_floats {
                     sum = sum.to_float::<f32x16<S>>().bitcast();
                 }
             }

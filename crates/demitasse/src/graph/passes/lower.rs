@@ -113,8 +113,8 @@ fn lower_layer(graph: &mut Graph, node: &Node, layer: &Layer) -> Result<Option<V
     let Some((levels, grid)) = levels_of(graph, node.inputs[0]) else {
         return Ok(None);
     };
-    let output = graph.type_of(node.outputs[0]).map(|known| &known.shape[..]);
-    match layer.on_levels(&grid, output) {
+    let input = graph.type_of(node.inputs[0]).map(|known| &known.shape[..]);
+    match layer.on_levels(&grid, input) {
         Ok(layer) => graph.add(&node.origin, layer, &[levels]),
         Err(reason) => graph.add(&node.origin, layer.in_float_because(reason), &node.inputs),
     }

@@ -111,12 +111,13 @@ pub(super) fn convolve(
             saw_nan.store(true, Ordering::Relaxed);
         }
     };
+    let (unit, unit_len) = (conv.pixels_at_once(), conv.pixels_at_once() * filters);
     match out.dtype() {
-        DType::F32 => cx.for_each_share(out.values(), filters, |first, out| {
-            run(first, ActivationsMut::Floats(out))
+        DType::F32 => cx.for_each_share(out.values(), unit_len, |first, out| {
+            run(first * unit, ActivationsMut::Floats(out))
         }),
-        _ => cx.for_each_share(out.values(), filters, |first, out| {
-            run(first, ActivationsMut::Levels(out))
+        _ => cx.for_each_share(out.values(), unit_len, |first, out| {
+            run(first * unit, ActivationsMut::Levels(out))
         }),
     }
     Ok(saw_nan)

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use demitasse_kernels::{Activation, Activations, Convolution, Filters, Method, OutputStage};
+use demitasse_kernels::{
+    Activation, Activations, Convolution, Filters, Method, OutputStage, Outputs,
+};
 
 use super::geometry::convolve;
-use super::weights::Use;
 use super::{Geometry, Weights};
 use crate::context::Context;
 use crate::error::Result;
@@ -100,13 +101,9 @@ impl Layer {
         self.weights.codes.is_some()
     }
 
-    /// This layer, taking levels on `grid` in place of the floats that they stand for. The `output`
+    /// This layer, taking levels on `grid` in place of the floats that they stand for. The input's
     /// shape, if it is known, helps to choose how the weights are packed.
-    pub(crate) fn on_levels(
-        &self,
-        grid: &Grid,
-        output: Option<&[usize]>,
-    ) -> Result<Self, WhyFloat> {
+    pub(crate) fn on_levels(&self, grid: &Grid, input: Option<&[usize]>) -> Result<Self, WhyFloat> {
         let (shape, codes) =
             (self.weights.shape, self.weights.codes.as_ref().ok_or(WhyFloat::Weights)?);
         let input_step =
@@ -116,10 +113,11 @@ impl Layer {
             return Err(WhyFloat::ChannelScales);
         }
         let coding = grid.coding(self.geometry.pad()).ok_or(WhyFloat::Padding)?;
-        let is_one_pixel =
-            output.is_some_and(|output| output.iter().rev().skip(1).all(|&size| size == 1));
-        let filters =
-            self.weights.for_levels(Use { coding, is_one_pixel }).ok_or(WhyFloat::Range)?;
+        let placed = input.and_then(|input| self.geometry.place(input, shape).ok());
+        let outputs = placed.map_or(Outputs::Any, |(axes, output)| {
+            Outputs::of(output.iter().rev().skip(1).product(), axes[0])
+        });
+        let filters = self.weights.for_levels(coding, outputs).ok_or(WhyFloat::Range)?;
         Ok(self.edited(|layer| {
             layer.input = Input::Levels { bits: grid.bits(), filters };
             for (filter, [scale, ..]) in layer.terms.iter_mut().enumerate() {

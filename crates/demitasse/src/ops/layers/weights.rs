@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use demitasse_kernels::{Coding, FilterShape, Filters, Isa, map1};
+use demitasse_kernels::{Coding, FilterShape, Filters, Isa, Outputs, map1};
 
 use crate::context::lock;
 use crate::ops::levels::{find_step, lattice, whole_multiple};
@@ -16,15 +16,8 @@ pub(crate) struct Weights {
     bits: OnceLock<u32>,
     /// Packed for float input. Weights that have codes are packed only when that is first needed.
     for_floats: OnceLock<Filters>,
-    /// Packed for the input's levels, as they were last asked for.
-    for_levels: Mutex<Option<(Use, Arc<Filters>)>>,
-}
-
-/// What weights with codes are packed for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Use {
-    pub coding: Coding,
-    pub is_one_pixel: bool,
+    /// Packed for the input's latest coding, and for each kind of output that a plan has had.
+    for_levels: Mutex<Vec<(Coding, Outputs, Arc<Filters>)>>,
 }
 
 /// Quantized weights: each is a whole number times its filter's step.
@@ -76,15 +69,16 @@ impl Weights {
     }
 
     /// `None` if the weights have no codes, or no kernel can sum them exactly.
-    pub(super) fn for_levels(&self, wanted: Use) -> Option<Arc<Filters>> {
+    pub(super) fn for_levels(&self, coding: Coding, outputs: Outputs) -> Option<Arc<Filters>> {
         let mut packed = lock(&self.for_levels);
-        if packed.as_ref().is_none_or(|(known, _)| *known != wanted) {
-            let filters =
-                Filters::from_codes(self.shape, &self.codes.as_ref()?.values, wanted.coding)?;
-            let filters = if wanted.is_one_pixel { filters.for_one_pixel() } else { filters };
-            *packed = Some((wanted, Arc::new(filters)));
+        packed.retain(|&(known, ..)| known == coding);
+        if let Some((.., filters)) = packed.iter().find(|&&(_, known, _)| known == outputs) {
+            return Some(Arc::clone(filters));
         }
-        packed.as_ref().map(|(_, filters)| Arc::clone(filters))
+        let codes = &self.codes.as_ref()?.values;
+        let filters = Arc::new(Filters::from_codes(self.shape, codes, coding, outputs)?);
+        packed.push((coding, outputs, Arc::clone(&filters)));
+        Some(filters)
     }
 }
 

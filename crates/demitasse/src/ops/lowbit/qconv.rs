@@ -4,7 +4,7 @@ use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::layers::{Codes, Conv, Layer, Padding, Weights, Window};
 use crate::ops::levels::{Grid, Thresholds, ToLevels};
-use crate::ops::{Operand, Operator, evaluate_one};
+use crate::ops::{Operand, Operator, check_out, evaluate_one};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 
 /// A convolution of 2-bit activations with 1-bit weights, from floats to floats.
@@ -70,13 +70,7 @@ impl QConv {
 
     fn run_on(&self, cx: Context, x: TensorView, out: TensorViewMut) -> Result<()> {
         let shape = self.output_shape(x.shape())?;
-        ensure!(out.dtype() == DType::F32, Type, "out is {}, but must be float32", out.dtype());
-        ensure!(
-            out.shape() == shape,
-            Value,
-            "out has shape {:?}, but the result has {shape:?}",
-            out.shape()
-        );
+        check_out(&out, &TensorType::new(DType::F32, &shape))?;
         self.convolve(cx, x, &mut [out])
     }
 
