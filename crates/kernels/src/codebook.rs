@@ -2,6 +2,8 @@
 //!
 //! Entries are moved as words, so every bit of a float survives. Every code must be in range.
 
+use std::ops::Add;
+
 use fearless_simd::{dispatch, f64x2, prelude::*, u8x16, u16x8};
 use fearless_simd_macros::simd;
 
@@ -140,12 +142,28 @@ fn sum_bytes(codes: &[[u8; BLOCK]], values: &[[f32; BLOCK]], sums: &mut [f64]) {
     let mut tables = [[0.0; TABLE_LEN]; TABLES];
     for (codes, values) in codes.iter().zip(values) {
         prefetch(values, AHEAD);
-        for at in 0..BLOCK {
-            tables[at % TABLES][usize::from(codes[at])] += f64::from(values[at]);
+        prefetch(codes, AHEAD);
+        for (&codes, values) in codes.as_chunks().0.iter().zip(values.as_chunks().0) {
+            add_to_each(&mut tables, codes, values.map(f64::from));
         }
     }
     for table in &tables {
         sums.iter_mut().zip(table).for_each(|(sum, part)| *sum += part);
+    }
+}
+
+/// Adds one term to each table. All of the loads come first, so that none waits for a store's address.
+#[inline(always)]
+fn add_to_each<T: Copy + Add<Output = T>>(
+    tables: &mut [[T; TABLE_LEN]; TABLES],
+    codes: [u8; TABLES],
+    mut terms: [T; TABLES],
+) {
+    for table in 0..TABLES {
+        terms[table] = tables[table][usize::from(codes[table])] + terms[table];
+    }
+    for table in 0..TABLES {
+        tables[table][usize::from(codes[table])] = terms[table];
     }
 }
 
@@ -155,12 +173,16 @@ fn sum_pairs<S: Simd>(simd: S, codes: &[[u8; BLOCK]], values: &[[f32; BLOCK]], s
     let mut tables = [[f64x2::splat(simd, 0.0); TABLE_LEN]; TABLES];
     for (codes, values) in codes.iter().zip(values) {
         prefetch(values, AHEAD);
-        for (at, (&codes, values)) in
-            codes.as_chunks().0.iter().zip(values.as_chunks::<2>().0).enumerate()
-        {
-            let codes = u16::from_le_bytes(codes);
-            let pair = usize::from((codes | codes >> 4) as u8);
-            tables[at % TABLES][pair] += f64x2::from_slice(simd, &values.map(f64::from));
+        prefetch(codes, AHEAD);
+        let (codes, values) = (codes.as_chunks::<2>().0, values.as_chunks::<2>().0);
+        for (codes, values) in codes.chunks_exact(TABLES).zip(values.chunks_exact(TABLES)) {
+            let (mut pairs, mut terms) = ([0; TABLES], [f64x2::splat(simd, 0.0); TABLES]);
+            for table in 0..TABLES {
+                let codes = u16::from_le_bytes(codes[table]);
+                pairs[table] = (codes | codes >> 4) as u8;
+                terms[table] = f64x2::from_slice(simd, &values[table].map(f64::from));
+            }
+            add_to_each(&mut tables, pairs, terms);
         }
     }
     let mut totals = [0.0; 16];
