@@ -71,7 +71,7 @@ pub(super) fn pack<T: Lane>(shape: FilterShape, weight: impl Fn(usize, usize) ->
 
 /// Leaves the job's sums, as floats, in the first rows of `sums`.
 pub(super) fn accumulate<T: Lane>(isa: Isa, job: Job, sums: &mut [Sums]) {
-    let whole = dispatch!(isa.level, simd => tiles::<_, T, 6>(simd, job, job.corners, sums));
+    let whole = dispatch!(isa.level, simd => tiles::<_, T, 4>(simd, job, job.corners, sums));
     dispatch!(isa.level, simd => tiles::<_, T, 1>(simd, job, &job.corners[whole..], &mut sums[whole..]));
 }
 
