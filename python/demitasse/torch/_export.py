@@ -21,7 +21,8 @@ def export_onnx(
     It is exported for inference, and left as it was. The file appears whole or not at all.
 
     Args:
-        module: from `add_codebooks` or `load_codebooks`. Its other weights stay floats.
+        module: from `add_codebooks` or `load_codebooks`. Its other weights stay floats. Some
+            layer with a codebook must be large enough for codes to save space.
         args: example inputs.
         path: the file to write.
         options: for `torch.onnx.export`, such as `input_names` and `dynamic_shapes`.

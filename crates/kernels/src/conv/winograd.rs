@@ -32,6 +32,8 @@ pub(super) const ROWS: usize = 4;
 /// Each is a numerator and a denominator. The last is infinity, which only a fourth row of weights needs.
 const POINTS: [[i32; 2]; 7] = [[0, 1], [1, 1], [-1, 1], [2, 1], [-2, 1], [1, 2], [1, 0]];
 
+const INFINITY: usize = POINTS.len() - 1;
+
 /// The sums come out multiplied by two to this power.
 const SHIFT: u32 = 3;
 
@@ -78,7 +80,7 @@ pub(super) fn shape_at_points(
     const MIN_WEIGHTS: usize = 32;
 
     let [height, width] = shape.kernel;
-    let groups = if height > (ROWS - 1) * stride { POINTS.len() } else { POINTS.len() - 1 };
+    let groups = if height > (ROWS - 1) * stride { POINTS.len() } else { INFINITY };
     let at_points =
         FilterShape { filters: groups * shape.filters, kernel: [stride, width], groups, ..shape };
     let fits =
@@ -129,7 +131,8 @@ impl Convolution<'_> {
         inputs.resize(POINTS.len() * point_len + 1, 0);
         combine_rows(isa, bytemuck::cast_slice(band.bytes()), inputs, point_len);
         // At infinity, the phases without a fourth row have only zeros for weights.
-        let live_at_infinity = 0..(height.kernel - (ROWS - 1) * height.stride) * row_len * 2;
+        let long_phases = height.kernel - (ROWS - 1) * height.stride;
+        let live = [0..usize::MAX, 0..long_phases * row_len * size_of::<i16>()];
 
         let mut saw_nan = false;
         for first_filter in (0..filters.shape.filters).step_by(LANES) {
@@ -138,11 +141,7 @@ impl Convolution<'_> {
                 for point in 0..at_points.shape.groups {
                     let job = Job {
                         staged: bytemuck::cast_slice(&inputs[point * point_len..]),
-                        live: if point < POINTS.len() - 1 {
-                            &(0..usize::MAX)
-                        } else {
-                            &live_at_infinity
-                        },
+                        live: &live[usize::from(point == INFINITY)],
                         window_terms: &[],
                         schedule,
                         filters: at_points,
@@ -153,12 +152,8 @@ impl Convolution<'_> {
                         first_lane: point * LANES % PANEL,
                         gives_floats: false,
                     };
-                    tile::accumulate(
-                        isa,
-                        WordProducts,
-                        job,
-                        &mut sums[point * LANES / PANEL * CHUNK..],
-                    );
+                    let sums = &mut sums[point * LANES / PANEL * CHUNK..];
+                    tile::accumulate(isa, WordProducts, job, sums);
                 }
                 let has_infinity = at_points.shape.groups == POINTS.len();
                 let offsets = &filters.offsets[first_filter..][..LANES];
@@ -219,7 +214,7 @@ fn interpolate<S: Simd>(
     for (first, second) in first[..pixels].iter_mut().zip(second) {
         let mut terms = [i32x16::splat(simd, 0); POINTS.len()];
         for (point, term) in terms.iter_mut().enumerate() {
-            if has_infinity || point < POINTS.len() - 1 {
+            if has_infinity || point != INFINITY {
                 let lanes = if point < ROWS { &first.0 } else { &second.0 };
                 *term = i32x16::from_slice(simd, &lanes[point % ROWS * LANES..][..LANES])
                     * BASES[point].factor;
