@@ -293,6 +293,18 @@ def test_an_output_keeps_its_link_and_permissions(chain):
     assert Path("real.npz").stat().st_mode & 0o777 == 0o600
 
 
+def test_an_output_follows_links_to_a_file_that_is_not_there_yet(chain):
+    Path("folder").mkdir()
+    Path("out.npz").symlink_to("folder/link")
+    Path("folder/link").symlink_to("real.npz")
+    chain.run("--input", "x.npy", "--fetch", "twice", "--output", "out.npz")
+    assert list(np.load("folder/real.npz")) == ["twice"]
+
+    Path("loop.npz").symlink_to("loop.npz")
+    assert "loop.npz" in chain.refusal("--input", "x.npy", "--output", "loop.npz")
+    assert Path("loop.npz").is_symlink()
+
+
 def test_a_closed_pipe_ends_quietly(chain):
     reader, writer = os.pipe()
     os.close(reader)

@@ -24,7 +24,7 @@ pub struct Replacement {
 impl Replacement {
     /// An empty replacement for `path`, or for the file that it links to, with the same permissions.
     pub fn new(path: &Path) -> io::Result<Self> {
-        let destination = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let destination = follow_links(std::path::absolute(path)?);
         let permissions = earlier_permissions(&destination)?;
         let (file, name) = create(folder_of(&destination))?;
         permissions.into_iter().try_for_each(|earlier| file.set_permissions(earlier))?;
@@ -52,6 +52,15 @@ impl Replacement {
         };
         name.persist(self.destination).map_err(|failure| failure.error)
     }
+}
+
+/// Where `path` leads, even if no file is there yet.
+fn follow_links(path: PathBuf) -> PathBuf {
+    /// A loop of links ends on one of them, which the system then refuses.
+    const MAX_LINKS: usize = 64;
+
+    let target = |link: &PathBuf| Some(folder_of(link).join(fs::read_link(link).ok()?));
+    std::iter::successors(Some(path), target).take(MAX_LINKS).last().expect("there is a first")
 }
 
 /// Those of the file at `path`, if there is one and it may be replaced.
