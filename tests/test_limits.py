@@ -129,6 +129,23 @@ def test_packing_counts(kind, optimize):
     assert load(nodes, x=x, optimize=optimize, max_memory=None).run({"x": x})["y"].item() == size
 
 
+def test_thresholds_are_not_repeated_for_more_filters_than_fit():
+    """The layer would take 255 of them for each filter, which is 40 MiB."""
+    filters, quant = 40_000, {"domain": "qonnx.custom_op.general", "signed": 0, "narrow": 0}
+    nodes = [
+        *ones("w", filters, 1, 1, 1),
+        *ones("v", 1, filters, 1, 1),
+        node("Conv", ["x", "w"], ["wide"]),
+        node("Quant", ["wide", "one", "zero", "eight"], ["levels"], **quant),
+        node("Conv", ["levels", "v"], ["y"]),
+    ]
+    constants = {"zero": np.float32(0), "one": np.float32(1), "eight": np.float32(8)}
+    for max_memory, steps in [(32 * MIB, 1), (None, 0)]:
+        model = load(nodes, constants, max_memory=max_memory)
+        assert [step.operator for step in model.steps()].count("ToLevels") == steps
+        assert model.run({"x": 3 * ONE})["y"].item() == 3 * filters
+
+
 def test_shared_weights_count_each_time_that_they_are_packed():
     layers = [node("MatMul", [f"v{at}" if at else "x", "w"], [f"v{at + 1}"]) for at in range(20)]
     with pytest.raises(MemoryError, match=rf'node "v1\d" .* {LIMIT}'):
@@ -174,7 +191,7 @@ def test_an_init_net_counts_in_a_workspace_too():
         dt.load(step, init, max_memory=8 * MIB)
 
 
-@pytest.mark.parametrize(("value", "error"), [(-1, ValueError), ("4G", TypeError)])
+@pytest.mark.parametrize(("value", "error"), [(-1, ValueError), (0, ValueError), ("4G", TypeError)])
 def test_the_limit_is_a_count_of_bytes(value, error):
     with pytest.raises(error, match="max_memory"):
         load(chain("Relu", 1), max_memory=value)

@@ -25,7 +25,7 @@ impl Budget {
         let [needed, limit, used] = [bytes, self.limit, self.used].map(HumanBytes);
         ensure!(
             bytes <= self.room(),
-            "{what} needs {needed}, but the memory limit is {limit}, with {used} in use"
+            "{what} needs {needed}, but the memory limit is {limit}, with {used} in use; --max-memory raises it"
         );
         Ok(())
     }

@@ -31,7 +31,10 @@ pub(crate) fn shards(object: &Bound<'_, PyAny>) -> PyResult<usize> {
 }
 
 pub(crate) fn max_memory(object: &Bound<'_, PyAny>) -> PyResult<usize> {
-    size(object, "max_memory")
+    match size(object, "max_memory")? {
+        0 => Err(PyValueError::new_err("max_memory is 0, but must be a positive number of bytes")),
+        bytes => Ok(bytes),
+    }
 }
 
 pub(crate) fn bits(object: &Bound<'_, PyAny>) -> PyResult<u32> {

@@ -13,6 +13,8 @@ use crate::error::{Result, ensure};
 /// What a machine is taken to have if the system does not tell.
 const ASSUMED_BYTES: usize = (1usize << 30).saturating_mul(32);
 
+const REMEDY: &str = "the max-memory option raises it";
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Memory {
     limit: usize,
@@ -46,7 +48,7 @@ impl Memory {
         ensure!(
             bytes <= self.room(),
             Memory,
-            "{what} needs {}, but the memory limit is {limit}, with {used} in use",
+            "{what} needs {}, but the memory limit is {limit}, with {used} in use; {REMEDY}",
             Size(bytes)
         );
         Ok(())
@@ -72,7 +74,7 @@ impl Memory {
         ensure!(
             self.used <= self.limit,
             Memory,
-            "the weights need {used} so far, but the memory limit is {limit}"
+            "the weights need {used} so far, but the memory limit is {limit}; {REMEDY}"
         );
         Ok(())
     }

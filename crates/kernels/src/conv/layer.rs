@@ -80,14 +80,19 @@ pub enum Outputs {
 }
 
 impl Outputs {
-    /// For an output of so many `pixels` in all, whose images have this `height`.
-    pub fn of(pixels: usize, height: Axis) -> Self {
+    /// For an output of so many `pixels` in all, whose images have these axes.
+    pub fn of(pixels: usize, [height, width]: [Axis; 2]) -> Self {
         /// Fewer rows, taken four at a time, would not keep several threads busy.
         const MANY_ROWS: usize = 14;
+        /// A tile then lies in one row, and a narrower row would leave it short.
+        const MIN_WIDTH: usize = 6;
 
         match pixels {
             1 => Self::OnePixel,
-            _ if height.output >= MANY_ROWS && height.dilation == 1 => {
+            _ if height.output >= MANY_ROWS
+                && width.output >= MIN_WIDTH
+                && height.dilation == 1 =>
+            {
                 Self::ManyRows { stride: height.stride }
             }
             _ => Self::Any,

@@ -100,7 +100,7 @@ impl Case {
     }
 
     fn for_winograd(&self, weights: &[i8]) -> Option<Filters> {
-        let outputs = Outputs::of(99, Axis { output: 99, ..self.axes[0] });
+        let outputs = Outputs::of(99, self.axes.map(|axis| Axis { output: 99, ..axis }));
         let filters = Filters::from_codes(self.shape, weights, self.coding, outputs)?;
         filters.at_points.is_some().then_some(filters)
     }

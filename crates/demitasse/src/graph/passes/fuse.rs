@@ -34,7 +34,9 @@ fn absorb(
     position: usize,
 ) -> Option<(Layer, Option<Value>)> {
     if let Some(finish) = as_finish(graph, node).filter(|_| position == 0) {
-        return Some((layer.then_finish(finish)?, None));
+        // A layer has thresholds for each filter, where a step of their own may share one row.
+        let fits = layer.bytes_for(&finish) <= graph.memory.room() / 2;
+        return Some((fits.then(|| layer.then_finish(finish))??, None));
     }
     let &[left, right] = node.inputs.as_slice() else { return None };
     let other = if position == 0 { right } else { left };

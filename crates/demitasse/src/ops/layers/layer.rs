@@ -115,7 +115,7 @@ impl Layer {
         let coding = grid.coding(self.geometry.pad()).ok_or(WhyFloat::Padding)?;
         let placed = input.and_then(|input| self.geometry.place(input, shape).ok());
         let outputs = placed.map_or(Outputs::Any, |(axes, output)| {
-            Outputs::of(output.iter().rev().skip(1).product(), axes[0])
+            Outputs::of(output.iter().rev().skip(1).product(), axes)
         });
         let filters = self.weights.for_levels(coding, outputs).ok_or(WhyFloat::Range)?;
         Ok(self.edited(|layer| {
@@ -165,6 +165,14 @@ impl Layer {
             }
         })
         .filter(|_| !self.has_residual)
+    }
+
+    /// The memory that `finish` would add to this layer.
+    pub(crate) fn bytes_for(&self, finish: &Finish) -> usize {
+        match finish {
+            Finish::Clamp(..) => 0,
+            Finish::Quantize(thresholds) => thresholds.bytes_with_stage(self.terms.len()),
+        }
     }
 
     /// This layer, followed by `finish`. Nothing more can follow that.
@@ -263,6 +271,7 @@ impl Operator for Layer {
 
     fn own_bytes(&self) -> usize {
         // The stage has the terms again, as floats.
-        size_of_val(self.terms.as_slice()) * 3 / 2
+        let terms = size_of_val(self.terms.as_slice()) * 3 / 2;
+        terms + self.finish.as_ref().map_or(0, |finish| self.bytes_for(finish))
     }
 }

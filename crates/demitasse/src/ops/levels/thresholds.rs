@@ -31,6 +31,15 @@ impl Thresholds {
         ))
     }
 
+    /// Roughly the memory of these thresholds, and of an output stage that has them for some `channels`.
+    pub(crate) fn bytes_with_stage(&self, channels: usize) -> usize {
+        /// For each channel, the stage also keeps two lines through the thresholds, and builds them.
+        const OTHER_FLOATS: usize = 24;
+
+        let floats = self.rows.first().map_or(0, Vec::len) + OTHER_FLOATS;
+        channels.saturating_add(self.rows.len()).saturating_mul(floats * size_of::<f32>())
+    }
+
     /// Gives up on levels if a kernel met a NaN that has none.
     pub(crate) fn check(&self, saw_nan: AtomicBool) -> Result<()> {
         match saw_nan.into_inner() && !self.takes_nan {
@@ -80,5 +89,9 @@ impl Operator for ToLevels {
             },
         );
         self.thresholds.check(saw_nan)
+    }
+
+    fn own_bytes(&self) -> usize {
+        self.thresholds.bytes_with_stage(self.period)
     }
 }
