@@ -28,7 +28,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from caffe2_nets import NetDef, op  # noqa: E402
 from onnx_models import make_model, node  # noqa: E402
-from random_networks import RandomNetwork  # noqa: E402
+from random_networks import Network, RandomNetwork  # noqa: E402
 
 MAX_BYTES = 16384
 # In the order in which src/model.rs numbers them.
@@ -86,6 +86,15 @@ def networks() -> Iterator[bytes]:
     for seed in range(200):
         net = RandomNetwork(seed)
         yield net.serialize({"x": net.input}, net.outputs)
+    # The random networks are too small for Winograd's method, and for long sums of bytes.
+    for bits, channels, kernel, stride in (8, 3, 7, 2), (8, 11, 3, 1), (2, 64, 3, 1):
+        layer = Network()
+        values = layer.rng.choice(
+            range(-127, 128) if bits == 8 else [-1, 1], (2, channels, kernel, kernel)
+        )
+        levels = layer.quant("x", 1 / 64, bits)
+        layer.add("Conv", levels, values / 128, pads=[kernel // 2] * 4, strides=[stride] * 2)
+        yield layer.serialize({"x": ("f4", (1, channels, 15 * stride, 7 * stride))})
     rng = np.random.default_rng(0)
     for kind, x, w in [
         ("Conv", (1, 4, 4, 4), (4, 4, 3, 3)),
