@@ -339,6 +339,17 @@ def test_compressing_does_not_follow_a_cycle(tmp_path):
         dt.compress(model, tmp_path / "out.onnx", bits=4)
 
 
+def test_empty_inputs_and_unreachable_taps_take_no_time():
+    """Visiting each for every result would take billions of steps."""
+    join = node("Concat", ["b", *["empty"] * 10_000], ["y"], axis=1)
+    model = load([*ones("b", MIB, 1), *ones("empty", MIB, 0), join])
+    np.testing.assert_array_equal(model.run({"x": ONE})["y"], np.ones((MIB, 1)))
+
+    spread = node("ConvTranspose", ["b", "w"], ["y"])
+    model = load([*ones("b", 1, 1, 1), *ones("w", 1, 1, 300_000), spread], max_memory=None)
+    np.testing.assert_array_equal(model.run({"x": ONE})["y"], np.ones((1, 1, 300_000)))
+
+
 def test_a_long_graph_runs():
     model = load(chain("Neg", 20_001), max_memory=None)
     assert model.run({"x": ONE})["v20001"].item() == -1

@@ -41,10 +41,11 @@ impl Spread {
 
     /// Each pixel that reaches `position`, with its tap.
     fn sources(self, position: usize) -> impl Iterator<Item = (usize, usize)> {
-        (0..self.kernel).filter_map(move |tap| {
-            let start = (position + self.cropped).checked_sub(tap * self.dilation)?;
-            let pixel = start / self.stride;
-            (start.is_multiple_of(self.stride) && pixel < self.input).then_some((pixel, tap))
+        let at = position + self.cropped;
+        let first_tap = at.saturating_sub((self.input - 1) * self.stride).div_ceil(self.dilation);
+        (first_tap..self.kernel.min(at / self.dilation + 1)).filter_map(move |tap| {
+            let start = at - tap * self.dilation;
+            start.is_multiple_of(self.stride).then_some((start / self.stride, tap))
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Joining tensors along an axis, and cutting one apart.
 
+use std::borrow::Cow;
+
 use super::{around_axis, integers, with_optional};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
@@ -43,9 +45,14 @@ impl Operator for Concat {
         let axis = resolve_axis(self.axis, shape.len())?;
         let [_, len, inner] = around_axis(shape, axis);
         let (block, out) = (inner * inputs[0].dtype().size(), outputs[0].as_bytes_mut());
+        // Every row would otherwise visit every empty input.
+        let mut inputs = Cow::Borrowed(inputs);
+        if inputs.iter().any(TensorView::is_empty) {
+            inputs.to_mut().retain(|input| !input.is_empty());
+        }
         cx.sized_for(out.len() / 16).for_each_share(out, len * block, |first, share| {
             for (row, mut out) in (first..).zip(share.chunks_mut(len * block)) {
-                for input in inputs {
+                for input in inputs.iter() {
                     let (part, rest) = out.split_at_mut(input.shape()[axis] * block);
                     part.copy_from_slice(&input.as_bytes()[row * part.len()..][..part.len()]);
                     out = rest;
