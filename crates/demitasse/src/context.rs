@@ -40,6 +40,11 @@ pub fn instruction_set() -> Result<&'static str> {
     Ok(Context::current()?.isa.name())
 }
 
+/// The CPU's features that kernels may use, such as `avx2` or `dotprod`. `DEMITASSE_ISA` caps them.
+pub fn cpu_features() -> Result<Vec<&'static str>> {
+    Ok(Context::current()?.isa.features().collect())
+}
+
 /// Locks a mutex whose contents stay valid even if a holder panicked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -61,7 +66,8 @@ impl Context {
         match &*ISA {
             &Ok(isa) => Ok(Self { isa, threads: get_num_threads(), memory: Memory::UNLIMITED }),
             Err(cap) => {
-                bail!(Value, "DEMITASSE_ISA is {cap:?}, but must be one of {:?}", Isa::NAMES)
+                let names: Vec<_> = Isa::names().collect();
+                bail!(Value, "DEMITASSE_ISA is {cap:?}, but must be one of {names:?}")
             }
         }
     }

@@ -39,7 +39,7 @@ mod tensor;
 mod testing;
 
 pub use compress::{CompressedLayer, Compressor};
-pub use context::{get_num_threads, instruction_set, set_num_threads};
+pub use context::{cpu_features, get_num_threads, instruction_set, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode};
 pub use ops::elementwise::api::*;

@@ -9,7 +9,7 @@ pub enum Activations<'a> {
     Levels(&'a [u8]),
 }
 
-/// Where an output stage writes. The kind must match its [`Activation`](crate::Activation).
+/// Where an epilogue writes. The kind must match its [`Activation`](crate::Activation).
 #[derive(Debug)]
 pub enum ActivationsMut<'a> {
     /// For a clamp.
@@ -18,27 +18,19 @@ pub enum ActivationsMut<'a> {
     Levels(&'a mut [u8]),
 }
 
-impl Activations<'_> {
+impl<'a> Activations<'a> {
     pub(crate) fn skip(self, count: usize) -> Self {
         match self {
             Self::Floats(values) => Self::Floats(&values[count..]),
             Self::Levels(values) => Self::Levels(&values[count..]),
         }
     }
-}
 
-impl ActivationsMut<'_> {
-    pub(crate) fn skip(&mut self, count: usize) -> ActivationsMut<'_> {
+    /// The bytes, and how many of them make a value.
+    pub(crate) fn as_bytes(self) -> (&'a [u8], usize) {
         match self {
-            Self::Floats(values) => ActivationsMut::Floats(&mut values[count..]),
-            Self::Levels(values) => ActivationsMut::Levels(&mut values[count..]),
-        }
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        match self {
-            Self::Floats(values) => values.len(),
-            Self::Levels(values) => values.len(),
+            Self::Floats(values) => (bytemuck::cast_slice(values), size_of::<f32>()),
+            Self::Levels(values) => (values, 1),
         }
     }
 }

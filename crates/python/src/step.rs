@@ -29,10 +29,16 @@ impl Step {
         self.0.output().map(|(_, shape)| PyTuple::new(py, shape)).transpose()
     }
 
-    /// For a convolution or a dense layer, the kernel that runs it.
+    /// For a convolution or a dense layer, the kind of kernel that runs it.
     #[getter]
     fn kernel(&self) -> Option<&str> {
         self.0.kernel()
+    }
+
+    /// The inner loop that was chosen for this CPU, such as "dot 6x64 avx512-vnni".
+    #[getter]
+    fn microkernel(&self) -> Option<&str> {
+        self.0.microkernel()
     }
 
     /// The width of a layer's weights, if they are quantized.

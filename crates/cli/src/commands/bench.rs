@@ -40,6 +40,7 @@ pub(crate) fn bench(model: &Model, arguments: &Bench, notes: &mut Vec<String>) -
         inputs: &inputs,
         threads: demitasse::get_num_threads(),
         instruction_set: demitasse::instruction_set()?,
+        cpu_features: demitasse::cpu_features()?,
         runs: times.len(),
         median: median(&mut times),
         min: times.iter().copied().min().unwrap_or_default(),
@@ -88,6 +89,7 @@ struct Report<'a> {
     inputs: &'a [(&'a str, TensorView<'a>)],
     threads: usize,
     instruction_set: &'static str,
+    cpu_features: Vec<&'static str>,
     runs: usize,
     median: Duration,
     min: Duration,
@@ -109,6 +111,7 @@ impl Report<'_> {
             "inputs": self.inputs.iter().map(input).collect::<Value>(),
             "threads": self.threads,
             "instruction_set": self.instruction_set,
+            "cpu_features": self.cpu_features,
             "runs": self.runs,
             "median_seconds": self.median.as_secs_f64(),
             "min_seconds": self.min.as_secs_f64(),
@@ -122,6 +125,7 @@ impl Report<'_> {
             ("operator", Left),
             ("widths", Left),
             ("kernel", Left),
+            ("microkernel", Left),
             ("median", Right),
             ("share", Right),
         ]);
@@ -132,6 +136,7 @@ impl Report<'_> {
                 step.operator().into(),
                 step::widths(step),
                 step.kernel().unwrap_or_default().into(),
+                step.microkernel().unwrap_or_default().into(),
                 format!("{time:.1?}"),
                 format!(
                     "{:.1}%",
@@ -144,8 +149,10 @@ impl Report<'_> {
         };
         let inputs: String = self.inputs.iter().map(input).collect();
         let Self { threads, instruction_set, runs, median, min, .. } = self;
+        let features = self.cpu_features.join(" ");
         format!(
             "{inputs}threads  {threads}, with {instruction_set}\n\
+             features {features}\n\
              latency  median {median:.2?}, min {min:.2?}, runs {runs}\n\
              steps\n{table}"
         )

@@ -29,14 +29,18 @@ pub(crate) fn inspect(
         }
     };
 
+    let (instruction_set, features) = (demitasse::instruction_set()?, demitasse::cpu_features()?);
     if arguments.json {
         return Ok(display::json(&json!({
             "inputs": model.inputs().iter().map(port_json).collect::<Value>(),
             "outputs": model.outputs().iter().map(port_json).collect::<Value>(),
+            "instruction_set": instruction_set,
+            "cpu_features": features,
             "steps": steps.map(|steps| steps.iter().map(step::to_json).collect::<Value>()),
         })));
     }
     let mut text = format!("inputs\n{}outputs\n{}", list(model.inputs()), list(model.outputs()));
+    text += &format!("cpu\n  {instruction_set}: {}\n", features.join(" "));
     text.extend(steps.map(|steps| format!("steps\n{}", table(&steps))));
     Ok(text)
 }
@@ -54,7 +58,7 @@ fn list(ports: &[Port]) -> String {
 }
 
 fn table(steps: &[Step]) -> String {
-    let headings = ["name", "operator", "output", "widths", "kernel", "note"];
+    let headings = ["name", "operator", "output", "widths", "kernel", "microkernel", "note"];
     let mut table = Table::new(headings.map(|heading| (heading, Left)));
     for step in steps {
         table.push([
@@ -63,6 +67,7 @@ fn table(steps: &[Step]) -> String {
             step.output().map_or("?".into(), |(dtype, shape)| format!("{dtype} {shape:?}")),
             step::widths(step),
             step.kernel().unwrap_or_default().into(),
+            step.microkernel().unwrap_or_default().into(),
             step.note().unwrap_or_default().into(),
         ]);
     }

@@ -19,6 +19,7 @@ pub(super) fn to_json(step: &Step) -> Value {
         "weight_bits": step.weight_bits(),
         "activation_bits": step.activation_bits(),
         "kernel": step.kernel(),
+        "microkernel": step.microkernel(),
         "note": step.note(),
     })
 }

@@ -73,6 +73,7 @@ pub struct Step {
     operator: String,
     output: Option<TensorType>,
     kernel: Option<&'static str>,
+    microkernel: Option<String>,
     weight_bits: Option<u32>,
     activation_bits: Option<u32>,
     note: Option<&'static str>,
@@ -84,8 +85,13 @@ impl Step {
         let is_plain_layer =
             node.op.downcast::<Conv>().is_some() || node.op.downcast::<MatMul>().is_some();
         let why_float = Some("its weights are not packed ahead of time");
-        let plain =
-            || Report { kernel: "float", weight_bits: None, activation_bits: None, why_float };
+        let plain = || Report {
+            kernel: "float",
+            microkernel: None,
+            weight_bits: None,
+            activation_bits: None,
+            why_float,
+        };
         let qconv = || {
             node.op
                 .downcast::<QConvOperator>()?
@@ -112,6 +118,7 @@ impl Step {
             },
             output: node.outputs.first().and_then(|&output| graph.type_of(output)).cloned(),
             kernel: layer.map(|layer| layer.kernel),
+            microkernel: layer.and_then(|layer| layer.microkernel.clone()),
             weight_bits: layer.and_then(|layer| layer.weight_bits),
             activation_bits: layer.and_then(|layer| layer.activation_bits),
             note: layer.and_then(|layer| layer.why_float),
@@ -135,10 +142,16 @@ impl Step {
         self.output.as_ref().map(|output| (output.dtype, output.shape.as_slice()))
     }
 
-    /// For a convolution or a dense layer, the kernel that runs it: `low-bit lookup`, `integer`,
-    /// `depthwise` or `float`.
+    /// For a convolution or a dense layer, the kind of kernel that runs it: `low-bit lookup`,
+    /// `low-bit popcount`, `integer`, `depthwise` or `float`. It may depend on the CPU.
     pub fn kernel(&self) -> Option<&str> {
         self.kernel
+    }
+
+    /// For a layer whose weights are packed ahead of time, the inner loop that was chosen for this
+    /// CPU, with its tile and its instructions, such as `dot 6x64 avx512-vnni`.
+    pub fn microkernel(&self) -> Option<&str> {
+        self.microkernel.as_deref()
     }
 
     /// The width of a layer's weights, if they are quantized.

@@ -1,11 +1,24 @@
-//! Every method, at every instruction set, against a plain loop.
+//! Every kernel that this CPU can run, against a plain loop.
+
+use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::*;
+use super::winograd::Winograd;
+use super::{Convolution, Filters};
+use crate::gemm::encoding::Encoding;
+use crate::gemm::list::{candidates, runnable};
+use crate::gemm::problem::{Operands, Problem, WeightRange};
 use crate::testing::{Random, seeded};
-use crate::{Activation, Staircase};
+use crate::{
+    Activation, Activations, ActivationsMut, Affine, Axis, Coding, Epilogue, FilterShape, Isa,
+    Method, Outputs, Quantizer,
+};
+
+fn best() -> Isa {
+    Isa::best(None).unwrap()
+}
 
 #[derive(Clone, Debug)]
 struct Case {
@@ -85,40 +98,66 @@ impl Case {
         (0..self.images * height.output * width.output * filters).map(sum).collect()
     }
 
-    /// Checks the sums, computed in two parts as two threads would.
+    /// Checks the sums, computed in two calls, of which the second is cut for several threads.
     fn check(&self, input: Activations, filters: &Filters, expected: &[f32]) {
-        let stage = OutputStage::new(&vec![[1.0, 0.0, 0.0]; self.shape.filters], Activation::NONE);
-        let conv = Convolution { axes: self.axes, input, filters, stage: &stage, residual: None };
-        for isa in Isa::supported() {
-            let mut actual = vec![f32::NAN; expected.len()];
-            let cut = expected.len() / self.shape.filters / 3;
-            let (head, tail) = actual.split_at_mut(cut * self.shape.filters);
-            conv.run(isa, 0, ActivationsMut::Floats(head));
-            conv.run(isa, cut, ActivationsMut::Floats(tail));
-            assert!(actual == expected, "{isa:?}, {filters:?}, {self:?}");
+        let epilogue = &Epilogue::identity(self.shape.filters);
+        let conv = Convolution { axes: self.axes, input, filters, epilogue, residual: None };
+        let mut actual = vec![f32::NAN; expected.len()];
+        let cut = expected.len() / self.shape.filters / 7;
+        let (head, tail) = actual.split_at_mut(cut * self.shape.filters);
+        for (threads, first, out) in [(1, 0, head), (3, cut, tail)] {
+            if !out.is_empty() {
+                let shares = conv.shares(threads, first, ActivationsMut::Floats(out));
+                assert!(shares.map(|share| assert!(!conv.run(share))).count() <= threads);
+            }
         }
+        assert!(actual == expected, "{filters:?}, {self:?}");
     }
 
-    fn for_winograd(&self, weights: &[i8]) -> Option<Filters> {
-        let outputs = Outputs::of(99, self.axes.map(|axis| Axis { output: 99, ..axis }));
-        let filters = Filters::from_codes(self.shape, weights, self.coding, outputs)?;
-        filters.at_points.is_some().then_some(filters)
+    /// The weights, packed for each kernel that Winograd's method can use.
+    fn for_winograd(&self, weights: &[i8]) -> Vec<Filters> {
+        let (height, encoding) = (self.axes[0], Encoding::unsigned(self.coding).unwrap());
+        let bound = self.shape.filter_len() * WeightRange::of(weights).largest * encoding.span;
+        let problem = Winograd::problem(self.shape, height.stride, bound as i32);
+        let kernels =
+            problem.filter(|_| height.dilation == 1).map(|problem| candidates(best(), problem));
+        let pack = |kernel| Filters::winograd_for(best(), kernel, self.shape, weights, encoding);
+        kernels.into_iter().flatten().map(pack).collect()
     }
 
-    fn check_levels(&self, levels: &[u8], weights: &[i8]) -> Method {
-        let pack =
-            |outputs| Filters::from_codes(self.shape, weights, self.coding, outputs).unwrap();
-        let (plain, expected) = (pack(Outputs::Any), self.reference(levels, weights));
-        let method = plain.method();
-        self.check(Activations::Levels(levels), &plain, &expected);
-        let paired = plain.paired();
-        if paired.is_paired {
-            self.check(Activations::Levels(levels), &paired, &expected);
-        }
-        if let Some(filters) = self.for_winograd(weights) {
-            self.check(Activations::Levels(levels), &filters, &expected);
-        }
-        method
+    /// Checks every kernel that takes these levels, and what a layer would choose. Returns their names.
+    fn check_levels(&self, levels: &[u8], weights: &[i8]) -> BTreeSet<String> {
+        let operands = Operands::Levels(self.coding, WeightRange::of(weights));
+        let kernels =
+            candidates(best(), Problem { shape: self.shape, operands, is_one_row: false });
+        let chosen = [Outputs::Any, Outputs::OnePixel].map(|outputs| {
+            Filters::from_codes(best(), self.shape, weights, self.coding, outputs).unwrap()
+        });
+        let expected = self.reference(levels, weights);
+        (kernels.map(|kernel| Filters::codes_for(best(), kernel, weights)))
+            .chain(self.for_winograd(weights))
+            .chain(chosen)
+            .inspect(|filters| self.check(Activations::Levels(levels), filters, &expected))
+            .map(|filters| filters.kernel_name())
+            .collect()
+    }
+
+    /// The same for floats. They are small whole numbers, so no order of summation rounds.
+    fn check_floats(&self, levels: &[u8], weights: &[i8]) -> BTreeSet<String> {
+        let floats: Vec<f32> = levels.iter().map(|&level| self.code(level) as f32).collect();
+        let row = |filter: usize, out: &mut [f32]| {
+            let weights = &weights[filter * out.len()..];
+            out.iter_mut().zip(weights).for_each(|(out, &weight)| *out = weight.into());
+        };
+        let expected = self.reference(levels, weights);
+        candidates(
+            best(),
+            Problem { shape: self.shape, operands: Operands::Floats, is_one_row: false },
+        )
+        .map(|kernel| Filters::floats_for(best(), kernel, self.coding.pad as f32, &row))
+        .inspect(|filters| self.check(Activations::Floats(&floats), filters, &expected))
+        .map(|filters| filters.kernel_name())
+        .collect()
     }
 }
 
@@ -169,6 +208,8 @@ fn cases() -> impl Strategy<Value = Case> {
         Coding { levels: 4, first: 3, gap: -1, pad: 0 },
         Coding { levels: 4, first: 2, gap: 1, pad: 0 },
         Coding { levels: 256, first: -128, gap: 1, pad: 0 },
+        Coding { levels: 256, first: -37, gap: 1, pad: 0 },
+        Coding { levels: 3, first: 200, gap: -2, pad: 200 },
     ]);
     let weights = select(vec![
         vec![-1, 1],
@@ -186,7 +227,7 @@ fn cases() -> impl Strategy<Value = Case> {
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded(120))]
 
     #[test]
     fn levels_give_exact_sums(case in cases(), seed: u64) {
@@ -198,39 +239,119 @@ proptest! {
 proptest! {
     #![proptest_config(seeded(40))]
 
-    /// The operands are small whole numbers, so no order of summation rounds.
     #[test]
     fn floats_give_the_same_sums(case in cases(), seed: u64) {
         let (levels, weights) = case.draw(&mut Random(seed));
-        let floats: Vec<f32> = levels.iter().map(|&level| case.code(level) as f32).collect();
-        let weight = |filter, index| f32::from(weights[filter * case.shape.filter_len() + index]);
-        let filters = Filters::from_floats(case.shape, case.coding.pad as f32, weight);
-        case.check(Activations::Floats(&floats), &filters, &case.reference(&levels, &weights));
+        case.check_floats(&levels, &weights);
     }
+}
+
+/// Tiles have up to 12 pixels and 128 filters, and a step takes up to 32 channels.
+#[test]
+fn every_kernel_is_right_at_sizes_around_its_tile() {
+    let pixels = (1..=15).chain([29]).map(|pixels| [pixels, 5, 17]);
+    let channels = (1..=9).chain([31, 32, 33, 63, 64, 65]).map(|channels| [2, channels, 3]);
+    let filters = [16, 32, 64, 128].into_iter().flat_map(|tile| tile - 1..=tile + 1);
+    let sizes = pixels.chain(channels).chain(filters.map(|filters| [3, 2, filters]));
+    let mut tested = BTreeSet::new();
+    for (seed, [pixels, channels, filters]) in sizes.enumerate() {
+        let axes = [axis(1, 1, 1, 1, [0, 0]), axis(pixels, 2, 1, 1, [1, 0])];
+        for (sizes, levels, values) in [
+            ([1, channels, filters], 2, vec![-1, 1]),
+            ([1, channels, filters], 4, vec![-2, -1, 0, 1]),
+            ([filters, 1, 1], 16, (-8..8).collect()),
+        ] {
+            let case = Case::new(1, axes, sizes, unsigned(levels), values);
+            let (levels, weights) = case.draw(&mut Random(seed as u64));
+            tested.extend(case.check_levels(&levels, &weights));
+            if case.coding.levels > 2 {
+                tested.extend(case.check_floats(&levels, &weights));
+            }
+        }
+    }
+    assert_eq!(tested.len(), runnable(best()).count(), "some kernel took no case: {tested:?}");
 }
 
 #[test]
 fn the_largest_operands_overflow_no_partial_sum() {
-    for (levels, [low, high], channels, method) in [
-        (4, [-1, 1], 23_000, Method::Lookup),
-        (4, [-1, 1], 2_600, Method::Lookup),
-        (16, [-1, 1], 600, Method::Lookup),
-        (16, [-2, 1], 600, Method::Lookup),
-        (16, [-8, 7], 600, Method::Integer),
-        (256, [-16, 15], 90, Method::Integer),
-        (256, [-128, 127], 50, Method::Integer),
+    for (levels, [low, high], channels) in [
+        (2, [-1, 1], 3_700),
+        (4, [-1, 1], 2_600),
+        (16, [-1, 1], 600),
+        (64, [-1, 1], 100),
+        (16, [-2, 1], 600),
+        (16, [-8, 7], 100),
+        (256, [-16, 15], 90),
+        (256, [-128, 127], 50),
     ] {
         let side = axis(3, 3, 1, 1, [0, 0]);
         let case = Case::new(1, [side; 2], [1, channels, 3], unsigned(levels), Vec::new());
         let len = case.shape.filter_len();
         let every_value = (low..=high).filter(|&weight| weight != 0 || low != -1).cycle().take(len);
         let weights: Vec<i8> = [vec![low; len], vec![high; len], every_value.collect()].concat();
-        assert_eq!(case.check_levels(&vec![(levels - 1) as u8; len], &weights), method);
+        case.check_levels(&vec![(levels - 1) as u8; len], &weights);
+    }
+    // A depthwise layer's sums, on each side of 16 bits.
+    for (levels, weight) in [(256, 14), (256, 15), (256, -128)] {
+        let case =
+            Case::new(1, [axis(3, 3, 1, 1, [0, 0]); 2], [2, 1, 1], unsigned(levels), Vec::new());
+        case.check_levels(&[255; 18], &[weight; 18]);
     }
 }
 
 #[test]
-fn bursts_lengthened_for_small_codes_do_not_overflow() {
+fn deep_layers_go_on_from_stored_sums() {
+    let axes = [axis(3, 3, 1, 1, [1, 1]); 2];
+    let case = Case::new(1, axes, [1, 260, 2], unsigned(4), vec![-1, 1]);
+    let (levels, weights) = case.draw(&mut Random(3));
+    case.check_levels(&levels, &weights);
+    case.check_floats(&levels, &weights);
+}
+
+#[test]
+fn padding_that_meets_an_infinite_weight_is_nan() {
+    let (side, epilogue) = (axis(1, 3, 1, 1, [1, 1]), &Epilogue::identity(1));
+    let shape = FilterShape { kernel: [3, 3], ..FilterShape::dense(1, 1) };
+    let row =
+        |_, out: &mut [f32]| out.copy_from_slice(&[f32::INFINITY, 1., 1., 1., 1., 1., 1., 1., 1.]);
+    let (filters, mut out) = (&Filters::from_floats(best(), shape, 0.0, &row), [0.0]);
+    let input = Activations::Floats(&[1.0]);
+    let conv = Convolution { axes: [side; 2], input, filters, epilogue, residual: None };
+    conv.shares(1, 0, ActivationsMut::Floats(&mut out)).for_each(|share| _ = conv.run(share));
+    assert!(out[0].is_nan());
+}
+
+/// The choice rests on estimates, so this pins down only what is far from a tie.
+#[test]
+fn each_level_chooses_its_own_kernels() {
+    for isa in Isa::supported().into_iter().filter(|isa| isa.name() != "sse2") {
+        let choose = |kernel, levels, values: &[i8]| {
+            let shape = FilterShape { kernel: [kernel; 2], ..FilterShape::dense(128, 96) };
+            let codes: Vec<i8> =
+                values.iter().copied().cycle().take(128 * shape.filter_len()).collect();
+            Filters::from_codes(isa, shape, &codes, unsigned(levels), Outputs::Any).unwrap()
+        };
+        let (low_bit, wide) = (choose(3, 4, &[-1, 1]), choose(1, 256, &[-128, 0, 3, 127]));
+        let [low_bit_name, wide_name] = match isa.name() {
+            "sse4.2" => ["lookup16 2x64 sse4.2", "int16 2x16 sse2"],
+            "avx2" => ["lookup16 6x64 avx2", "int16 6x16 avx2"],
+            "avx-vnni" => ["lookup16 6x64 avx2", "dot 6x16 avx-vnni"],
+            "avx512bw" => ["lookup16 8x128 avx512bw", "int16 8x32 avx512bw"],
+            "avx512-vnni" => ["lookup16 8x128 avx512bw", "dot 6x64 avx512-vnni"],
+            "avx512" => ["lookup64 8x128 avx512-vbmi", "dot 6x64 avx512-vnni"],
+            "neon" => ["lookup16 4x64 neon", "int16 4x16 neon"],
+            "dotprod" => ["lookup16 4x64 neon", "dot 6x16 dotprod"],
+            "i8mm" => ["lookup16 4x64 neon", "matrix 6x16 i8mm"],
+            _ => continue,
+        };
+        assert_eq!([low_bit.kernel_name(), wide.kernel_name()], [low_bit_name, wide_name]);
+        let counts_bits = matches!(isa.name(), "avx512" | "neon" | "dotprod" | "i8mm");
+        assert_eq!(choose(1, 2, &[-1, 1]).method() == Method::Popcount, counts_bits, "{isa:?}");
+    }
+}
+
+#[test]
+fn segments_lengthened_for_small_codes_do_not_overflow() {
     let side = axis(3, 3, 1, 1, [0, 0]);
     let case = Case::new(1, [side; 2], [1, 192, 2], unsigned(4), Vec::new());
     let len = case.shape.filter_len();
@@ -259,7 +380,7 @@ fn winograd_takes_three_or_four_rows_in_each_phase() {
         let axes = [axis(6 * stride + rows, rows, stride, 1, [rows / 2, 1]), width];
         let case = Case::new(2, axes, [1, channels, filters], signed, (-128..=127).collect());
         let (levels, weights) = case.draw(&mut Random(rows as u64));
-        assert!(case.for_winograd(&weights).is_some(), "{case:?}");
+        assert!(!case.for_winograd(&weights).is_empty(), "{case:?}");
         case.check_levels(&levels, &weights);
     }
 }
@@ -270,7 +391,7 @@ fn winograd_is_exact_up_to_the_largest_sums_that_it_takes() {
     for (channels, is_taken) in [(2056, true), (2057, false)] {
         let case = Case::new(1, axes, [1, channels, 2], unsigned(256), Vec::new());
         let weights = [vec![-128; 4 * channels], vec![127; 4 * channels]].concat();
-        assert_eq!(case.for_winograd(&weights).is_some(), is_taken);
+        assert_eq!(!case.for_winograd(&weights).is_empty(), is_taken);
         for rows in [[255; 7], [255, 0, 255, 0, 255, 0, 255], [0, 0, 255, 255, 0, 0, 255]] {
             case.check_levels(&rows.map(|level| vec![level; channels]).concat(), &weights);
         }
@@ -279,25 +400,38 @@ fn winograd_is_exact_up_to_the_largest_sums_that_it_takes() {
 
 #[test]
 fn an_image_of_several_bands_has_no_seams() {
-    let case = Case::new(
-        1,
-        [axis(70, 3, 1, 1, [1, 1]), axis(24, 3, 1, 1, [1, 1])],
-        [1, 64, 2],
-        unsigned(4),
-        vec![-1, 1],
-    );
+    let axes = [axis(90, 3, 1, 1, [1, 1]), axis(22, 1, 1, 1, [0, 0])];
+    let case = Case::new(1, axes, [1, 64, 2], unsigned(4), vec![-1, 1]);
     let (levels, weights) = case.draw(&mut Random(1));
-    assert_eq!(case.check_levels(&levels, &weights), Method::Lookup);
+    let expected = case.reference(&levels, &weights);
+    let operands = Operands::Levels(case.coding, WeightRange::of(&weights));
+    // Tables take the most room, so they get the most bands.
+    let kernels = candidates(best(), Problem { shape: case.shape, operands, is_one_row: false });
+    let kernel = kernels.max_by_key(|kernel| kernel.layout().pixel_bytes()).unwrap();
+    case.check(
+        Activations::Levels(&levels),
+        &Filters::codes_for(best(), kernel, &weights),
+        &expected,
+    );
 }
 
 #[test]
 fn sums_that_could_overflow_are_declined() {
     let shape = FilterShape::dense(1, 70_000);
-    assert!(Filters::from_codes(shape, &vec![-128; 70_000], unsigned(256), Outputs::Any).is_none());
+    assert!(
+        Filters::from_codes(best(), shape, &vec![-128; 70_000], unsigned(256), Outputs::Any)
+            .is_none()
+    );
     let wider_than_a_byte = Coding { levels: 256, first: 1, gap: 1, pad: 0 };
     assert!(
-        Filters::from_codes(FilterShape::dense(1, 1), &[1], wider_than_a_byte, Outputs::Any)
-            .is_none()
+        Filters::from_codes(
+            best(),
+            FilterShape::dense(1, 1),
+            &[1],
+            wider_than_a_byte,
+            Outputs::Any
+        )
+        .is_none()
     );
 }
 
@@ -305,49 +439,56 @@ fn sums_that_could_overflow_are_declined() {
 fn the_sums_and_any_residual_meet_the_thresholds() {
     let axes = [axis(5, 3, 1, 1, [1, 1]); 2];
     let case = Case::new(2, axes, [2, 8, 21], unsigned(4), vec![-1, 1]);
-    check_output_stage(&case, Outputs::Any, 4.0);
+    check_epilogue(&case, Outputs::Any, 4.0, 3);
     let case = Case::new(2, axes, [1, 12, 21], unsigned(256), (-128..=127).collect());
-    check_output_stage(&case, Outputs::ManyRows { stride: 1 }, 2e4);
+    check_epilogue(&case, Outputs::ManyRows { stride: 1 }, 2e4, 3);
+    for (steps, gap) in [(1, 9.0), (15, 9.0), (255, 0.3)] {
+        let case = Case::new(1, axes, [1, 2, 64 + 32 + 16 + 3], unsigned(16), (-8..8).collect());
+        check_epilogue(&case, Outputs::Any, gap, steps);
+    }
 }
 
-fn check_output_stage(case: &Case, outputs: Outputs, gap: f32) {
+fn check_epilogue(case: &Case, outputs: Outputs, gap: f32, steps: usize) {
     let mut random = Random(2);
     let (levels, weights) = case.draw(&mut random);
     let (sums, channels) = (case.reference(&levels, &weights), case.shape.filters);
     let skip: Vec<u8> = sums.iter().map(|_| random.below(256) as u8).collect();
     let skip_floats: Vec<f32> = skip.iter().map(|&level| f32::from(level)).collect();
-    let terms: Vec<[f32; 3]> = (0..channels)
-        .map(|_| [random.float(), random.float(), random.float() * gap / 128.0])
-        .collect();
-    let thresholds = [-gap, 0.0, gap];
+    let mut draw = |_| Affine {
+        scale: random.float(),
+        bias: random.float(),
+        residual_scale: random.float() * gap / 128.0,
+    };
+    let terms: Vec<Affine> = (0..channels).map(&mut draw).collect();
+    let thresholds: Vec<f32> =
+        (0..steps).map(|step| (step as f32 - (steps / 2) as f32) * gap).collect();
     let level = |at: usize, skip: f32| {
-        let [scale, bias, residual_scale] = terms[at % channels];
+        let Affine { scale, bias, residual_scale } = terms[at % channels];
         let v = sums[at] * scale + bias + skip * residual_scale;
-        thresholds.iter().filter(|&&threshold| v >= threshold).count() as u8
+        thresholds.partition_point(|&threshold| v >= threshold) as u8
     };
 
-    let stage =
-        OutputStage::new(&terms, Activation::Quantize(Staircase::new(&vec![thresholds; channels])));
-    let filters = Filters::from_codes(case.shape, &weights, case.coding, outputs).unwrap();
-    for isa in Isa::supported() {
-        for residual in
-            [Some(Activations::Levels(&skip)), Some(Activations::Floats(&skip_floats)), None]
-        {
-            let expected = |at| level(at, residual.map_or(0.0, |_| skip_floats[at]));
-            let expected: Vec<u8> = (0..sums.len()).map(expected).collect();
-            let conv = Convolution {
-                axes: case.axes,
-                input: Activations::Levels(&levels),
-                filters: &filters,
-                stage: &stage,
-                residual,
-            };
+    let epilogue =
+        &Epilogue::new(&terms, Activation::Quantize(Quantizer::new(&vec![&thresholds; channels])));
+    for residual in
+        [Some(Activations::Levels(&skip)), Some(Activations::Floats(&skip_floats)), None]
+    {
+        let expected = |at| level(at, residual.map_or(0.0, |_| skip_floats[at]));
+        let expected: Vec<u8> = (0..sums.len()).map(expected).collect();
+        for isa in Isa::supported() {
+            let filters =
+                &Filters::from_codes(isa, case.shape, &weights, case.coding, outputs).unwrap();
+            let input = Activations::Levels(&levels);
+            let conv = Convolution { axes: case.axes, input, filters, epilogue, residual };
             let mut actual = vec![9; expected.len()];
-            let (head, tail) = actual.split_at_mut(7 * channels);
-            assert!(
-                !conv.run(isa, 0, ActivationsMut::Levels(head))
-                    && !conv.run(isa, 7, ActivationsMut::Levels(tail))
-            );
+            let (head, tail) = actual.split_at_mut(channels);
+            // One pixel is cut by filters, and the others mostly by pixels.
+            for (first, out) in [(0, head), (1, tail)] {
+                assert!(
+                    conv.shares(3, first, ActivationsMut::Levels(out))
+                        .all(|share| !conv.run(share))
+                );
+            }
             assert_eq!(actual, expected, "{isa:?}");
         }
     }

@@ -14,17 +14,22 @@
 //!
 //! Modulo 2³², an odd denominator has an inverse. The powers of two are left for one last shift.
 
-use fearless_simd::{dispatch, f32x16, i32x16, prelude::*};
+use std::ops::Range;
+use std::sync::Arc;
+
+use fearless_simd::{dispatch, i16x32, i32x16, prelude::*, u8x32};
 use fearless_simd_macros::simd;
 
-use super::filters::Filters;
-use super::layer::FilterShape;
-use super::multiply::WordProducts;
-use super::schedule::Burst;
-use super::tile::{self, Job};
-use super::{CHUNK, Convolution, PANEL, Part, Scratch, Sums, band};
-use crate::stage::{LANES, Patch};
-use crate::{ActivationsMut, Axis, Isa};
+use super::scratch::Places;
+use crate::axis::Axis;
+use crate::cpu::Isa;
+use crate::gemm::LANES;
+use crate::gemm::driver::{CHUNK, PackedWeights, Windows, sum_panel};
+use crate::gemm::epilogue::{Output, Sums};
+use crate::gemm::kernel::{AnyKernel, Buffer, PackedInput};
+use crate::gemm::layout::Weights;
+use crate::gemm::problem::{FilterShape, Operands, Problem};
+use crate::strided::{BlockMut, first_bytes};
 
 /// The rows of the output that are computed together, and the most rows of weights in a phase.
 pub(super) const ROWS: usize = 4;
@@ -69,112 +74,132 @@ const fn basis(point: usize) -> Basis {
     Basis { numerator, factor: (denominator >> twos).wrapping_pow(u32::MAX >> 1) << (SHIFT - twos) }
 }
 
-/// The shape of the weights at the points: a group for each point, with a row for each phase.
-/// `None` unless the method pays, and sums of at most `bound` survive the shift.
-pub(super) fn shape_at_points(
-    shape: FilterShape,
-    stride: usize,
-    bound: i32,
-) -> Option<FilterShape> {
-    /// With fewer weights at a point, starting and finishing a tile cost more than is saved.
-    const MIN_WEIGHTS: usize = 32;
-
-    let [height, width] = shape.kernel;
-    let groups = if height > (ROWS - 1) * stride { POINTS.len() } else { INFINITY };
-    let at_points =
-        FilterShape { filters: groups * shape.filters, kernel: [stride, width], groups, ..shape };
-    let fits =
-        ((ROWS - 1) * stride..=ROWS * stride).contains(&height) && bound <= i32::MAX >> SHIFT;
-    (fits && shape.groups == 1 && at_points.filter_len() >= MIN_WEIGHTS).then_some(at_points)
+/// A layer's weights at the points.
+pub(super) struct Winograd {
+    pub points: Vec<PackedWeights>,
+    /// What the encoding's shift takes from each filter's sum, with spare values at the end.
+    filter_terms: Vec<i32>,
 }
 
-/// Weight `index` of filter `filter` in [`shape_at_points`], from the layer's own `codes`.
-pub(super) fn weight(
-    shape: FilterShape,
-    stride: usize,
-    codes: &[i8],
-    filter: usize,
-    index: usize,
-) -> i16 {
-    let ([a, b], len) = (POINTS[filter / shape.filters], shape.filter_len());
-    let own = &codes[filter % shape.filters * len..][..len];
-    let column = own[index..].iter().step_by(stride * shape.kernel[1] * shape.channels);
-    let term = |(&code, power)| i32::from(code) * a.pow(power) * b.pow(ROWS as u32 - 1 - power);
-    column.zip(0..).map(term).sum::<i32>() as i16
+/// A band with seven rows for each phase, and the part of its four output rows that is wanted.
+pub(super) struct Rows<'a> {
+    pub band: &'a [u8],
+    /// The height and the width, as they are in the band.
+    pub axes: [Axis; 2],
+    /// Counted from the start of the first output row.
+    pub pixels: Range<usize>,
+    pub panels: Range<usize>,
 }
 
-/// The height as the band sees it: every phase has all of its rows.
-pub(super) fn band_height(height: Axis) -> Axis {
-    Axis { kernel: ROWS * height.stride, ..height }
-}
+impl Winograd {
+    /// The product at one point, whose kernel has a row for each phase. `None` unless the method
+    /// applies, and sums of at most `bound` survive the shift.
+    pub(super) fn problem(shape: FilterShape, stride: usize, bound: i32) -> Option<Problem> {
+        let [height, width] = shape.kernel;
+        let fits = ((ROWS - 1) * stride..=ROWS * stride).contains(&height)
+            && bound <= i32::MAX >> SHIFT
+            && shape.groups == 1
+            && shape.channels > 0;
+        let shape = FilterShape { kernel: [stride, width], ..shape };
+        fits.then_some(Problem { shape, operands: Operands::Words, is_one_row: false })
+    }
 
-impl Convolution<'_> {
-    /// Like [`run_band`](Self::run_band), for pixels in at most [`ROWS`] rows.
-    pub(super) fn run_at_points(
+    /// Roughly the cycles for one output pixel, if the product at one point takes `at_point`.
+    pub(super) fn cycles(shape: FilterShape, at_point: f32) -> f32 {
+        let transforms = (shape.filters + shape.channels) as f32 / 2.0;
+        at_point * POINTS.len() as f32 / ROWS as f32 + transforms
+    }
+
+    /// Packs a layer's `codes` for a kernel of its [`Self::problem`].
+    pub(super) fn new(
+        kernel: &Arc<dyn AnyKernel>,
+        shape: FilterShape,
+        codes: &[i8],
+        shift: i32,
+    ) -> Self {
+        let (len, stride) = (shape.filter_len(), kernel.layout().shape.kernel[0]);
+        let at_point = |&[a, b]: &[i32; 2]| {
+            let row = |filter: usize, out: &mut [i16]| {
+                out.fill(0);
+                for (codes, power) in codes[filter * len..][..len].chunks(out.len()).zip(0..) {
+                    let factor = (a.pow(power) * b.pow(ROWS as u32 - 1 - power)) as i16;
+                    out.iter_mut()
+                        .zip(codes)
+                        .for_each(|(out, &code)| *out += i16::from(code) * factor);
+                }
+            };
+            PackedWeights::new(Arc::clone(kernel), Weights::Integers(&row))
+        };
+        let count = if shape.kernel[0] > (ROWS - 1) * stride { POINTS.len() } else { INFINITY };
+        let term = |codes: &[i8]| shift.wrapping_mul(codes.iter().copied().map(i32::from).sum());
+        Self {
+            points: POINTS[..count].iter().map(at_point).collect(),
+            filter_terms: codes.chunks(len).map(term).chain([0; LANES]).collect(),
+        }
+    }
+
+    /// Writes the wanted pixels to `out`, which starts at the first of them. Returns whether a NaN
+    /// was given a level.
+    pub(super) fn run(
         &self,
         isa: Isa,
-        Scratch { band, schedule, sums, at_points: inputs }: &mut Scratch,
-        at_points: &Filters,
-        Part { image, pixels, done }: Part,
-        out: &mut ActivationsMut,
+        Rows { band, axes: [height, width], pixels, panels }: Rows,
+        (packed, places, sums): (&mut PackedInput, &mut Places, &mut Buffer),
+        mut out: Output,
     ) -> bool {
-        let ([height, width], filters) = (self.axes.map(band::as_staged), self.filters);
-        let top = pixels.start - pixels.start % width.output;
-        band.locate([band_height(height), width], top..top + ROWS * width.output);
-        band.stage(isa, self, image, 0, &[]);
-        schedule.place_taps([Axis { kernel: height.stride, ..height }, width]);
-        schedule.cut_runs(at_points, Burst::of(at_points));
-
-        let row_len = width.span(width.output) * filters.shape.channels;
-        let point_len = height.stride * row_len;
-        // The last step of a row may read one value more.
-        inputs.resize(POINTS.len() * point_len + 1, 0);
-        combine_rows(isa, bytemuck::cast_slice(band.bytes()), inputs, point_len);
+        let layout = &self.points[0].layout;
+        let row_len = width.span(width.output) * layout.shape.channels;
+        let point_len = (height.stride * row_len).next_multiple_of(32);
+        let inputs = packed.reserve::<i16>(POINTS.len() * point_len);
+        dispatch!(isa.level, simd => combine_rows(simd, band, height.stride * row_len, inputs));
+        places.set_window([Axis { kernel: height.stride, ..height }, width], 1, layout);
+        places.set_starts([height, width], 1, 0..width.output);
         // At infinity, the phases without a fourth row have only zeros for weights.
         let long_phases = height.kernel - (ROWS - 1) * height.stride;
-        let live = [0..usize::MAX, 0..long_phases * row_len * size_of::<i16>()];
+        let windows = |point: usize| Windows {
+            input: bytemuck::cast_slice(&inputs[point * point_len..]),
+            starts: &places.starts,
+            steps: &places.steps,
+            live: 0..if point == INFINITY {
+                long_phases * row_len * size_of::<i16>()
+            } else {
+                usize::MAX
+            },
+            terms: &[],
+            segment: 0,
+        };
 
+        // Each pixel has the sums at each point, and then those of each row in their place.
+        let panel_bytes = layout.step.filters * size_of::<i32>();
+        let (stride, chunk) = (POINTS.len() * panel_bytes, CHUNK * LANES / layout.step.filters);
         let mut saw_nan = false;
-        for first_filter in (0..filters.shape.filters).step_by(LANES) {
-            let filter_count = LANES.min(filters.shape.filters - first_filter);
-            for (index, corners) in band.corners[..width.output].chunks(CHUNK).enumerate() {
-                for point in 0..at_points.shape.groups {
-                    let job = Job {
-                        staged: bytemuck::cast_slice(&inputs[point * point_len..]),
-                        live: &live[usize::from(point == INFINITY)],
-                        window_terms: &[],
-                        schedule,
-                        filters: at_points,
-                        group: point,
-                        first_filter,
-                        filter_count,
-                        corners,
-                        first_lane: point * LANES % PANEL,
-                        gives_floats: false,
-                    };
-                    let sums = &mut sums[point * LANES / PANEL * CHUNK..];
-                    tile::accumulate(isa, WordProducts, job, sums);
-                }
-                let has_infinity = at_points.shape.groups == POINTS.len();
-                let offsets = &filters.offsets[first_filter..][..LANES];
-                dispatch!(isa.level, simd => interpolate(simd, sums, corners.len(), has_infinity, offsets));
+        for (panel, first) in panels
+            .flat_map(|panel| (0..width.output).step_by(chunk).map(move |first| (panel, first)))
+        {
+            let (columns, filters) =
+                (first..width.output.min(first + chunk), layout.panel(panel).filters);
+            let bytes = &mut sums.reserve(columns.len() * stride)[..columns.len() * stride];
+            let mut block = BlockMut::new(bytes, stride);
+            for (point, weights) in self.points.iter().enumerate() {
+                let sums = block.split_off_columns(panel_bytes);
+                sum_panel(&windows(point), columns.clone(), weights, panel, sums);
+            }
+            let (terms, has_infinity) =
+                (&self.filter_terms[filters.start..], self.points.len() > INFINITY);
+            let vectors = [filters.len().div_ceil(LANES), layout.step.filters / LANES];
+            dispatch!(isa.level, simd => interpolate(simd, bytemuck::cast_slice_mut(bytes), vectors, has_infinity, terms));
 
-                for row in 0..ROWS {
-                    let first = top + row * width.output + index * CHUNK;
-                    let wanted = first.max(pixels.start)..pixels.end.min(first + corners.len());
-                    if wanted.is_empty() {
-                        continue;
-                    }
-                    let patch = Patch {
-                        sums: &bytemuck::cast_slice(&sums[wanted.start - first..])[row * LANES..],
-                        stride: PANEL,
-                        first_pixel: done + wanted.start - pixels.start,
-                        pixels: wanted.len(),
-                        first_channel: first_filter,
-                        channels: filter_count,
-                        are_whole: true,
-                    };
-                    saw_nan |= self.stage.finish(isa, patch, self.residual, out);
+            for row in 0..ROWS {
+                let start = row * width.output + first;
+                let wanted = start.max(pixels.start)..pixels.end.min(start + columns.len());
+                if !wanted.is_empty() {
+                    let bytes = &bytes[(wanted.start - start) * stride + row * panel_bytes..];
+                    let wanted = wanted.start - pixels.start..wanted.end - pixels.start;
+                    saw_nan |= out.write(
+                        Sums { bytes, stride, are_integers: true },
+                        wanted,
+                        filters.clone(),
+                    );
                 }
             }
         }
@@ -182,56 +207,61 @@ impl Convolution<'_> {
     }
 }
 
-/// Combines the seven pieces of `len` values in `rows` into one such piece for each point.
-fn combine_rows(isa: Isa, rows: &[i16], out: &mut [i16], len: usize) {
-    let rows: [&[i16]; POINTS.len()] = std::array::from_fn(|row| &rows[row * len..][..len]);
-    for (out, basis) in out.chunks_exact_mut(len).zip(&BASES) {
-        let factors = basis.numerator;
-        isa.vectorize(
-            #[inline(always)]
-            move || {
-                let rows = rows.map(|row| &row[..out.len()]);
-                for (at, out) in out.iter_mut().enumerate() {
-                    *out = (0..POINTS.len()).map(|row| factors[row] * rows[row][at]).sum();
-                }
-            },
-        );
+/// Combines the seven pieces of `len` bytes in `band` into one for each point, each rounded up to
+/// whole vectors.
+#[simd]
+fn combine_rows<S: Simd>(simd: S, band: &[u8], len: usize, out: &mut [i16]) {
+    let (out, vectors) = (out.as_chunks_mut::<32>().0, len.div_ceil(32));
+    for vector in 0..vectors {
+        let mut rows = [i16x32::splat(simd, 0); POINTS.len()];
+        for (index, row) in rows.iter_mut().enumerate() {
+            let (low, high) =
+                u8x32::load_array(simd, first_bytes(&band[index * len + 32 * vector..])).widen();
+            *row = low.combine(high).cast_signed();
+        }
+        for (point, basis) in BASES.iter().enumerate() {
+            let mut sum = i16x32::splat(simd, 0);
+            for (&row, factor) in rows.iter().zip(basis.numerator) {
+                sum += row * factor;
+            }
+            sum.store_array(&mut out[point * vectors + vector]);
+        }
     }
 }
 
-/// Turns the sums at the points, a vector each in two chunks of `sums`, into those of the four rows,
-/// as floats in the first chunk.
+/// Turns each pixel's sums at the points into those of the four rows. A point has `all` vectors, of
+/// which `used` hold filters.
 #[simd]
 fn interpolate<S: Simd>(
     simd: S,
-    sums: &mut [Sums],
-    pixels: usize,
+    sums: &mut [[i32; LANES]],
+    [used, all]: [usize; 2],
     has_infinity: bool,
-    offsets: &[i32],
+    filter_terms: &[i32],
 ) {
-    let (first, second) = sums.split_at_mut(CHUNK);
-    let offsets = i32x16::from_slice(simd, offsets);
-    for (first, second) in first[..pixels].iter_mut().zip(second) {
-        let mut terms = [i32x16::splat(simd, 0); POINTS.len()];
-        for (point, term) in terms.iter_mut().enumerate() {
-            if has_infinity || point != INFINITY {
-                let lanes = if point < ROWS { &first.0 } else { &second.0 };
-                *term = i32x16::from_slice(simd, &lanes[point % ROWS * LANES..][..LANES])
-                    * BASES[point].factor;
+    for vector in 0..used {
+        let filter_terms = i32x16::from_slice(simd, &filter_terms[vector * LANES..][..LANES]);
+        for pixel in sums.chunks_exact_mut(POINTS.len() * all) {
+            let mut terms = [i32x16::splat(simd, 0); POINTS.len()];
+            for (point, term) in terms.iter_mut().enumerate() {
+                if has_infinity || point != INFINITY {
+                    *term = i32x16::load_array_ref(simd, &pixel[point * all + vector])
+                        * BASES[point].factor;
+                }
             }
-        }
-        // Row `j` takes each point's term times `a^j · b^(3 - j)`.
-        let [zero, one, minus_one, two, minus_two, half, infinity] = terms;
-        let (even, odd) = ([one + minus_one, two + minus_two], [one - minus_one, two - minus_two]);
-        let rows = [
-            zero + even[0] + even[1] + (half << 3),
-            odd[0] + (odd[1] << 1) + (half << 2),
-            even[0] + (even[1] << 2) + (half << 1),
-            odd[0] + (odd[1] << 3) + half + infinity,
-        ];
-        for (row, out) in rows.into_iter().zip(first.0.as_chunks_mut::<LANES>().0) {
-            let sums: f32x16<S> = ((row >> SHIFT) + offsets).to_float();
-            sums.bitcast::<i32x16<S>>().store_array(out);
+            // Row `j` takes each point's term times `a^j · b^(3 - j)`.
+            let [zero, one, minus_one, two, minus_two, half, infinity] = terms;
+            let (even, odd) =
+                ([one + minus_one, two + minus_two], [one - minus_one, two - minus_two]);
+            let rows = [
+                zero + even[0] + even[1] + (half << 3),
+                odd[0] + (odd[1] << 1) + (half << 2),
+                even[0] + (even[1] << 2) + (half << 1),
+                odd[0] + (odd[1] << 3) + half + infinity,
+            ];
+            for (index, row) in rows.into_iter().enumerate() {
+                ((row >> SHIFT) + filter_terms).store_array(&mut pixel[index * all + vector]);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Folds what follows a layer into its output stage: scales and biases, one residual, and then a
+//! Folds what follows a layer into its epilogue: scales and biases, one residual, and then a
 //! clamp or a quantizer.
 
 use super::{have_one_shape, per_channel};

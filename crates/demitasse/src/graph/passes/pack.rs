@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use demitasse_kernels::FilterShape;
+use demitasse_kernels::{FilterShape, Filters};
 
 use crate::context::Context;
 use crate::error::Result;
@@ -22,7 +22,7 @@ pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
         let Some((input, geometry, shape, values)) = found else {
             return Ok(None);
         };
-        reserve(graph, node, shape)?;
+        reserve(cx, graph, node, shape)?;
         let weights =
             Weights::new(cx.isa, shape, geometry.pad().unwrap_or(0.0), values.view().values());
         drop(values);
@@ -37,8 +37,8 @@ pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
     Ok(())
 }
 
-fn reserve(graph: &mut Graph, node: &Node, shape: FilterShape) -> Result<()> {
-    let taken = graph.memory.take(shape.packed_bytes(), "packing the weights");
+fn reserve(cx: Context, graph: &mut Graph, node: &Node, shape: FilterShape) -> Result<()> {
+    let taken = graph.memory.take(Filters::packed_bytes(cx.isa, shape), "packing the weights");
     taken.map_err(|error| error.within(&node.origin))
 }
 

@@ -1,8 +1,8 @@
 //! Convolution in float, as a file has it. Where the weights are constant, a `Layer` takes its place.
 
-use demitasse_kernels::{Activations, Convolution, FilterShape, Filters};
+use demitasse_kernels::{Activations, Convolution, Epilogue, FilterShape, Filters};
 
-use super::geometry::{convolve, plain_stage};
+use super::geometry::convolve;
 use super::{Geometry, Window};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
@@ -72,15 +72,15 @@ impl Operator for Conv {
             return Ok(());
         }
         let (geometry, shape) = self.layout(weights.into())?;
-        cx.memory.take(shape.packed_bytes(), "packing the weights")?;
+        cx.memory.take(Filters::packed_bytes(cx.isa, shape), "packing the weights")?;
         let (values, len) = (weights.values::<f32>(), shape.filter_len());
         let conv = Convolution {
             axes: geometry.place(x.shape(), shape)?.0,
             input: Activations::Floats(x.values()),
-            filters: &Filters::from_floats(shape, 0.0, |filter, index| {
-                values[filter * len + index]
+            filters: &Filters::from_floats(cx.isa, shape, 0.0, &|filter, out| {
+                out.copy_from_slice(&values[filter * len..][..len]);
             }),
-            stage: &plain_stage(shape.filters),
+            epilogue: &Epilogue::identity(shape.filters),
             residual: None,
         };
         convolve(cx, conv, &mut outputs[0]).map(drop)

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use demitasse_kernels::{Activation, ActivationsMut, Axis, Convolution, FilterShape, OutputStage};
+use demitasse_kernels::{ActivationsMut, Axis, Convolution, FilterShape};
 
 use super::{Padding, Window};
 use crate::context::Context;
@@ -91,34 +91,26 @@ impl Geometry {
     }
 }
 
-/// An output stage that stores the sums as they are.
-pub(super) fn plain_stage(filters: usize) -> OutputStage {
-    OutputStage::new(&vec![[1.0, 0.0, 0.0]; filters], Activation::NONE)
-}
-
 /// Computes a convolution's whole output, of floats or of levels. Tells whether a NaN was given a level.
 pub(super) fn convolve(
     cx: Context,
     conv: Convolution,
     out: &mut TensorViewMut,
 ) -> Result<AtomicBool> {
-    let (filters, saw_nan) = (conv.filters.shape().filters, AtomicBool::new(false));
-    let pixels = out.shape().iter().product::<usize>() / filters.max(1);
-    let cx = cx.sized_for(pixels.saturating_mul(conv.filters.pixel_nanos()));
-    let cx = cx.with_scratch(conv.band_bytes(), "the padded input")?;
-    let run = |first, out: ActivationsMut| {
-        if conv.run(cx.isa, first, out) {
+    let (len, saw_nan) = (out.shape().iter().product::<usize>(), AtomicBool::new(false));
+    if len == 0 {
+        return Ok(saw_nan);
+    }
+    let cx = cx.sized_for(conv.nanos(len / conv.filters.shape().filters));
+    let cx = cx.with_scratch(conv.scratch_bytes(), "the padded input")?;
+    let out = match out.dtype() {
+        DType::F32 => ActivationsMut::Floats(out.values()),
+        _ => ActivationsMut::Levels(out.values()),
+    };
+    cx.for_each(conv.shares(cx.threads, 0, out), |share| {
+        if conv.run(share) {
             saw_nan.store(true, Ordering::Relaxed);
         }
-    };
-    let (unit, unit_len) = (conv.pixels_at_once(), conv.pixels_at_once() * filters);
-    match out.dtype() {
-        DType::F32 => cx.for_each_share(out.values(), unit_len, |first, out| {
-            run(first * unit, ActivationsMut::Floats(out))
-        }),
-        _ => cx.for_each_share(out.values(), unit_len, |first, out| {
-            run(first * unit, ActivationsMut::Levels(out))
-        }),
-    }
+    });
     Ok(saw_nan)
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use demitasse_kernels::{
-    Activation, Activations, Convolution, Filters, Method, OutputStage, Outputs,
+    Activation, Activations, Affine, Convolution, Epilogue, Filters, Method, Outputs,
 };
 
 use super::geometry::convolve;
@@ -26,7 +26,7 @@ pub(crate) struct Layer {
     has_residual: bool,
     finish: Option<Finish>,
     /// `terms` and `finish`, as the kernel takes them.
-    stage: OutputStage,
+    epilogue: Epilogue,
 }
 
 #[derive(Clone, Debug)]
@@ -71,6 +71,7 @@ impl WhyFloat {
 /// How a layer runs.
 pub(crate) struct Report {
     pub kernel: &'static str,
+    pub microkernel: Option<String>,
     pub weight_bits: Option<u32>,
     pub activation_bits: Option<u32>,
     pub why_float: Option<&'static str>,
@@ -85,7 +86,7 @@ impl Layer {
             WhyFloat::Weights
         });
         let terms = vec![[1.0, 0.0, 0.0]; weights.shape.filters];
-        let stage = stage(&terms, None);
+        let epilogue = epilogue(&terms, None);
         Self {
             geometry,
             weights: Arc::new(weights),
@@ -93,7 +94,7 @@ impl Layer {
             terms,
             has_residual: false,
             finish: None,
-            stage,
+            epilogue,
         }
     }
 
@@ -171,7 +172,7 @@ impl Layer {
     pub(crate) fn bytes_for(&self, finish: &Finish) -> usize {
         match finish {
             Finish::Clamp(..) => 0,
-            Finish::Quantize(thresholds) => thresholds.bytes_with_stage(self.terms.len()),
+            Finish::Quantize(thresholds) => thresholds.bytes_with_epilogue(self.terms.len()),
         }
     }
 
@@ -189,7 +190,7 @@ impl Layer {
     fn edited(&self, edit: impl FnOnce(&mut Self)) -> Self {
         let mut layer = self.clone();
         edit(&mut layer);
-        layer.stage = stage(&layer.terms, layer.finish.as_ref());
+        layer.epilogue = epilogue(&layer.terms, layer.finish.as_ref());
         layer
     }
 
@@ -198,6 +199,7 @@ impl Layer {
         match &self.input {
             Input::Floats(why) => Report {
                 kernel: "float",
+                microkernel: Some(self.weights.float_microkernel()),
                 weight_bits,
                 activation_bits: None,
                 why_float: Some(why.describe()),
@@ -205,30 +207,37 @@ impl Layer {
             Input::Levels { bits, filters } => {
                 let kernel = match filters.method() {
                     Method::Lookup => "low-bit lookup",
+                    Method::Popcount => "low-bit popcount",
                     Method::Integer => "integer",
                     Method::Depthwise => "depthwise",
                     Method::Float => "float",
                 };
-                Report { kernel, weight_bits, activation_bits: Some(*bits), why_float: None }
+                Report {
+                    kernel,
+                    microkernel: Some(filters.kernel_name()),
+                    weight_bits,
+                    activation_bits: Some(*bits),
+                    why_float: None,
+                }
             }
         }
     }
 }
 
-fn stage(terms: &[[f64; 3]], finish: Option<&Finish>) -> OutputStage {
-    let mut terms: Vec<[f32; 3]> =
-        terms.iter().map(|terms| terms.map(|term| term as f32)).collect();
-    let activation = match finish {
-        None => Activation::NONE,
-        Some(&Finish::Clamp(low, high)) => Activation::Clamp(low, high),
+fn epilogue(terms: &[[f64; 3]], finish: Option<&Finish>) -> Epilogue {
+    let (activation, thresholds) = match finish {
+        None => (Activation::NONE, None),
+        Some(&Finish::Clamp(low, high)) => (Activation::Clamp(low, high), None),
         Some(Finish::Quantize(thresholds)) => {
-            for (filter, terms) in terms.iter_mut().enumerate() {
-                *terms = terms.map(|term| term * thresholds.sign(filter));
-            }
-            thresholds.activation(terms.len())
+            (thresholds.activation(terms.len()), Some(thresholds))
         }
     };
-    OutputStage::new(&terms, activation)
+    let affine = |(filter, terms): (usize, &[f64; 3])| {
+        let sign = thresholds.map_or(1.0, |thresholds| thresholds.sign(filter));
+        let [scale, bias, residual_scale] = terms.map(|term| term as f32 * sign);
+        Affine { scale, bias, residual_scale }
+    };
+    Epilogue::new(&terms.iter().enumerate().map(affine).collect::<Vec<_>>(), activation)
 }
 
 fn activations(view: TensorView) -> Activations {
@@ -259,7 +268,7 @@ impl Operator for Layer {
                 Input::Floats(_) => self.weights.for_floats(),
                 Input::Levels { filters, .. } => filters,
             },
-            stage: &self.stage,
+            epilogue: &self.epilogue,
             residual: inputs.get(1).copied().map(activations),
         };
         let saw_nan = convolve(cx, conv, &mut outputs[0])?;
@@ -270,7 +279,7 @@ impl Operator for Layer {
     }
 
     fn own_bytes(&self) -> usize {
-        // The stage has the terms again, as floats.
+        // The epilogue has the terms again, as floats.
         let terms = size_of_val(self.terms.as_slice()) * 3 / 2;
         terms + self.finish.as_ref().map_or(0, |finish| self.bytes_for(finish))
     }

@@ -1,9 +1,10 @@
 //! Matrix products in float, as a file has them. Where the right operand is a constant matrix, a
 //! `Layer` takes their place.
 
-use demitasse_kernels::{Activations, ActivationsMut, Axis, Convolution, FilterShape, Filters};
+use demitasse_kernels::{
+    Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters,
+};
 
-use super::geometry::plain_stage;
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::ops::elementwise::broadcast_shapes;
@@ -23,8 +24,8 @@ fn matrices(shape: &[usize], is_left: bool) -> (&[usize], usize, usize) {
     }
 }
 
-/// The matrix of an operand that faces matrix `index` of the result.
-fn facing(own: &[usize], result: &[usize], mut index: usize) -> usize {
+/// Maps an output batch index to this operand's, with broadcasting.
+fn batch_index(own: &[usize], result: &[usize], mut index: usize) -> usize {
     let (mut found, mut stride) = (0, 1);
     for (&own, &size) in own.iter().rev().zip(result.iter().rev()) {
         found += index % size % own * stride;
@@ -64,29 +65,34 @@ impl Operator for MatMul {
             return Ok(());
         }
         let shape = FilterShape::dense(columns, inner);
-        let cx = cx.with_scratch(shape.packed_bytes(), "packing the right operand")?;
-        let stage = plain_stage(columns);
+        let cx =
+            cx.with_scratch(Filters::packed_bytes(cx.isa, shape), "packing the right operand")?;
+        let epilogue = Epilogue::identity(columns);
         cx.sized_for(out.len().saturating_mul(inner) / 32).for_each_share(
             out,
             columns,
             |mut row, mut out| {
                 while !out.is_empty() {
                     let (index, first) = (row / rows, row % rows);
-                    let left = &a.values::<f32>()[facing(a_batch, &batch, index) * rows * inner..];
+                    let left =
+                        &a.values::<f32>()[batch_index(a_batch, &batch, index) * rows * inner..];
                     let right =
-                        &b.values::<f32>()[facing(b_batch, &batch, index) * inner * columns..];
+                        &b.values::<f32>()[batch_index(b_batch, &batch, index) * inner * columns..];
                     let conv = Convolution {
                         axes: [rows, 1].map(Axis::pointwise),
                         input: Activations::Floats(left),
-                        filters: &Filters::from_floats(shape, 0.0, |column, at| {
-                            right[at * columns + column]
+                        filters: &Filters::from_floats(cx.isa, shape, 0.0, &|column, out| {
+                            let rows = right.chunks_exact(columns);
+                            out.iter_mut().zip(rows).for_each(|(out, row)| *out = row[column]);
                         }),
-                        stage: &stage,
+                        epilogue: &epilogue,
                         residual: None,
                     };
                     let (product, rest) = out.split_at_mut(out.len().min((rows - first) * columns));
                     row += product.len() / columns;
-                    conv.run(cx.isa, first, ActivationsMut::Floats(product));
+                    for share in conv.shares(1, first, ActivationsMut::Floats(product)) {
+                        conv.run(share);
+                    }
                     out = rest;
                 }
             },

@@ -10,6 +10,7 @@ use crate::ops::levels::{find_step, lattice, whole_multiple};
 #[derive(Debug)]
 pub(crate) struct Weights {
     pub shape: FilterShape,
+    isa: Isa,
     pad: f32,
     pub codes: Option<Codes>,
     /// The width of the codes, once it has been asked for.
@@ -34,15 +35,27 @@ impl Weights {
         let codes = Codes::find(isa, values, len);
         let for_floats = match codes {
             Some(_) => OnceLock::new(),
-            None => Filters::from_floats(shape, pad, |filter, index| values[filter * len + index])
-                .into(),
+            None => {
+                let row =
+                    |filter, out: &mut [f32]| out.copy_from_slice(&values[filter * len..][..len]);
+                Filters::from_floats(isa, shape, pad, &row).into()
+            }
         };
-        Self { shape, pad, codes, bits: OnceLock::new(), for_floats, for_levels: Mutex::default() }
-    }
-
-    pub(crate) fn from_codes(shape: FilterShape, codes: Codes) -> Self {
         Self {
             shape,
+            isa,
+            pad,
+            codes,
+            bits: OnceLock::new(),
+            for_floats,
+            for_levels: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn from_codes(isa: Isa, shape: FilterShape, codes: Codes) -> Self {
+        Self {
+            shape,
+            isa,
             pad: 0.0,
             codes: Some(codes),
             bits: OnceLock::new(),
@@ -61,11 +74,17 @@ impl Weights {
                 self.codes.as_ref().expect("other weights are packed at once"),
                 self.shape.filter_len(),
             );
-            let weight = |filter: usize, index| {
-                f32::from(codes.values[filter * len + index]) * codes.steps[filter]
-            };
-            Filters::from_floats(self.shape, self.pad, weight)
+            Filters::from_floats(self.isa, self.shape, self.pad, &|filter, out| {
+                for (out, &code) in out.iter_mut().zip(&codes.values[filter * len..]) {
+                    *out = f32::from(code) * codes.steps[filter];
+                }
+            })
         })
+    }
+
+    /// The microkernel of [`Self::for_floats`], without packing for it.
+    pub(super) fn float_microkernel(&self) -> String {
+        Filters::float_kernel_name(self.isa, self.shape)
     }
 
     /// `None` if the weights have no codes, or no kernel can sum them exactly.
@@ -76,7 +95,7 @@ impl Weights {
             return Some(Arc::clone(filters));
         }
         let codes = &self.codes.as_ref()?.values;
-        let filters = Arc::new(Filters::from_codes(self.shape, codes, coding, outputs)?);
+        let filters = Arc::new(Filters::from_codes(self.isa, self.shape, codes, coding, outputs)?);
         packed.push((coding, outputs, Arc::clone(&filters)));
         Some(filters)
     }

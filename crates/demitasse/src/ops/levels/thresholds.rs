@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use demitasse_kernels::{Activation, ActivationsMut, OutputStage, Staircase};
+use demitasse_kernels::{Activation, ActivationsMut, Affine, Epilogue, Quantizer};
 
 use crate::context::Context;
 use crate::error::{Error, Result, Signal};
@@ -12,7 +12,7 @@ use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 /// The level of `x` in channel `c` is how many of `rows[c]` are at most `x * signs[c]`.
 #[derive(Clone, Debug)]
 pub(crate) struct Thresholds {
-    /// As [`Staircase::new`] takes them: one for each channel of the last axis, or one for all.
+    /// As [`Quantizer::new`] takes them: one for each channel of the last axis, or one for all.
     pub rows: Vec<Vec<f32>>,
     /// -1 where the level falls as `x` grows, and otherwise 1.
     pub signs: Vec<f32>,
@@ -26,14 +26,14 @@ impl Thresholds {
     }
 
     pub(crate) fn activation(&self, channels: usize) -> Activation {
-        Activation::Quantize(Staircase::new(
+        Activation::Quantize(Quantizer::new(
             &self.rows.iter().cycle().take(channels).collect::<Vec<_>>(),
         ))
     }
 
-    /// Roughly the memory of these thresholds, and of an output stage that has them for some `channels`.
-    pub(crate) fn bytes_with_stage(&self, channels: usize) -> usize {
-        /// For each channel, the stage also keeps two lines through the thresholds, and builds them.
+    /// Roughly the memory of these thresholds, and of an epilogue that has them for some `channels`.
+    pub(crate) fn bytes_with_epilogue(&self, channels: usize) -> usize {
+        /// For each channel, the epilogue also keeps two lines through the thresholds, and builds them.
         const OTHER_FLOATS: usize = 24;
 
         let floats = self.rows.first().map_or(0, Vec::len) + OTHER_FLOATS;
@@ -53,8 +53,8 @@ impl Thresholds {
 #[derive(Debug)]
 pub(crate) struct ToLevels {
     pub thresholds: Thresholds,
-    stage: OutputStage,
-    /// The stage's channels: the tensor's, repeated if that fills the vectors better.
+    epilogue: Epilogue,
+    /// The epilogue's channels: the tensor's, repeated if that fills the vectors better.
     period: usize,
 }
 
@@ -63,9 +63,10 @@ impl ToLevels {
         let channels = thresholds.rows.len();
         let period =
             if channels < 64 && !channels.is_multiple_of(16) { channels * 16 } else { channels };
-        let terms: Vec<[f32; 3]> =
-            (0..period).map(|channel| [thresholds.sign(channel), 0.0, 0.0]).collect();
-        Self { stage: OutputStage::new(&terms, thresholds.activation(period)), thresholds, period }
+        let terms: Vec<Affine> = (0..period)
+            .map(|channel| Affine { scale: thresholds.sign(channel), ..Affine::IDENTITY })
+            .collect();
+        Self { epilogue: Epilogue::new(&terms, thresholds.activation(period)), thresholds, period }
     }
 }
 
@@ -83,7 +84,7 @@ impl Operator for ToLevels {
             self.period,
             |row, levels| {
                 let x = &x[row * self.period..][..levels.len()];
-                if self.stage.apply(cx.isa, x, ActivationsMut::Levels(levels)) {
+                if self.epilogue.apply(cx.isa, x, ActivationsMut::Levels(levels)) {
                     saw_nan.store(true, Ordering::Relaxed);
                 }
             },
@@ -92,6 +93,6 @@ impl Operator for ToLevels {
     }
 
     fn own_bytes(&self) -> usize {
-        self.thresholds.bytes_with_stage(self.period)
+        self.thresholds.bytes_with_epilogue(self.period)
     }
 }

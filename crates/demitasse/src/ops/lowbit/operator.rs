@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
+use demitasse_kernels::Filters;
+
 use super::QConv;
 use crate::context::{Context, lock};
 use crate::error::{Result, bail};
@@ -33,7 +35,8 @@ impl QConvOperator {
     /// Packs the inputs that follow the image.
     pub(crate) fn pack(&self, memory: &mut Memory, parameters: &[TensorView]) -> Result<QConv> {
         let (_, shape) = self.conv.layout(parameters[0].into())?;
-        memory.take(shape.packed_bytes(), "packing the weights")?;
+        memory
+            .take(Filters::packed_bytes(Context::current()?.isa, shape), "packing the weights")?;
         let mut builder = QConv::builder(parameters[0]).with_conv(self.conv.clone());
         if let Some(&bias) = parameters.get(1) {
             builder = builder.bias(bias);

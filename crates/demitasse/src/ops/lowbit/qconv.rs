@@ -143,6 +143,10 @@ impl<'a> QConvBuilder<'a> {
 
     /// Checks the settings and packs the weights.
     pub fn build(self) -> Result<QConv> {
+        self.build_for(Context::current()?)
+    }
+
+    fn build_for(self, cx: Context) -> Result<QConv> {
         let weights = Operand::from(self.weights);
         let [filters, ..] = weights.dims::<4>("the tensor of weights")?;
         let (geometry, shape) = self.conv.layout(weights)?;
@@ -195,7 +199,7 @@ impl<'a> QConvBuilder<'a> {
                 .collect(),
         };
         let Ok(layer) =
-            Layer::new(geometry, Weights::from_codes(shape, codes)).on_levels(&grid, None)
+            Layer::new(geometry, Weights::from_codes(cx.isa, shape, codes)).on_levels(&grid, None)
         else {
             bail!(Value, "a filter has {len} weights, which is too many to sum in 32 bits");
         };
@@ -236,8 +240,9 @@ mod tests {
             let expected = bits::conv(x.view(), weights.view(), Some(bias.view()), window, groups).unwrap();
 
             let builder = QConv::builder(weights.view()).bias(bias.view()).groups(groups);
-            let conv = builder.stride(stride).dilation(dilation).padding(padding).build().unwrap();
+            let builder = builder.stride(stride).dilation(dilation).padding(padding);
             for cx in Context::all() {
+                let conv = builder.clone().build_for(cx).unwrap();
                 let mut actual = tensor(expected.shape(), &[f32::NAN], 0);
                 conv.run_on(cx, x.view(), actual.view_mut()).unwrap();
                 prop_assert!(actual.as_bytes() == expected.as_bytes(), "{:?}", cx);

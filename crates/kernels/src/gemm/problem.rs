@@ -1,8 +1,72 @@
 //! What is known about a layer before its weights are packed.
 
-use super::Line;
-use crate::Axis;
-use crate::stage::LANES;
+use crate::axis::Axis;
+
+/// What a kernel is chosen for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Problem {
+    pub shape: FilterShape,
+    pub operands: Operands,
+    /// Whether there is one output pixel, so that each weight is used once.
+    pub is_one_row: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Operands {
+    Floats,
+    /// Levels against whole numbers of up to 8 bits. Every sum fits 32 bits.
+    Levels(Coding, WeightRange),
+    /// 16-bit integers on both sides, with sums modulo 2³². The caller packs the input.
+    Words,
+}
+
+/// The values that a layer's whole-number weights take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct WeightRange {
+    /// The largest magnitude.
+    pub largest: usize,
+    /// Present if the weights fit four evenly spaced values.
+    pub digits: Option<Digits>,
+}
+
+/// Low-bit weights as digits from 0 to `top`: `weight = least + gap * digit`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Digits {
+    pub least: i32,
+    pub gap: i32,
+    pub top: usize,
+}
+
+impl WeightRange {
+    pub(crate) fn of(weights: &[i8]) -> Self {
+        let least = i32::from(weights.iter().copied().min().unwrap_or(0));
+        let most = i32::from(weights.iter().copied().max().unwrap_or(0));
+        let span = (most - least).max(1);
+        let fits = |&top: &i32| {
+            let allowed = [0, 1, 2, 3].map(|digit| (least + span / top * digit.min(top)) as i8);
+            // Without early exits, these vectorize.
+            let is_allowed =
+                |&weight: &i8| allowed.iter().fold(false, |any, &v| any | (v == weight));
+            let all_allowed = |part: &[i8]| part.iter().fold(true, |all, w| all & is_allowed(w));
+            span % top == 0 && weights.chunks(1024).all(all_allowed)
+        };
+        let digits =
+            (1..=3).find(fits).map(|top| Digits { least, gap: span / top, top: top as usize });
+        Self { largest: most.max(-least) as usize, digits }
+    }
+}
+
+impl Digits {
+    /// How many bits a digit has.
+    pub(crate) fn bits(self) -> usize {
+        if self.top == 1 { 1 } else { 2 }
+    }
+
+    /// The digit of each weight, indexed by the weight's low byte.
+    pub(crate) fn table(self) -> [u8; 256] {
+        std::array::from_fn(|byte| ((i32::from(byte as i8) - self.least) / self.gap) as u8)
+    }
+}
 
 /// The shape of a layer's weights, which are `[filters, height, width, channels]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,24 +94,11 @@ impl FilterShape {
         self.kernel[0] * self.kernel[1] * self.channels
     }
 
-    /// Roughly the most memory that packing these weights takes, by any method.
-    pub fn packed_bytes(&self) -> usize {
-        let (groups, filters) = match self.is_depthwise() {
-            true => (1, self.filters),
-            false => (self.groups, self.filters / self.groups),
-        };
-        // One more line for each weight of a filter covers the indices that guide the packing.
-        let lines = groups.saturating_mul(filters.div_ceil(LANES)).saturating_add(1);
-        let lines = lines.saturating_mul(self.filter_len()).saturating_add(self.filters);
-        lines.saturating_mul(size_of::<Line>())
+    pub(crate) fn taps(&self) -> usize {
+        self.kernel[0] * self.kernel[1]
     }
 
-    /// How many taps lie side by side in a staged band.
-    pub(super) fn taps_in_run(&self) -> usize {
-        if self.is_dilated { 1 } else { self.kernel[1] }
-    }
-
-    pub(super) fn is_depthwise(&self) -> bool {
+    pub(crate) fn is_depthwise(&self) -> bool {
         self.channels == 1 && self.groups > 1 && self.filters == self.groups
     }
 }

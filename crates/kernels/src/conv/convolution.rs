@@ -1,0 +1,197 @@
+//! Walking a share of the output, one band at a time.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::band::{Band, in_band};
+use super::filters::{Filters, Packing};
+use super::scratch::Scratch;
+use super::share::{self, Share, Size, Work};
+use super::winograd::{self, Winograd};
+use crate::activations::{Activations, ActivationsMut};
+use crate::axis::Axis;
+use crate::cpu::Features;
+use crate::gemm::driver::{self, CHUNK, PackedWeights, Windows};
+use crate::gemm::epilogue::{Epilogue, Output};
+
+/// A convolution of a batch of images.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution<'a> {
+    /// The height and the width.
+    pub axes: [Axis; 2],
+    /// The images, `[batch, height, width, channels]`, of the kind that the filters were packed for.
+    pub input: Activations<'a>,
+    /// The weights.
+    pub filters: &'a Filters,
+    /// What happens to the sums.
+    pub epilogue: &'a Epilogue,
+    /// What the epilogue adds, in the shape of the whole output.
+    pub residual: Option<Activations<'a>>,
+}
+
+/// The part of a share that one band serves.
+struct Part<'a> {
+    image: Activations<'a>,
+    /// Counted within the image.
+    pixels: Range<usize>,
+    panels: Range<usize>,
+    out: Output<'a>,
+}
+
+impl<'a> Convolution<'a> {
+    /// Cuts `out` into at most one share for each of some `threads`. It has consecutive output
+    /// pixels, counted over the whole batch from `first_pixel`, and is not empty.
+    pub fn shares(
+        &self,
+        threads: usize,
+        first_pixel: usize,
+        out: ActivationsMut<'a>,
+    ) -> impl Iterator<Item = Share<'a>> + Send + use<'a> {
+        let Filters { isa, shape, .. } = *self.filters;
+        let residual = self.residual.map(|residual| residual.skip(first_pixel * shape.filters));
+        let (out, layout) =
+            (Output::new(isa, self.epilogue, residual, out), self.filters.kernel().layout());
+        let whole = Size { pixels: out.pixels(), panels: layout.panels() };
+        let size = if threads == 1 { whole } else { self.work().best_size(whole, threads) };
+        share::cut(out, first_pixel, layout, size)
+    }
+
+    /// Computes a share. Returns whether a NaN was given a level.
+    pub fn run(&self, Share { mut first_pixel, panels, mut out }: Share) -> bool {
+        thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+
+        let ([height, width], shape) = (self.axes, self.filters.shape);
+        let (image_pixels, band_rows) = (height.output * width.output, self.band_rows());
+        let image_len = height.input * width.input * shape.groups * shape.channels;
+        let mut saw_nan = false;
+        SCRATCH.with_borrow_mut(|scratch| {
+            while out.pixels() > 0 {
+                let (image, start) = (first_pixel / image_pixels, first_pixel % image_pixels);
+                let most = band_rows * width.output - start % width.output;
+                let count = most.min(image_pixels - start).min(out.pixels());
+                let part = Part {
+                    image: self.input.skip(image * image_len),
+                    pixels: start..start + count,
+                    panels: panels.clone(),
+                    out: out.split_off_pixels(count),
+                };
+                saw_nan |= match &self.filters.packing {
+                    Packing::Direct(weights) => self.run_direct(weights, part, scratch),
+                    Packing::Winograd(winograd) => self.run_winograd(winograd, part, scratch),
+                };
+                first_pixel += count;
+            }
+        });
+        saw_nan
+    }
+
+    /// Roughly how long so many output pixels take on one thread.
+    pub fn nanos(&self, pixels: usize) -> usize {
+        const CYCLES_IN_A_NANOSECOND: f32 = 2.5;
+
+        (self.work().cycles(Size { pixels, panels: 1 }, 1) / CYCLES_IN_A_NANOSECOND) as usize
+    }
+
+    /// The most memory that a call of [`run`](Self::run) keeps its input in.
+    pub fn scratch_bytes(&self) -> usize {
+        let ([height, width], shape) = (self.axes.map(in_band), self.filters.shape);
+        if height.output == 0 || width.output == 0 {
+            return 0;
+        }
+        let rows = match self.filters.packing {
+            Packing::Direct(_) => height.span(self.band_rows()),
+            Packing::Winograd(_) => (2 * winograd::ROWS - 1) * height.stride,
+        };
+        // Beside its packed form, a pixel may have a byte for each channel and two terms for each group.
+        let pixel_bytes =
+            self.filters.kernel().layout().pixel_bytes() + shape.groups * (shape.channels + 8);
+        rows.saturating_mul(width.span(width.output)).saturating_mul(pixel_bytes)
+    }
+
+    fn work(&self) -> Work {
+        /// For staging a channel of the input, and for a channel's epilogue.
+        const CHANNEL_CYCLES: f32 = 0.25;
+
+        let ([height, width], shape) = (self.axes.map(in_band), self.filters.shape);
+        let cycles = self.filters.kernel().cycles();
+        let (multiply, pixels_at_once) = match self.filters.packing {
+            Packing::Direct(_) => (cycles.multiply, 1),
+            Packing::Winograd(_) => {
+                (Winograd::cycles(shape, cycles.multiply), winograd::ROWS * width.output.max(1))
+            }
+        };
+        let staging = CHANNEL_CYCLES * (shape.groups * shape.channels) as f32 / 4.0;
+        Work {
+            multiply: multiply + CHANNEL_CYCLES * shape.filters as f32,
+            pack_input: (cycles.pack_input + staging) * height.stride as f32 * width.stride as f32,
+            weights: cycles.weights,
+            pixels_at_once,
+        }
+    }
+
+    /// How many rows of the output a band serves.
+    fn band_rows(&self) -> usize {
+        if let Packing::Winograd(_) = self.filters.packing {
+            return winograd::ROWS;
+        }
+        // A packed band should stay in the second-level cache, beside a panel of weights. CPUs with
+        // AVX-512 have larger ones.
+        let room = if self.filters.isa.has(Features::AVX512_BW) { 384 << 10 } else { 192 << 10 };
+        let [height, width] = self.axes.map(in_band);
+        let row_bytes =
+            self.filters.kernel().layout().pixel_bytes().saturating_mul(width.span(width.output));
+        let most = (room / row_bytes.saturating_mul(height.stride).max(1))
+            .max(CHUNK.div_ceil(width.output));
+        height.output.div_ceil(height.output.div_ceil(most))
+    }
+
+    fn run_direct(&self, weights: &PackedWeights, part: Part, scratch: &mut Scratch) -> bool {
+        let (Filters { isa, shape, border, .. }, layout) = (self.filters, &weights.layout);
+        let (axes @ [_, width], Scratch { band: buffer, packed, places, sums }) =
+            (self.axes.map(in_band), scratch);
+        let rows = part.pixels.start / width.output..part.pixels.end.div_ceil(width.output);
+        let band = Band::new(self.axes, rows, shape.kernel[0]);
+        let bytes = band.stage(*isa, part.image, *border, layout, buffer);
+        weights.kernel.pack_input(bytes, band.pixels() * shape.groups, packed);
+        places.set_window(axes, shape.groups, layout);
+        places.set_starts(axes, shape.groups, part.pixels);
+        places.add_up_windows(&packed.cell_terms);
+
+        let (live, row_bytes) = (band.live_rows(*border), band.columns * layout.pixel_bytes());
+        let windows = Windows {
+            input: packed.bytes(bytes),
+            starts: &places.starts,
+            steps: &places.steps,
+            live: live.start * row_bytes..live.end * row_bytes,
+            terms: &places.window_terms,
+            segment: packed.segment,
+        };
+        driver::multiply(&windows, weights, part.panels, sums, part.out)
+    }
+
+    fn run_winograd(&self, winograd: &Winograd, part: Part, scratch: &mut Scratch) -> bool {
+        let (Filters { isa, border, .. }, axes @ [height, width]) =
+            (self.filters, self.axes.map(in_band));
+        let (top, first) = (part.pixels.start / width.output, part.pixels.start % width.output);
+        // Every phase has all of its rows, even if its weights do not.
+        let band = Band::new(self.axes, top..top + winograd::ROWS, winograd::ROWS * height.stride);
+        let rows = winograd::Rows {
+            band: band.stage(
+                *isa,
+                part.image,
+                *border,
+                &winograd.points[0].layout,
+                &mut scratch.band,
+            ),
+            axes,
+            pixels: first..first + part.pixels.len(),
+            panels: part.panels,
+        };
+        winograd.run(
+            *isa,
+            rows,
+            (&mut scratch.packed, &mut scratch.places, &mut scratch.sums),
+            part.out,
+        )
+    }
+}

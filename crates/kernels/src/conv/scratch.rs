@@ -1,0 +1,80 @@
+//! A thread's buffers, and the lists in them that lead each window through a band.
+
+use std::ops::Range;
+
+use crate::axis::Axis;
+use crate::gemm::kernel::{Buffer, PackedInput};
+use crate::gemm::layout::Layout;
+use crate::gemm::tile::Steps;
+
+#[derive(Default)]
+pub(super) struct Scratch {
+    pub band: Buffer,
+    pub packed: PackedInput,
+    pub places: Places,
+    pub sums: Buffer,
+}
+
+/// Where the windows lie in a band. Positions are counted in cells.
+#[derive(Default)]
+pub(super) struct Places {
+    /// The first tap of each output pixel's window.
+    pub starts: Vec<usize>,
+    pub steps: Steps,
+    /// The sum of the cells' terms over the window at each cell.
+    pub window_terms: Vec<i32>,
+    /// Each tap's distance from the first.
+    taps: Vec<usize>,
+}
+
+impl Places {
+    /// Places the taps and the steps of a window. The axes are the band's.
+    pub(super) fn set_window(
+        &mut self,
+        [height, width]: [Axis; 2],
+        groups: usize,
+        layout: &Layout,
+    ) {
+        self.taps.clear();
+        for row in 0..height.kernel {
+            let start = row * height.dilation * width.span(width.output);
+            self.taps.extend((0..width.kernel).map(|at| (start + at * width.dilation) * groups));
+        }
+        let cell_bytes = layout.cell_bytes();
+        let runs = self.taps.iter().step_by(layout.run_taps()).map(|tap| tap * cell_bytes);
+        self.steps.set(runs, layout.run_steps(), layout.step.input_bytes, height.kernel);
+    }
+
+    /// Places the windows of some output pixels, in a band that starts with the first one's row.
+    pub(super) fn set_starts(
+        &mut self,
+        [height, width]: [Axis; 2],
+        groups: usize,
+        pixels: Range<usize>,
+    ) {
+        let (across, down) =
+            (width.stride * groups, height.stride * width.span(width.output) * groups);
+        let (first, len) = (pixels.start % width.output, pixels.len());
+        self.starts.clear();
+        if down == across * width.output {
+            self.starts.extend((first..first + len).map(|pixel| pixel * across));
+            return;
+        }
+        for row in 0..(first + len).div_ceil(width.output) {
+            let start = row * width.output;
+            let columns = first.saturating_sub(start)..width.output.min(first + len - start);
+            self.starts.extend(columns.map(|column| row * down + column * across));
+        }
+    }
+
+    pub(super) fn add_up_windows(&mut self, cell_terms: &[i32]) {
+        let reach = self.taps.last().copied().unwrap_or(0);
+        self.window_terms.clear();
+        self.window_terms.resize(cell_terms.len().saturating_sub(reach), 0);
+        for &tap in self.taps.iter().filter(|_| !cell_terms.is_empty()) {
+            for (window, &cell) in self.window_terms.iter_mut().zip(&cell_terms[tap..]) {
+                *window = window.wrapping_add(cell);
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! 64-bit Arm. The intrinsics for its dot products are not stable yet, so each is a line of assembly.
+
+use std::arch::aarch64::{uint8x16_t, vcombine_u8, vld1_u8};
+use std::arch::asm;
+
+use fearless_simd::{self as simd, i32x16, prelude::*, u8x64, u64x8};
+
+use super::portable::{Backend, Portable};
+use super::vector::{Dot, MatrixDot, Popcount, Target, Vector, target};
+use crate::cpu::Features;
+
+type Quad = Portable<simd::Neon>;
+
+target!(Neon, "neon", Quad, [Features::NEON], ["neon"]);
+target!(DotProd, "dotprod", Quad, [Features::NEON, Features::DOTPROD], ["neon,dotprod"]);
+target!(I8mm, "i8mm", Quad, [Features::NEON, Features::I8MM], ["neon,i8mm"]);
+
+impl Backend for simd::Neon {
+    const CYCLES: f32 = 1.5;
+    const REGISTERS: usize = 8;
+    const DOT_I8_OPS: f32 = 2.5;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        // SAFETY: the caller knows that the CPU has it.
+        unsafe { Self::assume_supported() }
+    }
+
+    // No instruction adds the pairs, and imitating one takes twice as many as this, and spills.
+    #[inline(always)]
+    fn dot_i16(a: u8x64<Self>, b: u8x64<Self>) -> i32x16<Self> {
+        let (a, b): (i32x16<Self>, i32x16<Self>) = (a.bitcast(), b.bitcast());
+        (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+    }
+}
+
+impl Dot for DotProd {
+    const IS_SIGNED: bool = true;
+
+    #[inline(always)]
+    fn dot(self, sums: Quad, inputs: [u8; 4], weights: Quad) -> Quad {
+        #[inline]
+        #[target_feature(enable = "dotprod")]
+        fn sdot(mut sums: uint8x16_t, weights: uint8x16_t, inputs: f32) -> uint8x16_t {
+            // SAFETY: the CPU has the instruction, which changes only `sums`.
+            unsafe {
+                asm!(
+                    "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[0]",
+                    inout(vreg) sums, in(vreg) weights, in(vreg) inputs,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+        let (mut sums, weights): ([uint8x16_t; 4], [uint8x16_t; 4]) = (sums.cast(), weights.cast());
+        for (sums, weights) in sums.iter_mut().zip(weights) {
+            // SAFETY: `self` proves that the CPU has the feature.
+            *sums = unsafe { sdot(*sums, weights, f32::from_ne_bytes(inputs)) };
+        }
+        self.load(&sums)
+    }
+}
+
+impl MatrixDot for I8mm {
+    #[inline(always)]
+    fn dot_2x8(self, sums: Quad, inputs: [&[u8; 8]; 2], weights: Quad) -> Quad {
+        #[inline]
+        #[target_feature(enable = "i8mm")]
+        fn usmmla(mut sums: uint8x16_t, inputs: uint8x16_t, weights: uint8x16_t) -> uint8x16_t {
+            // SAFETY: the CPU has the instruction, which changes only `sums`.
+            unsafe {
+                asm!(
+                    "usmmla {0:v}.4s, {1:v}.16b, {2:v}.16b",
+                    inout(vreg) sums, in(vreg) inputs, in(vreg) weights,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+        // SAFETY: `self` proves that the CPU has NEON, and each input has eight bytes.
+        let inputs =
+            unsafe { vcombine_u8(vld1_u8(inputs[0].as_ptr()), vld1_u8(inputs[1].as_ptr())) };
+        let (mut sums, weights): ([uint8x16_t; 4], [uint8x16_t; 4]) = (sums.cast(), weights.cast());
+        for (sums, weights) in sums.iter_mut().zip(weights) {
+            // SAFETY: `self` proves that the CPU has the feature.
+            *sums = unsafe { usmmla(*sums, inputs, weights) };
+        }
+        self.load(&sums)
+    }
+
+    #[inline(always)]
+    fn split_rows(self, [low, high]: [Quad; 2]) -> [Quad; 2] {
+        let (first, second) =
+            low.0.bitcast::<u64x8<_>>().deinterleave(high.0.bitcast::<u64x8<_>>());
+        [Portable(first.bitcast()), Portable(second.bitcast())]
+    }
+}
+
+impl Popcount for Neon {
+    const CAPACITY: usize = u8::MAX as usize;
+
+    #[inline(always)]
+    fn count(self, counts: Quad, bits: Quad, plane: usize) -> Quad {
+        Portable(counts.0 + (bits.0.count_ones() << plane as u32))
+    }
+
+    #[inline(always)]
+    fn totals(self, counts: Quad) -> Quad {
+        Portable(counts.0.pairwise_widening_add().pairwise_widening_add().bitcast())
+    }
+
+    #[inline(always)]
+    fn bit_plane(self, bytes: Quad, plane: usize) -> u64 {
+        (bytes.0 & (1 << plane)).simd_ne(0).to_bitmask()
+    }
+}

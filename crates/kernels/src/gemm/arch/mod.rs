@@ -1,0 +1,40 @@
+//! The instructions of each architecture, behind the traits in [`vector`].
+
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod aarch64;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub(crate) mod other;
+mod portable;
+pub(crate) mod vector;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod x86;
+
+use self::vector::Target;
+use crate::cpu::Isa;
+
+/// Work that any target can do.
+pub(crate) trait Task {
+    type Output;
+
+    fn run<T: Target>(self, target: T) -> Self::Output;
+}
+
+/// Runs `task` on the widest vectors that `isa` has.
+pub(crate) fn dispatch<W: Task>(isa: Isa, task: W) -> W::Output {
+    macro_rules! try_each {
+        ($($target:ty),*) => {$(
+            if let Some(target) = <$target>::new(isa) {
+                return task.run(target);
+            }
+        )*};
+    }
+    #[cfg(target_arch = "x86_64")]
+    try_each!(avx512::Avx512, x86::Avx2, x86::Sse42, x86::Sse2);
+    #[cfg(target_arch = "aarch64")]
+    try_each!(aarch64::Neon);
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    try_each!(other::Plain);
+    unreachable!("every CPU has its architecture's baseline")
+}

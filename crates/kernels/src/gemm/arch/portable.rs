@@ -1,0 +1,205 @@
+//! [`Vector`], for the instruction sets that `fearless_simd` has.
+
+use bytemuck::Pod;
+use fearless_simd::{f32x16, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x32, u32x16};
+
+use super::vector::{LANES, Vector};
+
+/// One of `fearless_simd`'s instruction sets. It overrides the steps that it can do better.
+pub(crate) trait Backend: Simd {
+    /// As in [`Vector`].
+    const CYCLES: f32;
+    const REGISTERS: usize;
+    const DOT_I8_OPS: f32 = 4.0;
+    const UNROLLS: bool = false;
+    /// Whether `max` and `min` of floats pass on a NaN in their second operand.
+    const EXTREMES_KEEP_NAN: bool = true;
+
+    /// # Safety
+    ///
+    /// The CPU must have this instruction set.
+    unsafe fn assume() -> Self;
+
+    /// Adds `terms`, which are integers, to an accumulator.
+    #[inline(always)]
+    fn accumulate<V: SimdInt<Self, ByteVector = u8x64<Self>>>(
+        sums: u8x64<Self>,
+        terms: V,
+    ) -> u8x64<Self> {
+        (V::from_bytes(sums) + terms).to_bytes()
+    }
+
+    /// Multiplies unsigned bytes by signed ones, and adds neighbours.
+    #[inline(always)]
+    fn dot_i8(unsigned: u8x64<Self>, signed: u8x64<Self>) -> i16x32<Self> {
+        let (unsigned, signed): (u16x32<Self>, i16x32<Self>) =
+            (unsigned.bitcast(), signed.bitcast());
+        (unsigned & 0xff).cast_signed() * (signed << 8 >> 8)
+            + (unsigned >> 8).cast_signed() * (signed >> 8)
+    }
+
+    /// Multiplies 16-bit lanes and adds neighbours, in an inner loop.
+    #[inline(always)]
+    fn dot_i16(a: u8x64<Self>, b: u8x64<Self>) -> i32x16<Self> {
+        a.bitcast::<i16x32<Self>>().pairwise_dot_product(b.bitcast::<i16x32<Self>>())
+    }
+
+    /// Half of [`Vector::narrow`].
+    #[inline(always)]
+    fn narrow(low: i32x16<Self>, high: i32x16<Self>) -> fearless_simd::u8x32<Self> {
+        let words = low.saturating_narrow(high).max(i16x32::splat(low.simd, 0));
+        let (low, high) = words.cast_unsigned().split();
+        low.relaxed_narrow(high)
+    }
+}
+
+/// A newtype, so that the methods of [`Vector`] do not clash with those of `fearless_simd`.
+#[derive(Clone, Copy)]
+pub(crate) struct Portable<S: Simd>(pub u8x64<S>);
+
+/// Implements methods of two vectors, whose lanes are of one type.
+macro_rules! binary {
+    ($($name:ident($a:ident, $b:ident: $lanes:ident) = $result:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, other: Self) -> Self {
+            let ($a, $b): ($lanes<S>, $lanes<S>) = (self.0.bitcast(), other.0.bitcast());
+            Self($result.bitcast())
+        }
+    )*};
+}
+
+impl<S: Backend> Vector for Portable<S> {
+    const CYCLES: f32 = S::CYCLES;
+    const REGISTERS: usize = S::REGISTERS;
+    const DOT_I8_OPS: f32 = S::DOT_I8_OPS;
+    const UNROLLS: bool = S::UNROLLS;
+
+    #[inline(always)]
+    unsafe fn load(bytes: &[u8; 64]) -> Self {
+        // SAFETY: the caller knows that the CPU has the instruction set.
+        Self(u8x64::load_array_ref(unsafe { S::assume() }, bytes))
+    }
+
+    #[inline(always)]
+    unsafe fn load_widened(bytes: &[u8; LANES]) -> Self {
+        // SAFETY: as in `load`.
+        Self(i32x16::load_array(unsafe { S::assume() }, bytes.map(i32::from)).bitcast())
+    }
+
+    #[inline(always)]
+    unsafe fn splat(word: u32) -> Self {
+        // SAFETY: as in `load`.
+        Self(u32x16::splat(unsafe { S::assume() }, word).bitcast())
+    }
+
+    #[inline(always)]
+    unsafe fn splat_block(block: &[u8; 16]) -> Self {
+        // SAFETY: as in `load`.
+        Self(u8x64::block_splat(u8x16::load_array_ref(unsafe { S::assume() }, block)))
+    }
+
+    #[inline(always)]
+    fn cast<T: Pod>(self) -> T {
+        bytemuck::cast(self.0.to_array())
+    }
+
+    binary! {
+        and(a, b: u8x64) = a & b;
+        add_i8(a, b: u8x64) = a + b;
+        max_u8(a, b: u8x64) = a.max(b);
+        add_i16(a, b: i16x32) = a + b;
+        sub_i16(a, b: i16x32) = a - b;
+        mul_i16(a, b: i16x32) = a * b;
+        add_i32(a, b: i32x16) = a + b;
+        max_i32(a, b: i32x16) = a.max(b);
+        shuffle(a, b: u8x64) = a.swizzle_dyn_within_blocks(b);
+        dot_i16(a, b: i16x32) = a.pairwise_dot_product(b);
+        accumulate_i8(a, b: u8x64) = S::accumulate(a, b);
+        accumulate_i16(a, b: i16x32) = S::accumulate(a.to_bytes(), b);
+        add_f32(a, b: f32x16) = a + b;
+        sub_f32(a, b: f32x16) = a - b;
+        mul_f32(a, b: f32x16) = a * b;
+        at_least_f32(a, b: f32x16) = keeping_nan(a, b.max(a));
+        at_most_f32(a, b: f32x16) = keeping_nan(a, b.min(a));
+    }
+
+    #[inline(always)]
+    fn shl_i16(self, bits: u32) -> Self {
+        Self((self.0.bitcast::<i16x32<S>>() << bits).bitcast())
+    }
+
+    #[inline(always)]
+    fn shr_i16(self, bits: u32) -> Self {
+        Self((self.0.bitcast::<i16x32<S>>() >> bits).bitcast())
+    }
+
+    #[inline(always)]
+    fn shr_u16(self, bits: u32) -> Self {
+        Self((self.0.bitcast::<u16x32<S>>() >> bits).bitcast())
+    }
+
+    #[inline(always)]
+    fn sum_u8(self) -> u32 {
+        self.0.to_array().iter().map(|&byte| u32::from(byte)).sum()
+    }
+
+    #[inline(always)]
+    fn widen_i16(self) -> [Self; 2] {
+        let (low, high) = self.0.bitcast::<i16x32<S>>().widen();
+        [Self(low.bitcast()), Self(high.bitcast())]
+    }
+
+    #[inline(always)]
+    fn narrow([a, b, c, d]: [Self; 4]) -> Self {
+        let low = S::narrow(a.0.bitcast(), b.0.bitcast());
+        Self(low.combine(S::narrow(c.0.bitcast(), d.0.bitcast())))
+    }
+
+    #[inline(always)]
+    fn accumulate_dot_i8(self, unsigned: Self, signed: Self) -> Self {
+        Self(S::accumulate(self.0, S::dot_i8(unsigned.0, signed.0)))
+    }
+
+    #[inline(always)]
+    fn accumulate_dot_i16(self, a: Self, b: Self) -> Self {
+        Self(S::accumulate(self.0, S::dot_i16(a.0, b.0)))
+    }
+
+    #[inline(always)]
+    fn mul_add_f32(self, factor: Self, term: Self) -> Self {
+        Self(self.floats().mul_add(factor.floats(), term.floats()).bitcast())
+    }
+
+    #[inline(always)]
+    fn i32_to_f32(self) -> Self {
+        Self(self.0.bitcast::<i32x16<S>>().to_float::<f32x16<S>>().bitcast())
+    }
+
+    #[inline(always)]
+    fn f32_to_i32(self) -> Self {
+        Self(self.floats().to_int::<i32x16<S>>().bitcast())
+    }
+
+    #[inline(always)]
+    fn count_if_reached(self, values: Self, thresholds: Self) -> Self {
+        let minus_ones: i32x16<S> = values.floats().simd_ge(thresholds.floats()).to_vector();
+        Self((self.0.bitcast::<i32x16<S>>() - minus_ones).bitcast())
+    }
+
+    #[inline(always)]
+    fn all_below_f32(self, bounds: Self) -> bool {
+        self.floats().simd_lt(bounds.floats()).all_true()
+    }
+}
+
+impl<S: Simd> Portable<S> {
+    #[inline(always)]
+    fn floats(self) -> f32x16<S> {
+        self.0.bitcast()
+    }
+}
+
+#[inline(always)]
+fn keeping_nan<S: Backend>(values: f32x16<S>, bounded: f32x16<S>) -> f32x16<S> {
+    if S::EXTREMES_KEEP_NAN { bounded } else { values.simd_ne(values).select(values, bounded) }
+}

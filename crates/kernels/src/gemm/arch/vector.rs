@@ -1,0 +1,241 @@
+//! What a kernel may ask of a CPU.
+//!
+//! Every vector has 64 bytes: one register of AVX-512, two of AVX2, or four of NEON. `fearless_simd`
+//! supplies most of them, but its AVX-512 starts at Ice Lake and it has no dot products. So kernels
+//! are written against these traits instead.
+
+use std::fmt::Debug;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::cpu::{Features, Isa};
+
+/// The 32-bit lanes of a vector.
+pub(crate) const LANES: usize = 16;
+
+/// A vector in memory, on a cache line of its own.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line(pub [u8; 64]);
+
+/// Proof that the CPU has some features, and the way to run code that is compiled for them.
+///
+/// # Safety
+///
+/// A value may exist only if the CPU has all that the target's vectors and other methods need.
+pub(crate) unsafe trait Target: Copy + Debug + Send + Sync + 'static {
+    type Vector: Vector;
+    const NAME: &str;
+
+    fn new(isa: Isa) -> Option<Self>;
+
+    /// Runs `body`, compiled for this target. It and all that it calls must be `#[inline(always)]`.
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
+
+    /// Takes any value of 64 bytes.
+    #[inline(always)]
+    fn load<T: Pod>(self, value: &T) -> Self::Vector {
+        // SAFETY: `self` exists.
+        unsafe { Vector::load(bytemuck::cast_ref(value)) }
+    }
+
+    #[inline(always)]
+    fn load_each<T: Pod, const N: usize>(self, values: &[T; N]) -> [Self::Vector; N] {
+        let mut vectors = [self.zero(); N];
+        for (vector, value) in vectors.iter_mut().zip(values) {
+            *vector = self.load(value);
+        }
+        vectors
+    }
+
+    /// Puts each byte in a 32-bit lane.
+    #[inline(always)]
+    fn load_widened(self, bytes: &[u8; LANES]) -> Self::Vector {
+        // SAFETY: `self` exists.
+        unsafe { Vector::load_widened(bytes) }
+    }
+
+    /// Repeats any value of four bytes.
+    #[inline(always)]
+    fn splat<T: Pod>(self, value: T) -> Self::Vector {
+        // SAFETY: `self` exists.
+        unsafe { Vector::splat(bytemuck::cast(value)) }
+    }
+
+    #[inline(always)]
+    fn splat_block(self, block: &[u8; 16]) -> Self::Vector {
+        // SAFETY: `self` exists.
+        unsafe { Vector::splat_block(block) }
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        self.splat(0)
+    }
+}
+
+/// Defines a [`Target`] that needs some [`Features`], which the compiler knows by the names in `enable`.
+macro_rules! target {
+    ($(#[$doc:meta])* $target:ident, $name:literal, $vector:ty, $features:expr, [$($enable:literal),*]) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) struct $target(());
+
+        // SAFETY: only `new` makes one, and an `Isa` has no feature that the CPU lacks.
+        unsafe impl $crate::gemm::arch::vector::Target for $target {
+            type Vector = $vector;
+            const NAME: &str = $name;
+
+            fn new(isa: $crate::cpu::Isa) -> Option<Self> {
+                $crate::gemm::arch::vector::allows(isa, &$features).then_some(Self(()))
+            }
+
+            #[inline(always)]
+            fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+                #[inline(never)]
+                $(#[target_feature(enable = $enable)])*
+                unsafe fn call<R>(body: impl FnOnce() -> R) -> R {
+                    body()
+                }
+                // SAFETY: `self` proves that the CPU has those features.
+                unsafe { call(body) }
+            }
+        }
+    };
+}
+pub(super) use target;
+
+pub(super) fn allows(isa: Isa, needed: &[Features]) -> bool {
+    needed.iter().all(|&features| isa.has(features))
+}
+
+/// 64 bytes, which each method reads as the lanes that its name says. Integers wrap.
+///
+/// Holding one proves that the CPU has its instructions, so only the constructors are unsafe:
+/// their caller must know that. [`Target`] has safe ones.
+pub(crate) trait Vector: Copy {
+    /// Roughly how long one simple operation takes, when many are in flight.
+    const CYCLES: f32;
+    /// How many fit in the registers.
+    const REGISTERS: usize;
+    /// The operations in [`Self::accumulate_dot_i8`].
+    const DOT_I8_OPS: f32 = 2.0;
+    /// Whether inner loops must take four steps in a turn to keep the arithmetic units busy.
+    const UNROLLS: bool = false;
+
+    unsafe fn load(bytes: &[u8; 64]) -> Self;
+    unsafe fn load_widened(bytes: &[u8; LANES]) -> Self;
+    unsafe fn splat(word: u32) -> Self;
+    unsafe fn splat_block(block: &[u8; 16]) -> Self;
+
+    /// Gives any value of 64 bytes.
+    fn cast<T: Pod>(self) -> T;
+
+    fn and(self, other: Self) -> Self;
+    fn add_i8(self, other: Self) -> Self;
+    fn max_u8(self, other: Self) -> Self;
+    fn add_i16(self, other: Self) -> Self;
+    fn sub_i16(self, other: Self) -> Self;
+    fn mul_i16(self, other: Self) -> Self;
+    fn shl_i16(self, bits: u32) -> Self;
+    fn shr_i16(self, bits: u32) -> Self;
+    fn shr_u16(self, bits: u32) -> Self;
+    fn add_i32(self, other: Self) -> Self;
+    fn max_i32(self, other: Self) -> Self;
+
+    /// Looks each of `indices`, which are below 16, up in its own 16 bytes of `self`.
+    fn shuffle(self, indices: Self) -> Self;
+    /// The sum of the bytes.
+    fn sum_u8(self) -> u32;
+    /// The sum of the two 16-bit products in each 32-bit lane.
+    fn dot_i16(self, other: Self) -> Self;
+    /// The first half of the 16-bit lanes and the second, as 32-bit lanes.
+    fn widen_i16(self) -> [Self; 2];
+    /// 32-bit lanes of at most 255, as bytes. Negative ones become 0.
+    fn narrow(vectors: [Self; 4]) -> Self;
+
+    /// [`Self::add_i8`], for an accumulator in an inner loop.
+    fn accumulate_i8(self, terms: Self) -> Self;
+    /// [`Self::add_i16`], likewise.
+    fn accumulate_i16(self, terms: Self) -> Self;
+    /// Adds to each 16-bit lane its two products of bytes, whose sum must fit.
+    fn accumulate_dot_i8(self, unsigned: Self, signed: Self) -> Self;
+    /// Adds [`Self::dot_i16`] of `a` and `b`.
+    fn accumulate_dot_i16(self, a: Self, b: Self) -> Self;
+
+    fn add_f32(self, other: Self) -> Self;
+    fn sub_f32(self, other: Self) -> Self;
+    fn mul_f32(self, other: Self) -> Self;
+    /// `self * factor + term`, rounded once where the CPU can, and otherwise twice.
+    fn mul_add_f32(self, factor: Self, term: Self) -> Self;
+    /// Passes on a NaN in `self`.
+    fn at_least_f32(self, bound: Self) -> Self;
+    /// Passes on a NaN in `self`.
+    fn at_most_f32(self, bound: Self) -> Self;
+    fn i32_to_f32(self) -> Self;
+    /// Rounds toward zero. Whatever is below the range of `i32` gives its least value.
+    fn f32_to_i32(self) -> Self;
+    /// Adds one to the 32-bit lanes where the float in `values` is at least its threshold.
+    fn count_if_reached(self, values: Self, thresholds: Self) -> Self;
+    /// Whether every float is less than its bound. NaN is not.
+    fn all_below_f32(self, bounds: Self) -> bool;
+
+    #[inline(always)]
+    fn all_finite_f32(self) -> bool {
+        // SAFETY: `self` exists.
+        self.abs_f32().all_below_f32(unsafe { Self::splat(f32::INFINITY.to_bits()) })
+    }
+
+    #[inline(always)]
+    fn abs_f32(self) -> Self {
+        // SAFETY: `self` exists.
+        self.and(unsafe { Self::splat(u32::MAX >> 1) })
+    }
+}
+
+/// A target that multiplies four pairs of bytes and adds them to a 32-bit lane, in one instruction.
+pub(crate) trait Dot: Target {
+    /// Whether the inputs are signed. The weights always are.
+    const IS_SIGNED: bool;
+
+    /// Adds to each lane the products of `inputs` with that lane's four weights.
+    fn dot(self, sums: Self::Vector, inputs: [u8; 4], weights: Self::Vector) -> Self::Vector;
+}
+
+/// A target that multiplies a 2×8 matrix of unsigned bytes by an 8×2 matrix of signed ones.
+#[cfg_attr(not(target_arch = "aarch64"), expect(dead_code))]
+pub(crate) trait MatrixDot: Target {
+    /// `weights` has eight for each of eight filters. Each four lanes of `sums` have two filters'
+    /// sums for the first of the `inputs`, and then for the second.
+    fn dot_2x8(
+        self,
+        sums: Self::Vector,
+        inputs: [&[u8; 8]; 2],
+        weights: Self::Vector,
+    ) -> Self::Vector;
+
+    /// Turns the sums of eight filters and of the next eight into those of each row.
+    fn split_rows(self, sums: [Self::Vector; 2]) -> [Self::Vector; 2];
+}
+
+/// A target that looks bytes up in a table of 64.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub(crate) trait Permute: Target {
+    /// The indices are below 64.
+    fn permute(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
+}
+
+/// A target that counts the bits of a vector.
+pub(crate) trait Popcount: Target {
+    /// The most that can be added to the count of each byte's bits, before [`Self::totals`].
+    const CAPACITY: usize;
+
+    /// Adds the number of bits that are set in each 32-bit lane, times `1 << plane`.
+    fn count(self, counts: Self::Vector, bits: Self::Vector, plane: usize) -> Self::Vector;
+
+    /// The counts as 32-bit lanes.
+    fn totals(self, counts: Self::Vector) -> Self::Vector;
+
+    /// Bit `plane` of each byte.
+    fn bit_plane(self, bytes: Self::Vector, plane: usize) -> u64;
+}

@@ -1,0 +1,171 @@
+//! x86-64 with vectors of up to 256 bits.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+
+use fearless_simd::{self as simd, i16x16, i16x32, i32x16, prelude::*, u8x32, u8x64};
+
+use super::portable::{Backend, Portable};
+use super::vector::{Dot, Target, target};
+use crate::cpu::Features;
+
+type Ymm = Portable<simd::Avx2>;
+
+target!(Sse2, "sse2", Portable<simd::Sse2>, [Features::SSE2], []);
+target!(Sse42, "sse4.2", Portable<simd::Sse4_2>, [Features::NEHALEM], ["sse4.2,cmpxchg16b,popcnt"]);
+target!(
+    Avx2,
+    "avx2",
+    Ymm,
+    [Features::HASWELL],
+    ["avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave"]
+);
+target!(
+    AvxVnni,
+    "avx-vnni",
+    Ymm,
+    [Features::HASWELL, Features::AVX_VNNI],
+    ["avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave", "avxvnni"]
+);
+#[cfg(test)]
+target!(
+    /// No emulator has AVX-VNNI, so tests run its code with AVX-512's encoding of the one instruction.
+    AvxVnniByEvex,
+    "avx-vnni by evex",
+    Ymm,
+    [Features::CASCADE_LAKE],
+    ["avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave", "avx512vl,avx512vnni"]
+);
+
+impl Backend for simd::Sse2 {
+    const CYCLES: f32 = 1.8;
+    const REGISTERS: usize = 4;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        // SAFETY: the caller knows that the CPU has it.
+        unsafe { Self::assume_supported() }
+    }
+}
+
+impl Backend for simd::Sse4_2 {
+    const CYCLES: f32 = 1.7;
+    const REGISTERS: usize = 4;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        // SAFETY: the caller knows that the CPU has it.
+        unsafe { Self::assume_supported() }
+    }
+}
+
+impl Backend for simd::Avx2 {
+    const CYCLES: f32 = 0.75;
+    const REGISTERS: usize = 8;
+    const DOT_I8_OPS: f32 = 2.0;
+    const UNROLLS: bool = true;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        // SAFETY: the caller knows that the CPU has it.
+        unsafe { Self::assume_supported() }
+    }
+
+    #[inline(always)]
+    fn accumulate<V: SimdInt<Self, ByteVector = u8x64<Self>>>(
+        sums: u8x64<Self>,
+        terms: V,
+    ) -> u8x64<Self> {
+        let (token, lane_bytes) = (sums.simd, size_of::<V::Element>());
+        let ([a, b], [c, d]) = (halves(sums), halves(terms.to_bytes()));
+        join(token, [add_in_place(token, lane_bytes, a, c), add_in_place(token, lane_bytes, b, d)])
+    }
+
+    #[inline(always)]
+    fn dot_i8(unsigned: u8x64<Self>, signed: u8x64<Self>) -> i16x32<Self> {
+        let (token, [a, b], [c, d]) = (signed.simd, halves(unsigned), halves(signed));
+        let low: i16x16<Self> = byte_products(token, a, c).simd_into(token);
+        low.combine(byte_products(token, b, d))
+    }
+
+    #[inline(always)]
+    fn narrow(low: i32x16<Self>, high: i32x16<Self>) -> u8x32<Self> {
+        pack(low.simd, halves(low.bitcast()), halves(high.bitcast())).simd_into(low.simd)
+    }
+}
+
+#[inline(always)]
+fn halves(vector: u8x64<simd::Avx2>) -> [__m256i; 2] {
+    let (low, high) = vector.split();
+    [low.into(), high.into()]
+}
+
+#[inline(always)]
+fn join(token: simd::Avx2, [low, high]: [__m256i; 2]) -> u8x64<simd::Avx2> {
+    u8x32::simd_from(token, low).combine(high)
+}
+
+simd::kernel!(
+    #[inline(always)]
+    fn byte_products(_token: Avx2, unsigned: __m256i, signed: __m256i) -> __m256i {
+        _mm256_maddubs_epi16(unsigned, signed)
+    }
+);
+
+simd::kernel!(
+    #[inline(always)]
+    fn pack(_token: Avx2, low: [__m256i; 2], high: [__m256i; 2]) -> __m256i {
+        let low = _mm256_packs_epi32(low[0], low[1]);
+        let bytes = _mm256_packus_epi16(low, _mm256_packs_epi32(high[0], high[1]));
+        // The packs work within 128-bit blocks.
+        _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+    }
+);
+
+// A tile uses all sixteen registers, and in an unrolled loop the compiler reorders plain additions
+// until it spills.
+simd::kernel!(
+    #[inline(always)]
+    fn add_in_place(_token: Avx2, lane_bytes: usize, sums: __m256i, terms: __m256i) -> __m256i {
+        let mut sums = sums;
+        macro_rules! add {
+            ($mnemonic:literal) => {
+                // SAFETY: the token proves that the CPU has the instruction, which changes only `sums`.
+                unsafe {
+                    asm!(
+                        concat!($mnemonic, " {0}, {0}, {1}"),
+                        inout(ymm_reg) sums,
+                        in(ymm_reg) terms,
+                        options(nomem, nostack, preserves_flags),
+                    )
+                }
+            };
+        }
+        match lane_bytes {
+            1 => add!("vpaddb"),
+            2 => add!("vpaddw"),
+            _ => add!("vpaddd"),
+        }
+        sums
+    }
+);
+
+macro_rules! dot {
+    ($target:ty, $instruction:ident) => {
+        impl Dot for $target {
+            const IS_SIGNED: bool = false;
+
+            #[inline(always)]
+            fn dot(self, sums: Ymm, inputs: [u8; 4], weights: Ymm) -> Ymm {
+                let ([inputs, _], [a, b], [c, d]) =
+                    (halves(self.splat(inputs).0), halves(sums.0), halves(weights.0));
+                // SAFETY: `self` proves that the CPU has the instruction.
+                let halves = unsafe { [$instruction(a, inputs, c), $instruction(b, inputs, d)] };
+                Portable(join(sums.0.simd, halves))
+            }
+        }
+    };
+}
+dot!(AvxVnni, _mm256_dpbusd_avx_epi32);
+#[cfg(test)]
+dot!(AvxVnniByEvex, _mm256_dpbusd_epi32);

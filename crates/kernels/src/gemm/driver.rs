@@ -1,0 +1,146 @@
+//! The loops around a microkernel.
+//!
+//! ```text
+//! for each block of 64 or more filters
+//!     for each chunk of about 48 rows          its sums stay in the first-level cache
+//!         for each panel of the block
+//!             for each range of steps          its weights stay there too
+//!                 for each tile                its accumulators stay in registers
+//!         the epilogue
+//! ```
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::arch::vector::{LANES, Line};
+use super::epilogue::{Output, Sums};
+use super::kernel::{AnyKernel, Buffer};
+use super::layout::{Layout, Weights};
+use super::tile::{Job, Steps};
+use crate::strided::BlockMut;
+
+/// The filters whose levels fill a cache line.
+const BLOCK: usize = 64;
+/// A multiple of every tile's height.
+pub(crate) const CHUNK: usize = 48;
+
+/// A kernel, and a matrix of weights that is packed for it.
+pub(crate) struct PackedWeights {
+    pub kernel: Arc<dyn AnyKernel>,
+    pub layout: Layout,
+    lines: Vec<Line>,
+    /// For each panel, what the encoding's shift takes from each filter's sum.
+    filter_terms: Vec<Line>,
+}
+
+impl PackedWeights {
+    pub(crate) fn new(kernel: Arc<dyn AnyKernel>, weights: Weights) -> Self {
+        let layout = kernel.layout();
+        let mut filter_terms = vec![Line([0; 64]); layout.panels() * layout.step.filters / LANES];
+        if let Some(encoding) = layout.encoding.filter(|encoding| encoding.shift != 0) {
+            let mut row = vec![0; layout.shape.filter_len()];
+            let panels =
+                bytemuck::cast_slice_mut(&mut filter_terms).chunks_mut(layout.step.filters);
+            for (index, terms) in panels.enumerate() {
+                for (term, filter) in terms.iter_mut().zip(layout.panel(index).filters) {
+                    weights.integers()(filter, &mut row);
+                    *term = encoding.shift.wrapping_mul(row.iter().copied().map(i32::from).sum());
+                }
+            }
+        }
+        Self { lines: kernel.pack_weights(weights), kernel, layout, filter_terms }
+    }
+}
+
+/// The left side of a product: a row for each window on a packed input.
+pub(crate) struct Windows<'a> {
+    pub input: &'a [u8],
+    /// The cell at which each window starts, in ascending order.
+    pub starts: &'a [usize],
+    pub steps: &'a Steps,
+    /// These three are as in [`Job`].
+    pub live: Range<usize>,
+    pub terms: &'a [i32],
+    pub segment: usize,
+}
+
+/// Writes the products of the windows with some `panels` of the weights to `out`, whose first column
+/// is the first panel's. Returns whether a NaN was given a level.
+pub(crate) fn multiply(
+    windows: &Windows,
+    weights: &PackedWeights,
+    mut panels: Range<usize>,
+    scratch: &mut Buffer,
+    mut out: Output,
+) -> bool {
+    let (layout, mut saw_nan) = (&weights.layout, false);
+    let panel_bytes = layout.step.filters * size_of::<i32>();
+    let stride = panel_bytes.max(BLOCK * size_of::<i32>());
+    while !panels.is_empty() {
+        let (block, filters) = take_block(layout, &mut panels);
+        for rows in chunks(windows.starts.len()) {
+            let bytes = &mut scratch.reserve(rows.len() * stride)[..rows.len() * stride];
+            let mut sums = BlockMut::new(bytes, stride);
+            for panel in block.clone() {
+                sum_panel(
+                    windows,
+                    rows.clone(),
+                    weights,
+                    panel,
+                    sums.split_off_columns(panel_bytes),
+                );
+            }
+            let sums = Sums { bytes, stride, are_integers: layout.encoding.is_some() };
+            saw_nan |= out.write(sums, rows, filters.clone());
+        }
+    }
+    saw_nan
+}
+
+/// Takes the first panels away, as far as their filters follow each other and fit a block.
+fn take_block(layout: &Layout, panels: &mut Range<usize>) -> (Range<usize>, Range<usize>) {
+    let (first, mut filters) = (panels.start, layout.panel(panels.start).filters);
+    panels.start += 1;
+    while panels.start < panels.end
+        && filters.len() == (panels.start - first) * layout.step.filters
+        && filters.len() + layout.step.filters <= BLOCK
+    {
+        filters.end = layout.panel(panels.start).filters.end;
+        panels.start += 1;
+    }
+    (first..panels.start, filters)
+}
+
+/// Cuts some rows into chunks. A few left over join the last, since each reads all the weights.
+fn chunks(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = rows.saturating_sub(CHUNK / 4).div_ceil(CHUNK).max(1);
+    (1..=count).map(move |end| (end - 1) * CHUNK..if end == count { rows } else { end * CHUNK })
+}
+
+/// Fills `sums` with the products of some `rows` and one panel.
+pub(crate) fn sum_panel(
+    windows: &Windows,
+    rows: Range<usize>,
+    weights: &PackedWeights,
+    panel: usize,
+    mut sums: BlockMut,
+) {
+    let layout = &weights.layout;
+    let (steps, depth, group) = (layout.steps(), layout.depth(), layout.panel(panel).group);
+    let cell_bytes = layout.cell_bytes();
+    for first in (0..steps.max(1)).step_by(depth) {
+        weights.kernel.multiply(Job {
+            input: &windows.input[group * cell_bytes..],
+            cell_bytes,
+            windows: &windows.starts[rows.clone()],
+            steps: windows.steps,
+            live: windows.live.clone(),
+            depth: first..steps.min(first + depth),
+            weights: &weights.lines[panel * steps * layout.step.lines..],
+            filter_terms: &weights.filter_terms[panel * layout.step.filters / LANES..],
+            window_terms: windows.terms.get(group..).unwrap_or_default(),
+            segment: windows.segment,
+            sums: sums.part(0, rows.len(), 0),
+        });
+    }
+}

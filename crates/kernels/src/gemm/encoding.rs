@@ -1,0 +1,63 @@
+//! How a band holds an input's codes, one in each byte.
+
+use super::problem::Coding;
+
+/// A byte stands for the code `shift + unit * byte`. So a true sum is `unit` times the sum over the
+/// bytes, plus `shift` times the sum of the filter's weights.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Encoding {
+    /// Level `l` has the byte `first + l * gap`, modulo 256.
+    pub first: u8,
+    pub gap: u8,
+    pub pad: u8,
+    /// The distance from the least byte to the greatest.
+    pub span: usize,
+    pub shift: i32,
+    pub unit: i32,
+}
+
+impl Encoding {
+    /// Bytes from 0 up. `None` if the codes span more than a byte.
+    pub(crate) fn unsigned(coding: Coding) -> Option<Self> {
+        Self::new(coding, 1)
+    }
+
+    /// Like [`Self::unsigned`], but bipolar codes become 0 and 1 unless they are padded with zeros.
+    pub(crate) fn compact(coding: Coding) -> Option<Self> {
+        let are_all_alike = coding.gap % 2 == 0 && coding.pad.wrapping_sub(coding.first) % 2 == 0;
+        Self::new(coding, if are_all_alike { 2 } else { 1 })
+    }
+
+    /// Bytes that are read as signed.
+    pub(crate) fn signed(coding: Coding) -> Option<Self> {
+        let unsigned = Self::unsigned(coding)?;
+        // Codes that fit stay as they are, so that padding with zeros can be skipped.
+        let least = unsigned.shift.clamp(i8::MIN.into(), i32::from(i8::MAX) - unsigned.span as i32);
+        Some(Self {
+            first: unsigned.first.wrapping_add(least as u8),
+            pad: unsigned.pad.wrapping_add(least as u8),
+            shift: unsigned.shift.wrapping_sub(least),
+            ..unsigned
+        })
+    }
+
+    fn new(Coding { levels, first, gap, pad }: Coding, unit: i32) -> Option<Self> {
+        let last = first.checked_add(gap.checked_mul(i32::try_from(levels).ok()? - 1)?)?;
+        let shift = first.min(last).min(pad);
+        let byte = |code: i32| u8::try_from(code.checked_sub(shift)? / unit).ok();
+        let span = byte(first.max(last).max(pad))?.into();
+        Some(Self {
+            first: byte(first)?,
+            gap: (gap / unit) as u8,
+            pad: byte(pad)?,
+            span,
+            shift,
+            unit,
+        })
+    }
+
+    /// Whether each level is its own byte.
+    pub(crate) fn keeps_levels(self) -> bool {
+        (self.first, self.gap) == (0, 1)
+    }
+}

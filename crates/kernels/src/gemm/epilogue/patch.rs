@@ -1,0 +1,264 @@
+//! The epilogue's loops. Each goes down some pixels, with a few vectors of channels' numbers in registers.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use super::per_channel::PerChannel;
+use super::quantizer::{Quantizer, Ramp};
+use super::requantize::Fit;
+use super::terms::{Activation, Epilogue};
+use crate::activations::Activations;
+use crate::cpu::Isa;
+use crate::gemm::arch::vector::{LANES, Target, Vector};
+use crate::gemm::arch::{Task, dispatch};
+use crate::strided::{BlockMut, rows};
+
+/// A row of 32-bit sums for each pixel.
+#[derive(Clone, Copy)]
+pub(crate) struct Sums<'a> {
+    pub bytes: &'a [u8],
+    /// The distance between rows, in bytes.
+    pub stride: usize,
+    /// If not, they are floats.
+    pub are_integers: bool,
+}
+
+/// Some channels of consecutive pixels. The sums, the residual and the output start at the first of both.
+pub(super) struct Patch<'a> {
+    pub epilogue: &'a Epilogue,
+    pub channels: Range<usize>,
+    pub sums: Sums<'a>,
+    pub residual: Option<Activations<'a>>,
+    /// The distance between pixels in the residual, in values.
+    pub residual_stride: usize,
+    pub out: BlockMut<'a>,
+}
+
+impl Patch<'_> {
+    /// Writes the output. Returns whether a NaN was given a level.
+    pub(super) fn finish(mut self, isa: Isa) -> bool {
+        let saw_nan = self.channels.len() >= LANES && dispatch(isa, &mut self);
+        saw_nan | (!self.channels.is_empty() && self.finish_narrow(isa))
+    }
+
+    /// The last channels do not fill a vector, so they are worked on in buffers where they do.
+    fn finish_narrow(&mut self, isa: Isa) -> bool {
+        const PIXELS: usize = 16;
+        const ROW_BYTES: usize = LANES * size_of::<f32>();
+
+        let (width, size) = (self.channels.len(), self.epilogue.value_bytes());
+        let [mut sums, mut residual, mut out] = [[0f32; PIXELS * LANES]; 3];
+        let mut saw_nan = false;
+        for first in (0..self.out.rows()).step_by(PIXELS) {
+            let pixels = PIXELS.min(self.out.rows() - first);
+            let gather = |from: &[u8], stride: usize, size: usize, to: &mut [f32]| {
+                let rows = bytemuck::cast_slice_mut(to).chunks_mut(LANES * size).take(pixels);
+                for (to, pixel) in rows.zip(first..) {
+                    to[..width * size].copy_from_slice(&from[pixel * stride..][..width * size]);
+                }
+            };
+            gather(self.sums.bytes, self.sums.stride, size_of::<f32>(), &mut sums);
+            if let Some((bytes, size)) = self.residual.map(Activations::as_bytes) {
+                gather(bytes, self.residual_stride * size, size, &mut residual);
+            }
+            let results = &mut bytemuck::cast_slice_mut(&mut out)[..pixels * ROW_BYTES];
+            let mut whole = Patch {
+                epilogue: self.epilogue,
+                channels: self.channels.start..self.channels.start + LANES,
+                sums: Sums { bytes: bytemuck::cast_slice(&sums), stride: ROW_BYTES, ..self.sums },
+                residual: self.residual.map(|kind| match kind {
+                    Activations::Floats(_) => Activations::Floats(&residual),
+                    Activations::Levels(_) => Activations::Levels(bytemuck::cast_slice(&residual)),
+                }),
+                residual_stride: LANES,
+                out: BlockMut::new(results, ROW_BYTES),
+            };
+            saw_nan |= dispatch(isa, &mut whole);
+            let mut part = self.out.part(first, pixels, 0);
+            for (to, from) in part.iter_mut(width * size).zip(results.chunks(ROW_BYTES)) {
+                to.copy_from_slice(&from[..width * size]);
+            }
+        }
+        saw_nan
+    }
+
+    /// Leaves the first channels behind.
+    #[inline(always)]
+    fn advance(&mut self, channels: usize) {
+        self.channels.start += channels;
+        self.sums.bytes = &self.sums.bytes[channels * size_of::<f32>()..];
+        self.residual = self.residual.map(|residual| residual.skip(channels));
+        self.out.split_off_columns(channels * self.epilogue.value_bytes());
+    }
+
+    /// Does the first `N` vectors of channels by their exact lines, if there are such.
+    #[inline(always)]
+    fn requantize<T: Target, const N: usize>(&mut self, target: T, fit: &Fit<PerChannel>) -> bool {
+        if self.channels.len() < N * LANES {
+            return false;
+        }
+        let Some(fit) = fit.load::<T, N>(target, self.channels.start) else { return false };
+        let sums = rows::<[[u8; 64]; N]>(self.sums.bytes, self.sums.stride, self.out.rows());
+        for (sums, out) in sums.zip(self.out.iter_mut(N * LANES)) {
+            out.copy_from_slice(
+                &fit.levels(target.load_each(sums)).cast::<[u8; 64]>()[..N * LANES],
+            );
+        }
+        self.advance(N * LANES);
+        true
+    }
+
+    /// Does the first vector of channels. Returns whether there was a NaN.
+    #[inline(always)]
+    fn quantize<T: Target>(&mut self, target: T, quantizer: &Quantizer) -> bool {
+        let (first, mut largest) = (self.channels.start, target.zero());
+        if let Some(few) = quantizer.few(target, first) {
+            if self.sums.are_integers && !matches!(self.residual, Some(Activations::Floats(_))) {
+                // Finite terms make no NaN of whole numbers.
+                self.map(
+                    target,
+                    #[inline(always)]
+                    |v| narrow(few.level(v)),
+                );
+                return false;
+            }
+            self.map(
+                target,
+                #[inline(always)]
+                |v| {
+                    largest = largest.max_i32(v.abs_f32());
+                    narrow(few.level(v))
+                },
+            );
+        } else if let ramp = quantizer.ramp(target, first)
+            && !self.estimate_at_once(target, &ramp)
+        {
+            self.map(
+                target,
+                #[inline(always)]
+                |v| match ramp.estimate(target, v) {
+                    (level, distance) if ramp.is_sure(distance) => narrow(level),
+                    _ => {
+                        largest = largest.max_i32(v.abs_f32());
+                        narrow(quantizer.count(target, first, v))
+                    }
+                },
+            );
+        }
+        // The bits of magnitudes are ordered as they are, with NaN on top.
+        !target.splat(-1f32).all_below_f32(largest)
+    }
+
+    /// Estimates a vector of channels' levels straight from the sums. Tells whether all are sure.
+    #[inline(always)]
+    fn estimate_at_once<T: Target>(&mut self, target: T, ramp: &Ramp<T::Vector>) -> bool {
+        let (Epilogue { scale, bias, .. }, first) = (self.epilogue, self.channels.start);
+        let (scale, bias) = (scale.load(target, first), bias.load(target, first));
+        let (None, Some(ramp)) = (self.residual, ramp.before(target, scale, bias)) else {
+            return false;
+        };
+        let (sums, mut farthest) = (self.sums, target.zero());
+        for (row, out) in
+            rows(sums.bytes, sums.stride, self.out.rows()).zip(self.out.iter_mut(LANES))
+        {
+            let (level, distance) = ramp.estimate(target, sums.floats(target, row));
+            farthest = farthest.max_i32(distance);
+            out.copy_from_slice(&narrow(level));
+        }
+        ramp.is_sure(farthest)
+    }
+
+    /// Stores `activate(v)` for the first vector of channels of each pixel.
+    #[inline(always)]
+    fn map<T: Target, R: Pod>(&mut self, target: T, mut activate: impl FnMut(T::Vector) -> R) {
+        let (Self { epilogue, sums, residual_stride, .. }, count) = (&*self, self.out.rows());
+        let (epilogue, sums, stride, first) =
+            (*epilogue, *sums, *residual_stride, self.channels.start);
+        let (scale, bias) = (epilogue.scale.load(target, first), epilogue.bias.load(target, first));
+        let residual_scale = epilogue.residual_scale.load(target, first);
+        let pixels = rows(sums.bytes, sums.stride, count).zip(self.out.iter_mut(size_of::<R>()));
+        macro_rules! for_each_pixel {
+            ($residuals:expr, |$v:ident, $residual:pat_param| $value:expr) => {
+                for ((row, out), $residual) in pixels.zip($residuals) {
+                    let $v = sums.floats(target, row).mul_f32(scale).add_f32(bias);
+                    out.copy_from_slice(bytemuck::bytes_of(&activate($value)));
+                }
+            };
+        }
+        match self.residual {
+            None => for_each_pixel!(0..count, |v, _| v),
+            Some(Activations::Floats(values)) => {
+                let values = rows::<[u8; 64]>(bytemuck::cast_slice(values), 4 * stride, count);
+                for_each_pixel!(values, |v, r| v.add_f32(target.load(r).mul_f32(residual_scale)));
+            }
+            Some(Activations::Levels(levels)) => {
+                for_each_pixel!(rows(levels, stride, count), |v, r| {
+                    v.add_f32(target.load_widened(r).i32_to_f32().mul_f32(residual_scale))
+                });
+            }
+        }
+    }
+}
+
+impl Sums<'_> {
+    #[inline(always)]
+    fn floats<T: Target>(&self, target: T, row: &[u8; 64]) -> T::Vector {
+        if self.are_integers { target.load(row).i32_to_f32() } else { target.load(row) }
+    }
+}
+
+/// Does all the whole vectors of channels, and tells whether a NaN was given a level.
+impl Task for &mut Patch<'_> {
+    type Output = bool;
+
+    fn run<T: Target>(self, target: T) -> bool {
+        let (epilogue, mut saw_nan) = (self.epilogue, false);
+        match &epilogue.activation {
+            &Activation::Clamp(low, high) => target.vectorize(
+                #[inline(always)]
+                || {
+                    let (low, high) = (target.splat(low), target.splat(high));
+                    while self.channels.len() >= LANES {
+                        self.map(
+                            target,
+                            #[inline(always)]
+                            |v| v.at_least_f32(low).at_most_f32(high).cast::<[u8; 64]>(),
+                        );
+                        self.advance(LANES);
+                    }
+                },
+            ),
+            Activation::Quantize(quantizer) => {
+                let has_lines = self.sums.are_integers && self.residual.is_none();
+                let fit = has_lines.then(|| epilogue.fit(quantizer));
+                while self.channels.len() >= LANES {
+                    let is_done = fit.is_some_and(|fit| {
+                        target.vectorize(
+                            #[inline(always)]
+                            || {
+                                let fills_line = T::Vector::REGISTERS >= 16;
+                                (fills_line && self.requantize::<T, 4>(target, fit))
+                                    || self.requantize::<T, 2>(target, fit)
+                                    || self.requantize::<T, 1>(target, fit)
+                            },
+                        )
+                    });
+                    if !is_done {
+                        saw_nan |= target.vectorize(
+                            #[inline(always)]
+                            || self.quantize(target, quantizer),
+                        );
+                        self.advance(LANES);
+                    }
+                }
+            }
+        }
+        saw_nan
+    }
+}
+
+#[inline(always)]
+fn narrow<V: Vector>(levels: V) -> [u8; LANES] {
+    V::narrow([levels; 4]).cast::<[[u8; LANES]; 4]>()[0]
+}

@@ -1,0 +1,89 @@
+//! What an epilogue computes.
+
+use std::sync::OnceLock;
+
+use super::per_channel::PerChannel;
+use super::quantizer::Quantizer;
+use super::requantize::Fit;
+use crate::activations::ActivationsMut;
+
+/// One channel's `sum * scale + bias + residual * residual_scale`.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the formula says it")]
+pub struct Affine {
+    pub scale: f32,
+    pub bias: f32,
+    pub residual_scale: f32,
+}
+
+impl Affine {
+    /// Gives the sum.
+    pub const IDENTITY: Self = Self { scale: 1.0, bias: 0.0, residual_scale: 0.0 };
+}
+
+/// The last step of an epilogue.
+#[derive(Clone, Debug)]
+pub enum Activation {
+    /// Keeps a value between two bounds, and passes NaN on.
+    Clamp(f32, f32),
+    /// Replaces a value by its level. NaN gets level 0.
+    Quantize(Quantizer),
+}
+
+impl Activation {
+    /// Changes nothing.
+    pub const NONE: Self = Self::Clamp(f32::NEG_INFINITY, f32::INFINITY);
+}
+
+/// Scales each channel's sums, adds a bias and any residual, and applies an [`Activation`].
+#[derive(Clone, Debug)]
+pub struct Epilogue {
+    pub(super) channels: usize,
+    pub(super) scale: PerChannel,
+    pub(super) bias: PerChannel,
+    pub(super) residual_scale: PerChannel,
+    pub(super) activation: Activation,
+    /// For a quantizer, once it has been given sums of integers.
+    fit: OnceLock<Fit<PerChannel>>,
+}
+
+impl Epilogue {
+    /// Takes the terms of each channel.
+    pub fn new(channels: &[Affine], activation: Activation) -> Self {
+        let field = |get: fn(&Affine) -> f32| PerChannel::new(channels.iter().map(get), 0.0);
+        Self {
+            channels: channels.len(),
+            scale: field(|terms| terms.scale),
+            bias: field(|terms| terms.bias),
+            residual_scale: field(|terms| terms.residual_scale),
+            activation,
+            fit: OnceLock::new(),
+        }
+    }
+
+    /// Stores the sums of so many channels as they are.
+    pub fn identity(channels: usize) -> Self {
+        Self::new(&vec![Affine::IDENTITY; channels], Activation::NONE)
+    }
+
+    pub(super) fn fit(&self, quantizer: &Quantizer) -> &Fit<PerChannel> {
+        let terms = |at| (self.scale.get(at), self.bias.get(at), quantizer.row(at));
+        self.fit.get_or_init(|| Fit::new((0..self.channels).map(terms)))
+    }
+
+    /// The size of one value of the output.
+    pub(super) fn value_bytes(&self) -> usize {
+        match self.activation {
+            Activation::Clamp(..) => size_of::<f32>(),
+            Activation::Quantize(_) => 1,
+        }
+    }
+
+    pub(super) fn bytes_of<'a>(&self, out: ActivationsMut<'a>) -> &'a mut [u8] {
+        match (&self.activation, out) {
+            (Activation::Clamp(..), ActivationsMut::Floats(out)) => bytemuck::cast_slice_mut(out),
+            (Activation::Quantize(_), ActivationsMut::Levels(out)) => out,
+            _ => panic!("the output does not match the activation"),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! What a kernel must supply, and the form in which the driver holds one.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::arch::vector::{Line, Target, Vector};
+use super::layout::{InputForm, Layout, Weights};
+use super::problem::Problem;
+use super::tile::{Job, Tile};
+use crate::cpu::Isa;
+
+/// The family of a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// Table lookup, for 1- and 2-bit weights.
+    Lookup,
+    /// Counting bits, for 1-bit weights.
+    Popcount,
+    /// Integer multiplication.
+    Integer,
+    /// One filter for each channel.
+    Depthwise,
+    /// Float multiplication.
+    Float,
+}
+
+/// One way to multiply, on one target. It owns its selection, its packing and its microkernel.
+pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
+    type Target: Target;
+    const NAME: &str;
+    const METHOD: Method;
+
+    /// `None` if this kernel cannot do the problem exactly.
+    fn new(target: Self::Target, problem: &Problem) -> Option<Self>;
+
+    fn layout(&self) -> Layout;
+
+    /// The kernel that costs least is chosen.
+    fn cost(&self) -> Cost;
+
+    fn pack_weights(&self, weights: Weights) -> Vec<Line>;
+
+    /// Rewrites a band of `cells` cells in the form that the steps read, if that is not the band's own.
+    fn pack_input(&self, _target: Self::Target, _band: &[u8], _cells: usize, _: &mut PackedInput) {}
+
+    /// The microkernel. Mark it, and all that it calls, `#[inline(always)]`.
+    fn tile<const MR: usize>(&self, target: Self::Target, tile: Tile<MR>);
+}
+
+/// The work for one row, in operations on vectors.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cost {
+    /// For a step against one panel.
+    pub step: f32,
+    /// For turning a panel's accumulators into its sums.
+    pub finish: f32,
+    /// For packing one step's input.
+    pub pack_input: f32,
+}
+
+/// A buffer that is aligned to a cache line, and has room after its contents for a step that overruns.
+#[derive(Default)]
+pub(crate) struct Buffer(Vec<Line>);
+
+impl Buffer {
+    pub(crate) const SPARE_BYTES: usize = 4 * size_of::<Line>();
+
+    /// At least `len` elements and the spare bytes, with stale contents.
+    pub(crate) fn reserve<T: Pod>(&mut self, len: usize) -> &mut [T] {
+        let lines = (len * size_of::<T>() + Self::SPARE_BYTES).div_ceil(size_of::<Line>());
+        if self.0.len() < lines {
+            self.0.resize(lines, Line::zeroed());
+        }
+        bytemuck::cast_slice_mut(&mut self.0[..lines])
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+/// What [`Kernel::pack_input`] makes of a band.
+#[derive(Default)]
+pub(crate) struct PackedInput {
+    buffer: Buffer,
+    is_written: bool,
+    /// What each cell adds to every sum whose window has it, if the kernel needs that.
+    pub cell_terms: Vec<i32>,
+    /// How many steps the kernel's narrowest accumulators can take on this band.
+    pub segment: usize,
+}
+
+impl PackedInput {
+    /// Room for the packed input, as [`Buffer::reserve`] gives it.
+    pub(crate) fn reserve<T: Pod>(&mut self, len: usize) -> &mut [T] {
+        self.is_written = true;
+        self.buffer.reserve(len)
+    }
+
+    /// What the steps read, if the kernel was given `band`.
+    pub(crate) fn bytes<'a>(&'a self, band: &'a [u8]) -> &'a [u8] {
+        if self.is_written { self.buffer.bytes() } else { band }
+    }
+}
+
+/// Roughly how many cycles the parts of a layer take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cycles {
+    /// For the sums of one output pixel.
+    pub multiply: f32,
+    /// For packing one pixel of the input.
+    pub pack_input: f32,
+    /// For reading all the weights once.
+    pub weights: f32,
+}
+
+/// A [`Kernel`] with its target and its tile's height, whatever their types.
+pub(crate) trait AnyKernel: Debug + Send + Sync {
+    /// Such as `dot 6x64 avx512-vnni`: the step, the tile's pixels and filters, and the target.
+    fn name(&self) -> String;
+    fn method(&self) -> Method;
+    fn layout(&self) -> Layout;
+    fn cycles(&self) -> Cycles;
+    fn pack_weights(&self, weights: Weights) -> Vec<Line>;
+    fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput);
+    fn multiply(&self, job: Job);
+}
+
+/// A row in the list of kernels.
+pub(crate) struct Entry {
+    pub runs_on: fn(Isa) -> bool,
+    pub new: fn(Isa, &Problem) -> Option<Arc<dyn AnyKernel>>,
+}
+
+/// Kernel `K` with tiles of `MR` rows.
+pub(crate) const fn tiled<K: Kernel, const MR: usize>() -> Entry {
+    Entry {
+        runs_on: |isa| K::Target::new(isa).is_some(),
+        new: |isa, problem| {
+            let target = K::Target::new(isa)?;
+            let (kernel, is_one_row) = (K::new(target, problem)?, problem.is_one_row);
+            Some(Arc::new(Tiled::<K, MR> { target, kernel, is_one_row }))
+        },
+    }
+}
+
+#[derive(Debug)]
+struct Tiled<K: Kernel, const MR: usize> {
+    target: K::Target,
+    kernel: K,
+    is_one_row: bool,
+}
+
+impl<K: Kernel, const MR: usize> Tiled<K, MR> {
+    /// Computes as many whole tiles of `ROWS` as there are from row `first` on. Returns the next row.
+    fn tiles<const ROWS: usize>(&self, job: &mut Job, mut first: usize) -> usize {
+        if first + ROWS > job.windows.len() {
+            return first;
+        }
+        self.target.vectorize(
+            #[inline(always)]
+            || {
+                while first + ROWS <= job.windows.len() {
+                    self.kernel.tile::<ROWS>(self.target, job.tile(first));
+                    first += ROWS;
+                }
+                first
+            },
+        )
+    }
+}
+
+impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
+    fn name(&self) -> String {
+        format!("{} {MR}x{} {}", K::NAME, self.layout().step.filters, K::Target::NAME)
+    }
+
+    fn method(&self) -> Method {
+        K::METHOD
+    }
+
+    fn layout(&self) -> Layout {
+        self.kernel.layout()
+    }
+
+    fn cycles(&self) -> Cycles {
+        let rows = if self.is_one_row { 1 } else { MR };
+        cycles(self.layout(), self.kernel.cost(), rows, <K::Target as Target>::Vector::CYCLES)
+    }
+
+    fn pack_weights(&self, weights: Weights) -> Vec<Line> {
+        self.kernel.pack_weights(weights)
+    }
+
+    fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput) {
+        packed.is_written = false;
+        packed.cell_terms.clear();
+        self.kernel.pack_input(self.target, band, cells, packed);
+    }
+
+    fn multiply(&self, mut job: Job) {
+        let mut done = self.tiles::<MR>(&mut job, 0);
+        if const { MR > 2 } {
+            done = self.tiles::<2>(&mut job, done);
+        }
+        if const { MR > 1 } {
+            self.tiles::<1>(&mut job, done);
+        }
+    }
+}
+
+/// For tiles of some `rows`, on a target whose operations take `op_cycles`.
+fn cycles(layout: Layout, cost: Cost, rows: usize, op_cycles: f32) -> Cycles {
+    /// A load has a unit of its own, but takes a slot in the pipeline.
+    const LOAD: f32 = 0.25;
+    /// Fewer weights than this stay in the second-level cache from one run to the next.
+    const CACHED_LINES: usize = (256 << 10) / size_of::<Line>();
+
+    let (steps, lines) = (layout.steps() as f32, layout.lines());
+    let input_loads = layout.step.input_bytes.div_ceil(size_of::<Line>()) as f32;
+    let step = cost.step + LOAD * (input_loads + layout.step.lines as f32 / rows as f32);
+    let stores = layout.steps().div_ceil(layout.max_depth).max(1) as f32;
+    let panel = steps * step + stores * (cost.finish + layout.step.filters as f32 / 16.0);
+    let pixel_steps = match layout.form {
+        InputForm::Depthwise => layout.panels() as f32,
+        _ => layout.pixel_bytes() as f32 / layout.step.input_bytes as f32,
+    };
+    Cycles {
+        multiply: layout.panels() as f32 * panel * op_cycles,
+        pack_input: pixel_steps * cost.pack_input * op_cycles,
+        weights: lines as f32 * if lines < CACHED_LINES { 1.5 } else { 5.0 },
+    }
+}

@@ -1,0 +1,228 @@
+//! Where a kernel finds its operands, and the packing of weights to match.
+//!
+//! The input is a grid of cells, each with one group's channels of one pixel. A step consumes a few
+//! channels of one cell, against all the filters of a panel. Packed weights are ordered by panel
+//! and then by step, so a tile reads them from start to end.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::arch::vector::Line;
+use super::encoding::Encoding;
+use super::problem::{FilterShape, Problem};
+
+/// Fills a slice with one filter's weights, in the order height, width, channel.
+pub(crate) type Rows<'a, W> = &'a dyn Fn(usize, &mut [W]);
+
+/// Unpacked weights, of the kind that the problem's operands name.
+#[derive(Clone, Copy)]
+pub(crate) enum Weights<'a> {
+    Floats(Rows<'a, f32>),
+    Integers(Rows<'a, i16>),
+}
+
+impl<'a> Weights<'a> {
+    pub(crate) fn floats(self) -> Rows<'a, f32> {
+        let Self::Floats(rows) = self else { panic!("the kernel was chosen for floats") };
+        rows
+    }
+
+    pub(crate) fn integers(self) -> Rows<'a, i16> {
+        let Self::Integers(rows) = self else { panic!("the kernel was chosen for integers") };
+        rows
+    }
+}
+
+/// How a kernel's packed input holds the channels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum InputForm {
+    /// One value for each. A step may straddle pixels, so that an image's three colours waste little.
+    Values,
+    /// A cell is a whole number of steps.
+    Steps,
+    /// One value for each, and a step takes one from each of the panel's groups.
+    Depthwise,
+}
+
+/// What one step of a kernel consumes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Step {
+    /// The filters in a panel: NR.
+    pub filters: usize,
+    /// The weights of each filter.
+    pub channels: usize,
+    /// The packed input of each pixel.
+    pub input_bytes: usize,
+    /// The packed weights.
+    pub lines: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    pub shape: FilterShape,
+    pub form: InputForm,
+    pub step: Step,
+    /// How the band holds levels, if the input is levels.
+    pub encoding: Option<Encoding>,
+    /// The most steps before a tile must store its sums.
+    pub max_depth: usize,
+}
+
+/// Filters that a tile computes together.
+pub(crate) struct Panel {
+    /// The first, or only, group that they read.
+    pub group: usize,
+    pub filters: Range<usize>,
+}
+
+impl Layout {
+    pub(crate) fn new(
+        problem: &Problem,
+        form: InputForm,
+        step: Step,
+        encoding: Option<Encoding>,
+    ) -> Self {
+        /// Half of a first-level cache.
+        const CACHED_LINES: usize = 256;
+
+        // A narrow panel is read slowly enough to come from the second level, as is any for one row.
+        let is_blocked = step.lines > 2 && !problem.is_one_row;
+        let max_depth = if is_blocked { CACHED_LINES / step.lines } else { usize::MAX };
+        Self { shape: problem.shape, form, step, encoding, max_depth }
+    }
+
+    pub(crate) fn no_deeper_than(self, steps: usize) -> Self {
+        Self { max_depth: self.max_depth.min(steps), ..self }
+    }
+
+    pub(crate) fn cell_bytes(&self) -> usize {
+        let Step { filters, channels, input_bytes, .. } = self.step;
+        match self.form {
+            InputForm::Values => self.shape.channels * (input_bytes / channels),
+            InputForm::Steps => self.shape.channels.div_ceil(channels) * input_bytes,
+            InputForm::Depthwise => input_bytes / filters,
+        }
+    }
+
+    pub(crate) fn pixel_bytes(&self) -> usize {
+        self.shape.groups * self.cell_bytes()
+    }
+
+    /// Whether a step can read past the last pixel. What it finds there does not reach the output.
+    pub(crate) fn overruns(&self) -> bool {
+        match self.form {
+            InputForm::Values => !self.shape.channels.is_multiple_of(self.step.channels),
+            InputForm::Steps => false,
+            InputForm::Depthwise => !self.shape.groups.is_multiple_of(self.step.filters),
+        }
+    }
+
+    /// How many taps lie side by side in the input, and are read as one run of steps.
+    pub(crate) fn run_taps(&self) -> usize {
+        let FilterShape { kernel, groups, is_dilated, .. } = self.shape;
+        if self.form == InputForm::Values && groups == 1 && !is_dilated { kernel[1] } else { 1 }
+    }
+
+    /// The steps in a run. The last may reach past the run, with weights that add nothing.
+    pub(crate) fn run_steps(&self) -> usize {
+        (self.run_taps() * self.shape.channels).div_ceil(self.step.channels)
+    }
+
+    /// The steps in a window: the depth of the matrix product.
+    pub(crate) fn steps(&self) -> usize {
+        self.shape.taps() / self.run_taps() * self.run_steps()
+    }
+
+    /// How many steps a tile takes at a time, in ranges that are about even.
+    pub(crate) fn depth(&self) -> usize {
+        /// Any power of two up to this divides a range, if it is not limited to less.
+        const ROUND: usize = 32;
+
+        let steps = self.steps().max(1);
+        let even = steps.div_ceil(steps.div_ceil(self.max_depth)).next_multiple_of(ROUND);
+        even.min(self.max_depth)
+    }
+
+    pub(crate) fn panels(&self) -> usize {
+        let FilterShape { filters, groups, .. } = self.shape;
+        match self.form {
+            InputForm::Depthwise => filters.div_ceil(self.step.filters),
+            _ => groups * (filters / groups).div_ceil(self.step.filters),
+        }
+    }
+
+    pub(crate) fn panel(&self, index: usize) -> Panel {
+        let (FilterShape { filters, groups, .. }, width) = (self.shape, self.step.filters);
+        let (group, first, end) = match self.form {
+            InputForm::Depthwise => (index * width, index * width, filters),
+            _ if groups == 1 => (0, index * width, filters),
+            _ => {
+                let group_filters = filters / groups;
+                let panels = group_filters.div_ceil(width);
+                let start = index / panels * group_filters;
+                (index / panels, start + index % panels * width, start + group_filters)
+            }
+        };
+        Panel { group, filters: first..end.min(first + width) }
+    }
+
+    /// The size of the packed weights.
+    pub(crate) fn lines(&self) -> usize {
+        self.panels().saturating_mul(self.steps()).saturating_mul(self.step.lines)
+    }
+
+    pub(crate) fn packed_bytes(&self) -> usize {
+        self.lines().saturating_mul(size_of::<Line>())
+    }
+
+    /// Packs the weights. `encode` makes one filter's part of a step from that step's weights, among
+    /// which `filler` stands for those that do not exist. `slot` places a panel's filter in the step.
+    #[inline]
+    pub(crate) fn pack<W: Copy, T: Pod>(
+        &self,
+        rows: Rows<W>,
+        filler: W,
+        slot: impl Fn(usize) -> usize,
+        encode: impl Fn(&[W]) -> T,
+    ) -> Vec<Line> {
+        let mut lines = vec![Line::zeroed(); self.lines()];
+        if lines.is_empty() {
+            return lines;
+        }
+        let (run_len, step) = (self.run_taps() * self.shape.channels, self.step);
+        let padded_len = self.run_steps() * step.channels;
+        let mut row = vec![filler; self.shape.filter_len()];
+        let mut padded =
+            vec![filler; if padded_len > run_len { self.steps() * step.channels } else { 0 }];
+        for (index, lines) in lines.chunks_exact_mut(self.steps() * step.lines).enumerate() {
+            let slots: &mut [T] = bytemuck::cast_slice_mut(lines);
+            for (column, filter) in self.panel(index).filters.enumerate() {
+                rows(filter, &mut row);
+                for (run, padded) in
+                    row.chunks_exact(run_len).zip(padded.chunks_exact_mut(padded_len))
+                {
+                    padded[..run_len].copy_from_slice(run);
+                }
+                let (weights, slot) =
+                    (if padded.is_empty() { &row } else { &padded }, slot(column));
+                let steps = slots.chunks_exact_mut(step.filters);
+                for (slots, weights) in steps.zip(weights.chunks_exact(step.channels)) {
+                    slots[slot] = encode(weights);
+                }
+            }
+        }
+        lines
+    }
+
+    /// Packs float weights, one of each filter in a step.
+    pub(crate) fn pack_floats(&self, weights: Weights) -> Vec<Line> {
+        self.pack(weights.floats(), 0.0, |filter| filter, |weights| weights[0])
+    }
+
+    /// Packs integer weights as signed bytes, `N` of each filter in a step.
+    pub(crate) fn pack_bytes<const N: usize>(&self, weights: Weights) -> Vec<Line> {
+        let encode = |weights: &[i16]| std::array::from_fn::<_, N, _>(|at| weights[at] as i8);
+        self.pack(weights.integers(), 0, |filter| filter, encode)
+    }
+}

@@ -1,0 +1,126 @@
+//! Every kernel of this architecture, with its tile's height, and the choice among them.
+
+use std::sync::Arc;
+
+use super::kernel::{AnyKernel, Entry, Method, tiled};
+use super::methods::depthwise::{DepthwiseFloat, DepthwiseInt16};
+use super::methods::float::Float;
+use super::methods::int8::Int8;
+use super::methods::int16::{Int16, Int16FromBytes};
+use super::methods::lookup::Lookup;
+use super::methods::tables::{PairedTables16, Tables16};
+use super::problem::Problem;
+use crate::cpu::Isa;
+
+/// A tile's accumulators, one step's weights and an input or two must fit in the registers. There
+/// are 32 vectors' worth with AVX-512, 8 with AVX2 and NEON, and 4 with SSE.
+#[cfg(target_arch = "x86_64")]
+const KERNELS: &[Entry] = {
+    use super::arch::avx512::{Avx512, Vbmi, Vnni, Vpopcnt};
+    use super::arch::x86::{Avx2, AvxVnni, Sse2, Sse42};
+    use super::methods::dot::DotProduct;
+    use super::methods::popcount::BitPlanes;
+    use super::methods::tables::Tables64;
+    &[
+        tiled::<BitPlanes<Vpopcnt, 1, 4>, 6>(),
+        tiled::<BitPlanes<Vpopcnt, 2, 4>, 6>(),
+        tiled::<BitPlanes<Vpopcnt, 1, 1>, 8>(),
+        tiled::<BitPlanes<Vpopcnt, 2, 1>, 8>(),
+        tiled::<Lookup<Vbmi, Tables64, 2, 8>, 8>(),
+        tiled::<Lookup<Vbmi, Tables64, 1, 4>, 8>(),
+        tiled::<DotProduct<Vnni, 4>, 6>(),
+        tiled::<DotProduct<Vnni, 2>, 8>(),
+        tiled::<DotProduct<Vnni, 1>, 12>(),
+        tiled::<Lookup<Avx512, Tables16, 2, 8>, 8>(),
+        tiled::<Lookup<Avx512, Tables16, 1, 4>, 8>(),
+        tiled::<Lookup<Avx512, PairedTables16, 1, 4>, 1>(),
+        tiled::<Int8<Avx512, 4>, 6>(),
+        tiled::<Int8<Avx512, 1>, 8>(),
+        tiled::<Int16<Avx512, 2>, 8>(),
+        tiled::<Int16FromBytes<Avx512>, 1>(),
+        tiled::<Float<Avx512, 4>, 6>(),
+        tiled::<Float<Avx512, 2>, 8>(),
+        tiled::<Float<Avx512, 1>, 12>(),
+        tiled::<DepthwiseInt16<Avx512, 2, 4>, 8>(),
+        tiled::<DepthwiseInt16<Avx512, 1, 2>, 8>(),
+        tiled::<DepthwiseFloat<Avx512, 2>, 8>(),
+        tiled::<DotProduct<AvxVnni, 1>, 6>(),
+        #[cfg(test)]
+        tiled::<DotProduct<super::arch::x86::AvxVnniByEvex, 1>, 6>(),
+        tiled::<Lookup<Avx2, Tables16, 1, 4>, 6>(),
+        tiled::<Lookup<Avx2, PairedTables16, 1, 4>, 1>(),
+        tiled::<Int8<Avx2, 1>, 6>(),
+        tiled::<Int16<Avx2, 1>, 6>(),
+        tiled::<Int16FromBytes<Avx2>, 1>(),
+        tiled::<Float<Avx2, 1>, 6>(),
+        tiled::<DepthwiseInt16<Avx2, 1, 2>, 6>(),
+        tiled::<DepthwiseFloat<Avx2, 1>, 6>(),
+        tiled::<Lookup<Sse42, Tables16, 1, 4>, 2>(),
+        tiled::<Int8<Sse2, 1>, 2>(),
+        tiled::<Int16<Sse2, 1>, 2>(),
+        tiled::<Float<Sse2, 1>, 2>(),
+        tiled::<DepthwiseInt16<Sse2, 1, 2>, 2>(),
+        tiled::<DepthwiseFloat<Sse2, 1>, 2>(),
+    ]
+};
+
+#[cfg(target_arch = "aarch64")]
+const KERNELS: &[Entry] = {
+    use super::arch::aarch64::{DotProd, I8mm, Neon};
+    use super::methods::dot::DotProduct;
+    use super::methods::matrix::MatrixProduct;
+    use super::methods::popcount::BitPlanes;
+    &[
+        tiled::<MatrixProduct<I8mm>, 6>(),
+        tiled::<DotProduct<DotProd, 1>, 6>(),
+        tiled::<BitPlanes<Neon, 1, 1>, 4>(),
+        tiled::<BitPlanes<Neon, 2, 1>, 4>(),
+        tiled::<Lookup<Neon, Tables16, 1, 4>, 4>(),
+        tiled::<Lookup<Neon, PairedTables16, 1, 4>, 1>(),
+        tiled::<Int8<Neon, 1>, 4>(),
+        tiled::<Int16<Neon, 1>, 4>(),
+        tiled::<Int16FromBytes<Neon>, 1>(),
+        tiled::<Float<Neon, 1>, 6>(),
+        tiled::<DepthwiseInt16<Neon, 1, 2>, 4>(),
+        tiled::<DepthwiseFloat<Neon, 1>, 4>(),
+    ]
+};
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+const KERNELS: &[Entry] = {
+    use super::arch::other::Plain;
+    &[
+        tiled::<Lookup<Plain, Tables16, 1, 4>, 1>(),
+        tiled::<Lookup<Plain, PairedTables16, 1, 4>, 1>(),
+        tiled::<Int8<Plain, 1>, 1>(),
+        tiled::<Int16<Plain, 1>, 1>(),
+        tiled::<Int16FromBytes<Plain>, 1>(),
+        tiled::<Float<Plain, 1>, 1>(),
+        tiled::<DepthwiseInt16<Plain, 1, 2>, 1>(),
+        tiled::<DepthwiseFloat<Plain, 1>, 1>(),
+    ]
+};
+
+/// Every kernel that can do the problem on this CPU.
+pub(crate) fn candidates(isa: Isa, problem: Problem) -> impl Iterator<Item = Arc<dyn AnyKernel>> {
+    runnable(isa).filter_map(move |entry| (entry.new)(isa, &problem))
+}
+
+pub(crate) fn runnable(isa: Isa) -> impl Iterator<Item = &'static Entry> {
+    KERNELS.iter().filter(move |entry| (entry.runs_on)(isa))
+}
+
+/// The cheapest of the [`candidates`], and its cycles for one output pixel. There is always one, if
+/// the input's codes fit a byte.
+pub(crate) fn select(isa: Isa, problem: Problem) -> Option<(Arc<dyn AnyKernel>, f32)> {
+    let with_cycles = |kernel: Arc<dyn AnyKernel>| {
+        let cycles = kernel.cycles();
+        let weights = if problem.is_one_row { cycles.weights } else { 0.0 };
+        (kernel, cycles.multiply + cycles.pack_input + weights)
+    };
+    // A layer of very few channels could go either way, and should not change its family for that.
+    let is_general = |kernel: &dyn AnyKernel| kernel.method() != Method::Depthwise;
+    candidates(isa, problem).map(with_cycles).min_by(|(a, a_cycles), (b, b_cycles)| {
+        is_general(&**a).cmp(&is_general(&**b)).then(a_cycles.total_cmp(b_cycles))
+    })
+}

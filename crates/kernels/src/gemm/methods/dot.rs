@@ -1,0 +1,57 @@
+//! Bytes against bytes, with the CPU's own dot product: four channels a step, summed in 32 bits.
+
+use std::marker::PhantomData;
+
+use crate::gemm::arch::vector::{Dot, LANES, Line};
+use crate::gemm::encoding::Encoding;
+use crate::gemm::kernel::{Cost, Kernel, Method};
+use crate::gemm::layout::{InputForm, Layout, Step, Weights};
+use crate::gemm::problem::{Operands, Problem};
+use crate::gemm::tile::Tile;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DotProduct<T, const NR: usize>(Layout, PhantomData<T>);
+
+impl<T: Dot, const NR: usize> Kernel for DotProduct<T, NR> {
+    type Target = T;
+    const NAME: &str = "dot";
+    const METHOD: Method = Method::Integer;
+
+    fn new(_: T, problem: &Problem) -> Option<Self> {
+        let Operands::Levels(input, _) = problem.operands else { return None };
+        let encoding =
+            if T::IS_SIGNED { Encoding::signed(input) } else { Encoding::unsigned(input) };
+        let step = Step { filters: NR * LANES, channels: 4, input_bytes: 4, lines: NR };
+        Some(Self(Layout::new(problem, InputForm::Values, step, Some(encoding?)), PhantomData))
+    }
+
+    fn layout(&self) -> Layout {
+        self.0
+    }
+
+    fn cost(&self) -> Cost {
+        Cost { step: NR as f32, ..Cost::default() }
+    }
+
+    fn pack_weights(&self, weights: Weights) -> Vec<Line> {
+        self.0.pack_bytes::<4>(weights)
+    }
+
+    #[inline(always)]
+    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+        let mut sums = tile.resume::<T, NR>(target);
+        tile.for_each_step(
+            target,
+            #[inline(always)]
+            |inputs: [&[u8; 4]; MR], weights: &[Line; NR]| {
+                let weights = target.load_each(weights);
+                for (sums, &input) in sums.iter_mut().zip(inputs) {
+                    for (sum, weights) in sums.iter_mut().zip(weights) {
+                        *sum = target.dot(*sum, input, weights);
+                    }
+                }
+            },
+        );
+        tile.store(sums);
+    }
+}

@@ -1,0 +1,66 @@
+//! Bytes against bytes without a dot product: four channels a step, summed in pairs in 16 bits.
+
+use std::marker::PhantomData;
+
+use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
+use crate::gemm::encoding::Encoding;
+use crate::gemm::kernel::{Cost, Kernel, Method};
+use crate::gemm::layout::{InputForm, Layout, Step, Weights};
+use crate::gemm::problem::{Operands, Problem};
+use crate::gemm::tile::Tile;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Int8<T, const NR: usize>(Layout, PhantomData<T>);
+
+impl<T: Target, const NR: usize> Kernel for Int8<T, NR> {
+    type Target = T;
+    const NAME: &str = "int8";
+    const METHOD: Method = Method::Integer;
+
+    fn new(_: T, problem: &Problem) -> Option<Self> {
+        /// With fewer steps before an overflow, storing the sums costs more than bytes save.
+        const MIN_DEPTH: usize = 8;
+
+        let Operands::Levels(input, weights) = problem.operands else { return None };
+        let encoding = Encoding::unsigned(input)?;
+        let depth = i16::MAX as usize / (2 * weights.largest * encoding.span).max(1);
+        let step = Step { filters: NR * LANES, channels: 4, input_bytes: 4, lines: NR };
+        let layout = Layout::new(problem, InputForm::Values, step, Some(encoding));
+        (depth >= MIN_DEPTH).then_some(Self(layout.no_deeper_than(depth), PhantomData))
+    }
+
+    fn layout(&self) -> Layout {
+        self.0
+    }
+
+    fn cost(&self) -> Cost {
+        Cost { step: T::Vector::DOT_I8_OPS * NR as f32, finish: 2.0 * NR as f32, pack_input: 0.0 }
+    }
+
+    fn pack_weights(&self, weights: Weights) -> Vec<Line> {
+        self.0.pack_bytes::<4>(weights)
+    }
+
+    #[inline(always)]
+    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+        let mut pairs = [[target.zero(); NR]; MR];
+        tile.for_each_step(
+            target,
+            #[inline(always)]
+            |inputs: [&[u8; 4]; MR], weights: &[Line; NR]| {
+                let weights = target.load_each(weights);
+                for (pairs, &input) in pairs.iter_mut().zip(inputs) {
+                    let input = target.splat(input);
+                    for (pairs, weights) in pairs.iter_mut().zip(weights) {
+                        *pairs = pairs.accumulate_dot_i8(input, weights);
+                    }
+                }
+            },
+        );
+        tile.add::<T, NR>(
+            target,
+            #[inline(always)]
+            |row, index| pairs[row][index].dot_i16(target.splat([1i16; 2])),
+        );
+    }
+}

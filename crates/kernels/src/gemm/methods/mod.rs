@@ -1,0 +1,25 @@
+//! The kernels, each generic over its target. `NR` counts the vectors of weights in a step.
+//!
+//! | Kernel | Operands | Products in a vector | Operations for them |
+//! |---|---|---|---|
+//! | [`popcount`] | 1-bit weights, 1- or 2-bit input | 512 | 3 for each bit of the input |
+//! | [`lookup`] | 1- or 2-bit weights, a few bits of input | 128 to 384 | 2 |
+//! | [`matrix`] | up to 8 bits each | 128 | 1 |
+//! | [`dot`] | up to 8 bits each | 64 | 1 |
+//! | [`int8`] | products that can be summed in 16 bits | 64 | 2 |
+//! | [`int16`] | up to 8 bits each | 32 | 2 |
+//! | [`float`] | anything | 16 | 1 |
+//! | [`depthwise`] | anything, one filter for each channel | 32 or 16 | 2 or 1 |
+
+pub(super) mod depthwise;
+pub(super) mod dot;
+pub(super) mod float;
+pub(super) mod int16;
+pub(super) mod int8;
+pub(super) mod lookup;
+mod low_bit;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod matrix;
+pub(super) mod popcount;
+pub(super) mod tables;
+mod widen;

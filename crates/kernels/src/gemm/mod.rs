@@ -1,0 +1,18 @@
+//! Matrix products of packed weights, with an epilogue.
+//!
+//! Each row of the product is a window on the input, which need not be contiguous, and each column
+//! is a filter. A [`kernel`] from the [`list`] packs both sides and computes a [`tile`] of sums, and
+//! the [`driver`] covers the product with tiles and hands their sums to the [`epilogue`].
+
+mod arch;
+pub(crate) mod driver;
+pub(crate) mod encoding;
+pub(crate) mod epilogue;
+pub(crate) mod kernel;
+pub(crate) mod layout;
+pub(crate) mod list;
+mod methods;
+pub(crate) mod problem;
+pub(crate) mod tile;
+
+pub(crate) use self::arch::vector::LANES;
