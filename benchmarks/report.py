@@ -2,9 +2,11 @@
 
 Usage: python benchmarks/report.py MODELDIR [--only [SECTION ...]] [--runs N] [--minutes N]
 
-MODELDIR holds the output of make_models.py. Raw results are kept in target/performance.json, so
---only measures some sections again, or with no names just writes the pages. Run nothing else
-meanwhile. The operators come last, and get fewer runs if another would not end within --minutes.
+MODELDIR holds the output of make_models.py. Each instruction set has its own tables and chart,
+which take the sections networks, limits and operators. Those of other instruction sets stay as they
+are. Raw results are kept in target/performance/, so --only measures some sections again, or with no
+names just writes the pages. Run nothing else meanwhile. The operators come last, and get fewer runs
+if another would not end within --minutes.
 Exits with 1 if a network disagrees with the qonnx executor.
 """
 
@@ -23,13 +25,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from reporting import chart, tables
+from reporting import pages
 from reporting.results import THREADS
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
-RESULTS = ROOT / "target" / "performance.json"
+RESULTS = ROOT / "target" / "performance"
 PEERS = ["onnxruntime", "openvino", "torch", "fbgemm_gpu", "numpy", "numba", "numexpr", "qonnx"]
+
+
+def instruction_set() -> str:
+    digits = ROOT / "examples" / "digits"
+    command = ["bench", str(digits / "model.onnx"), f"--input={digits / '7.png'}", "--json"]
+    timed = json.loads(subprocess.check_output([sys.executable, "-m", "demitasse", *command]))
+    return str(timed["instruction_set"])
 
 
 def machine() -> dict[str, Any]:
@@ -43,6 +52,7 @@ def machine() -> dict[str, Any]:
     return {
         "cpu": cpu,
         "cpus": os.cpu_count(),
+        "instruction_set": instruction_set(),
         "has_int8_dot": bool(re.search("vnni|asimddp", " ".join(fields.values()))),
         "python": platform.python_version(),
         "peers": {p: metadata.version(distributions[p][0]) for p in PEERS if p in distributions},
@@ -86,30 +96,6 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], Any]] = {
 }
 
 
-def filled(path: Path, blocks: dict[str, str]) -> str:
-    """The page, with new text between each `<!-- begin NAME -->` and `<!-- end NAME -->`."""
-    text = path.read_text("utf-8")
-    for name, block in blocks.items():
-        before, begin, rest = text.partition(f"<!-- begin {name} -->")
-        _, end, after = rest.partition(f"<!-- end {name} -->")
-        if not end:
-            sys.exit(f"{path} lacks the markers of {name!r}")
-        text = f"{before}{begin}\n\n{block}\n\n{end}{after}"
-    return text
-
-
-def write_pages(results: dict[str, Any]) -> None:
-    page, readme = ROOT / "docs" / "performance.md", ROOT / "README.md"
-    texts = {
-        page: filled(page, {name: render(results) for name, render in tables.BLOCKS.items()}),
-        readme: filled(readme, {"headline": tables.headline(results)}),
-        ROOT / "docs" / "speed.svg": chart.speedups(results),
-    }
-    for path, text in texts.items():
-        path.write_text(text, "utf-8")
-        print(f"wrote {path.relative_to(ROOT)}")
-
-
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is less than 1")
@@ -127,20 +113,22 @@ def main() -> int:
     if args.only and not any(args.models.glob("*.qonnx.onnx")):
         parser.error(f"{args.models} holds no networks; make_models.py writes them")
 
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    if args.only and results.get("machine") != (current := machine()):
-        results = {"machine": current}  # a page describes one machine and one set of peers
-    RESULTS.parent.mkdir(exist_ok=True)
+    current = machine()
+    saved = RESULTS / f"{current['instruction_set']}.json"
+    results = json.loads(saved.read_text()) if saved.exists() else {}
+    if args.only and results.get("machine") != current:
+        results = {"machine": current}  # a kind's tables describe one machine and one set of peers
+    RESULTS.mkdir(parents=True, exist_ok=True)
     for section in args.only:
         start = time.perf_counter()
         results[section] = SECTIONS[section](args)
-        RESULTS.write_text(json.dumps(results, indent=1))
+        saved.write_text(json.dumps(results, indent=1))
         print(f"{section} took {time.perf_counter() - start:.0f} s", flush=True)
 
-    if missing := [section for section in SECTIONS if section not in results]:
-        print("the pages stay as they are until these have run too:", *missing)
-    else:
-        write_pages(results)
+    for path in pages.write(ROOT, results, measured=args.only or results.keys()):
+        print(f"wrote {path.relative_to(ROOT)}")
+    if missing := [section for section in pages.PER_KIND if section not in results]:
+        print(f"the tables of {current['instruction_set']} wait until these have run:", *missing)
     return 0 if all(row["passed"] for row in results.get("agreement", {}).values()) else 1
 
 

@@ -1,13 +1,20 @@
-"""The README's bar chart. It has no background, and its mid-tones suit light and dark pages."""
+"""A bar chart for the README. It has no background, and its mid-tones suit light and dark pages."""
 
 from html import escape
 
-from .results import THREADS, Results, is_loss, over
+from .results import THREADS, Results, is_loss, kind, over
 
 WIDTH, LEFT, RIGHT, TOP, BOTTOM = 680, 150, 90, 56, 26
 BAR, GAP = 12, 10
 INK, COLOURS = "#757d87", {"1": "#2f7fd8", "2": "#c9822b"}
-TITLE = "Speed over the fastest int8 peer"
+
+
+def file_name(results: Results) -> str:
+    return f"speed-{kind(results)}.svg"
+
+
+def title(results: Results) -> str:
+    return f"Speed over the fastest int8 peer, with {kind(results).upper()}"
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", size: int = 13) -> str:
@@ -25,7 +32,7 @@ def speedups(results: Results) -> str:
     scale, pitch = (WIDTH - LEFT - RIGHT) / max(largest, 1), len(series) * BAR + GAP
     foot = TOP + pitch * len(series["1"])
 
-    shapes = [text(LEFT, 18, TITLE, size=15)]
+    shapes = [text(LEFT, 18, title(results), size=15)]
     for index, (threads, label) in enumerate(THREADS.items()):
         x = LEFT + 120 * index
         shapes += [box(x, 30, 11, 11, COLOURS[threads]), text(x + 16, 40, label)]
@@ -42,4 +49,4 @@ def speedups(results: Results) -> str:
     size = f'width="{WIDTH}" height="{foot + BOTTOM}" viewBox="0 0 {WIDTH} {foot + BOTTOM}"'
     style = f'font-family="sans-serif" fill="{INK}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>'
-    return "\n".join([opening, f"<title>{TITLE}</title>", *shapes, "</svg>\n"])
+    return "\n".join([opening, f"<title>{title(results)}</title>", *shapes, "</svg>\n"])

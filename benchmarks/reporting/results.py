@@ -17,6 +17,11 @@ class Comparison(NamedTuple):
     ratio: float
 
 
+def kind(results: Results) -> str:
+    """The kind of CPU, which is the instruction set that demitasse used."""
+    return str(results["machine"]["instruction_set"])
+
+
 def workloads(results: Results) -> list[str]:
     """The timed layers and networks."""
     return [name for name, row in results["networks"]["1"][0].items() if "seconds" in row]

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean, median
 
-from .results import THREADS, Results, is_layer, is_loss, operators, over
+from .results import THREADS, Results, is_layer, is_loss, kind, operators, over
 
 NONE = "n/a"
-LAYER_KERNEL, LAYER_TAPS = "lookup, 1-bit weights", 9  # of the layers in networks.py
+LAYER_TAPS = 9  # of the layers in networks.py
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], text: Sequence[int] = ()) -> str:
@@ -41,7 +41,7 @@ def machine(results: Results) -> str:
 
 
 def hardware(results: Results) -> str:
-    host, instructions = results["machine"], results["limits"]["instruction_set"].upper()
+    host, instructions = results["machine"], kind(results).upper()
     dot = "with" if host["has_int8_dot"] else "without"
     return f"{host['cpu']}, {host['cpus']} CPUs, {instructions} {dot} int8 dot products"
 
@@ -106,27 +106,27 @@ def limits(results: Results) -> str:
         for name, kernel in results["limits"]["limits"].items()
     ]
     header = ["Kernel", "A step", "Products in a step", "Steps per ns", "Limit, GMAC/s"]
-    return table(header, rows, text=[1]) if rows else "Limits are measured only for AVX2."
+    return table(header, rows, text=[1]) if rows else "No limits were measured on this CPU."
 
 
 def against_limit(results: Results, products: dict[str, float], seconds: float) -> list[str]:
     """The rate, the limit and the share, for work that is given in products by kernel."""
     kernels, total = results["limits"]["limits"], sum(products.values())
     rate = f"{total / seconds / 1e9:.1f}"
-    if not kernels:
+    if not products.keys() <= kernels.keys():
         return [rate, NONE, NONE]
     least = sum(count / kernels[name]["products_per_s"] for name, count in products.items())
     return [rate, f"{total / least / 1e9:.0f}", f"{least / seconds:.0%}"]
 
 
 def kernels(results: Results) -> str:
-    rows = []
+    rows, layer_kernel = [], results["limits"]["layer_kernel"]
     for name, timed in over(results, "1", "fp32").items():
         if is_layer(name):
             height, width, channels = map(int, name.partition("_")[2].split("x"))
             count = math.prod([height, width, channels, channels, LAYER_TAPS])
-            rates = against_limit(results, {LAYER_KERNEL: count}, timed.seconds)
-            rows.append([name, LAYER_KERNEL, "", *rates])
+            rates = against_limit(results, {layer_kernel: count}, timed.seconds)
+            rows.append([name, layer_kernel, "", *rates])
             continue
         network = results["limits"]["networks"][name]
         products = {kernel: work["products"] for kernel, work in network["kernels"].items()}
@@ -195,29 +195,58 @@ def agreement(results: Results) -> str:
     return table([*header, "Verdict"], rows, text=[6])
 
 
-def headline(results: Results) -> str:
-    ratios = {name: row.ratio for name, row in over(results, "1", "int8").items()}
-    layers = geometric_mean(ratio for name, ratio in ratios.items() if is_layer(name))
-    whole = ", ".join(f"{name} {times(ratios[name])}" for name in ratios if not is_layer(name))
-    floats = over(results, "1", "fp32")["resnet18_float"].ratio
-    rows = [
-        ["Layers of 1-bit weights and 2-bit activations", "the best int8 peer", times(layers)],
-        ["Low-bit networks", "the best int8 peer", whole],
-        ["Float ResNet-18", "ONNX Runtime", times(floats)],
-        ["Operators", "the fastest peer of each", operator_summary(results, "1")],
+def section(results: Results) -> str:
+    """All that depends on the kind of CPU."""
+    parts = [
+        f"## {kind(results).upper()}",
+        machine(results),
+        "### Low-bit layers and networks",
+        networks(results),
+        "### A float network",
+        float_network(results),
+        "### Kernels against their limits",
+        limits(results),
+        kernels(results),
+        "### Operators",
+        operator_tables(results),
     ]
-    summary = table(["On one thread", "Against", "Speed"], rows, text=[1, 2])
-    return f"{summary}\n\nMeasured on {hardware(results)}."
+    return "\n\n".join(parts)
 
 
-BLOCKS: dict[str, Callable[[Results], str]] = {
-    "machine": machine,
-    "networks": networks,
-    "float": float_network,
-    "loading": loading,
-    "limits": limits,
-    "kernels": kernels,
-    "operators": operator_tables,
-    "scaling": scaling,
-    "agreement": agreement,
+def section_link(results: Results) -> str:
+    """From the README. A heading's anchor has no full stops."""
+    return f"[{kind(results).upper()}](docs/performance.md#{kind(results).replace('.', '')})"
+
+
+def headline_row(results: Results) -> str:
+    ratios = {name: row.ratio for name, row in over(results, "1", "int8").items()}
+    cells = [
+        section_link(results),
+        times(geometric_mean(ratio for name, ratio in ratios.items() if is_layer(name))),
+        ", ".join(f"{name} {times(ratios[name])}" for name in ratios if not is_layer(name)),
+        times(over(results, "1", "fp32")["resnet18_float"].ratio),
+        operator_summary(results, "1"),
+        hardware(results),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+HEADLINE = table(
+    [
+        "On one thread, with",
+        "Layers of 1-bit weights and 2-bit activations, over the best int8 peer",
+        "Low-bit networks, over the best int8 peer",
+        "Float ResNet-18, over ONNX Runtime",
+        "Operators, over the fastest peer of each",
+        "Measured on",
+    ],
+    rows=[],
+    text=range(6),
+)
+
+# The tables that stand once for all kinds of CPU, and the measurement that each comes from.
+SHARED: dict[str, tuple[str, Callable[[Results], str]]] = {
+    "loading": ("networks", loading),
+    "scaling": ("scaling", scaling),
+    "agreement": ("agreement", agreement),
 }
