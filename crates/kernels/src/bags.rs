@@ -59,7 +59,7 @@ impl<T: Real> Bags<'_, T> {
     }
 
     fn pool_keys<K: Copy + Into<i64>>(&self, isa: Isa, keys: &[K], table: &[T], out: &mut [T]) {
-        isa.vectorize(
+        isa.vectorize_narrow(
             #[inline(always)]
             move || {
                 for (bag, out) in self.ranges().zip(out.chunks_exact_mut(self.width)) {
@@ -156,7 +156,7 @@ impl<T: Real> Bags<'_, T> {
     /// Calls `visit` with each key's position, its factor in the sum, and its bag's row of `grad`.
     #[inline(always)]
     fn for_each_key(&self, isa: Isa, grad: &[T], mut visit: impl FnMut(usize, T, &[T])) {
-        isa.vectorize(
+        isa.vectorize_narrow(
             #[inline(always)]
             move || {
                 for (bag, grad) in self.ranges().zip(grad.chunks_exact(self.width)) {

@@ -31,6 +31,7 @@ mod team;
 #[cfg(test)]
 mod testing;
 mod transcendental;
+mod vectorizer;
 
 pub use activations::{Activations, ActivationsMut};
 pub use axis::Axis;

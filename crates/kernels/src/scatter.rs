@@ -6,6 +6,7 @@
 //! The updates that matter are first picked out in batches, without a branch. Their rows are then
 //! known ahead, and are prefetched.
 
+use crate::vectorizer::update_row;
 use crate::{Isa, prefetch, prefetch_row};
 
 /// How many updates are looked through at a time.
@@ -16,9 +17,6 @@ const AHEAD: usize = 16;
 
 /// How many updates of single elements ahead the updates and their row numbers are prefetched.
 const INPUT_AHEAD: usize = 256;
-
-/// The elements that are combined by one step of a loop of fixed length.
-const LANES: usize = 16;
 
 /// Consecutive rows of a table, of `width` elements each, from row `first` on.
 #[derive(Debug)]
@@ -63,7 +61,7 @@ impl<T: Copy + Default> Band<'_, T> {
             if let Some(seen) = &mut seen {
                 moves.iter_mut().for_each(|each| each.clears = seen.insert(each.row));
             }
-            isa.vectorize(
+            isa.vectorize_narrow(
                 #[inline(always)]
                 || {
                     for (at, each) in moves.iter().enumerate() {
@@ -72,7 +70,7 @@ impl<T: Copy + Default> Band<'_, T> {
                         if each.clears {
                             row.fill(T::default());
                         }
-                        combine_row(row, &updates[each.update * width..][..width], &combine);
+                        update_row(row, &updates[each.update * width..][..width], &combine);
                     }
                 },
             );
@@ -205,21 +203,6 @@ fn for_each_batch(
     }
 }
 
-#[inline(always)]
-fn combine_row<T: Copy>(row: &mut [T], update: &[T], combine: &impl Fn(T, T) -> T) {
-    let ((blocks, tail), (updates, last)) = (row.as_chunks_mut(), update.as_chunks::<LANES>());
-    for (block, update) in blocks.iter_mut().zip(updates) {
-        let mut lanes: [T; LANES] = *block;
-        for (lane, &update) in lanes.iter_mut().zip(update) {
-            *lane = combine(*lane, update);
-        }
-        *block = lanes;
-    }
-    for (value, &update) in tail.iter_mut().zip(last) {
-        *value = combine(*value, update);
-    }
-}
-
 /// One bit for each row.
 struct RowSet(Vec<u64>);
 
@@ -253,7 +236,7 @@ mod tests {
     fn bands_match_the_reference() {
         // Tables on both sides of the size up to which rows are tracked, and several batches.
         for (len, count) in [(5, 0), (5, 40), (700, 3), (700, 2 * BATCH + 7)] {
-            for width in [1, 2, LANES, 2 * LANES + 3] {
+            for width in [1, 2, 16, 35, 144] {
                 let rows: Vec<u64> =
                     (0..count).map(|i| ((i / 2).pow(2) * 7 % len) as u64).collect();
                 let updates: Vec<u32> = (1..=(count * width) as u32).collect();

@@ -2,6 +2,7 @@
 //!
 //! The order of the additions depends only on the sizes, not on the instruction set.
 
+use crate::vectorizer::update_row;
 use crate::{Isa, prefetch};
 
 /// The running sums that are kept in flight: enough to hide the latency of an addition.
@@ -107,7 +108,7 @@ fn absorb_rows<T: Summand>(terms: &[T], sums: &mut [T::Sum]) {
             absorb(block, &mut lanes);
             *sums = lanes;
         }
-        absorb(tail, last);
+        update_row(last, tail, |sum, term| T::merge(sum, term.widen()));
     }
 }
 

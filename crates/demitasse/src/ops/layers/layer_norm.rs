@@ -52,7 +52,7 @@ impl Operator for LayerNorm {
         match_dtype!(x.dtype(), T in floats => {
             let [scale, bias] = [1, 2].map(|at| inputs.get(at).map(TensorView::values::<T>));
             let shares = x.values::<T>().chunks(rows * len).zip(y.values::<T>().chunks_mut(rows * len));
-            cx.for_each(shares.zip(statistics), |((x, y), (means, factors))| cx.isa.vectorize(
+            cx.for_each(shares.zip(statistics), |((x, y), (means, factors))| cx.isa.vectorize_narrow(
                 #[inline(always)]
                 || for (row, (x, y)) in x.chunks(len).zip(y.chunks_mut(len)).enumerate() {
                     // Two passes, since the mean of the squares cancels badly against a large mean.

@@ -65,7 +65,7 @@ impl Operator for Lrn {
         let cx = cx.sized_for(x.len().saturating_mul(1 + self.size.min(channels) / 4));
         cx.for_each_share(outputs[0].values(), channels, |first, share| {
             let pixels = x.values()[first * channels..].chunks(channels);
-            cx.isa.vectorize(
+            cx.isa.vectorize_narrow(
                 #[inline(always)]
                 || {
                     for (x, out) in pixels.zip(share.chunks_mut(channels)) {

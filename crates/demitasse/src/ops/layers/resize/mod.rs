@@ -258,7 +258,7 @@ impl Resize {
 }
 
 fn add_scaled<T: Number>(isa: Isa, values: &[T], weight: T, out: &mut [T]) {
-    isa.vectorize(
+    isa.vectorize_narrow(
         #[inline(always)]
         move || {
             for (out, &value) in out.iter_mut().zip(values) {
