@@ -25,6 +25,17 @@ impl Stores {
             Self::Cached
         }
     }
+
+    /// The same, where streaming means copying each finished tile to a [`Stream`].
+    pub fn for_tiles(bytes: usize) -> Self {
+        // A core of Intel's Skylake and Cascade Lake servers streams too slowly to repay the copy.
+        // They are the CPUs that have AVX-512 without VBMI.
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512bw") && !is_x86_feature_detected!("avx512vbmi") {
+            return Self::Cached;
+        }
+        Self::for_bytes(bytes)
+    }
 }
 
 /// An output that is written from start to end, past the cache.
