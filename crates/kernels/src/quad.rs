@@ -92,6 +92,21 @@ impl<S: Simd> Quad<S> {
         }
     }
 
+    /// Sets `values[i] = formula(values[i])`, for values that are already in the cache.
+    #[inline(always)]
+    pub(crate) fn map_in_place(simd: S, values: &mut [f32], formula: impl Fn(Self) -> Self) {
+        let mut blocks = values.chunks_exact_mut(4 * S::f32s::LEN);
+        for block in &mut blocks {
+            formula(Self::load(simd, block)).store(block);
+        }
+        if let tail @ [_, ..] = blocks.into_remainder() {
+            let mut padded = [0.0; MAX_LEN];
+            padded[..tail.len()].copy_from_slice(tail);
+            formula(Self::load(simd, &padded)).store(&mut padded);
+            tail.copy_from_slice(&padded[..tail.len()]);
+        }
+    }
+
     #[inline(always)]
     fn load(simd: S, values: &[f32]) -> Self {
         let mut vectors = [S::f32s::splat(simd, 0.0); 4];
@@ -130,6 +145,16 @@ impl<S: Simd> Quad<S> {
     pub(crate) fn copysign(self, sign: Self) -> Self {
         let x = self;
         each!(|x, sign| x.copysign(sign))
+    }
+
+    /// Whether every magnitude is below `bound`, which NaN's is not.
+    #[inline(always)]
+    pub(crate) fn is_within(self, bound: f32) -> bool {
+        // The bits of magnitudes have the same order as their values, with NaN at the top.
+        let [a, b, c, d] = self.abs().0;
+        let low = a.bitcast::<S::i32s>().max(b.bitcast::<S::i32s>());
+        let high = c.bitcast::<S::i32s>().max(d.bitcast::<S::i32s>());
+        low.max(high).simd_lt(bound.to_bits().cast_signed()).all_true()
     }
 
     /// Keeps NaN.

@@ -1,8 +1,8 @@
 //! Approximations for float32, good to a few units in the last place.
 //!
-//! Each is a formula without branches or tables. So an element's result does not depend on its
-//! position, only on whether the instruction set fuses a product with a sum. The polynomials are
-//! minimax fits.
+//! Each is a formula without tables, and no branch changes a bit of it. So an element's result does
+//! not depend on its position, only on whether the instruction set fuses a product with a sum. The
+//! polynomials are minimax fits.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
@@ -58,11 +58,20 @@ kernels! {
     gelu_tanh();
 }
 
-struct Formulas;
+pub(crate) struct Formulas;
 
 impl Formulas {
     #[inline(always)]
-    fn exp<S: Simd>(x: Quad<S>) -> Quad<S> {
+    pub(crate) fn exp<S: Simd>(x: Quad<S>) -> Quad<S> {
+        if x.is_within(86.0) {
+            // The result is a normal number, so n can be added to its exponent. Both ways have an
+            // even bias, and so round a tie to the same n.
+            let (n, r) = reduce(x, 1.0, 0.0);
+            let y = exp_near_zero(r);
+            return each!(
+                |y, n| (y.bitcast::<S::u32s>() + (n.bitcast::<S::u32s>() << 23)).bitcast()
+            );
+        }
         // The bounds are past those at which the result becomes 0 and infinite.
         let (n, r) = reduce(x.clamp(-104.0, 89.0), 1.0, 2.0 * BIAS);
         // Two factors reach both the subnormal numbers and 2^128.
@@ -258,6 +267,18 @@ mod tests {
             |isa, x, out| elu(isa, x, out, 2.0),
             |x| if x < 0.0 { 2.0 * x.exp_m1() } else { x },
         );
+    }
+
+    #[test]
+    fn an_exponential_does_not_depend_on_its_neighbours() {
+        let x: Vec<f32> = (-90_000..90_000).map(|i| i as f32 / 1000.0).collect();
+        let mixed: Vec<f32> = x.iter().flat_map(|&x| [x, f32::NAN]).collect();
+        let (mut y, mut mixed_y) = (x.clone(), mixed.clone());
+        for isa in Isa::supported() {
+            exp(isa, &x, &mut y);
+            exp(isa, &mixed, &mut mixed_y);
+            assert!(y.iter().eq(mixed_y.iter().step_by(2)), "{isa:?}");
+        }
     }
 
     #[test]

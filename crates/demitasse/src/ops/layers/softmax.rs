@@ -4,7 +4,7 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::ops::shape::around_axis;
 use crate::ops::{List, Operand, Operator, exactly, resolve_axis, single};
-use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 #[derive(Debug)]
 pub(crate) struct Softmax {
@@ -25,33 +25,46 @@ impl Operator for Softmax {
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let x = inputs[0];
         let [_, len, inner] = around_axis(x.shape(), resolve_axis(self.axis, x.shape().len())?);
-        let (slab, stride) = (len * inner, if self.spans_later_axes { 1 } else { inner });
-        let cx = cx.sized_for(x.len().saturating_mul(4));
-        match_dtype!(x.dtype(), T in floats => {
-            let widen: fn(T) -> f64 = f64::from;
-            let normalize = |scores: &[T], out: &mut [T]| {
-                let scores = scores.iter().step_by(stride);
-                // With the largest score at 0, no exponential overflows.
-                let max = scores.clone().copied().fold(T::NEG_INFINITY, T::max);
-                let mut sum = 0.0;
-                for (out, score) in out.iter_mut().step_by(stride).zip(scores.clone()) {
-                    *out = (score - max).exp();
-                    sum += widen(*out);
-                }
-                let (out, sum, log_sum) = (out.iter_mut().step_by(stride), sum as T, sum.ln() as T);
-                if self.gives_logarithm {
-                    out.zip(scores).for_each(|(out, score)| *out = score - max - log_sum);
-                } else {
-                    out.for_each(|out| *out /= sum);
-                }
-            };
-            cx.for_each_share(outputs[0].values(), slab, |first, share| {
-                for (scores, out) in x.values()[first * slab..].chunks(slab).zip(share.chunks_mut(slab)) {
-                    (0..stride).for_each(|lane| normalize(&scores[lane..], &mut out[lane..]));
-                }
+        let (len, inner) = if self.spans_later_axes { (len * inner, 1) } else { (len, inner) };
+        let (slab, gives_logarithm) = (len * inner, self.gives_logarithm);
+        if x.dtype() == DType::F32 {
+            let kernel = demitasse_kernels::Softmax { len, inner, gives_logarithm };
+            cx.sized_for(x.len()).for_each_share(outputs[0].values(), slab, |first, out| {
+                kernel.run(cx.isa, &x.values()[first * slab..][..out.len()], out);
             });
+            return Ok(());
+        }
+        let cx = cx.sized_for(x.len().saturating_mul(4));
+        cx.for_each_share(outputs[0].values(), slab, |first, share| {
+            let slabs = x.values()[first * slab..].chunks(slab);
+            for (scores, out) in slabs.zip(share.chunks_mut(slab)) {
+                for column in 0..inner {
+                    self.normalize(&scores[column..], inner, &mut out[column..]);
+                }
+            }
         });
         Ok(())
+    }
+}
+
+impl Softmax {
+    /// One distribution in float64, whose elements are `stride` apart.
+    fn normalize(&self, scores: &[f64], stride: usize, out: &mut [f64]) {
+        let scores = scores.iter().step_by(stride);
+        // With the largest score at 0, no exponential overflows.
+        let max = scores.clone().copied().fold(f64::NEG_INFINITY, f64::max);
+        let mut sum = 0.0;
+        for (out, score) in out.iter_mut().step_by(stride).zip(scores.clone()) {
+            *out = (score - max).exp();
+            sum += *out;
+        }
+        let out = out.iter_mut().step_by(stride);
+        if self.gives_logarithm {
+            let log_sum = sum.ln();
+            out.zip(scores).for_each(|(out, score)| *out = score - max - log_sum);
+        } else {
+            out.for_each(|out| *out /= sum);
+        }
     }
 }
 
