@@ -10,7 +10,10 @@ pub fn interleave<T: Copy, const N: usize>(isa: Isa, planes: [&[T]; N], out: &mu
         move || {
             let planes = planes.map(|plane| &plane[..pixels.len()]);
             for index in 0..pixels.len() {
-                pixels[index] = planes.map(|plane| plane[index]);
+                // A whole pixel of bytes would be built as one integer, which is stored in pieces.
+                for plane in 0..N {
+                    pixels[index][plane] = planes[plane][index];
+                }
             }
         },
     );

@@ -54,6 +54,9 @@ impl Pool {
                     };
                     let finish = |folded, columns| finish(folded, rows * columns);
                     match self.channels {
+                        64.. if size_of::<T>() == 1 => {
+                            self.fold_columns::<T, 64>(line, out, empty, combine, finish)
+                        }
                         32.. => self.fold_columns::<T, 32>(line, out, empty, combine, finish),
                         8.. => self.fold_columns::<T, 8>(line, out, empty, combine, finish),
                         _ => self.fold_columns::<T, 1>(line, out, empty, combine, finish),

@@ -53,6 +53,7 @@ impl<'a> BlockMut<'a> {
     }
 
     /// Takes the first rows away.
+    #[inline(always)]
     pub(crate) fn split_off_rows(&mut self, rows: usize) -> Self {
         assert!(rows <= self.rows);
         let taken = Self { rows, ..*self };

@@ -11,8 +11,9 @@ use super::winograd::{self, Winograd};
 use crate::activations::{Activations, ActivationsMut};
 use crate::axis::Axis;
 use crate::cpu::Features;
-use crate::gemm::driver::{self, CHUNK, PackedWeights, Windows};
+use crate::gemm::driver::{self, PackedWeights, Windows};
 use crate::gemm::epilogue::{Epilogue, Output};
+use crate::gemm::tile::CHUNK;
 
 /// A convolution of a batch of images.
 #[derive(Clone, Copy, Debug)]
@@ -49,8 +50,10 @@ impl<'a> Convolution<'a> {
     ) -> impl Iterator<Item = Share<'a>> + Send + use<'a> {
         let Filters { isa, shape, .. } = *self.filters;
         let residual = self.residual.map(|residual| residual.skip(first_pixel * shape.filters));
-        let (out, layout) =
-            (Output::new(isa, self.epilogue, residual, out), self.filters.kernel().layout());
+        let (out, layout) = (
+            Output::new(isa, self.epilogue, self.filters.largest_sum(), residual, out),
+            self.filters.kernel().layout(),
+        );
         let whole = Size { pixels: out.pixels(), panels: layout.panels() };
         let size = if threads == 1 { whole } else { self.work().best_size(whole, threads) };
         share::cut(out, first_pixel, layout, size)
@@ -152,6 +155,7 @@ impl<'a> Convolution<'a> {
         let rows = part.pixels.start / width.output..part.pixels.end.div_ceil(width.output);
         let band = Band::new(self.axes, rows, shape.kernel[0]);
         let bytes = band.stage(*isa, part.image, *border, layout, buffer);
+        packed.clear();
         weights.kernel.pack_input(bytes, band.pixels() * shape.groups, packed);
         places.set_window(axes, shape.groups, layout);
         places.set_starts(axes, shape.groups, part.pixels);

@@ -70,8 +70,8 @@ impl Filters {
     ) -> Option<Self> {
         assert_eq!(codes.len(), shape.filters * shape.filter_len());
         let (range, encoding) = (WeightRange::of(codes), Encoding::unsigned(input)?);
-        let reach = encoding.span + encoding.shift.unsigned_abs() as usize;
-        let bound = i32::try_from(shape.filter_len().checked_mul(range.largest * reach)?).ok()?;
+        let bound = shape.filter_len().checked_mul(range.largest * encoding.reach())?;
+        let bound = i32::try_from(bound).ok()?;
         let is_one_row = outputs == Outputs::OnePixel;
         let (kernel, cycles) =
             select(isa, Problem { shape, operands: Operands::Levels(input, range), is_one_row })?;
@@ -82,8 +82,8 @@ impl Filters {
         {
             return Some(merged);
         }
-        if let Outputs::ManyRows { stride } = outputs
-            && let Some(problem) = Winograd::problem(shape, stride, bound)
+        if outputs == Outputs::ManyRows
+            && let Some(problem) = Winograd::problem(shape, bound)
             && let Some((kernel, cycles_at_points)) = select(isa, problem)
             && Winograd::cycles(shape, cycles_at_points) < cycles
         {
@@ -118,6 +118,16 @@ impl Filters {
         match &self.packing {
             Packing::Direct(weights) => &*weights.kernel,
             Packing::Winograd(winograd) => &*winograd.points[0].kernel,
+        }
+    }
+
+    /// At least the magnitude of any sum.
+    pub(super) fn largest_sum(&self) -> f32 {
+        match self.border {
+            Border::Levels(encoding) => {
+                self.shape.filter_len() as f32 * encoding.reach() as f32 * -f32::from(i8::MIN)
+            }
+            Border::Floats { .. } => f32::INFINITY,
         }
     }
 

@@ -42,7 +42,7 @@ impl Places {
         }
         let cell_bytes = layout.cell_bytes();
         let runs = self.taps.iter().step_by(layout.run_taps()).map(|tap| tap * cell_bytes);
-        self.steps.set(runs, layout.run_steps(), layout.step.input_bytes, height.kernel);
+        self.steps.set(layout, runs, height.kernel);
     }
 
     /// Places the windows of some output pixels, in a band that starts with the first one's row.
@@ -56,14 +56,21 @@ impl Places {
             (width.stride * groups, height.stride * width.span(width.output) * groups);
         let (first, len) = (pixels.start % width.output, pixels.len());
         self.starts.clear();
+        let mut add = |mut start: usize, count: usize| {
+            // The baseline's vectors are slow to multiply 64-bit numbers.
+            let next = |_| {
+                start += across;
+                start - across
+            };
+            self.starts.extend((0..count).map(next));
+        };
         if down == across * width.output {
-            self.starts.extend((first..first + len).map(|pixel| pixel * across));
-            return;
+            return add(first * across, len);
         }
         for row in 0..(first + len).div_ceil(width.output) {
             let start = row * width.output;
             let columns = first.saturating_sub(start)..width.output.min(first + len - start);
-            self.starts.extend(columns.map(|column| row * down + column * across));
+            add(row * down + columns.start * across, columns.len());
         }
     }
 

@@ -38,7 +38,8 @@ impl Case {
         weight_values: Vec<i8>,
     ) -> Self {
         let (kernel, is_dilated) = (axes.map(|axis| axis.kernel), axes[1].dilation > 1);
-        let shape = FilterShape { filters: groups * filters, kernel, channels, groups, is_dilated };
+        let (filters, stride) = (groups * filters, axes.map(|axis| axis.stride));
+        let shape = FilterShape { filters, kernel, channels, groups, stride, is_dilated };
         Self { images, axes, shape, coding, weight_values }
     }
 
@@ -118,7 +119,7 @@ impl Case {
     fn for_winograd(&self, weights: &[i8]) -> Vec<Filters> {
         let (height, encoding) = (self.axes[0], Encoding::unsigned(self.coding).unwrap());
         let bound = self.shape.filter_len() * WeightRange::of(weights).largest * encoding.span;
-        let problem = Winograd::problem(self.shape, height.stride, bound as i32);
+        let problem = Winograd::problem(self.shape, bound as i32);
         let kernels =
             problem.filter(|_| height.dilation == 1).map(|problem| candidates(best(), problem));
         let pack = |kernel| Filters::winograd_for(best(), kernel, self.shape, weights, encoding);
@@ -255,16 +256,18 @@ fn every_kernel_is_right_at_sizes_around_its_tile() {
     let sizes = pixels.chain(channels).chain(filters.map(|filters| [3, 2, filters]));
     let mut tested = BTreeSet::new();
     for (seed, [pixels, channels, filters]) in sizes.enumerate() {
-        let axes = [axis(1, 1, 1, 1, [0, 0]), axis(pixels, 2, 1, 1, [1, 0])];
-        for (sizes, levels, values) in [
-            ([1, channels, filters], 2, vec![-1, 1]),
-            ([1, channels, filters], 4, vec![-2, -1, 0, 1]),
-            ([filters, 1, 1], 16, (-8..8).collect()),
+        for (sizes, taps, levels, values) in [
+            ([1, channels, filters], 2, 2, vec![-1, 1]),
+            ([1, channels, filters], 2, 3, vec![-1, 0, 1]),
+            ([1, channels, filters], 2, 4, vec![-2, -1, 0, 1]),
+            ([filters, 1, 1], 3, 16, (-8..8).collect()),
+            ([filters, 1, 1], 5, 256, (-128..=127).collect()),
         ] {
+            let axes = [axis(1, 1, 1, 1, [0, 0]), axis(pixels, taps, 1, 1, [taps - 1, 0])];
             let case = Case::new(1, axes, sizes, unsigned(levels), values);
             let (levels, weights) = case.draw(&mut Random(seed as u64));
             tested.extend(case.check_levels(&levels, &weights));
-            if case.coding.levels > 2 {
+            if matches!(case.coding.levels, 4 | 16) {
                 tested.extend(case.check_floats(&levels, &weights));
             }
         }
@@ -276,6 +279,7 @@ fn every_kernel_is_right_at_sizes_around_its_tile() {
 fn the_largest_operands_overflow_no_partial_sum() {
     for (levels, [low, high], channels) in [
         (2, [-1, 1], 3_700),
+        (3, [-1, 1], 3_700),
         (4, [-1, 1], 2_600),
         (16, [-1, 1], 600),
         (64, [-1, 1], 100),
@@ -289,7 +293,9 @@ fn the_largest_operands_overflow_no_partial_sum() {
         let len = case.shape.filter_len();
         let every_value = (low..=high).filter(|&weight| weight != 0 || low != -1).cycle().take(len);
         let weights: Vec<i8> = [vec![low; len], vec![high; len], every_value.collect()].concat();
-        case.check_levels(&vec![(levels - 1) as u8; len], &weights);
+        for level in [0, levels - 1] {
+            case.check_levels(&vec![level as u8; len], &weights);
+        }
     }
     // A depthwise layer's sums, on each side of 16 bits.
     for (levels, weight) in [(256, 14), (256, 15), (256, -128)] {
@@ -300,9 +306,22 @@ fn the_largest_operands_overflow_no_partial_sum() {
 }
 
 #[test]
+fn depthwise_windows_slide_by_any_stride_and_any_height() {
+    for (height, width, stride) in
+        [(3, 3, 1), (3, 3, 2), (3, 3, 3), (1, 3, 1), (4, 3, 2), (5, 5, 1), (5, 5, 2), (7, 5, 4)]
+    {
+        let axes = [axis(7, height, stride, 1, [1, 2]), axis(9, width, stride, 1, [1, 1])];
+        let coding = Coding { levels: 256, first: -37, gap: 1, pad: 0 };
+        let case = Case::new(2, axes, [70, 1, 1], coding, (-128..=127).collect());
+        let (levels, weights) = case.draw(&mut Random(stride as u64));
+        case.check_levels(&levels, &weights);
+    }
+}
+
+#[test]
 fn deep_layers_go_on_from_stored_sums() {
     let axes = [axis(3, 3, 1, 1, [1, 1]); 2];
-    let case = Case::new(1, axes, [1, 260, 2], unsigned(4), vec![-1, 1]);
+    let case = Case::new(1, axes, [1, 920, 2], unsigned(4), vec![-1, 1]);
     let (levels, weights) = case.draw(&mut Random(3));
     case.check_levels(&levels, &weights);
     case.check_floats(&levels, &weights);
@@ -336,9 +355,9 @@ fn each_level_chooses_its_own_kernels() {
             "sse4.2" => ["lookup16 2x64 sse4.2", "int16 2x16 sse2"],
             "avx2" => ["lookup16 6x64 avx2", "int16 6x16 avx2"],
             "avx-vnni" => ["lookup16 6x64 avx2", "dot 6x16 avx-vnni"],
-            "avx512bw" => ["lookup16 8x128 avx512bw", "int16 8x32 avx512bw"],
-            "avx512-vnni" => ["lookup16 8x128 avx512bw", "dot 6x64 avx512-vnni"],
-            "avx512" => ["lookup64 8x128 avx512-vbmi", "dot 6x64 avx512-vnni"],
+            "avx512bw" => ["lookup16 4x128 avx512bw", "int16 8x32 avx512bw"],
+            "avx512-vnni" => ["lookup16 4x128 avx512bw", "dot 6x64 avx512-vnni"],
+            "avx512" => ["lookup64 4x128 avx512-vbmi", "dot 6x64 avx512-vnni"],
             "neon" => ["lookup16 4x64 neon", "int16 4x16 neon"],
             "dotprod" => ["lookup16 4x64 neon", "dot 6x16 dotprod"],
             "i8mm" => ["lookup16 4x64 neon", "matrix 6x16 i8mm"],
@@ -441,10 +460,32 @@ fn the_sums_and_any_residual_meet_the_thresholds() {
     let case = Case::new(2, axes, [2, 8, 21], unsigned(4), vec![-1, 1]);
     check_epilogue(&case, Outputs::Any, 4.0, 3);
     let case = Case::new(2, axes, [1, 12, 21], unsigned(256), (-128..=127).collect());
-    check_epilogue(&case, Outputs::ManyRows { stride: 1 }, 2e4, 3);
+    check_epilogue(&case, Outputs::ManyRows, 2e4, 3);
     for (steps, gap) in [(1, 9.0), (15, 9.0), (255, 0.3)] {
         let case = Case::new(1, axes, [1, 2, 64 + 32 + 16 + 3], unsigned(16), (-8..8).collect());
         check_epilogue(&case, Outputs::Any, gap, steps);
+    }
+}
+
+#[test]
+fn a_steep_quantizer_saturates_on_the_largest_sums() {
+    let (channels, side) = (4000, axis(1, 1, 1, 1, [0, 0]));
+    let (shape, input) = (FilterShape::dense(2, channels), &vec![255; channels]);
+    let weights = [vec![127; channels], vec![-128; channels]].concat();
+    // With the steeper scale, the line through the thresholds leaves 32 bits.
+    for scale in [1.0, 64.0] {
+        let terms = [Affine { scale, ..Affine::IDENTITY }; 2];
+        let quantizer = Quantizer::new(&[[0.5, 1.5, 2.5]; 2]);
+        let epilogue = &Epilogue::new(&terms, Activation::Quantize(quantizer));
+        for isa in Isa::supported() {
+            let filters =
+                &Filters::from_codes(isa, shape, &weights, unsigned(256), Outputs::Any).unwrap();
+            let (input, mut out) = (Activations::Levels(input), [9; 2]);
+            let conv = Convolution { axes: [side; 2], input, filters, epilogue, residual: None };
+            conv.shares(1, 0, ActivationsMut::Levels(&mut out))
+                .for_each(|share| _ = conv.run(share));
+            assert_eq!(out, [3, 0], "{isa:?}");
+        }
     }
 }
 

@@ -24,11 +24,12 @@ use super::scratch::Places;
 use crate::axis::Axis;
 use crate::cpu::Isa;
 use crate::gemm::LANES;
-use crate::gemm::driver::{CHUNK, PackedWeights, Windows, sum_panel};
+use crate::gemm::driver::{PackedWeights, Windows, sum_panel};
 use crate::gemm::epilogue::{Output, Sums};
 use crate::gemm::kernel::{AnyKernel, Buffer, PackedInput};
 use crate::gemm::layout::Weights;
 use crate::gemm::problem::{FilterShape, Operands, Problem};
+use crate::gemm::tile::CHUNK;
 use crate::strided::{BlockMut, first_bytes};
 
 /// The rows of the output that are computed together, and the most rows of weights in a phase.
@@ -94,8 +95,8 @@ pub(super) struct Rows<'a> {
 impl Winograd {
     /// The product at one point, whose kernel has a row for each phase. `None` unless the method
     /// applies, and sums of at most `bound` survive the shift.
-    pub(super) fn problem(shape: FilterShape, stride: usize, bound: i32) -> Option<Problem> {
-        let [height, width] = shape.kernel;
+    pub(super) fn problem(shape: FilterShape, bound: i32) -> Option<Problem> {
+        let ([height, width], stride) = (shape.kernel, shape.stride[0]);
         let fits = ((ROWS - 1) * stride..=ROWS * stride).contains(&height)
             && bound <= i32::MAX >> SHIFT
             && shape.groups == 1

@@ -4,7 +4,7 @@
 //! for each block of 64 or more filters
 //!     for each chunk of about 48 rows          its sums stay in the first-level cache
 //!         for each panel of the block
-//!             for each range of steps          its weights stay there too
+//!             for each range of steps          its weights stay in the second
 //!                 for each tile                its accumulators stay in registers
 //!         the epilogue
 //! ```
@@ -16,18 +16,20 @@ use super::arch::vector::{LANES, Line};
 use super::epilogue::{Output, Sums};
 use super::kernel::{AnyKernel, Buffer};
 use super::layout::{Layout, Weights};
-use super::tile::{Job, Steps};
+use super::tile::{CHUNK, Job, Steps};
 use crate::strided::BlockMut;
 
 /// The filters whose levels fill a cache line.
 const BLOCK: usize = 64;
-/// A multiple of every tile's height.
-pub(crate) const CHUNK: usize = 48;
 
 /// A kernel, and a matrix of weights that is packed for it.
 pub(crate) struct PackedWeights {
     pub kernel: Arc<dyn AnyKernel>,
     pub layout: Layout,
+    /// The layout's, which take too many divisions to find for each chunk.
+    steps: usize,
+    depth: usize,
+    cell_bytes: usize,
     lines: Vec<Line>,
     /// For each panel, what the encoding's shift takes from each filter's sum.
     filter_terms: Vec<Line>,
@@ -48,7 +50,15 @@ impl PackedWeights {
                 }
             }
         }
-        Self { lines: kernel.pack_weights(weights), kernel, layout, filter_terms }
+        Self {
+            lines: kernel.pack_weights(weights),
+            kernel,
+            layout,
+            steps: layout.steps(),
+            depth: layout.depth(),
+            cell_bytes: layout.cell_bytes(),
+            filter_terms,
+        }
     }
 }
 
@@ -125,18 +135,22 @@ pub(crate) fn sum_panel(
     panel: usize,
     mut sums: BlockMut,
 ) {
-    let layout = &weights.layout;
-    let (steps, depth, group) = (layout.steps(), layout.depth(), layout.panel(panel).group);
-    let cell_bytes = layout.cell_bytes();
-    for first in (0..steps.max(1)).step_by(depth) {
+    let PackedWeights { ref layout, steps, depth, cell_bytes, .. } = *weights;
+    let group = layout.panel(panel).group;
+    for first in (0..).map(|part| part * depth).take_while(|&first| first < steps.max(1)) {
+        let end = steps.min(first + depth);
+        // The next job's weights follow these. The last job has only its own to ask for.
+        let [own, next] = [first, end].map(|step| (panel * steps + step) * layout.step.lines);
+        let upcoming = &weights.lines[if next < weights.lines.len() { next } else { own }..];
         weights.kernel.multiply(Job {
             input: &windows.input[group * cell_bytes..],
             cell_bytes,
             windows: &windows.starts[rows.clone()],
             steps: windows.steps,
             live: windows.live.clone(),
-            depth: first..steps.min(first + depth),
+            depth: first..end,
             weights: &weights.lines[panel * steps * layout.step.lines..],
+            upcoming,
             filter_terms: &weights.filter_terms[panel * layout.step.filters / LANES..],
             window_terms: windows.terms.get(group..).unwrap_or_default(),
             segment: windows.segment,

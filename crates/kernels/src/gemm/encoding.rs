@@ -33,12 +33,17 @@ impl Encoding {
         let unsigned = Self::unsigned(coding)?;
         // Codes that fit stay as they are, so that padding with zeros can be skipped.
         let least = unsigned.shift.clamp(i8::MIN.into(), i32::from(i8::MAX) - unsigned.span as i32);
-        Some(Self {
-            first: unsigned.first.wrapping_add(least as u8),
-            pad: unsigned.pad.wrapping_add(least as u8),
-            shift: unsigned.shift.wrapping_sub(least),
-            ..unsigned
-        })
+        Some(unsigned.plus(least))
+    }
+
+    /// The same codes, with `amount` added to every byte.
+    pub(crate) fn plus(self, amount: i32) -> Self {
+        Self {
+            first: self.first.wrapping_add(amount as u8),
+            pad: self.pad.wrapping_add(amount as u8),
+            shift: self.shift.wrapping_sub(amount * self.unit),
+            ..self
+        }
     }
 
     fn new(Coding { levels, first, gap, pad }: Coding, unit: i32) -> Option<Self> {
@@ -54,6 +59,11 @@ impl Encoding {
             shift,
             unit,
         })
+    }
+
+    /// At least the magnitude of any code.
+    pub(crate) fn reach(self) -> usize {
+        self.span * self.unit as usize + self.shift.unsigned_abs() as usize
     }
 
     /// Whether each level is its own byte.

@@ -16,7 +16,7 @@ use crate::cpu::Isa;
 pub enum Method {
     /// Table lookup, for 1- and 2-bit weights.
     Lookup,
-    /// Counting bits, for 1-bit weights.
+    /// Counting bits, for binary and ternary weights.
     Popcount,
     /// Integer multiplication.
     Integer,
@@ -46,7 +46,7 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
     fn pack_input(&self, _target: Self::Target, _band: &[u8], _cells: usize, _: &mut PackedInput) {}
 
     /// The microkernel. Mark it, and all that it calls, `#[inline(always)]`.
-    fn tile<const MR: usize>(&self, target: Self::Target, tile: Tile<MR>);
+    fn tile<const MR: usize>(&self, target: Self::Target, tile: &mut Tile<MR>);
 }
 
 /// The work for one row, in operations on vectors.
@@ -93,10 +93,27 @@ pub(crate) struct PackedInput {
 }
 
 impl PackedInput {
+    /// Forgets the last band.
+    pub(crate) fn clear(&mut self) {
+        self.is_written = false;
+        self.cell_terms.clear();
+    }
+
     /// Room for the packed input, as [`Buffer::reserve`] gives it.
     pub(crate) fn reserve<T: Pod>(&mut self, len: usize) -> &mut [T] {
         self.is_written = true;
         self.buffer.reserve(len)
+    }
+
+    /// The same, and room for the terms of some `cells`.
+    pub(crate) fn reserve_with_terms<T: Pod>(
+        &mut self,
+        len: usize,
+        cells: usize,
+    ) -> (&mut [T], &mut [i32]) {
+        self.is_written = true;
+        self.cell_terms.resize(cells, 0);
+        (self.buffer.reserve(len), &mut self.cell_terms)
     }
 
     /// What the steps read, if the kernel was given `band`.
@@ -154,21 +171,18 @@ struct Tiled<K: Kernel, const MR: usize> {
 }
 
 impl<K: Kernel, const MR: usize> Tiled<K, MR> {
-    /// Computes as many whole tiles of `ROWS` as there are from row `first` on. Returns the next row.
-    fn tiles<const ROWS: usize>(&self, job: &mut Job, mut first: usize) -> usize {
-        if first + ROWS > job.windows.len() {
-            return first;
+    fn take_tiles<const ROWS: usize>(&self, job: &mut Job) {
+        if job.windows.len() >= ROWS {
+            self.target.vectorize(
+                #[inline(always)]
+                || {
+                    job.take_tiles::<ROWS>(
+                        #[inline(always)]
+                        |tile| self.kernel.tile(self.target, tile),
+                    )
+                },
+            );
         }
-        self.target.vectorize(
-            #[inline(always)]
-            || {
-                while first + ROWS <= job.windows.len() {
-                    self.kernel.tile::<ROWS>(self.target, job.tile(first));
-                    first += ROWS;
-                }
-                first
-            },
-        )
     }
 }
 
@@ -195,24 +209,22 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
     }
 
     fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput) {
-        packed.is_written = false;
-        packed.cell_terms.clear();
         self.kernel.pack_input(self.target, band, cells, packed);
     }
 
     fn multiply(&self, mut job: Job) {
-        let mut done = self.tiles::<MR>(&mut job, 0);
+        self.take_tiles::<MR>(&mut job);
         if const { MR > 2 } {
-            done = self.tiles::<2>(&mut job, done);
+            self.take_tiles::<2>(&mut job);
         }
         if const { MR > 1 } {
-            self.tiles::<1>(&mut job, done);
+            self.take_tiles::<1>(&mut job);
         }
     }
 }
 
 /// For tiles of some `rows`, on a target whose operations take `op_cycles`.
-fn cycles(layout: Layout, cost: Cost, rows: usize, op_cycles: f32) -> Cycles {
+pub(crate) fn cycles(layout: Layout, cost: Cost, rows: usize, op_cycles: f32) -> Cycles {
     /// A load has a unit of its own, but takes a slot in the pipeline.
     const LOAD: f32 = 0.25;
     /// Fewer weights than this stay in the second-level cache from one run to the next.

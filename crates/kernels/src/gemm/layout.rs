@@ -4,6 +4,7 @@
 //! channels of one cell, against all the filters of a panel. Packed weights are ordered by panel
 //! and then by step, so a tile reads them from start to end.
 
+use std::iter::StepBy;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
@@ -67,6 +68,9 @@ pub(crate) struct Layout {
     pub encoding: Option<Encoding>,
     /// The most steps before a tile must store its sums.
     pub max_depth: usize,
+    /// Whether the taps of a kernel row take turns, a step each. Neighbouring windows then read the
+    /// same input at about the same time, which keeps a large packed form in the first-level cache.
+    pub taps_alternate: bool,
 }
 
 /// Filters that a tile computes together.
@@ -83,13 +87,11 @@ impl Layout {
         step: Step,
         encoding: Option<Encoding>,
     ) -> Self {
-        /// Half of a first-level cache.
-        const CACHED_LINES: usize = 256;
+        /// Half of a small second-level cache.
+        const CACHED_LINES: usize = (128 << 10) / size_of::<Line>();
 
-        // A narrow panel is read slowly enough to come from the second level, as is any for one row.
-        let is_blocked = step.lines > 2 && !problem.is_one_row;
-        let max_depth = if is_blocked { CACHED_LINES / step.lines } else { usize::MAX };
-        Self { shape: problem.shape, form, step, encoding, max_depth }
+        let max_depth = if problem.is_one_row { usize::MAX } else { CACHED_LINES / step.lines };
+        Self { shape: problem.shape, form, step, encoding, max_depth, taps_alternate: false }
     }
 
     pub(crate) fn no_deeper_than(self, steps: usize) -> Self {
@@ -127,6 +129,13 @@ impl Layout {
     /// The steps in a run. The last may reach past the run, with weights that add nothing.
     pub(crate) fn run_steps(&self) -> usize {
         (self.run_taps() * self.shape.channels).div_ceil(self.step.channels)
+    }
+
+    /// Where the steps of a run come among all of a window's.
+    pub(crate) fn steps_of(&self, run: usize) -> StepBy<Range<usize>> {
+        let together = if self.taps_alternate { self.shape.kernel[1] } else { 1 };
+        let len = together * self.run_steps();
+        (run / together * len + run % together..(run / together + 1) * len).step_by(together)
     }
 
     /// The steps in a window: the depth of the matrix product.
@@ -195,6 +204,9 @@ impl Layout {
         let mut row = vec![filler; self.shape.filter_len()];
         let mut padded =
             vec![filler; if padded_len > run_len { self.steps() * step.channels } else { 0 }];
+        let mut starts = vec![0; self.steps()];
+        let in_order = (0..self.shape.taps() / self.run_taps()).flat_map(|run| self.steps_of(run));
+        in_order.enumerate().for_each(|(index, place)| starts[place] = index * step.channels);
         for (index, lines) in lines.chunks_exact_mut(self.steps() * step.lines).enumerate() {
             let slots: &mut [T] = bytemuck::cast_slice_mut(lines);
             for (column, filter) in self.panel(index).filters.enumerate() {
@@ -206,9 +218,9 @@ impl Layout {
                 }
                 let (weights, slot) =
                     (if padded.is_empty() { &row } else { &padded }, slot(column));
-                let steps = slots.chunks_exact_mut(step.filters);
-                for (slots, weights) in steps.zip(weights.chunks_exact(step.channels)) {
-                    slots[slot] = encode(weights);
+                let steps = slots.chunks_exact_mut(step.lines * size_of::<Line>() / size_of::<T>());
+                for (slots, &start) in steps.zip(&starts) {
+                    slots[slot] = encode(&weights[start..][..step.channels]);
                 }
             }
         }

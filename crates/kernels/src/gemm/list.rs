@@ -20,18 +20,23 @@ const KERNELS: &[Entry] = {
     use super::arch::x86::{Avx2, AvxVnni, Sse2, Sse42};
     use super::methods::dot::DotProduct;
     use super::methods::popcount::BitPlanes;
+    use super::methods::sliding::sliding;
     use super::methods::tables::Tables64;
     &[
-        tiled::<BitPlanes<Vpopcnt, 1, 4>, 6>(),
-        tiled::<BitPlanes<Vpopcnt, 2, 4>, 6>(),
-        tiled::<BitPlanes<Vpopcnt, 1, 1>, 8>(),
-        tiled::<BitPlanes<Vpopcnt, 2, 1>, 8>(),
-        tiled::<Lookup<Vbmi, Tables64, 2, 8>, 8>(),
+        tiled::<BitPlanes<Vpopcnt, 2, 1, 4>, 6>(),
+        tiled::<BitPlanes<Vpopcnt, 3, 2, 4>, 6>(),
+        tiled::<BitPlanes<Vpopcnt, 4, 2, 4>, 6>(),
+        tiled::<BitPlanes<Vpopcnt, 3, 2, 1>, 8>(),
+        tiled::<BitPlanes<Vpopcnt, 4, 2, 1>, 8>(),
         tiled::<Lookup<Vbmi, Tables64, 1, 4>, 8>(),
+        tiled::<Lookup<Vbmi, Tables64, 2, 8>, 4>(),
+        sliding::<Vnni, 3, 4>(),
+        sliding::<Vnni, 3, 2>(),
+        sliding::<Vnni, 5, 2>(),
         tiled::<DotProduct<Vnni, 4>, 6>(),
         tiled::<DotProduct<Vnni, 2>, 8>(),
         tiled::<DotProduct<Vnni, 1>, 12>(),
-        tiled::<Lookup<Avx512, Tables16, 2, 8>, 8>(),
+        tiled::<Lookup<Avx512, Tables16, 2, 8>, 4>(),
         tiled::<Lookup<Avx512, Tables16, 1, 4>, 8>(),
         tiled::<Lookup<Avx512, PairedTables16, 1, 4>, 1>(),
         tiled::<Int8<Avx512, 4>, 6>(),
@@ -44,7 +49,10 @@ const KERNELS: &[Entry] = {
         tiled::<DepthwiseInt16<Avx512, 2, 4>, 8>(),
         tiled::<DepthwiseInt16<Avx512, 1, 2>, 8>(),
         tiled::<DepthwiseFloat<Avx512, 2>, 8>(),
+        sliding::<AvxVnni, 3, 1>(),
         tiled::<DotProduct<AvxVnni, 1>, 6>(),
+        #[cfg(test)]
+        sliding::<super::arch::x86::AvxVnniByEvex, 3, 1>(),
         #[cfg(test)]
         tiled::<DotProduct<super::arch::x86::AvxVnniByEvex, 1>, 6>(),
         tiled::<Lookup<Avx2, Tables16, 1, 4>, 6>(),
@@ -70,11 +78,14 @@ const KERNELS: &[Entry] = {
     use super::methods::dot::DotProduct;
     use super::methods::matrix::MatrixProduct;
     use super::methods::popcount::BitPlanes;
+    use super::methods::sliding::sliding;
     &[
         tiled::<MatrixProduct<I8mm>, 6>(),
+        sliding::<DotProd, 3, 1>(),
         tiled::<DotProduct<DotProd, 1>, 6>(),
-        tiled::<BitPlanes<Neon, 1, 1>, 4>(),
-        tiled::<BitPlanes<Neon, 2, 1>, 4>(),
+        tiled::<BitPlanes<Neon, 2, 1, 1>, 4>(),
+        tiled::<BitPlanes<Neon, 3, 2, 1>, 4>(),
+        tiled::<BitPlanes<Neon, 4, 2, 1>, 4>(),
         tiled::<Lookup<Neon, Tables16, 1, 4>, 4>(),
         tiled::<Lookup<Neon, PairedTables16, 1, 4>, 1>(),
         tiled::<Int8<Neon, 1>, 4>(),
@@ -116,7 +127,7 @@ pub(crate) fn select(isa: Isa, problem: Problem) -> Option<(Arc<dyn AnyKernel>, 
     let with_cycles = |kernel: Arc<dyn AnyKernel>| {
         let cycles = kernel.cycles();
         let weights = if problem.is_one_row { cycles.weights } else { 0.0 };
-        (kernel, cycles.multiply + cycles.pack_input + weights)
+        (kernel, cycles.multiply + cycles.pack_input * problem.input_pixels() + weights)
     };
     // A layer of very few channels could go either way, and should not change its family for that.
     let is_general = |kernel: &dyn AnyKernel| kernel.method() != Method::Depthwise;

@@ -11,6 +11,18 @@ pub(crate) struct Problem {
     pub is_one_row: bool,
 }
 
+impl Problem {
+    /// Roughly how many pixels of the input are packed for each one of the output.
+    pub(crate) fn input_pixels(&self) -> f32 {
+        let FilterShape { kernel, stride, .. } = self.shape;
+        let new = |axis: usize| match self.is_one_row {
+            true => kernel[axis],
+            false => kernel[axis].min(stride[axis]),
+        };
+        new(0) as f32 * new(1) as f32
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Operands {
     Floats,
@@ -79,6 +91,8 @@ pub struct FilterShape {
     pub channels: usize,
     /// Into how many groups the channels and the filters are split.
     pub groups: usize,
+    /// The distance between windows, down and across.
+    pub stride: [usize; 2],
     /// Whether the taps of a kernel row are apart.
     pub is_dilated: bool,
 }
@@ -86,7 +100,7 @@ pub struct FilterShape {
 impl FilterShape {
     /// The shape of a dense layer.
     pub fn dense(filters: usize, channels: usize) -> Self {
-        Self { filters, kernel: [1, 1], channels, groups: 1, is_dilated: false }
+        Self { filters, kernel: [1, 1], channels, groups: 1, stride: [1, 1], is_dilated: false }
     }
 
     /// How many weights one filter has.
@@ -123,11 +137,8 @@ pub enum Outputs {
     Any,
     /// There is one pixel, as when a dense layer is given one row.
     OnePixel,
-    /// An image has many rows, from windows without dilation. The filters then run only with this stride.
-    ManyRows {
-        /// The distance between windows, down the image.
-        stride: usize,
-    },
+    /// An image has many rows, from windows without dilation.
+    ManyRows,
 }
 
 impl Outputs {
@@ -144,7 +155,7 @@ impl Outputs {
                 && width.output >= MIN_WIDTH
                 && height.dilation == 1 =>
             {
-                Self::ManyRows { stride: height.stride }
+                Self::ManyRows
             }
             _ => Self::Any,
         }

@@ -5,7 +5,12 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::arch::vector::{Line, Target, Vector};
+use super::layout::Layout;
+use crate::prefetch::prefetch_far;
 use crate::strided::BlockMut;
+
+/// About how many rows a job has. It is a multiple of every tile's height.
+pub(crate) const CHUNK: usize = 48;
 
 /// Where each step finds its input, in bytes from the start of a window. With this list, any
 /// kernel size, stride or dilation is one flat loop, and no patches are gathered.
@@ -21,21 +26,24 @@ pub(crate) struct Steps {
 }
 
 impl Steps {
-    /// Lists `run_steps` consecutive steps from each of `runs`, which lie in `rows` rows of the input.
-    pub(crate) fn set(
-        &mut self,
-        runs: impl Iterator<Item = usize>,
-        run_steps: usize,
-        input_bytes: usize,
-        rows: usize,
-    ) {
+    /// Takes the offset of each of the layout's runs, which lie in `rows` rows of the input.
+    pub(crate) fn set(&mut self, layout: &Layout, runs: impl Iterator<Item = usize>, rows: usize) {
+        let (input_bytes, steps) = (layout.step.input_bytes, layout.steps());
         self.offsets.clear();
-        for run in runs {
-            self.offsets.extend((0..run_steps).map(|step| run + step * input_bytes));
+        self.offsets.resize(steps, 0);
+        self.reach = if steps == 0 { 0 } else { input_bytes };
+        for (run, mut offset) in runs.enumerate() {
+            for step in layout.steps_of(run) {
+                self.offsets[step] = offset;
+                offset = offset.saturating_add(input_bytes);
+            }
+            self.reach = self.reach.max(if steps == 0 { 0 } else { offset });
         }
-        let last = self.offsets.iter().max();
-        self.reach = last.map_or(0, |last| last.saturating_add(input_bytes));
-        (self.input_bytes, self.in_row) = (input_bytes, self.offsets.len() / rows);
+        (self.input_bytes, self.in_row) = (input_bytes, steps / rows);
+    }
+
+    pub(crate) fn offsets(&self) -> &[usize] {
+        &self.offsets
     }
 
     /// The steps that read within `live` for some window from `first` to `last`.
@@ -66,6 +74,8 @@ pub(crate) struct Job<'a> {
     pub depth: Range<usize>,
     /// The panel's weights, for all steps.
     pub weights: &'a [Line],
+    /// The weights that the tiles fetch as they go, since a network's seldom stay in the cache.
+    pub upcoming: &'a [Line],
     /// What each filter's sum starts from.
     pub filter_terms: &'a [Line],
     /// If the kernel gave cells a term, that of the window at each cell.
@@ -76,39 +86,61 @@ pub(crate) struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// The tile that starts at row `first`.
+    /// Gives `body` as many whole tiles as there are, and leaves the rows after them.
     #[inline(always)]
-    pub(crate) fn tile<const MR: usize>(&mut self, first: usize) -> Tile<'_, MR> {
-        let windows: &[usize; MR] = self.windows[first..].first_chunk().expect("the rows exist");
-        let mut inputs = [&self.input[..0]; MR];
-        for (input, window) in inputs.iter_mut().zip(windows) {
-            *input = &self.input[window * self.cell_bytes..][..self.steps.reach];
-        }
-        let [top, bottom] = [windows[0], windows[MR - 1]].map(|cell| cell * self.cell_bytes);
-        let live = self.steps.within(&self.live, top, bottom);
-        let start = live.start.max(self.depth.start);
-        Tile {
-            inputs,
-            steps: self.steps,
-            left: start..live.end.min(self.depth.end).max(start),
-            weights: self.weights,
-            is_first: self.depth.start == 0,
-            filter_terms: self.filter_terms,
-            windows,
-            window_terms: self.window_terms,
-            segment: self.segment,
-            sums: self.sums.part(first, MR, 0),
+    pub(crate) fn take_tiles<const MR: usize>(&mut self, mut body: impl FnMut(&mut Tile<MR>)) {
+        let Self { input, cell_bytes, steps, weights, filter_terms, window_terms, segment, .. } =
+            *self;
+        let (live, depth) = (self.live.clone(), self.depth.clone());
+        let (&[first, ..], &[.., last]) = (self.windows, self.windows) else { return };
+        assert!(last.saturating_mul(cell_bytes).saturating_add(steps.reach) <= input.len());
+        // With the ends swapped, these are the steps that are live for every window.
+        let always_live = steps.within(&live, last * cell_bytes, first * cell_bytes);
+        let skips_nothing = always_live.len() == steps.offsets.len();
+
+        let tiles;
+        (tiles, self.windows) = self.windows.as_chunks::<MR>();
+        let mut sums = self.sums.split_off_rows(tiles.len() * MR);
+        let mut upcoming = self.upcoming.as_ptr().cast();
+        for windows in tiles {
+            let mut inputs = [input.as_ptr(); MR];
+            for (input, &window) in inputs.iter_mut().zip(windows) {
+                *input = input.wrapping_add(window.min(last) * cell_bytes);
+            }
+            let mut left = depth.clone();
+            if !skips_nothing {
+                let live =
+                    steps.within(&live, windows[0] * cell_bytes, windows[MR - 1] * cell_bytes);
+                left.start = left.start.max(live.start);
+                left.end = left.end.min(live.end).max(left.start);
+            }
+            let mut tile = Tile {
+                inputs,
+                steps,
+                left,
+                weights,
+                is_first: depth.start == 0,
+                filter_terms,
+                windows,
+                window_terms,
+                segment,
+                upcoming,
+                sums: sums.split_off_rows(MR),
+            };
+            body(&mut tile);
+            upcoming = tile.upcoming;
         }
     }
 }
 
 /// `MR` rows of a [`Job`].
 pub(crate) struct Tile<'a, const MR: usize> {
-    /// Each is as long as the steps reach.
-    inputs: [&'a [u8]; MR],
+    /// Each can be read as far as the steps reach.
+    inputs: [*const u8; MR],
     steps: &'a Steps,
     left: Range<usize>,
     weights: &'a [Line],
+    upcoming: *const u8,
     is_first: bool,
     filter_terms: &'a [Line],
     windows: &'a [usize; MR],
@@ -150,14 +182,32 @@ impl<'a, const MR: usize> Tile<'a, MR> {
         let mut weights = &self.weights.as_chunks::<LINES>().0[taken];
         let inputs = self.inputs;
         let read = |offset: usize| {
-            // SAFETY: `Steps::set` put `reach` at least `input_bytes` past every offset, each input
-            // is that long, and `I` takes any bytes at any address.
-            inputs.map(|input| unsafe { &*input.as_ptr().add(offset).cast::<I>() })
+            // SAFETY: `Steps::set` put `reach` at least `input_bytes` past every offset,
+            // `take_tiles` checked that the input goes that far from the last window, and started no
+            // row after it.
+            // `I` takes any bytes at any address.
+            inputs.map(|input| unsafe { &*input.add(offset).cast::<I>() })
+        };
+        let mut fetch = |weights: &[[Line; LINES]]| {
+            /// A lone row takes each line once, so it asks for its own, a page ahead.
+            const AHEAD: usize = 4096;
+
+            if MR == 1 {
+                for line in weights.as_flattened() {
+                    prefetch_far(line.0.as_ptr().wrapping_add(AHEAD));
+                }
+            } else {
+                // At this pace, a chunk's tiles fetch as much as each of them reads.
+                prefetch_far(self.upcoming);
+                let pace = (size_of_val(weights) * MR).div_ceil(CHUNK);
+                self.upcoming = self.upcoming.wrapping_add(pace);
+            }
         };
         if const { T::Vector::UNROLLS && MR > 2 } {
             let (turns, other_turns);
             ((turns, offsets), (other_turns, weights)) = (offsets.as_chunks(), weights.as_chunks());
-            for (&[a, b, c, d], [e, f, g, h]) in turns.iter().zip(other_turns) {
+            for (&[a, b, c, d], turn @ [e, f, g, h]) in turns.iter().zip(other_turns) {
+                fetch(turn);
                 step(read(a), e);
                 step(read(b), f);
                 step(read(c), g);
@@ -165,6 +215,7 @@ impl<'a, const MR: usize> Tile<'a, MR> {
             }
         }
         for (&offset, weights) in offsets.iter().zip(weights) {
+            fetch(std::slice::from_ref(weights));
             step(read(offset), weights);
         }
     }
@@ -183,7 +234,7 @@ impl<'a, const MR: usize> Tile<'a, MR> {
 
     /// Stores sums that came from [`Self::resume`].
     #[inline(always)]
-    pub(crate) fn store<V: Vector, const N: usize>(mut self, sums: [[V; N]; MR]) {
+    pub(crate) fn store<V: Vector, const N: usize>(&mut self, sums: [[V; N]; MR]) {
         for (sums, stored) in sums.into_iter().zip(self.stored::<N>()) {
             for (sums, stored) in sums.into_iter().zip(stored) {
                 *stored = sums.cast();
@@ -194,7 +245,7 @@ impl<'a, const MR: usize> Tile<'a, MR> {
     /// Adds `sums(row, index)` to each of the `N` vectors of integer sums that each row has so far.
     #[inline(always)]
     pub(crate) fn add<T: Target, const N: usize>(
-        self,
+        &mut self,
         target: T,
         sums: impl Fn(usize, usize) -> T::Vector,
     ) {
@@ -204,7 +255,7 @@ impl<'a, const MR: usize> Tile<'a, MR> {
     /// Like [`Self::add`], for a kernel that gives cells a term.
     #[inline(always)]
     pub(crate) fn add_with_window_terms<T: Target, const N: usize>(
-        self,
+        &mut self,
         target: T,
         sums: impl Fn(usize, usize) -> T::Vector,
     ) {
@@ -213,11 +264,11 @@ impl<'a, const MR: usize> Tile<'a, MR> {
 
     #[inline(always)]
     fn add_terms<T: Target, const N: usize, const HAS_WINDOW_TERMS: bool>(
-        mut self,
+        &mut self,
         target: T,
         sums: impl Fn(usize, usize) -> T::Vector,
     ) {
-        let Self { is_first, windows, window_terms, .. } = self;
+        let Self { is_first, windows, window_terms, .. } = *self;
         let filter_terms = self.filter_terms::<T, N>(target);
         let mut rows = self.stored::<N>();
         // A loop would not be unrolled, and would move the microkernel's sums to memory.

@@ -1,5 +1,5 @@
 //! Folds what follows a layer into its epilogue: scales and biases, one residual, and then a
-//! clamp or a quantizer.
+//! clamp or a quantizer. Also joins an image's quantizer with the transpose after it.
 
 use super::{have_one_shape, per_channel};
 use crate::context::Context;
@@ -7,7 +7,8 @@ use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
 use crate::ops::elementwise::{Add, Clip, Div, Mul, Relu, Sub};
 use crate::ops::layers::{Finish, Layer};
-use crate::ops::levels::{Grid, ToLevels};
+use crate::ops::levels::{Grid, ImageToLevels, ToLevels};
+use crate::ops::shape::Transpose;
 
 pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
     graph.rewrite(|graph, node| {
@@ -22,8 +23,22 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
                 return graph.add(&origin, fused, &inputs).map(Some);
             }
         }
-        Ok(None)
+        quantize_image(graph, node)
     })
+}
+
+/// Replaces a transpose of an image's levels by a step that makes them in their new order.
+fn quantize_image(graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
+    if let Some(Transpose::Axes(axes)) = node.op.downcast()
+        && let Some((quantizer, source)) = graph.produced_by::<ToLevels>(node.inputs[0])
+        && graph.has_one_reader(node.inputs[0])
+        && let Some(image) = graph.type_of(node.inputs[0])
+        && let Some(joined) = ImageToLevels::new(&quantizer.thresholds, &image.shape, axes)
+    {
+        let (origin, inputs) = (source.origin.clone(), source.inputs.clone());
+        return graph.add(&origin, joined, &inputs).map(Some);
+    }
+    Ok(None)
 }
 
 /// The layer that also does `node`, whose input at `position` it is, and any input that it gains.

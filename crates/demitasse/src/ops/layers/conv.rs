@@ -47,9 +47,14 @@ impl Conv {
             "{filters} filters cannot be split into {groups} groups"
         );
         let is_dilated = self.window.dilations.last().is_some_and(|&dilation| dilation > 1);
+        let stride = match *self.window.strides {
+            [across] => [1, across],
+            [down, across] => [down, across],
+            _ => [1, 1],
+        };
         let geometry =
             Geometry::Sliding { window: self.window.clone(), rank: weights.rank() - 2, pad: 0.0 };
-        Ok((geometry, FilterShape { filters, kernel, channels, groups, is_dilated }))
+        Ok((geometry, FilterShape { filters, kernel, channels, groups, stride, is_dilated }))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use demitasse_kernels::{Activation, ActivationsMut, Affine, Epilogue, Quantizer};
+use demitasse_kernels::{Activation, ActivationsMut, Affine, Epilogue, Isa, Quantizer};
 
 use crate::context::Context;
 use crate::error::{Error, Result, Signal};
@@ -68,6 +68,11 @@ impl ToLevels {
             .collect();
         Self { epilogue: Epilogue::new(&terms, thresholds.activation(period)), thresholds, period }
     }
+
+    /// Takes values from channel 0 on. Returns whether a NaN was given a level.
+    pub(super) fn quantize(&self, isa: Isa, values: &[f32], levels: &mut [u8]) -> bool {
+        self.epilogue.apply(isa, values, ActivationsMut::Levels(levels))
+    }
 }
 
 impl Operator for ToLevels {
@@ -84,7 +89,7 @@ impl Operator for ToLevels {
             self.period,
             |row, levels| {
                 let x = &x[row * self.period..][..levels.len()];
-                if self.epilogue.apply(cx.isa, x, ActivationsMut::Levels(levels)) {
+                if self.quantize(cx.isa, x, levels) {
                     saw_nan.store(true, Ordering::Relaxed);
                 }
             },

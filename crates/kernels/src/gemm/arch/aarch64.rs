@@ -6,7 +6,7 @@ use std::arch::asm;
 use fearless_simd::{self as simd, i32x16, prelude::*, u8x64, u64x8};
 
 use super::portable::{Backend, Portable};
-use super::vector::{Dot, MatrixDot, Popcount, Target, Vector, target};
+use super::vector::{Dot, LANES, MatrixDot, Popcount, Target, Vector, target};
 use crate::cpu::Features;
 
 type Quad = Portable<simd::Neon>;
@@ -38,7 +38,37 @@ impl Dot for DotProd {
     const IS_SIGNED: bool = true;
 
     #[inline(always)]
-    fn dot(self, sums: Quad, inputs: [u8; 4], weights: Quad) -> Quad {
+    fn dot(self, sums: Quad, inputs: Quad, weights: Quad) -> Quad {
+        #[inline]
+        #[target_feature(enable = "dotprod")]
+        fn sdot(mut sums: uint8x16_t, weights: uint8x16_t, inputs: uint8x16_t) -> uint8x16_t {
+            // SAFETY: the CPU has the instruction, which changes only `sums`.
+            unsafe {
+                asm!(
+                    "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+                    inout(vreg) sums, in(vreg) weights, in(vreg) inputs,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+        let mut sums: [uint8x16_t; 4] = sums.cast();
+        let (inputs, weights): ([uint8x16_t; 4], [uint8x16_t; 4]) = (inputs.cast(), weights.cast());
+        for index in 0..sums.len() {
+            // SAFETY: `self` proves that the CPU has the feature.
+            sums[index] = unsafe { sdot(sums[index], weights[index], inputs[index]) };
+        }
+        self.load(&sums)
+    }
+
+    #[inline(always)]
+    fn zip(self, rows: [&[u8; LANES]; 3]) -> Quad {
+        Portable::zip(self.zero().0.simd, rows)
+    }
+
+    // One form of the instruction repeats the inputs itself.
+    #[inline(always)]
+    fn dot_splat(self, sums: Quad, inputs: [u8; 4], weights: Quad) -> Quad {
         #[inline]
         #[target_feature(enable = "dotprod")]
         fn sdot(mut sums: uint8x16_t, weights: uint8x16_t, inputs: f32) -> uint8x16_t {
@@ -102,6 +132,11 @@ impl Popcount for Neon {
     #[inline(always)]
     fn count(self, counts: Quad, bits: Quad, plane: usize) -> Quad {
         Portable(counts.0 + (bits.0.count_ones() << plane as u32))
+    }
+
+    #[inline(always)]
+    fn select(self, mask: Quad, ones: Quad, zeros: Quad) -> Quad {
+        Portable((mask.0 & ones.0) | (!mask.0 & zeros.0))
     }
 
     #[inline(always)]

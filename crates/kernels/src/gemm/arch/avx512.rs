@@ -1,5 +1,6 @@
 //! x86-64 with vectors of 512 bits.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::Pod;
@@ -92,6 +93,7 @@ impl Vector for Zmm {
     methods! {
         and(a, b) = _mm512_and_si512(a, b);
         add_i8(a, b) = _mm512_add_epi8(a, b);
+        min_u8(a, b) = _mm512_min_epu8(a, b);
         max_u8(a, b) = _mm512_max_epu8(a, b);
         add_i16(a, b) = _mm512_add_epi16(a, b);
         sub_i16(a, b) = _mm512_sub_epi16(a, b);
@@ -152,6 +154,12 @@ impl Vector for Zmm {
     }
 
     #[inline(always)]
+    fn low_bytes(self) -> [u8; LANES] {
+        // SAFETY: `self` exists, so the CPU has AVX-512.
+        bytemuck::cast(unsafe { _mm512_cvtepi32_epi8(self.0) })
+    }
+
+    #[inline(always)]
     fn all_below_f32(self, bounds: Self) -> bool {
         // SAFETY: `self` exists, so the CPU has AVX-512.
         unsafe { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.cast(), bounds.cast()) == u16::MAX }
@@ -160,12 +168,38 @@ impl Vector for Zmm {
 
 impl Dot for Vnni {
     const IS_SIGNED: bool = false;
+    // One on a Xeon, and two on Zen and on Intel's laptops.
+    const OPS: f32 = 1.4;
 
     #[inline(always)]
-    fn dot(self, sums: Zmm, inputs: [u8; 4], weights: Zmm) -> Zmm {
+    fn dot(self, sums: Zmm, inputs: Zmm, weights: Zmm) -> Zmm {
         // SAFETY: `self` proves that the CPU has VNNI.
-        Zmm(unsafe { _mm512_dpbusd_epi32(sums.0, self.splat(inputs).0, weights.0) })
+        Zmm(unsafe { _mm512_dpbusd_epi32(sums.0, inputs.0, weights.0) })
     }
+
+    #[inline(always)]
+    fn zip(self, [a, b, c]: [&[u8; LANES]; 3]) -> Zmm {
+        let (a, b, c) = (bytemuck::cast(*a), bytemuck::cast(*b), bytemuck::cast(*c));
+        // SAFETY: `self` proves that the CPU has AVX-512 BW.
+        Zmm(unsafe {
+            let rows = _mm512_inserti32x4::<2>(_mm512_zextsi256_si512(_mm256_set_m128i(b, a)), c);
+            // Transposes the words of the four blocks, and then the bytes within each block.
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            let bytes = self.splat_block(&[0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]);
+            _mm512_shuffle_epi8(_mm512_permutexvar_epi32(opaque(order), rows), opaque(bytes.0))
+        })
+    }
+}
+
+/// Hides a shuffle's pattern from the compiler, which would replace two shuffles by six.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque(mut pattern: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        asm!("/* {} */", inout(zmm_reg) pattern, options(pure, nomem, nostack, preserves_flags))
+    };
+    pattern
 }
 
 impl Permute for Vbmi {
@@ -191,6 +225,12 @@ impl Popcount for Vpopcnt {
                 _ => _mm512_dpbusd_epi32(counts.0, ones, self.splat(1 << plane).0),
             }
         })
+    }
+
+    #[inline(always)]
+    fn select(self, mask: Zmm, ones: Zmm, zeros: Zmm) -> Zmm {
+        // SAFETY: `self` proves that the CPU has AVX-512.
+        Zmm(unsafe { _mm512_ternarylogic_epi32::<0xca>(mask.0, ones.0, zeros.0) })
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! [`Vector`], for the instruction sets that `fearless_simd` has.
 
 use bytemuck::Pod;
-use fearless_simd::{f32x16, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x32, u32x16};
+use fearless_simd::{f32x16, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x8, u16x32, u32x16};
 
 use super::vector::{LANES, Vector};
 
@@ -49,7 +49,7 @@ pub(crate) trait Backend: Simd {
     fn narrow(low: i32x16<Self>, high: i32x16<Self>) -> fearless_simd::u8x32<Self> {
         let words = low.saturating_narrow(high).max(i16x32::splat(low.simd, 0));
         let (low, high) = words.cast_unsigned().split();
-        low.relaxed_narrow(high)
+        low.saturating_narrow(high)
     }
 }
 
@@ -106,6 +106,7 @@ impl<S: Backend> Vector for Portable<S> {
     binary! {
         and(a, b: u8x64) = a & b;
         add_i8(a, b: u8x64) = a + b;
+        min_u8(a, b: u8x64) = a.min(b);
         max_u8(a, b: u8x64) = a.max(b);
         add_i16(a, b: i16x32) = a + b;
         sub_i16(a, b: i16x32) = a - b;
@@ -193,6 +194,18 @@ impl<S: Backend> Vector for Portable<S> {
 }
 
 impl<S: Simd> Portable<S> {
+    /// As [`Dot::zip`](super::vector::Dot::zip).
+    #[inline(always)]
+    pub(super) fn zip(simd: S, [a, b, c]: [&[u8; LANES]; 3]) -> Self {
+        let (ab_low, ab_high) =
+            u8x16::load_array_ref(simd, a).interleave(u8x16::load_array_ref(simd, b));
+        let (c_low, c_high) = u8x16::load_array_ref(simd, c).interleave(u8x16::splat(simd, 0));
+        let (first, second) = ab_low.bitcast::<u16x8<S>>().interleave(c_low.bitcast::<u16x8<S>>());
+        let (third, fourth) =
+            ab_high.bitcast::<u16x8<S>>().interleave(c_high.bitcast::<u16x8<S>>());
+        Self(first.combine(second).combine(third.combine(fourth)).bitcast())
+    }
+
     #[inline(always)]
     fn floats(self) -> f32x16<S> {
         self.0.bitcast()

@@ -133,6 +133,7 @@ pub(crate) trait Vector: Copy {
 
     fn and(self, other: Self) -> Self;
     fn add_i8(self, other: Self) -> Self;
+    fn min_u8(self, other: Self) -> Self;
     fn max_u8(self, other: Self) -> Self;
     fn add_i16(self, other: Self) -> Self;
     fn sub_i16(self, other: Self) -> Self;
@@ -151,8 +152,14 @@ pub(crate) trait Vector: Copy {
     fn dot_i16(self, other: Self) -> Self;
     /// The first half of the 16-bit lanes and the second, as 32-bit lanes.
     fn widen_i16(self) -> [Self; 2];
-    /// 32-bit lanes of at most 255, as bytes. Negative ones become 0.
+    /// 32-bit lanes as unsigned bytes, with saturation.
     fn narrow(vectors: [Self; 4]) -> Self;
+
+    /// [`Self::narrow`] for one vector, whose lanes all fit.
+    #[inline(always)]
+    fn low_bytes(self) -> [u8; LANES] {
+        Self::narrow([self; 4]).cast::<[[u8; LANES]; 4]>()[0]
+    }
 
     /// [`Self::add_i8`], for an accumulator in an inner loop.
     fn accumulate_i8(self, terms: Self) -> Self;
@@ -173,7 +180,7 @@ pub(crate) trait Vector: Copy {
     /// Passes on a NaN in `self`.
     fn at_most_f32(self, bound: Self) -> Self;
     fn i32_to_f32(self) -> Self;
-    /// Rounds toward zero. Whatever is below the range of `i32` gives its least value.
+    /// Rounds toward zero. The result must fit.
     fn f32_to_i32(self) -> Self;
     /// Adds one to the 32-bit lanes where the float in `values` is at least its threshold.
     fn count_if_reached(self, values: Self, thresholds: Self) -> Self;
@@ -197,9 +204,20 @@ pub(crate) trait Vector: Copy {
 pub(crate) trait Dot: Target {
     /// Whether the inputs are signed. The weights always are.
     const IS_SIGNED: bool;
+    /// What the instruction costs, in simple operations.
+    const OPS: f32 = 1.0;
 
-    /// Adds to each lane the products of `inputs` with that lane's four weights.
-    fn dot(self, sums: Self::Vector, inputs: [u8; 4], weights: Self::Vector) -> Self::Vector;
+    /// Adds to each lane the products of its four inputs with its four weights.
+    fn dot(self, sums: Self::Vector, inputs: Self::Vector, weights: Self::Vector) -> Self::Vector;
+
+    /// The same, with the same `inputs` in every lane.
+    #[inline(always)]
+    fn dot_splat(self, sums: Self::Vector, inputs: [u8; 4], weights: Self::Vector) -> Self::Vector {
+        self.dot(sums, self.splat(inputs), weights)
+    }
+
+    /// Gives each lane its byte of each of three rows, and then a zero.
+    fn zip(self, rows: [&[u8; LANES]; 3]) -> Self::Vector;
 }
 
 /// A target that multiplies a 2×8 matrix of unsigned bytes by an 8×2 matrix of signed ones.
@@ -232,6 +250,9 @@ pub(crate) trait Popcount: Target {
 
     /// Adds the number of bits that are set in each 32-bit lane, times `1 << plane`.
     fn count(self, counts: Self::Vector, bits: Self::Vector, plane: usize) -> Self::Vector;
+
+    /// The bits of `ones` where `mask` has a one, and elsewhere those of `zeros`.
+    fn select(self, mask: Self::Vector, ones: Self::Vector, zeros: Self::Vector) -> Self::Vector;
 
     /// The counts as 32-bit lanes.
     fn totals(self, counts: Self::Vector) -> Self::Vector;

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use fearless_simd::{self as simd, i16x16, i16x32, i32x16, prelude::*, u8x32, u8x64};
 
 use super::portable::{Backend, Portable};
-use super::vector::{Dot, Target, target};
+use super::vector::{Dot, LANES, Target, target};
 use crate::cpu::Features;
 
 type Ymm = Portable<simd::Avx2>;
@@ -156,12 +156,17 @@ macro_rules! dot {
             const IS_SIGNED: bool = false;
 
             #[inline(always)]
-            fn dot(self, sums: Ymm, inputs: [u8; 4], weights: Ymm) -> Ymm {
-                let ([inputs, _], [a, b], [c, d]) =
-                    (halves(self.splat(inputs).0), halves(sums.0), halves(weights.0));
+            fn dot(self, sums: Ymm, inputs: Ymm, weights: Ymm) -> Ymm {
+                let ([a, b], [c, d], [e, f]) =
+                    (halves(sums.0), halves(inputs.0), halves(weights.0));
                 // SAFETY: `self` proves that the CPU has the instruction.
-                let halves = unsafe { [$instruction(a, inputs, c), $instruction(b, inputs, d)] };
+                let halves = unsafe { [$instruction(a, c, e), $instruction(b, d, f)] };
                 Portable(join(sums.0.simd, halves))
+            }
+
+            #[inline(always)]
+            fn zip(self, rows: [&[u8; LANES]; 3]) -> Ymm {
+                Portable::zip(self.zero().0.simd, rows)
             }
         }
     };

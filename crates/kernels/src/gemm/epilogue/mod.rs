@@ -30,6 +30,7 @@ use crate::strided::BlockMut;
 pub(crate) struct Output<'a> {
     isa: Isa,
     epilogue: &'a Epilogue,
+    largest_sum: f32,
     /// From channel 0 of the rectangle's first pixel on.
     residual: Option<Activations<'a>>,
     first_channel: usize,
@@ -41,12 +42,13 @@ impl<'a> Output<'a> {
     pub(crate) fn new(
         isa: Isa,
         epilogue: &'a Epilogue,
+        largest_sum: f32,
         residual: Option<Activations<'a>>,
         out: ActivationsMut<'a>,
     ) -> Self {
         let block =
             BlockMut::new(epilogue.bytes_of(out), epilogue.channels * epilogue.value_bytes());
-        Self { isa, epilogue, residual, first_channel: 0, block }
+        Self { isa, epilogue, largest_sum, residual, first_channel: 0, block }
     }
 
     pub(crate) fn pixels(&self) -> usize {
@@ -83,6 +85,7 @@ impl<'a> Output<'a> {
         let patch = Patch {
             epilogue,
             sums,
+            largest_sum: self.largest_sum,
             residual: self.residual.map(|residual| residual.skip(first)),
             residual_stride: epilogue.channels,
             out: self.block.part(pixels.start, pixels.len(), column),
@@ -114,6 +117,7 @@ impl Epilogue {
             let patch = Patch {
                 epilogue: self,
                 sums,
+                largest_sum: f32::INFINITY,
                 residual: None,
                 residual_stride: 0,
                 out,

@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::per_channel::PerChannel;
 use super::quantizer::{Quantizer, Ramp};
-use super::requantize::Fit;
+use super::requantize::Lines;
 use super::terms::{Activation, Epilogue};
 use crate::activations::Activations;
 use crate::cpu::Isa;
 use crate::gemm::arch::vector::{LANES, Target, Vector};
 use crate::gemm::arch::{Task, dispatch};
+use crate::prefetch::prefetch_far;
 use crate::strided::{BlockMut, rows};
 
 /// A row of 32-bit sums for each pixel.
@@ -29,6 +29,8 @@ pub(super) struct Patch<'a> {
     pub epilogue: &'a Epilogue,
     pub channels: Range<usize>,
     pub sums: Sums<'a>,
+    /// At least the magnitude of any sum.
+    pub largest_sum: f32,
     pub residual: Option<Activations<'a>>,
     /// The distance between pixels in the residual, in values.
     pub residual_stride: usize,
@@ -67,6 +69,7 @@ impl Patch<'_> {
                 epilogue: self.epilogue,
                 channels: self.channels.start..self.channels.start + LANES,
                 sums: Sums { bytes: bytemuck::cast_slice(&sums), stride: ROW_BYTES, ..self.sums },
+                largest_sum: self.largest_sum,
                 residual: self.residual.map(|kind| match kind {
                     Activations::Floats(_) => Activations::Floats(&residual),
                     Activations::Levels(_) => Activations::Levels(bytemuck::cast_slice(&residual)),
@@ -94,11 +97,11 @@ impl Patch<'_> {
 
     /// Does the first `N` vectors of channels by their exact lines, if there are such.
     #[inline(always)]
-    fn requantize<T: Target, const N: usize>(&mut self, target: T, fit: &Fit<PerChannel>) -> bool {
+    fn requantize<T: Target, const N: usize>(&mut self, target: T, lines: &Lines) -> bool {
         if self.channels.len() < N * LANES {
             return false;
         }
-        let Some(fit) = fit.load::<T, N>(target, self.channels.start) else { return false };
+        let Some(fit) = lines.load::<T, N>(target, self.channels.start) else { return false };
         let sums = rows::<[[u8; 64]; N]>(self.sums.bytes, self.sums.stride, self.out.rows());
         for (sums, out) in sums.zip(self.out.iter_mut(N * LANES)) {
             out.copy_from_slice(
@@ -119,7 +122,7 @@ impl Patch<'_> {
                 self.map(
                     target,
                     #[inline(always)]
-                    |v| narrow(few.level(v)),
+                    |v| few.level(v).low_bytes(),
                 );
                 return false;
             }
@@ -128,7 +131,7 @@ impl Patch<'_> {
                 #[inline(always)]
                 |v| {
                     largest = largest.max_i32(v.abs_f32());
-                    narrow(few.level(v))
+                    few.level(v).low_bytes()
                 },
             );
         } else if let ramp = quantizer.ramp(target, first)
@@ -138,10 +141,10 @@ impl Patch<'_> {
                 target,
                 #[inline(always)]
                 |v| match ramp.estimate(target, v) {
-                    (level, distance) if ramp.is_sure(distance) => narrow(level),
+                    (level, distance) if ramp.is_sure(distance) => level.low_bytes(),
                     _ => {
                         largest = largest.max_i32(v.abs_f32());
-                        narrow(quantizer.count(target, first, v))
+                        quantizer.count(target, first, v).low_bytes()
                     }
                 },
             );
@@ -164,7 +167,7 @@ impl Patch<'_> {
         {
             let (level, distance) = ramp.estimate(target, sums.floats(target, row));
             farthest = farthest.max_i32(distance);
-            out.copy_from_slice(&narrow(level));
+            out.copy_from_slice(&level.low_bytes());
         }
         ramp.is_sure(farthest)
     }
@@ -204,7 +207,14 @@ impl Patch<'_> {
 impl Sums<'_> {
     #[inline(always)]
     fn floats<T: Target>(&self, target: T, row: &[u8; 64]) -> T::Vector {
-        if self.are_integers { target.load(row).i32_to_f32() } else { target.load(row) }
+        /// Floats may be a whole tensor, which comes from memory.
+        const AHEAD: usize = 4096;
+
+        if self.are_integers {
+            return target.load(row).i32_to_f32();
+        }
+        prefetch_far(row.as_ptr().wrapping_add(AHEAD));
+        target.load(row)
     }
 }
 
@@ -231,16 +241,18 @@ impl Task for &mut Patch<'_> {
             ),
             Activation::Quantize(quantizer) => {
                 let has_lines = self.sums.are_integers && self.residual.is_none();
-                let fit = has_lines.then(|| epilogue.fit(quantizer));
+                let lines = has_lines
+                    .then(|| epilogue.lines(quantizer))
+                    .filter(|lines| self.largest_sum <= lines.largest_sum);
                 while self.channels.len() >= LANES {
-                    let is_done = fit.is_some_and(|fit| {
+                    let is_done = lines.is_some_and(|lines| {
                         target.vectorize(
                             #[inline(always)]
                             || {
                                 let fills_line = T::Vector::REGISTERS >= 16;
-                                (fills_line && self.requantize::<T, 4>(target, fit))
-                                    || self.requantize::<T, 2>(target, fit)
-                                    || self.requantize::<T, 1>(target, fit)
+                                (fills_line && self.requantize::<T, 4>(target, lines))
+                                    || self.requantize::<T, 2>(target, lines)
+                                    || self.requantize::<T, 1>(target, lines)
                             },
                         )
                     });
@@ -256,9 +268,4 @@ impl Task for &mut Patch<'_> {
         }
         saw_nan
     }
-}
-
-#[inline(always)]
-fn narrow<V: Vector>(levels: V) -> [u8; LANES] {
-    V::narrow([levels; 4]).cast::<[[u8; LANES]; 4]>()[0]
 }

@@ -19,19 +19,29 @@ pub(super) struct Fit<N> {
     highest: N,
 }
 
-impl Fit<PerChannel> {
+/// Every channel's line.
+#[derive(Clone, Debug)]
+pub(super) struct Lines {
+    fit: Fit<PerChannel>,
+    /// Up to this magnitude of a sum, every line's height fits 32 bits.
+    pub largest_sum: f32,
+}
+
+impl Lines {
     /// Takes each channel's scale, bias and thresholds.
     pub(super) fn new(channels: impl Iterator<Item = (f32, f32, Vec<f32>)>) -> Self {
         let fits: Vec<_> = channels.map(|(scale, bias, row)| fit(scale, bias, &row)).collect();
         let field = |get: fn(Fit<f32>) -> f32| {
             PerChannel::new(fits.iter().map(|fit| fit.map_or(f32::NAN, get)), 0.0)
         };
-        Self {
+        let fit = Fit {
             slope: field(|fit| fit.slope),
             intercept: field(|fit| fit.intercept),
             lowest: field(|fit| fit.lowest),
             highest: field(|fit| fit.highest),
-        }
+        };
+        let room = |fit: &Fit<f32>| (2e9 - fit.intercept.abs()) / fit.slope.abs();
+        Self { fit, largest_sum: fits.iter().flatten().map(room).fold(f32::INFINITY, f32::min) }
     }
 
     /// The lines of `N` vectors of channels, if all of them have one.
@@ -45,10 +55,10 @@ impl Fit<PerChannel> {
         let mut fit = Fit { slope: zeros, intercept: zeros, lowest: zeros, highest: zeros };
         for index in 0..N {
             let first = first + index * LANES;
-            fit.slope[index] = self.slope.load(target, first);
-            fit.intercept[index] = self.intercept.load(target, first);
-            fit.lowest[index] = self.lowest.load(target, first).f32_to_i32();
-            fit.highest[index] = self.highest.load(target, first);
+            fit.slope[index] = self.fit.slope.load(target, first);
+            fit.intercept[index] = self.fit.intercept.load(target, first);
+            fit.lowest[index] = self.fit.lowest.load(target, first).f32_to_i32();
+            fit.highest[index] = self.fit.highest.load(target, first).f32_to_i32();
             if !fit.slope[index].all_finite_f32() {
                 return None;
             }
@@ -64,10 +74,10 @@ impl<V: Vector, const N: usize> Fit<[V; N]> {
         for index in 0..N {
             let height =
                 sums[index].i32_to_f32().mul_add_f32(self.slope[index], self.intercept[index]);
-            sums[index] = height.at_most_f32(self.highest[index]).f32_to_i32();
+            sums[index] = height.f32_to_i32();
         }
-        // The lower bound costs less on bytes.
-        narrow(sums).max_u8(narrow(self.lowest))
+        // The bounds cost less on bytes.
+        narrow(sums).max_u8(narrow(self.lowest)).min_u8(narrow(self.highest))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use super::per_channel::PerChannel;
 use super::quantizer::Quantizer;
-use super::requantize::Fit;
+use super::requantize::Lines;
 use crate::activations::ActivationsMut;
 
 /// One channel's `sum * scale + bias + residual * residual_scale`.
@@ -44,7 +44,7 @@ pub struct Epilogue {
     pub(super) residual_scale: PerChannel,
     pub(super) activation: Activation,
     /// For a quantizer, once it has been given sums of integers.
-    fit: OnceLock<Fit<PerChannel>>,
+    lines: OnceLock<Lines>,
 }
 
 impl Epilogue {
@@ -57,7 +57,7 @@ impl Epilogue {
             bias: field(|terms| terms.bias),
             residual_scale: field(|terms| terms.residual_scale),
             activation,
-            fit: OnceLock::new(),
+            lines: OnceLock::new(),
         }
     }
 
@@ -66,9 +66,9 @@ impl Epilogue {
         Self::new(&vec![Affine::IDENTITY; channels], Activation::NONE)
     }
 
-    pub(super) fn fit(&self, quantizer: &Quantizer) -> &Fit<PerChannel> {
+    pub(super) fn lines(&self, quantizer: &Quantizer) -> &Lines {
         let terms = |at| (self.scale.get(at), self.bias.get(at), quantizer.row(at));
-        self.fit.get_or_init(|| Fit::new((0..self.channels).map(terms)))
+        self.lines.get_or_init(|| Lines::new((0..self.channels).map(terms)))
     }
 
     /// The size of one value of the output.

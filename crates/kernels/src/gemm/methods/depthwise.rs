@@ -61,7 +61,7 @@ impl<T: Target, const NR: usize, const VECTORS: usize> Kernel for DepthwiseInt16
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let mut sums = [[target.zero(); NR]; MR];
         tile.for_each_step(
             target,
@@ -125,7 +125,7 @@ impl<T: Target, const NR: usize> Kernel for DepthwiseFloat<T, NR> {
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let mut sums = [[target.zero(); NR]; MR];
         tile.for_each_step(
             target,

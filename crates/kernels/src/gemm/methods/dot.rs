@@ -30,7 +30,7 @@ impl<T: Dot, const NR: usize> Kernel for DotProduct<T, NR> {
     }
 
     fn cost(&self) -> Cost {
-        Cost { step: NR as f32, ..Cost::default() }
+        Cost { step: T::OPS * NR as f32, ..Cost::default() }
     }
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line> {
@@ -38,7 +38,7 @@ impl<T: Dot, const NR: usize> Kernel for DotProduct<T, NR> {
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let mut sums = tile.resume::<T, NR>(target);
         tile.for_each_step(
             target,
@@ -47,7 +47,7 @@ impl<T: Dot, const NR: usize> Kernel for DotProduct<T, NR> {
                 let weights = target.load_each(weights);
                 for (sums, &input) in sums.iter_mut().zip(inputs) {
                     for (sum, weights) in sums.iter_mut().zip(weights) {
-                        *sum = target.dot(*sum, input, weights);
+                        *sum = target.dot_splat(*sum, input, weights);
                     }
                 }
             },

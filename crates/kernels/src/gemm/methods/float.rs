@@ -37,7 +37,7 @@ impl<T: Target, const NR: usize> Kernel for Float<T, NR> {
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let mut sums = tile.resume::<T, NR>(target);
         tile.for_each_step(
             target,

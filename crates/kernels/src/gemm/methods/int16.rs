@@ -46,7 +46,7 @@ impl<T: Target, const NR: usize> Kernel for Int16<T, NR> {
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let mut sums = tile.resume::<T, NR>(target);
         tile.for_each_step(
             target,
@@ -105,7 +105,7 @@ impl<T: Target> Kernel for Int16FromBytes<T> {
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let mut sums = tile.resume::<T, 1>(target);
         tile.for_each_step(
             target,

@@ -42,7 +42,7 @@ impl<T: Target, const NR: usize> Kernel for Int8<T, NR> {
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let mut pairs = [[target.zero(); NR]; MR];
         tile.for_each_step(
             target,

@@ -8,13 +8,16 @@
 
 use std::marker::PhantomData;
 
-use super::low_bit::{LowBit, PIECE};
+use super::low_bit::LowBit;
 use super::tables::Tables;
 use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
 use crate::gemm::kernel::{Cost, Kernel, Method, PackedInput};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
+
+/// A cell's bytes are added up in pieces of this many.
+const PIECE: usize = 64;
 
 /// `VECTORS` is four times `NR`.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +44,9 @@ impl<T: Target, L: Tables<T>, const NR: usize, const VECTORS: usize> Kernel
         let input_bytes = size_of::<L::Input>();
         let step = Step { filters: VECTORS * LANES, channels, input_bytes, lines: NR };
         let layout = Layout::new(problem, InputForm::Steps, step, Some(operands.encoding));
-        let layout = Layout { max_depth: i16::MAX as usize / largest, ..layout };
+        let (max_depth, taps_alternate) =
+            (i16::MAX as usize / largest, input_bytes >= size_of::<Line>());
+        let layout = Layout { max_depth, taps_alternate, ..layout };
         let segment = usize::from(u8::MAX) / largest;
         (segment > 0).then_some(Self { layout, operands, segment, types: PhantomData })
     }
@@ -61,13 +66,13 @@ impl<T: Target, L: Tables<T>, const NR: usize, const VECTORS: usize> Kernel
     }
 
     fn pack_input(&self, target: T, band: &[u8], cells: usize, packed: &mut PackedInput) {
-        let heaviest = self.operands.add_up_cells(target, band, cells, packed);
+        let heaviest = add_up_cells(target, self.operands, band, cells, packed);
         packed.segment = self.segment.max(self.segment_within(heaviest));
         write_tables::<T, L>(target, &self.layout, self.operands, band, cells, packed);
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         // The bytes added up as pairs, and the odd ones alone. The first wraps, but subtracting the
         // second from it, shifted, leaves the even bytes' sums.
         let mut words = [[[target.zero(); 2]; NR]; MR];
@@ -117,7 +122,8 @@ impl<T, L, const NR: usize, const VECTORS: usize> Lookup<T, L, NR, VECTORS> {
     fn segment_within(&self, heaviest: usize) -> usize {
         let (LowBit { digits, channels, .. }, step) = (self.operands, self.layout.step.channels);
         // Each segment must start where a piece does, also after the tile has stored its sums.
-        let is_aligned = channels.is_multiple_of(PIECE)
+        let is_aligned = !self.layout.taps_alternate
+            && channels.is_multiple_of(PIECE)
             && PIECE.is_multiple_of(step)
             && self.layout.depth().is_multiple_of(PIECE / step);
         let pieces = usize::from(u8::MAX) / (heaviest * digits.top).max(1);
@@ -150,10 +156,48 @@ fn write_tables<T: Target, L: Tables<T>>(
     target.vectorize(
         #[inline(always)]
         || {
+            let patterns = L::patterns(target, digits.bits());
+            let (read, written) = (4 * L::TERMS / digits.bits(), 4 << L::TERMS);
+            let len = (joined * cell_tables).div_ceil(4) * written;
+            // Tables past a cell's end are overwritten by the next cell's.
             for cell in (0..cells).step_by(joined) {
-                let (bytes, out) = (&band[cell * channels..], &mut out[cell * cell_bytes..]);
-                L::write(target, digits.bits(), bytes, joined * cell_tables, out);
+                let (bytes, out) = (&band[cell * channels..], &mut out[cell * cell_bytes..][..len]);
+                for (index, out) in out.chunks_exact_mut(written).enumerate() {
+                    L::write(target, patterns, &bytes[index * read..], out);
+                }
             }
         },
     );
+}
+
+/// Gives each cell its part of `least · A`. Returns the largest sum of a whole piece.
+fn add_up_cells<T: Target>(
+    target: T,
+    LowBit { digits, encoding, channels }: LowBit,
+    band: &[u8],
+    cells: usize,
+    packed: &mut PackedInput,
+) -> usize {
+    let factor = digits.least * encoding.unit;
+    packed.cell_terms.resize(cells, 0);
+    target.vectorize(
+        #[inline(always)]
+        || {
+            let mut heaviest = 0;
+            let cells = band.chunks_exact(channels.max(1)).filter(|_| channels > 0);
+            for (term, cell) in packed.cell_terms.iter_mut().zip(cells) {
+                let (pieces, rest) = cell.as_chunks::<PIECE>();
+                let mut sum = 0;
+                for piece in pieces {
+                    let piece = target.load(piece).sum_u8();
+                    (sum, heaviest) = (sum + piece, heaviest.max(piece));
+                }
+                if !rest.is_empty() {
+                    sum += rest.iter().map(|&byte| u32::from(byte)).sum::<u32>();
+                }
+                *term = (sum as i32).wrapping_mul(factor);
+            }
+            heaviest as usize
+        },
+    )
 }

@@ -39,7 +39,7 @@ impl<T: MatrixDot> Kernel for MatrixProduct<T> {
     }
 
     #[inline(always)]
-    fn tile<const MR: usize>(&self, target: T, mut tile: Tile<MR>) {
+    fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         // Each even row has the sums of a pair. An odd row at the end is paired with itself.
         let mut sums = [[target.zero(); 2]; MR];
         tile.for_each_step(

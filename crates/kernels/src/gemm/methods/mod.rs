@@ -2,13 +2,14 @@
 //!
 //! | Kernel | Operands | Products in a vector | Operations for them |
 //! |---|---|---|---|
-//! | [`popcount`] | 1-bit weights, 1- or 2-bit input | 512 | 3 for each bit of the input |
+//! | [`popcount`] | binary or ternary weights, up to 4 levels of input | 512 or 256 | 3, or 6 for 4 levels |
 //! | [`lookup`] | 1- or 2-bit weights, a few bits of input | 128 to 384 | 2 |
 //! | [`matrix`] | up to 8 bits each | 128 | 1 |
 //! | [`dot`] | up to 8 bits each | 64 | 1 |
 //! | [`int8`] | products that can be summed in 16 bits | 64 | 2 |
 //! | [`int16`] | up to 8 bits each | 32 | 2 |
 //! | [`float`] | anything | 16 | 1 |
+//! | [`sliding`] | up to 8 bits each, one filter for each channel | 48 | 1, and a share of a shuffle |
 //! | [`depthwise`] | anything, one filter for each channel | 32 or 16 | 2 or 1 |
 
 pub(super) mod depthwise;
@@ -21,5 +22,6 @@ mod low_bit;
 #[cfg(target_arch = "aarch64")]
 pub(super) mod matrix;
 pub(super) mod popcount;
+pub(super) mod sliding;
 pub(super) mod tables;
 mod widen;

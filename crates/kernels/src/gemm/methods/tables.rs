@@ -27,13 +27,17 @@ pub(crate) trait Tables<T: Target>: Copy + Debug + Send + Sync + 'static {
     const WRITE_OPS: f32;
     /// A step's tables.
     type Input: Pod;
+    /// The constants that [`Self::write`] keeps in registers.
+    type Patterns: Copy;
+
+    /// For weights of so many `bits`.
+    fn patterns(target: T, bits: usize) -> Self::Patterns;
 
     /// Adds to each byte of `sums` the entries that the same byte of `indices` selects.
     fn step(target: T, sums: T::Vector, tables: &Self::Input, indices: T::Vector) -> T::Vector;
 
-    /// Writes the tables of a cell, for weights of so many `bits`. It may read past the cell's end
-    /// in `bytes`, and write up to three tables more than `count`.
-    fn write(target: T, bits: usize, bytes: &[u8], count: usize, out: &mut [u8]);
+    /// Writes four tables, from the first of `bytes`. Where those end, zeros follow.
+    fn write(target: T, patterns: Self::Patterns, bytes: &[u8], out: &mut [u8]);
 }
 
 /// Where the sums of two terms lie in their four bytes, by the bits that select the terms.
@@ -52,6 +56,11 @@ impl Terms {
         let factor = |byte: usize| [1, bits as u8, 0, bits as u8][byte % 4];
         Self { picks: Line(std::array::from_fn(pick)), factors: Line(std::array::from_fn(factor)) }
     }
+
+    #[inline(always)]
+    fn load<T: Target>(&self, target: T) -> [T::Vector; 2] {
+        [target.load(&self.picks), target.load(&self.factors)]
+    }
 }
 
 fn line(byte: impl Fn(usize) -> usize) -> Line {
@@ -68,6 +77,7 @@ impl<T: Target> Tables<T> for Tables16 {
     const STEP_OPS: f32 = 2.0;
     const WRITE_OPS: f32 = 2.0;
     type Input = [u8; 16];
+    type Patterns = [T::Vector; 4];
 
     #[inline(always)]
     fn step(target: T, sums: T::Vector, table: &[u8; 16], indices: T::Vector) -> T::Vector {
@@ -75,7 +85,7 @@ impl<T: Target> Tables<T> for Tables16 {
     }
 
     #[inline(always)]
-    fn write(target: T, bits: usize, bytes: &[u8], count: usize, out: &mut [u8]) {
+    fn patterns(target: T, bits: usize) -> Self::Patterns {
         // A shuffle stays within 16 bytes, so a table's halves go where the table will be.
         static PAIRS: LazyLock<[Terms; 2]> = LazyLock::new(|| {
             [1, 2].map(|bits| Terms::pairs(bits, |byte| byte / 16 * 4 + byte % 8 / 4 * 2))
@@ -83,14 +93,15 @@ impl<T: Target> Tables<T> for Tables16 {
         static SPREAD: LazyLock<[Line; 2]> =
             LazyLock::new(|| [line(|byte| PLACE[byte % 4]), line(|byte| 4 + PLACE[byte / 4 % 4])]);
 
-        let (pairs, [low, high]) = (&PAIRS[bits - 1], target.load_each(&SPREAD));
-        let (picks, factors) = (target.load(&pairs.picks), target.load(&pairs.factors));
-        let (stride, out) = (16 / bits, &mut out.as_chunks_mut::<64>().0[..count.div_ceil(4)]);
-        for (index, out) in out.iter_mut().enumerate() {
-            let bytes = target.splat_block(&first_bytes(&bytes[index * stride..]));
-            let halves = bytes.shuffle(picks).mul_i16(factors);
-            *out = halves.shuffle(low).add_i8(halves.shuffle(high)).cast();
-        }
+        let ([picks, factors], [low, high]) =
+            (PAIRS[bits - 1].load(target), target.load_each(&SPREAD));
+        [picks, factors, low, high]
+    }
+
+    #[inline(always)]
+    fn write(target: T, [picks, factors, low, high]: Self::Patterns, bytes: &[u8], out: &mut [u8]) {
+        let halves = target.splat_block(&first_bytes(bytes)).shuffle(picks).mul_i16(factors);
+        out.copy_from_slice(&halves.shuffle(low).add_i8(halves.shuffle(high)).cast::<[u8; 64]>());
     }
 }
 
@@ -106,6 +117,7 @@ impl<T: Target> Tables<T> for PairedTables16 {
     const STEP_OPS: f32 = 7.0;
     const WRITE_OPS: f32 = 4.0;
     type Input = [[u8; 16]; 2];
+    type Patterns = [T::Vector; 4];
 
     #[inline(always)]
     fn step(target: T, sums: T::Vector, tables: &Self::Input, indices: T::Vector) -> T::Vector {
@@ -115,8 +127,13 @@ impl<T: Target> Tables<T> for PairedTables16 {
     }
 
     #[inline(always)]
-    fn write(target: T, bits: usize, bytes: &[u8], count: usize, out: &mut [u8]) {
-        Tables16::write(target, bits, bytes, count, out);
+    fn patterns(target: T, bits: usize) -> Self::Patterns {
+        Tables16::patterns(target, bits)
+    }
+
+    #[inline(always)]
+    fn write(target: T, patterns: Self::Patterns, bytes: &[u8], out: &mut [u8]) {
+        Tables16::write(target, patterns, bytes, out);
     }
 }
 
@@ -132,6 +149,7 @@ impl<T: crate::gemm::arch::vector::Permute> Tables<T> for Tables64 {
     const STEP_OPS: f32 = 2.0;
     const WRITE_OPS: f32 = 6.0;
     type Input = [u8; 64];
+    type Patterns = ([[T::Vector; 2]; 2], [T::Vector; 8]);
 
     #[inline(always)]
     fn step(target: T, sums: T::Vector, table: &[u8; 64], indices: T::Vector) -> T::Vector {
@@ -139,7 +157,7 @@ impl<T: crate::gemm::arch::vector::Permute> Tables<T> for Tables64 {
     }
 
     #[inline(always)]
-    fn write(target: T, bits: usize, bytes: &[u8], count: usize, out: &mut [u8]) {
+    fn patterns(target: T, bits: usize) -> Self::Patterns {
         // A half has eight bytes: the sums of a pair of terms, and then the same with a third. The
         // first half has terms 0, 1 and 2, and the second 4, 5 and 3, so no pair splits a weight.
         static TERMS: LazyLock<[[Terms; 2]; 2]> = LazyLock::new(|| {
@@ -159,19 +177,20 @@ impl<T: crate::gemm::arch::vector::Permute> Tables<T> for Tables64 {
             })
         });
 
-        let ([pairs, thirds], spread) = (&TERMS[bits - 1], &*SPREAD);
-        let (stride, out) = (24 / bits, &mut out.as_chunks_mut::<64>().0[..count]);
-        for (index, out) in out.chunks_mut(4).enumerate() {
-            let bytes = target.load(&first_bytes::<64>(&bytes[index * stride..]));
-            let mut halves = target.zero();
-            for Terms { picks, factors } in [pairs, thirds] {
-                let terms = target.permute(bytes, target.load(picks));
-                halves = halves.add_i8(terms.mul_i16(target.load(factors)));
-            }
-            for (out, spread) in out.iter_mut().zip(spread) {
-                let [low, high] = target.load_each(spread);
-                *out = target.permute(halves, low).add_i8(target.permute(halves, high)).cast();
-            }
+        let ([pairs, thirds], spread) =
+            (&TERMS[bits - 1], bytemuck::cast_ref::<_, [Line; 8]>(&*SPREAD));
+        ([pairs.load(target), thirds.load(target)], target.load_each(spread))
+    }
+
+    #[inline(always)]
+    fn write(target: T, (terms, spread): Self::Patterns, bytes: &[u8], out: &mut [u8]) {
+        let (bytes, mut halves) = (target.load(&first_bytes::<64>(bytes)), target.zero());
+        for [picks, factors] in terms {
+            halves = halves.add_i8(target.permute(bytes, picks).mul_i16(factors));
+        }
+        for (out, &[low, high]) in out.as_chunks_mut::<64>().0.iter_mut().zip(spread.as_chunks().0)
+        {
+            *out = target.permute(halves, low).add_i8(target.permute(halves, high)).cast();
         }
     }
 }

@@ -1,0 +1,159 @@
+//! Depthwise layers on the CPU's dot product.
+//!
+//! Each lane holds one channel of a column of three pixels, so one instruction does three taps.
+//! Making a column costs more than that, but the next window needs most of the same ones. So this
+//! kernel has no tile of independent rows: it slides along them, and keeps the columns in registers.
+//! A taller filter takes a pass for every three of its rows.
+
+use std::sync::Arc;
+
+use crate::gemm::arch::vector::{Dot, LANES, Line, Vector};
+use crate::gemm::encoding::Encoding;
+use crate::gemm::kernel::{AnyKernel, Cost, Cycles, Entry, Method, PackedInput, cycles};
+use crate::gemm::layout::{InputForm, Layout, Step, Weights};
+use crate::gemm::problem::{Operands, Problem};
+use crate::gemm::tile::Job;
+
+/// The pixels in a column.
+const ROWS: usize = 3;
+
+/// For filters that are `WIDTH` taps wide, and `NR` vectors of channels at a time.
+pub(crate) const fn sliding<T: Dot, const WIDTH: usize, const NR: usize>() -> Entry {
+    Entry {
+        runs_on: |isa| T::new(isa).is_some(),
+        new: |isa, problem| Some(Arc::new(Sliding::<T, WIDTH, NR>::new(T::new(isa)?, problem)?)),
+    }
+}
+
+#[derive(Debug)]
+struct Sliding<T, const WIDTH: usize, const NR: usize> {
+    target: T,
+    layout: Layout,
+}
+
+impl<T: Dot, const WIDTH: usize, const NR: usize> Sliding<T, WIDTH, NR> {
+    fn new(target: T, problem: &Problem) -> Option<Self> {
+        const { assert!(NR * LANES <= size_of::<Line>()) };
+        let (Operands::Levels(input, _), shape) = (problem.operands, problem.shape) else {
+            return None;
+        };
+        let encoding =
+            if T::IS_SIGNED { Encoding::signed(input) } else { Encoding::unsigned(input) };
+        let step = Step { filters: NR * LANES, channels: 1, input_bytes: NR * LANES, lines: 1 };
+        let layout = Layout::new(problem, InputForm::Depthwise, step, Some(encoding?));
+        (shape.is_depthwise() && shape.kernel[1] == WIDTH && !shape.is_dilated)
+            .then_some(Self { target, layout: layout.no_deeper_than(ROWS * WIDTH) })
+    }
+
+    #[inline(always)]
+    fn zip(&self, rows: [&[[u8; LANES]; NR]; ROWS]) -> [T::Vector; NR] {
+        let mut column = [self.target.zero(); NR];
+        for (index, vector) in column.iter_mut().enumerate() {
+            *vector = self.target.zip([&rows[0][index], &rows[1][index], &rows[2][index]]);
+        }
+        column
+    }
+
+    /// The weights of a pass, by column. Rows that it lacks are zeros.
+    #[inline(always)]
+    fn weights(&self, taps: &[Line]) -> [[T::Vector; NR]; WIDTH] {
+        let mut columns = [[self.target.zero(); NR]; WIDTH];
+        for (column, weights) in columns.iter_mut().enumerate() {
+            let tap = |row: usize| taps.get(row * WIDTH + column).unwrap_or(&Line([0; 64]));
+            *weights = self.zip([vectors(&tap(0).0), vectors(&tap(1).0), vectors(&tap(2).0)]);
+        }
+        columns
+    }
+
+    #[inline(always)]
+    fn slide(&self, mut job: Job) {
+        let (target, pixel_bytes) = (self.target, self.layout.shape.groups);
+        let weights = self.weights(&job.weights[job.depth.clone()]);
+        let starts: [_; NR] =
+            target.load_each(job.filter_terms.first_chunk().expect("the panel has NR vectors"));
+        // A row that the pass lacks may be any other, since its weights are zeros.
+        let offsets = &job.steps.offsets()[job.depth.clone()];
+        let row = |row: usize| &job.input[*offsets.get(row * WIDTH).unwrap_or(&offsets[0])..];
+        let len = row(0).len().min(row(1).len()).min(row(2).len());
+        let (top, middle, bottom) = (&row(0)[..len], &row(1)[..len], &row(2)[..len]);
+
+        let mut columns = [[target.zero(); NR]; WIDTH];
+        // Where the first of `columns` is. No window is one or two pixels after this.
+        let mut held = usize::MAX / 2;
+        for (&window, stored) in job.windows.iter().zip(job.sums.iter_mut(NR * size_of::<Line>())) {
+            macro_rules! advance {
+                ($count:expr) => {
+                    for index in 0..WIDTH {
+                        let at = window + index * pixel_bytes;
+                        columns[index] = match columns.get(index + $count) {
+                            Some(&kept) => kept,
+                            None => self.zip([
+                                vectors(&top[at..]),
+                                vectors(&middle[at..]),
+                                vectors(&bottom[at..]),
+                            ]),
+                        };
+                    }
+                };
+            }
+            match window.wrapping_sub(held) {
+                distance if distance == pixel_bytes => advance!(1),
+                distance if distance == 2 * pixel_bytes => advance!(2),
+                _ => advance!(WIDTH),
+            }
+            held = window;
+
+            let stored: &mut [[u8; 64]; NR] = bytemuck::from_bytes_mut(stored);
+            let mut sums = if job.depth.start == 0 { starts } else { target.load_each(stored) };
+            for (inputs, weights) in columns.iter().zip(&weights) {
+                for index in 0..NR {
+                    sums[index] = target.dot(sums[index], inputs[index], weights[index]);
+                }
+            }
+            for (stored, sums) in stored.iter_mut().zip(sums) {
+                *stored = sums.cast();
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn vectors<const NR: usize>(bytes: &[u8]) -> &[[u8; LANES]; NR] {
+    bytemuck::from_bytes(&bytes[..NR * LANES])
+}
+
+impl<T: Dot, const WIDTH: usize, const NR: usize> AnyKernel for Sliding<T, WIDTH, NR> {
+    fn name(&self) -> String {
+        format!("depthwise-dot{WIDTH} 1x{} {}", NR * LANES, T::NAME)
+    }
+
+    fn method(&self) -> Method {
+        Method::Depthwise
+    }
+
+    fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    fn cycles(&self) -> Cycles {
+        /// The operations that make a column.
+        const ZIP: f32 = 4.0;
+
+        let columns = self.layout.shape.stride[1].min(WIDTH) as f32;
+        let finish = NR as f32 * (T::OPS * WIDTH as f32 + ZIP * columns);
+        cycles(self.layout, Cost { finish, ..Cost::default() }, usize::MAX, T::Vector::CYCLES)
+    }
+
+    fn pack_weights(&self, weights: Weights) -> Vec<Line> {
+        self.layout.pack_bytes::<1>(weights)
+    }
+
+    fn pack_input(&self, _: &[u8], _: usize, _: &mut PackedInput) {}
+
+    fn multiply(&self, job: Job) {
+        self.target.vectorize(
+            #[inline(always)]
+            || self.slide(job),
+        );
+    }
+}
