@@ -131,7 +131,20 @@ impl Popcount for Neon {
 
     #[inline(always)]
     fn count(self, counts: Quad, bits: Quad, plane: usize) -> Quad {
-        Portable(counts.0 + (bits.0.count_ones() << plane as u32))
+        let (mut counts, ones): ([uint8x16_t; 4], [uint8x16_t; 4]) =
+            (counts.cast(), Portable(bits.0.count_ones() << plane as u32).cast());
+        for (counts, ones) in counts.iter_mut().zip(ones) {
+            // With plain additions, the compiler does all of a step's counting first, and spills.
+            // SAFETY: `self` proves that the CPU has the instruction, which changes only `counts`.
+            unsafe {
+                asm!(
+                    "add {0:v}.16b, {0:v}.16b, {1:v}.16b",
+                    inout(vreg) *counts, in(vreg) ones,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+        }
+        self.load(&counts)
     }
 
     #[inline(always)]

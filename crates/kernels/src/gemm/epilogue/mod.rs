@@ -108,7 +108,9 @@ impl Epilogue {
         let (len, mut saw_nan) =
             (AT_ONCE.max(16 * self.channels) / self.channels * self.channels, false);
         let parts = (0..whole).step_by(len).map(|start| start..whole.min(start + len));
-        for part in parts.chain([whole..values.len()]).filter(|part| !part.is_empty()) {
+        for part in
+            parts.chain(std::iter::once(whole..values.len())).filter(|part| !part.is_empty())
+        {
             let channels = self.channels.min(part.len());
             let out = BlockMut::new(&mut out[part.start * size..part.end * size], channels * size);
             let (bytes, stride) =

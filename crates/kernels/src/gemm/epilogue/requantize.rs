@@ -71,10 +71,9 @@ impl<V: Vector, const N: usize> Fit<[V; N]> {
     /// The levels of integer sums, in the first `N * LANES` bytes.
     #[inline(always)]
     pub(super) fn levels(&self, mut sums: [V; N]) -> V {
-        for index in 0..N {
-            let height =
-                sums[index].i32_to_f32().mul_add_f32(self.slope[index], self.intercept[index]);
-            sums[index] = height.f32_to_i32();
+        for (index, sums) in sums.iter_mut().enumerate() {
+            let height = sums.i32_to_f32().mul_add_f32(self.slope[index], self.intercept[index]);
+            *sums = height.f32_to_i32();
         }
         // The bounds cost less on bytes.
         narrow(sums).max_u8(narrow(self.lowest)).min_u8(narrow(self.highest))

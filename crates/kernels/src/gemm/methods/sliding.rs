@@ -77,43 +77,66 @@ impl<T: Dot, const WIDTH: usize, const NR: usize> Sliding<T, WIDTH, NR> {
         let len = row(0).len().min(row(1).len()).min(row(2).len());
         let (top, middle, bottom) = (&row(0)[..len], &row(1)[..len], &row(2)[..len]);
 
+        let is_first = job.depth.start == 0;
         let mut columns = [[target.zero(); NR]; WIDTH];
-        // Where the first of `columns` is. No window is one or two pixels after this.
-        let mut held = usize::MAX / 2;
-        for (&window, stored) in job.windows.iter().zip(job.sums.iter_mut(NR * size_of::<Line>())) {
-            macro_rules! advance {
-                ($count:expr) => {
-                    for index in 0..WIDTH {
-                        let at = window + index * pixel_bytes;
-                        columns[index] = match columns.get(index + $count) {
-                            Some(&kept) => kept,
-                            None => self.zip([
-                                vectors(&top[at..]),
-                                vectors(&middle[at..]),
-                                vectors(&bottom[at..]),
-                            ]),
-                        };
+        let mut windows =
+            job.windows.iter().zip(job.sums.iter_mut(NR * size_of::<Line>())).peekable();
+        // Computes a window, whose last `$new` columns are not yet in `columns`. Gives its position.
+        macro_rules! take {
+            ($window:expr, $new:expr) => {{
+                let (&window, stored) = $window;
+                for index in 0..WIDTH {
+                    let at = window + index * pixel_bytes;
+                    columns[index] = match columns.get(index + $new) {
+                        Some(&kept) => kept,
+                        None => self.zip([
+                            vectors(&top[at..]),
+                            vectors(&middle[at..]),
+                            vectors(&bottom[at..]),
+                        ]),
+                    };
+                }
+                let stored: &mut [[u8; 64]; NR] = bytemuck::from_bytes_mut(stored);
+                let starts = if is_first { starts } else { target.load_each(stored) };
+                *stored = self.sum(starts, &columns, &weights);
+                window
+            }};
+        }
+        while let Some(first) = windows.next() {
+            let mut last = take!(first, WIDTH);
+            // Takes the next window, if it is so many pixels on.
+            macro_rules! slide {
+                ($pixels:expr) => {
+                    match windows.next_if(|&(&next, _)| next == last + $pixels * pixel_bytes) {
+                        Some(next) => {
+                            last = take!(next, $pixels);
+                            true
+                        }
+                        None => false,
                     }
                 };
             }
-            match window.wrapping_sub(held) {
-                distance if distance == pixel_bytes => advance!(1),
-                distance if distance == 2 * pixel_bytes => advance!(2),
-                _ => advance!(WIDTH),
-            }
-            held = window;
-
-            let stored: &mut [[u8; 64]; NR] = bytemuck::from_bytes_mut(stored);
-            let mut sums = if job.depth.start == 0 { starts } else { target.load_each(stored) };
-            for (inputs, weights) in columns.iter().zip(&weights) {
-                for index in 0..NR {
-                    sums[index] = target.dot(sums[index], inputs[index], weights[index]);
-                }
-            }
-            for (stored, sums) in stored.iter_mut().zip(sums) {
-                *stored = sums.cast();
-            }
+            // After three turns, three columns are back in their registers without being moved.
+            while slide!(1) && slide!(1) && slide!(1) {}
+            while slide!(2) {}
         }
+    }
+
+    #[inline(always)]
+    fn sum(
+        &self,
+        mut sums: [T::Vector; NR],
+        columns: &[[T::Vector; NR]; WIDTH],
+        weights: &[[T::Vector; NR]; WIDTH],
+    ) -> [[u8; 64]; NR] {
+        let mut out = [[0; 64]; NR];
+        for index in 0..NR {
+            for (inputs, weights) in columns.iter().zip(weights) {
+                sums[index] = self.target.dot(sums[index], inputs[index], weights[index]);
+            }
+            out[index] = sums[index].cast();
+        }
+        out
     }
 }
 

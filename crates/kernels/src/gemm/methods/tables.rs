@@ -52,7 +52,7 @@ struct Terms {
 impl Terms {
     /// Each four bytes get the sums of the two terms from `first_term(byte)` on.
     fn pairs(bits: usize, first_term: impl Fn(usize) -> usize) -> Self {
-        let pick = |byte: usize| ((first_term(byte) + usize::from(byte % 4 > 0)) / bits) as u8;
+        let pick = |byte: usize| ((first_term(byte) + (byte % 4).min(1)) / bits) as u8;
         let factor = |byte: usize| [1, bits as u8, 0, bits as u8][byte % 4];
         Self { picks: Line(std::array::from_fn(pick)), factors: Line(std::array::from_fn(factor)) }
     }
