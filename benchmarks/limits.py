@@ -2,10 +2,10 @@
 
 Usage: python benchmarks/limits.py MODELDIR [--json FILE]
 
-A kernel's limit is the measured rate of its one or two arithmetic instructions in a bare loop, with
+A kernel's limit is the measured rate of its few arithmetic instructions in a bare loop, with
 no loads, stores or widening, times the products that they make. The layers' own times come from
-`demitasse bench`, on one thread. The loops are written for AVX2: with another instruction set in
-use, the rates are given without limits.
+`demitasse bench`, on one thread. The loops are written for AVX2 and AVX-512: with another
+instruction set in use, the rates are given without limits.
 """
 
 import argparse
@@ -23,34 +23,63 @@ import llvmlite.binding as llvm
 import onnx
 
 ACCUMULATORS, ITERATIONS, BURSTS = 12, 500_000, 40
-MAX_BYTE_PRODUCT_BITS = 12  # wider products would overflow 16-bit sums within a few steps
 
 
 class Kernel(NamedTuple):
-    multiply: str
-    add: str | None  # None if `multiply` accumulates
+    instructions: tuple[str, ...]  # each feeds the next, and the last accumulates
     products: int
+    vector_bytes: int
 
 
-KERNELS = {
-    "lookup, 1-bit weights": Kernel("vpshufb", "vpaddb", 128),
-    "lookup, 2-bit weights": Kernel("vpshufb", "vpaddb", 64),
-    "integer, bytes": Kernel("vpmaddubsw", "vpaddw", 32),
-    "integer, words": Kernel("vpmaddwd", "vpaddd", 16),
-    "depthwise": Kernel("vpmullw", "vpaddw", 16),
-    "float": Kernel("vfmadd231ps", None, 8),
+COUNT = ("vpandd", "vpopcntd", "vpaddd")
+# By the first word of a microkernel's name: its instructions, and the products that they make in
+# each 32-bit lane. Those of the low-bit kernels are for 1-bit weights.
+STEPS = {
+    "lookup16": (("vpshufb", "vpaddb"), 16),
+    "lookup64": (("vpermb", "vpaddb"), 24),
+    "popcount2": (COUNT, 32),
+    "popcount3": (("vpternlogd", *COUNT[1:]), 32),
+    "popcount4": (COUNT, 16),
+    "dot": (("vpdpbusd",), 4),
+    "int8": (("vpmaddubsw", "vpaddw"), 4),
+    "int16": (("vpmaddwd", "vpaddd"), 2),
+    "float": (("vfmadd231ps",), 1),
+    "depthwise-dot3": (("vpdpbusd",), 3),
+    "depthwise-dot5": (("vpdpbusd",), 3),
+    "depthwise-int16": (("vpmullw", "vpaddw"), 2),
+    "depthwise-float": (("vfmadd231ps",), 1),
 }
+
+
+def kernel_of(step: dict[str, Any]) -> tuple[str, Kernel | None]:
+    """The name of a layer's kernel, and its instructions if there is a loop for them."""
+    name, _, target = step["microkernel"].split()
+    name = name.removeprefix("winograd-").removesuffix("-paired")
+    weight_bits = step["weight_bits"] if step["kernel"].startswith("low-bit") else None
+    label = f"{name}, {weight_bits}-bit weights" if weight_bits else name
+    if not target.startswith("avx"):
+        return label, None
+    (instructions, products), size = STEPS[name], 64 if target.startswith("avx512") else 32
+    return label, Kernel(instructions, products * size // 4 // (weight_bits or 1), size)
 
 
 def bare_loop(kernel: Kernel) -> str:
     """LLVM's text for a function that steps independent accumulators, which hides all latency."""
+    vector = "zmm" if kernel.vector_bytes == 64 else "ymm"
+    part, a, b = (f"{vector}{index}" for index in range(13, 16))
     lines = ["vzeroall", f"mov eax, {ITERATIONS}", ".p2align 6", "2:"]
-    for total in (f"ymm{index}" for index in range(ACCUMULATORS)):
-        if kernel.add:
-            lines.append(f"{kernel.multiply} ymm13, ymm14, ymm15")
-            lines.append(f"{kernel.add} {total}, {total}, ymm13")
-        else:
-            lines.append(f"{kernel.multiply} {total}, ymm14, ymm15")
+    for total in (f"{vector}{index}" for index in range(ACCUMULATORS)):
+        forms = {
+            "vpopcntd": f"vpopcntd {part}, {part}",
+            "vpternlogd": f"vmovdqa64 {part}, {a}\\0Avpternlogd {part}, {a}, {b}, 202",
+            "vpdpbusd": f"{'{vex} ' * (vector == 'ymm')}vpdpbusd {total}, {a}, {b}",
+            "vfmadd231ps": f"vfmadd231ps {total}, {a}, {b}",
+        }
+        for name in kernel.instructions:
+            operands = (
+                f"{total}, {total}, {part}" if name.startswith("vpadd") else f"{part}, {a}, {b}"
+            )
+            lines.append(forms.get(name, f"{name} {operands}"))
     body = "\\0A".join([*lines, "dec eax", "jnz 2b", "vzeroupper"])
     clobbers = ",".join(f"~{{{name}}}" for name in ["eax", *(f"xmm{i}" for i in range(16))])
     call = f'call void asm sideeffect inteldialect "{body}", "{clobbers},~{{flags}}"()'
@@ -62,20 +91,12 @@ def steps_per_second(kernel: Kernel) -> float:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    machine = llvm.Target.from_default_triple().create_target_machine(features="+avx2,+fma")
+    features = llvm.get_host_cpu_features().flatten()
+    machine = llvm.Target.from_default_triple().create_target_machine(features=features)
     with llvm.create_mcjit_compiler(llvm.parse_assembly(bare_loop(kernel)), machine) as engine:
         engine.finalize_object()
         run = ctypes.CFUNCTYPE(None)(engine.get_function_address("run"))
         return ACCUMULATORS * ITERATIONS / min(timeit.repeat(run, number=1, repeat=BURSTS))
-
-
-def kernel_of(step: dict[str, Any]) -> str:
-    if step["kernel"] == "low-bit lookup":
-        return f"lookup, {step['weight_bits']}-bit weights"
-    if step["kernel"] == "integer":
-        narrow = step["weight_bits"] + step["activation_bits"] <= MAX_BYTE_PRODUCT_BITS
-        return "integer, bytes" if narrow else "integer, words"
-    return str(step["kernel"])
 
 
 def weight_counts(path: Path) -> dict[str, int]:
@@ -99,7 +120,7 @@ def by_kernel(steps: list[dict[str, Any]], weights: dict[str, int]) -> dict[str,
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for step in filter(lambda step: step["kernel"], steps):
         products = math.prod(step["shape"][:-1]) * weights[step["name"]]
-        totals[kernel_of(step)].update(products=products, seconds=step["median_seconds"])
+        totals[kernel_of(step)[0]].update(products=products, seconds=step["median_seconds"])
     return totals
 
 
@@ -112,26 +133,34 @@ def main() -> None:
     files["resnet18_float"] = args.models / "resnet18_w1a2.fp32.onnx"
 
     networks: dict[str, Any] = {}
+    kernels: dict[str, Kernel | None] = {}
     for name, path in files.items():
         timed = bench(path, path.with_suffix("").with_suffix(".input.npy"))
+        kernels.update(kernel_of(step) for step in timed["steps"] if step["kernel"])
         networks[name] = {
             "seconds": sum(step["median_seconds"] for step in timed["steps"]),
             "kernels": by_kernel(timed["steps"], weight_counts(path)),
         }
-    instruction_set = timed["instruction_set"]
     limits = {
         name: kernel._asdict() | {"products_per_s": kernel.products * steps_per_second(kernel)}
-        for name, kernel in KERNELS.items()
-        if instruction_set.lower() == "avx2"
+        for name, kernel in sorted(kernels.items())
+        if kernel
     }
 
-    print(f"{'network':18}{'kernel':24}{'GMAC/s':>8}{'limit':>8}")
+    print(f"{'network':18}{'kernel':28}{'GMAC/s':>8}{'limit':>8}")
     for name, network in networks.items():
         for kernel, work in network["kernels"].items():
-            limit = f"{limits[kernel]['products_per_s'] / 1e9:.0f}" if limits else "-"
-            print(f"{name:18}{kernel:24}{work['products'] / work['seconds'] / 1e9:8.1f}{limit:>8}")
+            limit = f"{limits[kernel]['products_per_s'] / 1e9:.0f}" if kernel in limits else "-"
+            print(f"{name:18}{kernel:28}{work['products'] / work['seconds'] / 1e9:8.1f}{limit:>8}")
     if args.json:
-        record = {"instruction_set": instruction_set, "limits": limits, "networks": networks}
+        # The four layers that networks.py times are the bulk of this network.
+        resnet = networks["resnet18_w1a2"]["kernels"]
+        record = {
+            "instruction_set": timed["instruction_set"],
+            "layer_kernel": max(resnet, key=lambda kernel: resnet[kernel]["products"]),
+            "limits": limits,
+            "networks": networks,
+        }
         args.json.write_text(json.dumps(record, indent=1))
 
 

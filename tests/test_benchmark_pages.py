@@ -30,7 +30,7 @@ def made_up(kind, ratio):
     run = dict.fromkeys(["qconv_7x7x512", "cnv", "resnet18_float"], timed)
     run["resnet18_loading"] = dict.fromkeys(costs, 1.0)
     network = {"seconds": 1.0, "kernels": {"unmeasured": {"products": 1e9, "seconds": 1.0}}}
-    limit = {"multiply": "mul", "add": "add", "products": 8, "products_per_s": 8e9}
+    limit = {"instructions": ["mul", "add"], "products": 8, "products_per_s": 8e9}
     row = {"workload": "add", "peer": "numpy", "ratio": ratio}
     row |= dict.fromkeys(["demitasse_s", "peer_s", "floor_s"], 1.0)
     host = {"cpu": f"Chip {ratio}", "cpus": 2, "has_int8_dot": True, "python": "3", "peers": {}}

@@ -98,7 +98,7 @@ def limits(results: Results) -> str:
     rows = [
         [
             name,
-            ", ".join(f"`{word}`" for word in (kernel["multiply"], kernel["add"]) if word),
+            ", ".join(f"`{word}`" for word in kernel["instructions"]),
             kernel["products"],
             f"{kernel['products_per_s'] / kernel['products'] / 1e9:.2f}",
             f"{kernel['products_per_s'] / 1e9:.0f}",
