@@ -103,14 +103,14 @@ def test_an_image_takes_the_shape_of_the_placeholder_or_keeps_its_own(command, p
 
 @pytest.mark.parametrize("weights", [["--init", "init.pb"], ["--input", "w=w.npy"]])
 def test_qconv_runs_on_the_low_bit_kernel(command, weights):
-    w = RNG.normal(size=(16, 8, 3, 3)).astype(np.float32)
+    w = RNG.normal(size=(64, 64, 3, 3)).astype(np.float32)
     Path("net.pb").write_bytes(net(op("QConv", "x w", "y")))
     Path("init.pb").write_bytes(net(fill("w", w)))
     np.save("w.npy", w)
-    np.save("x.npy", np.zeros((1, 8, 5, 5), np.float32))
+    np.save("x.npy", np.zeros((1, 64, 5, 5), np.float32))
     report = json.loads(command("inspect", "net.pb", *weights, "--input=x=x.npy", "--json").stdout)
     [layer] = [step for step in report["steps"] if step["operator"] == "QConv"]
-    assert layer["kernel"] == "low-bit lookup"
+    assert layer["kernel"].startswith("low-bit")
     assert (layer["weight_bits"], layer["activation_bits"]) == (1, 2)
 
 

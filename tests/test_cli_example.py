@@ -23,7 +23,6 @@ def test_every_image_is_classified_as_its_name_says(command):
 def test_inspect_shows_the_binary_layers_on_the_low_bit_kernel(command):
     steps = json.loads(command("inspect", MODEL, "--json").stdout)["steps"]
     binary = [step for step in steps if step["weight_bits"] == 1]
-    assert [(step["activation_bits"], step["kernel"]) for step in binary] == [
-        (2, "low-bit lookup")
-    ] * 4
+    assert [step["activation_bits"] for step in binary] == [2] * 4
+    assert all(step["kernel"].startswith("low-bit") for step in binary)
     assert command("inspect", MODEL).stdout.count("W1A2") == 4

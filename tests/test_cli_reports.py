@@ -54,5 +54,6 @@ def test_bench_times_the_model_and_its_steps(command):
 
     text = command("bench", "model.onnx", "--threads", "1").stdout
     assert f"threads  1, with {found['instruction_set']}" in text
+    assert " ".join(found["cpu_features"]) in text
     shares = [float(word[:-1]) for word in text.split() if word.endswith("%")]
     assert sum(shares) == pytest.approx(100, abs=0.2)

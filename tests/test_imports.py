@@ -49,7 +49,9 @@ def kernel_imports():
         module = path.relative_to(KERNELS).with_suffix("").parts
         code = path.read_text(encoding="utf-8").split("#[cfg(test)]\nmod tests {")[0]
         if module[-1] not in ("tests", "testing"):
-            codes[module[:-1] if module[-1] in ("mod", "lib") else module] = re.sub("//.*", "", code)
+            codes[module[:-1] if module[-1] in ("mod", "lib") else module] = re.sub(
+                "//.*", "", code
+            )
 
     def absolute(module, path):
         parts = list(module)

@@ -71,7 +71,7 @@ def test_a_quantized_conv_transpose_runs_on_a_low_bit_kernel():
     constants = {"w": signs, "low": np.float32(0), "high": np.float32(3)}
     file = make_model(nodes, {"x": x}, constants=constants).SerializeToString()
     model = dt.load(file)
-    assert [step.kernel for step in model.steps() if step.kernel] == ["low-bit lookup"]
+    assert [step.kernel.split()[0] for step in model.steps() if step.kernel] == ["low-bit"]
     (expected,) = ort.InferenceSession(file).run(None, {"x": x})
     np.testing.assert_array_equal(model.run({"x": x})["y"], expected)
 

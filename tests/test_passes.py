@@ -6,8 +6,6 @@ from random_networks import QONNX, Network, RandomNetwork
 
 import demitasse as dt
 
-LOOKUP = "low-bit lookup"
-
 
 def assert_passes_change_nothing(model, inputs):
     plain, fast = (dt.load(model, optimize=optimize).run(inputs) for optimize in (False, True))
@@ -26,6 +24,12 @@ def check(net, x):
     """Compare both plans on `x`, and give the result and the optimized plan's steps."""
     model = net.serialize({"x": x})
     return assert_passes_change_nothing(model, {"x": x}), dt.load(model).steps()
+
+
+def widths(steps):
+    """Of the layers that run on levels. Which kernel does so for a small one depends on the CPU."""
+    layers = (step for step in steps if step.kernel not in (None, "float"))
+    return [f"W{step.weight_bits}A{step.activation_bits}" for step in layers]
 
 
 def kernels(steps):
@@ -60,7 +64,7 @@ def test_a_residual_block_is_two_steps_on_levels():
     net.add("Conv", x, signs(net, 1, 8, 5, 5))
     _, steps = check(net, image(1, 8, 5, 5))
     assert operators(steps) == ["ToLevels", "Transpose", "Conv", "Conv", "Conv"]
-    assert kernels(steps) == [LOOKUP] * 3
+    assert widths(steps) == ["W1A2"] * 3
 
 
 @pytest.mark.parametrize(("kernel", "stride", "channels"), [(7, 2, 3), (3, 1, 16)])
@@ -81,7 +85,9 @@ def test_a_large_dense_layer_gives_a_row_the_same_alone_as_in_a_batch(bits, valu
     net.add("MatMul", net.quant("x", 1 / 64, bits), net.rng.choice(values, (1024, 1030)) / 128)
     (alone, steps), (together, _) = check(net, x[:1]), check(net, x)
     np.testing.assert_array_equal(alone, together[:1])
-    assert kernels(steps) == [LOOKUP if bits == 2 else "integer"]
+    assert [kernel.split()[0] for kernel in kernels(steps)] == [
+        "low-bit" if bits == 2 else "integer"
+    ]
 
 
 @pytest.mark.parametrize("pad_value", [0, -1, 1])
@@ -99,7 +105,7 @@ def test_im2col_and_matmul_are_one_convolution(pad_value):
     windows = np.lib.stride_tricks.sliding_window_view(padded, (2, 3), (1, 2))[:, ::2]
     expected = np.einsum("nhwcij,ijcf->nhwf", windows, weights.reshape(2, 3, 3, 4))
     np.testing.assert_array_equal(result, expected)
-    assert (operators(steps), kernels(steps)) == (["ToLevels", "MatMul"], [LOOKUP])
+    assert (operators(steps), widths(steps)) == (["ToLevels", "MatMul"], ["W1A1"])
 
 
 def test_xnor_popcount_counts_agreements():
@@ -109,7 +115,7 @@ def test_xnor_popcount_counts_agreements():
     net.add("XnorPopcountMatMul", bits, weights * 1.0, domain=QONNX)
     result, steps = check(net, x)
     np.testing.assert_array_equal(result, ((x >= 0)[:, :, None] == weights).sum(axis=1))
-    assert (operators(steps), kernels(steps)) == (["ToLevels", "XnorPopcountMatMul"], [LOOKUP])
+    assert (operators(steps), widths(steps)) == (["ToLevels", "XnorPopcountMatMul"], ["W1A1"])
 
 
 def test_the_channels_last_domain_needs_no_transpose():
@@ -154,7 +160,7 @@ def test_levels_survive_a_pad_a_sum_and_a_concatenation():
     a, b = net.quant("x", 0.5, 2), net.quant(net.add("Neg", "x"), 0.5, 2)
     joined = net.add("Concat", net.add("Add", a, b), a, axis=1)
     net.add("Conv", net.add("Pad", joined, np.int64([0, 0, 1, 0] * 2)), signs(net, 4, 6, 3, 3))
-    assert kernels(check(net, image(1, 3, 5, 5))[1]) == [LOOKUP]
+    assert widths(check(net, image(1, 3, 5, 5))[1]) == ["W1A3"]
 
 
 @pytest.mark.parametrize(("groups", "kernel"), [(2, "depthwise"), (1, "float")])
@@ -193,7 +199,7 @@ def test_a_bipolar_quantizer_takes_nan_and_both_zeros():
     net = Network()
     net.add("MatMul", net.add("BipolarQuant", "x", 1, domain=QONNX), np.eye(4))
     result, steps = check(net, np.float32([[np.nan, -0.0, 0.0, -1e-45]]))
-    assert (result.tolist(), kernels(steps)) == ([[-1, 1, 1, -1]], [LOOKUP])
+    assert (result.tolist(), widths(steps)) == ([[-1, 1, 1, -1]], ["W1A1"])
 
 
 def test_a_fetched_value_is_the_one_in_the_file():
@@ -206,13 +212,23 @@ def test_a_fetched_value_is_the_one_in_the_file():
         np.testing.assert_allclose(fast[name], plain[name], atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_colour_image_is_quantized_and_transposed_in_one_step(batch):
+    net = Network()
+    net.add("Conv", net.quant("x", 0.25, 4), signs(net, 4, 3, 3, 3))
+    steps = operators(check(net, image(batch, 3, 9, 7))[1])
+    assert steps[:2] == ["ImageToLevels", "Conv"]
+
+
 def test_a_step_shows_its_widths_and_kernel():
     net = Network()
-    net.add("MatMul", net.quant("x", 1, 2), signs(net, 4, 3))
-    model = dt.load(net.serialize({"x": (np.float32, ["batch", "rows", 4])}))
-    step = model.steps({"x": image(2, 5, 4)})[-1]
-    assert repr(step) == '<demitasse.Step MatMul "v1": W1A2, low-bit lookup>'
-    assert (step.shape, step.weight_bits, step.activation_bits) == ((2, 5, 3), 1, 2)
+    net.add("MatMul", net.quant("x", 1, 2), signs(net, 256, 128))
+    model = dt.load(net.serialize({"x": (np.float32, ["batch", "rows", 256])}))
+    step = model.steps({"x": image(2, 5, 256)})[-1]
+    assert step.kernel in ("low-bit lookup", "low-bit popcount")
+    assert step.microkernel.startswith(step.kernel.removeprefix("low-bit "))
+    assert repr(step) == f'<demitasse.Step MatMul "v1": W1A2, {step.kernel}>'
+    assert (step.shape, step.weight_bits, step.activation_bits) == ((2, 5, 128), 1, 2)
     with pytest.raises(ValueError, match='input "x" is missing'):
         model.steps()
 
