@@ -42,10 +42,11 @@ def argument(name, value):
     return {"name": name, "f" if isinstance(value, float) else "i": value}
 
 
-def op(kind, inputs, outputs, **arguments):
+def op(kind, inputs, outputs, engine=None, **arguments):
     """`inputs` and `outputs` are names with spaces between them."""
     arguments = [argument(*item) for item in arguments.items()]
-    return {"type": kind, "input": inputs.split(), "output": outputs.split(), "arg": arguments}
+    blobs = {"input": inputs.split(), "output": outputs.split()}
+    return {"type": kind, "arg": arguments, "engine": engine, **blobs}
 
 
 def fill(name, array):

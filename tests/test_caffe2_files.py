@@ -110,6 +110,7 @@ def test_an_error_says_what_is_wrong_and_where(text, message):
 
 
 @pytest.mark.parametrize("form", ["binary", "text"])
+@pytest.mark.filterwarnings("ignore:.*unknown attribute")
 def test_a_damaged_net_is_run_or_refused(form):
     whole = net(
         op("ConstantFill", "", "x", shape=[1, 2, 4, 4], value=1.0),

@@ -9,6 +9,9 @@ import pytest
 
 import demitasse as dt
 
+# No attribute in these nets is unknown.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 DATA = Path(__file__).parent / "data"
 CASES = [
     pytest.param(suite.stem, case, id=f"{suite.stem}/{case['name']}")

@@ -52,6 +52,7 @@ pub(super) fn initialize(cx: Context, init: Net, net: &mut Net) -> Result<Blobs>
     // With no inputs, folding the constants computes everything.
     let graph = Program::new(cx, init.graph, false)?.graph;
     net.graph.memory = graph.memory;
+    net.graph.warnings.extend(graph.warnings.iter().map(|made| format!("the init net: {made}")));
     let blob = |name: String| {
         let tensor = graph.constant(graph.names[&name]).expect("every blob is constant").clone();
         (name, tensor)

@@ -1,17 +1,23 @@
 //! One operator of a net, as the function that imports it sees it.
 //!
-//! An operator's arguments are its attributes. Those that the function does not ask for are
-//! ignored, as in Caffe2: real nets are full of hints for one engine or another. Nothing is known
-//! yet about the blobs that come from outside the net, not even those that an init net will fill.
+//! An operator's arguments are its attributes. One that the function does not ask for is ignored,
+//! as in Caffe2, but with a warning: another version or engine may have given it a meaning. Nothing
+//! is known yet about the blobs that come from outside the net, not even those that an init net
+//! will fill.
 
 use bytes::Bytes;
 
+use super::attributes::Attributes;
 use super::proto::{Argument, OperatorDef};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, abridged, bail, ensure};
 use crate::formats::builder::{NodeBuilder, to_size};
 use crate::graph::{Graph, Origin, Value};
 use crate::ops::Operator;
 use crate::tensor::Shape;
+
+/// More than this would bury the first, and let a small file take much memory.
+const MAX_WARNINGS: usize = 32;
+const MAX_WARNING_BYTES: usize = 1024;
 
 /// Adds the operators that a Caffe2 operator stands for, and gives its first output.
 pub(super) type Build = fn(&mut Builder) -> Result<Value>;
@@ -20,17 +26,47 @@ pub(super) type Builder<'a> = NodeBuilder<'a, Source<'a>>;
 
 pub(super) struct Source<'a> {
     proto: &'a OperatorDef,
+    attributes: Attributes<'a>,
 }
 
 /// Imports an operator whose inputs the graph knows, and points its outputs' names at new values.
 pub(super) fn import(graph: &mut Graph, proto: &OperatorDef, build: Build) -> Result<()> {
     let name = std::iter::once(&proto.name).chain(&proto.output).find(|name| !name.is_empty());
     let origin = Origin { name: name.cloned().unwrap_or_default(), operator: proto.kind.clone() };
-    let node = Builder::with_source(graph, origin, &proto.input, Source { proto });
+    let attributes = Attributes::new(&proto.arg).map_err(|error| error.within(&origin))?;
+    let node = Builder::with_source(graph, origin, &proto.input, Source { proto, attributes });
     node.build_as(&proto.output, |node| {
         ensure!(!proto.output.is_empty(), Value, "the node has no outputs");
-        build(node)
+        let first = build(node)?;
+        for name in Vec::from_iter(node.attributes.unknown()) {
+            node.warn(&format!("has the unknown attribute {name:?}, which is ignored"));
+        }
+        if node.engines().any(|engine| engine.starts_with(b"DNNLOWP")) {
+            node.warn("asks for a DNNLOWP engine, which would quantize it, but runs in float");
+        }
+        Ok(first)
     })
+}
+
+impl<'a> Builder<'a> {
+    /// The operator's type, as the file has it.
+    pub(super) fn kind(&self) -> &'a str {
+        &self.proto.kind
+    }
+
+    /// The engines that the operator asks for.
+    pub(super) fn engines(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        self.proto.engine.split(|&byte| byte == b',')
+    }
+
+    /// `remark` follows the node's name. It is made once for each type of operator.
+    pub(super) fn warn(&mut self, remark: &str) {
+        let (warnings, origin) = (&mut self.graph.warnings, &self.origin);
+        let ending = format!("({}) {remark}", origin.operator);
+        if warnings.len() < MAX_WARNINGS && !warnings.iter().any(|made| made.ends_with(&ending)) {
+            warnings.push(abridged(format!("{origin} {remark}"), MAX_WARNING_BYTES));
+        }
+    }
 }
 
 /// Outputs. One that has the name of an input is still a value of its own, so by default any output
@@ -124,7 +160,14 @@ impl<'a> Builder<'a> {
 
     /// The attribute as the file has it, for one that may be of several types.
     pub(super) fn attribute(&self, name: &str) -> Option<&'a Argument> {
-        self.proto.arg.iter().rfind(|argument| argument.name == name)
+        self.attributes.get(name)
+    }
+
+    /// Accepts attributes that Caffe2 knows, but that have no effect here or there.
+    pub(super) fn ignore(&self, names: &[&str]) {
+        for name in names {
+            self.attribute(name);
+        }
     }
 
     fn typed<T>(

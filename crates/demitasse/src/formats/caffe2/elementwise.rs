@@ -37,6 +37,7 @@ fn operands(node: &mut Builder) -> Result<[Value; 2]> {
 }
 
 pub(super) fn pow(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["exponent", "broadcast", "axis", "axis_str"]);
     if node.input_count() == 1 {
         let exponent = Tensor::scalar(node.required("exponent", Builder::float)?);
         let operands = [node.input(0)?, node.constant(exponent)];
@@ -56,6 +57,8 @@ pub(super) fn scale(node: &mut Builder) -> Result<Value> {
 }
 
 pub(super) fn sum_reduce_like(node: &mut Builder) -> Result<Value> {
+    // A gradient gets the attributes of its forward operator.
+    node.ignore(&["broadcast"]);
     let [a, b] = exactly(&node.inputs()?)?;
     let aligned = align(node.must_not_overwrite(0, 1)?, b, a)?;
     let sums = node.add(SumLike, &[a, aligned])?;
@@ -155,6 +158,7 @@ fn relu_n_settings(node: &Builder) -> Result<ReluN> {
 }
 
 fn is_legacy(node: &Builder) -> Result<bool> {
+    node.ignore(&["axis", "axis_str"]);
     Ok(node.flag("broadcast")?.unwrap_or(false))
 }
 

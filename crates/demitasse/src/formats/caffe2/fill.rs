@@ -22,6 +22,8 @@ const DTYPES: [(i64, &str, DType); 10] = [
 ];
 
 pub(super) fn cast(node: &mut Builder) -> Result<Value> {
+    // Only the gradient needs the old type.
+    node.ignore(&["from_type"]);
     node.apply(Cast(dtype(node, "to")?.unwrap_or(DType::F32)))
 }
 
@@ -35,17 +37,29 @@ pub(super) fn constant_fill(node: &mut Builder) -> Result<Value> {
     );
     let dtype =
         dtype(node, "dtype")?.unwrap_or(if whole.is_some() { DType::I64 } else { DType::F32 });
-    let value = match float {
-        Some(float) => numbers(node, dtype, &[float], &[])?,
-        None => numbers(node, dtype, &[], &[whole.unwrap_or(0)])?,
+    let value = match (node.optional_input(1), float) {
+        (Some(input), _) => input,
+        (None, Some(float)) => numbers(node, dtype, &[float], &[])?,
+        (None, None) => numbers(node, dtype, &[], &[whole.unwrap_or(0)])?,
     };
-    let value = node.add(ReshapeBy::new(|_| Ok(Shape::new())), &[value])?;
+    let as_scalar = ReshapeBy::new(move |value| {
+        value[0].require_dtype("the value", &[dtype])?;
+        let shape = value[0].shape;
+        ensure!(
+            value[0].len() == 1,
+            Value,
+            "the value has shape {shape:?}, but must be one number"
+        );
+        Ok(Shape::new())
+    });
+    let value = node.add(as_scalar, &[value])?;
     let shape = output_shape(node)?;
     node.add(Expand, &[value, shape])
 }
 
 /// Only `GivenTensorFill` lets an attribute choose the type.
 pub(super) fn given_tensor(node: &mut Builder, own_type: Option<DType>) -> Result<Value> {
+    node.ignore(&["dtype"]);
     let dtype = match own_type {
         Some(own_type) => own_type,
         None => dtype(node, "dtype")?.unwrap_or(DType::F32),
@@ -58,6 +72,7 @@ pub(super) fn given_tensor(node: &mut Builder, own_type: Option<DType>) -> Resul
 }
 
 pub(super) fn given_bytes(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["dtype"]);
     let Some([bytes]) = node.strings("values")? else {
         bail!(Value, "attribute \"values\" must be a list of one string");
     };

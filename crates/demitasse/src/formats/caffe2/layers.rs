@@ -10,20 +10,26 @@ use crate::ops::shape::{AlongAxis, Expand, ReshapeBy, ShapeOf, Transpose};
 use crate::tensor::Tensor;
 
 pub(super) fn pool(node: &mut Builder, reduction: Reduction) -> Result<Value> {
+    node.ignore(&["group", "count_include_pad"]);
     if node.flag("global_pooling")?.unwrap_or(false) {
+        node.ignore_window();
         return node.in_either_order(|node| node.apply(GlobalPool(reduction)));
     }
     let (kernel, window) = (node.kernel()?, node.window()?);
     ensure!(!kernel.is_empty(), Value, "attribute \"kernel\" is missing");
     let counts_padding = node.flag("count_include_pad")?.unwrap_or(false);
-    node.in_either_order(|node| match reduction {
-        Reduction::Max => node.apply(MaxPool { kernel, window }),
-        _ => node.apply(AveragePool { kernel, window, counts_padding }),
+    node.in_either_order(|node| {
+        let x = node.cropped_image(&window, None)?;
+        match reduction {
+            Reduction::Max => node.add(MaxPool { kernel, window }, &[x]),
+            _ => node.add(AveragePool { kernel, window, counts_padding }, &[x]),
+        }
     })
 }
 
 pub(super) fn spatial_bn(node: &mut Builder) -> Result<Value> {
     require_inference(node)?;
+    node.ignore(&["momentum", "num_batches"]);
     node.batch_normalization(node.float("epsilon")?.unwrap_or(1e-5), channel_axis(node)?)
 }
 
@@ -84,6 +90,7 @@ pub(super) fn sum(node: &mut Builder) -> Result<Value> {
 /// Outside training, a dropout keeps every element.
 pub(super) fn dropout(node: &mut Builder) -> Result<Value> {
     require_inference(node)?;
+    node.ignore(&["ratio"]);
     let (x, kept) = (node.input(0)?, node.constant(Tensor::scalar(true)));
     let shape = node.add(ShapeOf::WHOLE, &[x])?;
     let mask = node.add(Expand, &[kept, shape])?;

@@ -2,10 +2,10 @@
 //! in with whatever else follows the layer.
 
 use super::builder::Builder;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
-use crate::ops::elementwise::Add;
-use crate::ops::layers::{Conv, MatMul};
+use crate::ops::elementwise::{Add, Relu};
+use crate::ops::layers::{Conv, MatMul, Window};
 use crate::ops::lowbit::QConvOperator;
 use crate::ops::shape::{Flatten, ReshapeBy, Transpose};
 use crate::ops::{List, exactly, resolve_axis};
@@ -22,13 +22,39 @@ pub(super) fn conv(node: &mut Builder) -> Result<Value> {
     let weights = filters(node)?;
     let weights = node.add(has_stated_kernel, &[weights])?;
     let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
+    let has_relu = has_fused_relu(node, &conv.window)?;
     node.in_either_order(|node| {
-        let sums = node.add(conv, &[node.input(0)?, weights])?;
-        node.optional_input(2).map_or(Ok(sums), |bias| add_bias(node, sums, bias, weights))
+        let x = node.cropped_image(&conv.window, Some(weights))?;
+        let sums = node.add(conv, &[x, weights])?;
+        let y =
+            node.optional_input(2).map_or(Ok(sums), |bias| add_bias(node, sums, bias, weights))?;
+        if has_relu { node.add(Relu, &[y]) } else { Ok(y) }
     })
 }
 
+/// Only the NNPACK engine reads `activation`, and it leaves some convolutions to the default one.
+fn has_fused_relu(node: &mut Builder, window: &Window) -> Result<bool> {
+    let activation = node.string("activation")?.unwrap_or("identity");
+    let (kernel, pads) = (node.kernel()?, window.padding.stated());
+    let is_nnpack = node.engines().any(|engine| engine == b"NNPACK")
+        && node.kind() == "Conv"
+        && !node.has_channels_last()?
+        && pads.iter().zip(kernel.iter().cycle()).all(|(pad, kernel)| pad < kernel);
+    match activation {
+        "identity" => {}
+        "Relu" if is_nnpack => return Ok(true),
+        "Relu" => node.warn(
+            "has the activation \"Relu\", which is ignored, as in Caffe2: it applies only to a \
+             Conv with engine NNPACK, order NCHW and pads that are smaller than the kernel",
+        ),
+        _ => bail!(Unsupported, "activation is {activation:?}, but must be identity or Relu"),
+    }
+    Ok(false)
+}
+
 pub(super) fn qconv(node: &mut Builder) -> Result<Value> {
+    // The weights' shape is what counts.
+    node.ignore_window();
     let weights = filters(node)?;
     let window = node.window_without_legacy_padding()?;
     let op = QConvOperator::new(Conv { window, groups: node.size("group")?.unwrap_or(1) });
@@ -40,6 +66,10 @@ pub(super) fn qconv(node: &mut Builder) -> Result<Value> {
 
 /// A convolution's weights, with their channels last.
 fn filters(node: &mut Builder) -> Result<Value> {
+    let is_global = node.flag("global_pooling")?.unwrap_or(false);
+    ensure!(!is_global, Unsupported, "global_pooling is set, but must be 0 for a convolution");
+    // Only the gradient needs to be told.
+    node.ignore(&["no_bias"]);
     let weights = node.input(1)?;
     if node.has_channels_last()? {
         Ok(weights)
@@ -86,7 +116,21 @@ pub(super) fn matmul(node: &mut Builder) -> Result<Value> {
         transposed_if(node, flag, matrix)
     };
     let operands = [matrix(0, "axis_a", "trans_a")?, matrix(1, "axis_b", "trans_b")?];
-    node.add(MatMul, &operands)
+    let product = node.add(MatMul, &operands)?;
+    // A gradient also gets the operand that it belongs to, and takes its shape.
+    let Some(like) = node.optional_input(2) else { return Ok(product) };
+    let reshape = ReshapeBy::new(|inputs| {
+        let [product, like] = exactly(inputs)?;
+        ensure!(
+            product.len() == like.len(),
+            Value,
+            "input 2 has shape {:?}, but must have as many elements as the product, {:?}",
+            like.shape,
+            product.shape
+        );
+        Ok(like.shape.into())
+    });
+    node.add(reshape, &[product, like])
 }
 
 pub(super) fn batch_matmul(node: &mut Builder) -> Result<Value> {
@@ -97,8 +141,11 @@ pub(super) fn batch_matmul(node: &mut Builder) -> Result<Value> {
     let finish = ReshapeBy::new(move |inputs| {
         let [product, a, b] = exactly(inputs)?;
         if let ([a @ .., _, _], [b @ .., _, _]) = (a.shape, b.shape) {
+            let without_leading_ones = |axes: &[usize]| {
+                Shape::from_iter(axes.iter().copied().skip_while(|&size| size == 1))
+            };
             ensure!(
-                broadcasts || a == b,
+                broadcasts || without_leading_ones(a) == without_leading_ones(b),
                 Value,
                 "the batch axes are {a:?} and {b:?}, but must be equal unless broadcast is 1"
             );

@@ -3,6 +3,7 @@
 //! A net reads and writes named blobs, and may write one many times. Each write becomes a value of
 //! its own, and a name ends up standing for the last.
 
+mod attributes;
 mod builder;
 mod codebook;
 mod elementwise;

@@ -39,6 +39,7 @@ pub(super) fn pool(node: &mut Builder, mean: bool) -> Result<Value> {
 
 /// The weights come second, before the keys and the lengths.
 pub(super) fn weighted_sum(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["grad_on_weights"]);
     let inputs = [node.input(0)?, node.input(2)?, node.input(3)?, node.input(1)?];
     node.add(EmbeddingBag { mean: false }, &inputs)
 }

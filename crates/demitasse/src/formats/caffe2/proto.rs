@@ -34,6 +34,9 @@ pub(in crate::formats) struct OperatorDef {
     pub kind: String,
     #[prost(message, repeated, tag = "5")]
     pub arg: Vec<Argument>,
+    /// Names with commas between them, in the order of preference.
+    #[prost(bytes = "bytes", tag = "7")]
+    pub engine: Bytes,
 }
 
 #[derive(Clone, PartialEq, Message)]

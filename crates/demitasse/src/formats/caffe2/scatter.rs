@@ -10,6 +10,7 @@ pub(super) fn rows(node: &mut Builder) -> Result<Value> {
 }
 
 pub(super) fn rows_gradient(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["overwrite"]);
     node.apply_several(ScatterGradient::ROWS)
 }
 

@@ -4,15 +4,18 @@ use super::builder::Builder;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::shape::{
-    Concat, Gather, MeasureBy, Reshape, ReshapeBy, Split, Squeeze, Transpose, Unsqueeze,
+    Concat, MeasureBy, OuterGather, Reshape, ReshapeBy, Split, Squeeze, Transpose, Unsqueeze,
+    integers,
 };
-use crate::ops::{List, Operator, resolve_axis};
-use crate::tensor::{DType, Tensor};
+use crate::ops::{List, Operand, Operator, resolve_axis};
+use crate::tensor::{DType, Shape, Tensor};
 
 /// The second output is each input's size along the axis.
 pub(super) fn concat(node: &mut Builder) -> Result<Value> {
     let (axis, mut parts) = (cut_axis(node)?, node.inputs()?);
-    if node.flag("add_axis")?.unwrap_or(false) {
+    // The gradient of a split gets its attributes.
+    node.ignore(&["split"]);
+    if adds_axis(node)? {
         for part in &mut parts {
             *part = with_list(node, Unsqueeze, *part, &[axis])?;
         }
@@ -28,15 +31,16 @@ pub(super) fn concat(node: &mut Builder) -> Result<Value> {
 
 pub(super) fn split(node: &mut Builder) -> Result<Value> {
     let (axis, parts, x) = (cut_axis(node)?, node.output_count(), node.input(0)?);
+    let removes_axis = adds_axis(node)?;
     let stated = node.ints("split")?.filter(|sizes| !sizes.is_empty());
     let sizes = match (node.optional_input(1), stated) {
         (Some(_), Some(_)) => bail!(Value, "the sizes are both an input and an attribute"),
-        (Some(sizes), None) => sizes,
-        (None, Some(sizes)) => node.constant(Tensor::vector(sizes.to_vec())),
-        (None, None) => node.add(equal_sizes(axis, parts), &[x])?,
+        (Some(sizes), None) if !removes_axis => sizes,
+        (None, Some(sizes)) if !removes_axis => node.constant(Tensor::vector(sizes.to_vec())),
+        _ => node.add(equal_sizes(axis, parts), &[x])?,
     };
     let mut outputs = node.add_several(Split { axis, parts }, &[x, sizes], parts)?;
-    if node.flag("add_axis")?.unwrap_or(false) {
+    if removes_axis {
         for part in &mut outputs {
             *part = with_list(node, Squeeze, *part, &[axis])?;
         }
@@ -56,6 +60,11 @@ fn equal_sizes(axis: i64, parts: usize) -> MeasureBy {
     })
 }
 
+/// Caffe2 reads `add_axis` only beside `axis`.
+fn adds_axis(node: &Builder) -> Result<bool> {
+    Ok(node.flag("add_axis")?.unwrap_or(false) && node.int("axis")?.is_some())
+}
+
 /// The axis to join or cut along. By default it has the channels of a 2-D image.
 fn cut_axis(node: &Builder) -> Result<i64> {
     match node.int("axis")? {
@@ -73,10 +82,27 @@ pub(super) fn reshape(node: &mut Builder) -> Result<Value> {
         (None, None) => bail!(Value, "attribute \"shape\" is missing"),
     };
     let inputs = [node.input(0)?, sizes];
-    let reshaped = node.add(Reshape { zero_copies: true }, &inputs)?;
+    let reshaped = node.add(ReshapeBy::new(new_shape), &inputs)?;
     let old =
         node.add(MeasureBy::new(|inputs| size_list(inputs[0].shape, inputs[1].dtype)), &inputs)?;
     node.outputs(&[reshaped, old])
+}
+
+/// For an empty tensor, a size of 0 is not copied from the old shape, and -1 stands for 0.
+fn new_shape(inputs: &[Operand]) -> Result<Shape> {
+    if inputs[0].len() > 0 {
+        return Ok(Reshape { zero_copies: true }.infer(inputs)?.swap_remove(0).shape);
+    }
+    let sizes = integers(inputs[1], "the shape")?;
+    let mut has_open = false;
+    let size = |&size: &i64| match size {
+        -1 => (!std::mem::replace(&mut has_open, true)).then_some(0),
+        _ => usize::try_from(size).ok(),
+    };
+    match sizes.iter().map(size).collect::<Option<Shape>>().filter(|shape| shape.contains(&0)) {
+        Some(shape) => Ok(shape),
+        None => bail!(Value, "shape {:?} cannot become {sizes:?}", inputs[0].shape),
+    }
 }
 
 pub(super) fn flatten_to_vector(node: &mut Builder) -> Result<Value> {
@@ -97,14 +123,24 @@ pub(super) fn transpose(node: &mut Builder) -> Result<Value> {
     node.apply(axes.map_or(Transpose::Reverse, Transpose::Axes))
 }
 
-pub(super) fn gather(node: &mut Builder, default_axis: i64) -> Result<Value> {
-    let matches_outer = node.flag("match_outer")?.unwrap_or(false);
-    ensure!(!matches_outer, Unsupported, "attribute \"match_outer\" is not supported");
-    node.apply(Gather { axis: node.int("axis")?.unwrap_or(default_axis) })
+pub(super) fn gather(node: &mut Builder) -> Result<Value> {
+    let axis = node.int("axis")?.unwrap_or(0);
+    let wraps = node.flag("wrap_indices")?.unwrap_or(true);
+    node.apply(OuterGather { axis, matches_outer: matches_outer(node)?, wraps })
+}
+
+pub(super) fn batch_gather(node: &mut Builder) -> Result<Value> {
+    node.apply(OuterGather { axis: 1, matches_outer: matches_outer(node)?, wraps: true })
+}
+
+fn matches_outer(node: &Builder) -> Result<bool> {
+    Ok(node.flag("match_outer")?.unwrap_or(false))
 }
 
 /// Deals the channels of each group out in turn.
 pub(super) fn channel_shuffle(node: &mut Builder) -> Result<Value> {
+    // Older versions shared their attributes with convolutions.
+    node.ignore_window();
     let groups = node.size("group")?.unwrap_or(1);
     let into_groups = ReshapeBy::new(move |x| match x[0].shape {
         [outer @ .., channels] if groups > 0 && channels.is_multiple_of(groups) => {

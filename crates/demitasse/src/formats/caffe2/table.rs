@@ -138,13 +138,13 @@ pub(super) fn find(operator: &str) -> Option<Build> {
 
         // Shapes and moves.
         "Alias" | "Copy" | "StopGradient" => |node| node.input(0),
-        "BatchGather" => |node| shape::gather(node, 1),
+        "BatchGather" => shape::batch_gather,
         "ChannelShuffle" => shape::channel_shuffle,
         "Concat" => shape::concat,
         "ExpandDims" => |node| shape::at_dims(node, Unsqueeze),
         "Flatten" => |node| node.apply(Flatten { axis: node.int("axis")?.unwrap_or(1) }),
         "FlattenToVec" => shape::flatten_to_vector,
-        "Gather" => |node| shape::gather(node, 0),
+        "Gather" => shape::gather,
         "NCHW2NHWC" => |node| node.apply(Transpose::CHANNELS_LAST),
         "NHWC2NCHW" => |node| node.apply(Transpose::CHANNELS_FIRST),
         "Reshape" => shape::reshape,

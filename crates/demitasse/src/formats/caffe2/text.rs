@@ -28,6 +28,7 @@ fn operator(text: &mut Scanner) -> Result<OperatorDef> {
             "output" => op.output.push(text.string()?),
             "name" => op.name = text.string()?,
             "type" => op.kind = text.string()?,
+            "engine" => op.engine = text.bytes()?.into(),
             "arg" => op.arg.push(argument(text)?),
             _ => skip(text, 1)?,
         }

@@ -4,7 +4,8 @@ use super::builder::Builder;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::layers::{Padding, Window};
-use crate::tensor::Shape;
+use crate::ops::shape::{MeasureBy, Slice};
+use crate::tensor::{Shape, Tensor};
 
 const AXES: &[&str] = &["h", "w"];
 const SIDES: &[&str] = &["t", "l", "b", "r"];
@@ -31,7 +32,59 @@ impl Builder<'_> {
             3 => Padding::RoundingUp(pads),
             _ => Padding::Explicit(pads),
         };
-        self.window_with(padding)
+        let window = self.window_with(padding)?;
+        let (rounds_up, dilations) =
+            (matches!(window.padding, Padding::RoundingUp(_)), &window.dilations);
+        // Caffe2 would size the output for a kernel that is not dilated.
+        ensure!(
+            !rounds_up || dilations.iter().all(|&dilation| dilation == 1),
+            Unsupported,
+            "the dilations are {dilations:?}, but must be 1 if legacy_pad is 3"
+        );
+        Ok(window)
+    }
+
+    /// Accepts the attributes of a window, where they have no effect.
+    pub(super) fn ignore_window(&self) {
+        self.ignore(&["legacy_pad"]);
+        for (name, suffixes) in
+            [("kernel", AXES), ("stride", AXES), ("dilation", AXES), ("pad", SIDES)]
+        {
+            self.ignore_setting(name, suffixes);
+        }
+    }
+
+    /// The first input, channels last, without what negative padding takes from its start.
+    ///
+    /// Where the last window ends before the image does, Caffe2's `SAME` centres the windows. The
+    /// kernel is that of `weights`, or else the stated one.
+    pub(super) fn cropped_image(
+        &mut self,
+        window: &Window,
+        weights: Option<Value>,
+    ) -> Result<Value> {
+        let x = self.input(0)?;
+        // A smaller stride leaves at most one element over, and that one stays at the end.
+        let may_crop = window.strides.iter().any(|&stride| stride > 2);
+        if !(may_crop && matches!(window.padding, Padding::Same { .. })) {
+            return Ok(x);
+        }
+        let (window, stated, axes) = (window.clone(), self.kernel()?, window.strides.len());
+        let starts = MeasureBy::new(move |inputs| {
+            let kernel = match inputs.get(1).map(|weights| weights.shape) {
+                Some([_, kernel @ .., _]) => kernel,
+                _ => &stated,
+            };
+            let placed = window.place(inputs[0].shape, kernel)?;
+            let starts = placed[2 - kernel.len()..].iter();
+            let starts =
+                starts.map(|axis| axis.input.saturating_sub(axis.span(axis.output.max(1))) / 2);
+            Ok(Tensor::vector(starts.map(|start| start as i64).collect()))
+        });
+        let starts = self.add(starts, &Vec::from_iter([x].into_iter().chain(weights)))?;
+        let [ends, axes, steps] = [vec![i64::MAX; axes], (1..=axes as i64).collect(), Vec::new()]
+            .map(|list| self.constant(Tensor::vector(list)));
+        self.add(Slice, &[x, starts, ends, axes, steps])
     }
 
     /// The window of an operator that checks `legacy_pad`, but never applies it.
@@ -62,6 +115,7 @@ impl Builder<'_> {
     /// A setting that may be a list (`strides`), one number (`stride`) or a full set (`stride_h`
     /// and `stride_w`), in that order of precedence. Empty if it is none of them.
     fn setting(&self, name: &str, suffixes: &[&str]) -> Result<Shape> {
+        self.ignore_setting(name, suffixes);
         if let Some(list) = self.sizes(&format!("{name}s"))?.filter(|list| !list.is_empty()) {
             return Ok(list);
         }
@@ -70,5 +124,10 @@ impl Builder<'_> {
         }
         let set = suffixes.iter().map(|suffix| self.size(&format!("{name}_{suffix}")));
         Ok(set.collect::<Result<Option<Shape>>>()?.unwrap_or_default())
+    }
+
+    fn ignore_setting(&self, name: &str, suffixes: &[&str]) {
+        self.ignore(&[name, &format!("{name}s")]);
+        suffixes.iter().for_each(|suffix| self.ignore(&[&format!("{name}_{suffix}")]));
     }
 }

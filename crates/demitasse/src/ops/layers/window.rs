@@ -25,8 +25,19 @@ pub(crate) enum Padding {
     /// Enough for `ceil(input / stride)` positions, split evenly but for an odd element.
     Same { odd_goes_first: bool },
     /// Caffe's rule, for pads listed as in `Explicit`. Both ends of an axis get its leading pad, and
-    /// the far end gets a stride more if one more window then reaches input that was left over.
+    /// the far end gets a stride more if the windows leave some of that over. But if the axis is
+    /// padded, that last window must start before the input's end.
     RoundingUp(Shape),
+}
+
+impl Padding {
+    /// The pads that were given as numbers, if any were.
+    pub(crate) fn stated(&self) -> &[usize] {
+        match self {
+            Self::Explicit(pads) | Self::RoundingUp(pads) => pads,
+            Self::Same { .. } => &[],
+        }
+    }
 }
 
 impl Default for Padding {
@@ -65,9 +76,13 @@ impl Window {
                 }
                 Padding::RoundingUp(pads) => {
                     let pad = settings("pads", pads, 2 * rank, 0)?[index];
-                    let room = (input + 2 * pad).saturating_sub(extent);
-                    let gains_window =
-                        room % stride != 0 && room.next_multiple_of(stride) < pad + input;
+                    let gains_window = match (input + 2 * pad).checked_sub(extent) {
+                        Some(room) => {
+                            room % stride != 0
+                                && (pad == 0 || room.next_multiple_of(stride) < pad + input)
+                        }
+                        None => extent < input + 2 * pad + stride,
+                    };
                     (pad, pad + if gains_window { stride } else { 0 })
                 }
                 &Padding::Same { odd_goes_first } => {
@@ -99,12 +114,7 @@ impl Window {
         let rank = kernel.len();
         settings("strides", &self.strides, rank, 1)?;
         settings("dilations", &self.dilations, rank, 1)?;
-        match &self.padding {
-            Padding::Explicit(pads) | Padding::RoundingUp(pads) => {
-                settings("pads", pads, 2 * rank, 0).map(drop)
-            }
-            Padding::Same { .. } => Ok(()),
-        }
+        settings("pads", self.padding.stated(), 2 * rank, 0).map(drop)
     }
 
     /// The shape of the result of [`Self::place`], with `channels` values at each position.

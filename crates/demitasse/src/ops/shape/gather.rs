@@ -2,7 +2,7 @@
 
 use super::around_axis;
 use crate::context::Context;
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, ensure};
 use crate::ops::{List, Operand, Operator, Role, exactly, resolve_axis, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype, match_width};
 
@@ -23,7 +23,11 @@ impl Operator for Gather {
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let (x, indices) = (inputs[0], inputs[1]);
         let axis = resolve_axis(self.axis, x.shape().len())?;
-        match_dtype!(indices.dtype(), I in [I32 i32, I64 i64] => gather(cx, x, axis, indices.values::<I>(), &mut outputs[0]))
+        match_dtype!(indices.dtype(), I in [I32 i32, I64 i64] => {
+            check_indices(indices.values::<I>(), axis, x.shape()[axis], true)?;
+            gather(cx, x, axis, indices.values::<I>(), indices.len(), &mut outputs[0]);
+        });
+        Ok(())
     }
 
     fn role(&self) -> Role<'_> {
@@ -31,33 +35,48 @@ impl Operator for Gather {
     }
 }
 
-fn gather<I: Copy + Into<i64> + Sync>(
+/// Refuses an index outside an axis of `size`. With `wraps`, negative ones count from the end.
+pub(super) fn check_indices<I: Copy + Into<i64>>(
+    indices: &[I],
+    axis: usize,
+    size: usize,
+    wraps: bool,
+) -> Result<()> {
+    let allowed = if wraps { -(size as i64) } else { 0 }..size as i64;
+    let Some(at) = indices.iter().position(|&index| !allowed.contains(&index.into())) else {
+        return Ok(());
+    };
+    let index: i64 = indices[at].into();
+    ensure!(wraps || index >= 0, Index, "indices[{at}] is {index}, but must not be negative");
+    bail!(Index, "indices[{at}] is {index}, but axis {axis} has size {size}")
+}
+
+/// Each position on the axes before `axis` takes the next `per_slab` of the checked `indices`,
+/// which start over when they run out.
+pub(super) fn gather<I: Copy + Into<i64> + Sync>(
     cx: Context,
     x: TensorView,
     axis: usize,
     indices: &[I],
+    per_slab: usize,
     out: &mut TensorViewMut,
-) -> Result<()> {
+) {
     let [_, len, inner] = around_axis(x.shape(), axis);
-    let size = len as i64;
-    if let Some(at) = indices.iter().position(|&index| !(-size..size).contains(&index.into())) {
-        bail!(Index, "indices[{at}] is {}, but axis {axis} has size {size}", indices[at].into());
-    }
     let cx = cx.sized_for(out.as_bytes_mut().len() / 8);
     match_width!(x.dtype(), T => cx.for_each_share(out.values::<T>(), inner, |first, share| {
         let values = x.values::<T>();
-        let (mut slab, mut at) = (first / indices.len(), first % indices.len());
+        let (mut slab, mut taken, mut at) = (first / per_slab, first % per_slab, first % indices.len());
         for out in share.chunks_mut(inner) {
             let index: i64 = indices[at].into();
-            let row = slab * len + if index < 0 { index + size } else { index } as usize;
+            let row = slab * len + if index < 0 { index + len as i64 } else { index } as usize;
             match out {
                 [out] => *out = values[row],
                 _ => out.copy_from_slice(&values[row * inner..][..inner]),
             }
-            (slab, at) = if at + 1 == indices.len() { (slab + 1, 0) } else { (slab, at + 1) };
+            (slab, taken) = if taken + 1 == per_slab { (slab + 1, 0) } else { (slab, taken + 1) };
+            at = if at + 1 == indices.len() { 0 } else { at + 1 };
         }
     }));
-    Ok(())
 }
 
 #[cfg(test)]
