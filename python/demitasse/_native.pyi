@@ -18,6 +18,8 @@ def load(
     optimize: bool = True,
     keep_codes: bool = False,
     max_memory: int | None = None,
+    per_sample: str | Iterable[str] | None = None,
+    shared: str | Iterable[str] | None = None,
 ) -> Model: ...
 def compress(
     model: _File,

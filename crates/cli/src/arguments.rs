@@ -117,6 +117,12 @@ pub(crate) struct ModelFile {
     /// Keep compressed weights as codes and decode them as they are used: smaller, but slower
     #[arg(long)]
     keep_codes: bool,
+    /// Where samples run one by one, give each its own row of this input; may be repeated
+    #[arg(long, value_name = "NAME")]
+    per_sample: Vec<String>,
+    /// Where samples run one by one, give each the whole of this input; may be repeated
+    #[arg(long, value_name = "NAME")]
+    shared: Vec<String>,
 }
 
 impl ModelFile {
@@ -125,7 +131,13 @@ impl ModelFile {
     }
 
     pub(crate) fn load_with(&self, options: Options) -> demitasse::Result<Model> {
-        self.init.iter().fold(options, Options::init).load(&self.path)
+        self.init.iter().fold(self.with_pairings(options), Options::init).load(&self.path)
+    }
+
+    pub(crate) fn with_pairings(&self, options: Options) -> Options {
+        self.shared
+            .iter()
+            .fold(self.per_sample.iter().fold(options, Options::per_sample), Options::shared)
     }
 }
 

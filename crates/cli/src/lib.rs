@@ -1,7 +1,7 @@
 //! The `demitasse` command. It is a library only so that the Python package can carry it too, and
 //! its Rust interface may change in any release.
 //!
-//! A command returns its text and gathers its notes, and only this file prints them. So a failure
+//! A command returns its text and gathers its remarks, and only this file prints them. So a failure
 //! leaves exactly one message, and a closed pipe is met in one place.
 
 #![forbid(unsafe_code)]
@@ -13,6 +13,7 @@ mod display;
 mod files;
 mod inputs;
 mod numbers;
+mod remarks;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
@@ -22,6 +23,7 @@ use clap::Parser;
 use demitasse::Options;
 
 use arguments::{Arguments, Command, ModelFile};
+use remarks::Remarks;
 
 /// Runs the command on `arguments`, of which the first is its name, and returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
@@ -43,22 +45,24 @@ fn execute(arguments: &Arguments) -> Result<()> {
     if let Some(threads) = arguments.threads {
         demitasse::set_num_threads(threads.get())?;
     }
-    let (mut notes, mut warnings) = (Vec::new(), Vec::new());
+    let (mut remarks, mut of_file) = (Remarks::default(), Vec::new());
     let options = arguments.max_memory.into_iter().fold(Options::new(), Options::max_memory);
     let mut load = |file: &ModelFile| {
-        file.load(options.clone()).inspect(|model| warnings = model.warnings().to_vec())
+        file.load(options.clone()).inspect(|model| of_file = model.warnings().to_vec())
     };
     let text = match &arguments.command {
-        Command::Run(run) => commands::run(&load(&run.model)?, run, &mut notes),
-        Command::Inspect(inspect) => commands::inspect(&load(&inspect.model)?, inspect, &mut notes),
-        Command::Verify(verify) => commands::verify(&load(&verify.model)?, verify, &mut notes),
-        Command::Bench(bench) => commands::bench(&load(&bench.model)?, bench, &mut notes),
+        Command::Run(run) => commands::run(&load(&run.model)?, run, &mut remarks),
+        Command::Inspect(inspect) => {
+            commands::inspect(&load(&inspect.model)?, inspect, &mut remarks)
+        }
+        Command::Verify(verify) => commands::verify(&load(&verify.model)?, verify, &mut remarks),
+        Command::Bench(bench) => commands::bench(&load(&bench.model)?, bench, &mut remarks),
         Command::Compress(compress) => {
-            commands::compress(compress, arguments.max_memory, &mut notes)
+            commands::compress(compress, arguments.max_memory, &mut remarks.notes)
         }
     }?;
-    warnings.iter().for_each(|warning| tell("warning", warning));
-    notes.iter().for_each(|note| tell("note", note));
+    of_file.iter().chain(&remarks.warnings).for_each(|warning| tell("warning", warning));
+    remarks.notes.iter().for_each(|note| tell("note", note));
 
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {

@@ -1,11 +1,13 @@
-//! The library's errors as Python exceptions.
+//! The library's errors and warnings as Python's.
 
 use std::error::Error as _;
+use std::ffi::CString;
 use std::io;
 
 use demitasse::{Error, ErrorKind};
 use pyo3::exceptions::{
-    PyIndexError, PyKeyboardInterrupt, PyMemoryError, PyOSError, PyTypeError, PyValueError,
+    PyIndexError, PyKeyboardInterrupt, PyMemoryError, PyOSError, PyTypeError, PyUserWarning,
+    PyValueError,
 };
 use pyo3::prelude::*;
 
@@ -43,6 +45,14 @@ fn os_error(cause: &io::Error, message: String) -> PyErr {
         Some(errno) if cfg!(unix) => PyOSError::new_err((errno, message)),
         _ => io::Error::new(cause.kind(), message).into(),
     }
+}
+
+pub(crate) fn warn(py: Python<'_>, warnings: &[String]) -> PyResult<()> {
+    for warning in warnings {
+        let message = CString::new(warning.replace('\0', "\\0"))?;
+        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
+    }
+    Ok(())
 }
 
 /// A `TypeError` for an argument that is the wrong kind of Python object.

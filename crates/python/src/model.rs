@@ -1,11 +1,9 @@
 //! `load`, `Model` and `Port`.
 
-use std::ffi::CString;
 use std::path::PathBuf;
 
 use demitasse::{Options, Tensor};
 use numpy::PyArrayDescr;
-use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyMapping, PyMemoryView, PyString, PyTuple};
@@ -14,7 +12,7 @@ use smallvec::SmallVec;
 use crate::arguments;
 use crate::arrays::{Input, into_numpy};
 use crate::dtypes;
-use crate::errors::{OrRaise, wrong_type};
+use crate::errors::{OrRaise, warn, wrong_type};
 use crate::interrupt::interruptible;
 use crate::step::Step;
 
@@ -32,21 +30,33 @@ use crate::step::Step;
 /// a `Workspace` too. What would exceed it raises MemoryError before it is allocated. On Linux, the
 /// default is half of the memory that the process may have. Elsewhere it is 16 GiB.
 ///
+/// A model that fixes one input's batch size at 1 runs samples one by one. `per_sample` names other
+/// inputs, with an open first axis, of which each sample gets its own row, as of a mask. `shared`
+/// names those that each sample sees whole, as a gallery. By default an input is per-sample if the
+/// file calls that axis a batch, and otherwise shared, with a UserWarning if its size leaves doubt.
+///
 /// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
 /// demitasse does not implement.
 #[pyfunction]
-#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false, max_memory=None))]
+#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false, max_memory=None, per_sample=None, shared=None))]
 pub(crate) fn load(
     path_or_bytes: &Bound<'_, PyAny>,
     init: Option<&Bound<'_, PyAny>>,
     optimize: bool,
     keep_codes: bool,
     max_memory: Option<&Bound<'_, PyAny>>,
+    per_sample: Option<&Bound<'_, PyAny>>,
+    shared: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Model> {
     let (py, options) =
         (path_or_bytes.py(), Options::new().optimize(optimize).keep_codes(keep_codes));
     let max_memory = max_memory.map(arguments::max_memory).transpose()?;
     let options = max_memory.into_iter().fold(options, Options::max_memory);
+    let per_sample = per_sample.map(|names| names_from(names, "per_sample")).transpose()?;
+    let options =
+        per_sample.iter().flatten().map(|name| &**name).fold(options, Options::per_sample);
+    let shared = shared.map(|names| names_from(names, "shared")).transpose()?;
+    let options = shared.iter().flatten().map(|name| &**name).fold(options, Options::shared);
     let options = match init.map(|init| File::new(init, "init")).transpose()? {
         None => options,
         Some(File::At(path)) => options.init(path),
@@ -57,10 +67,7 @@ pub(crate) fn load(
         File::Contents(bytes) => py.detach(|| options.load_bytes(bytes)),
     };
     let model = model.or_raise()?;
-    for warning in model.warnings() {
-        let message = CString::new(warning.replace('\0', "\\0"))?;
-        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
-    }
+    warn(py, model.warnings())?;
     Ok(Model(model))
 }
 
@@ -133,7 +140,8 @@ impl Model {
         let arrays = self.named_arrays(inputs)?;
         let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view()?)));
         let views = views.collect::<PyResult<SmallVec<[_; 4]>>>()?;
-        let fetch = fetch.map(fetched_names).transpose()?;
+        warn(py, &self.0.input_warnings(&views))?;
+        let fetch = fetch.map(|names| names_from(names, "fetch")).transpose()?;
         let fetch: Option<Vec<&str>> =
             fetch.as_ref().map(|names| names.iter().map(|name| &**name).collect());
 
@@ -208,12 +216,13 @@ impl Model {
 }
 
 /// One name, or any iterable of them.
-fn fetched_names(fetch: &Bound<'_, PyAny>) -> PyResult<Vec<PyBackedStr>> {
-    if fetch.is_instance_of::<PyString>() {
-        return Ok(vec![fetch.extract()?]);
+fn names_from(object: &Bound<'_, PyAny>, place: &str) -> PyResult<Vec<PyBackedStr>> {
+    if object.is_instance_of::<PyString>() {
+        return Ok(vec![object.extract()?]);
     }
-    let names = fetch.try_iter().map_err(|_| wrong_type("fetch", fetch, "a list of names"))?;
-    names.map(|name| name_from(&name?, "a name in fetch")).collect()
+    let names = object.try_iter().map_err(|_| wrong_type(place, object, "a list of names"))?;
+    let place = format!("a name in {place}");
+    names.map(|name| name_from(&name?, &place)).collect()
 }
 
 pub(crate) fn name_from(object: &Bound<'_, PyAny>, place: &str) -> PyResult<PyBackedStr> {

@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyKeyError, PyRuntimeError};
 use pyo3::prelude::*;
 
 use crate::arrays::{Input, into_numpy};
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, warn};
 use crate::interrupt::interruptible;
 use crate::model::{Model, name_from};
 
@@ -48,6 +48,12 @@ impl Workspace {
 
     fn run(&self, py: Python<'_>, model: &Model) -> PyResult<()> {
         self.refuse_reentry()?;
+        let warnings = self.with(py, |tensors| {
+            let names = model.0.inputs().iter().map(demitasse::Port::name);
+            let inputs = names.filter_map(|name| Some((name, tensors.get(name)?.view())));
+            model.0.input_warnings(&Vec::from_iter(inputs))
+        })?;
+        warn(py, &warnings)?;
         interruptible(py, |options| {
             let mut tensors = lock(&self.tensors);
             *lock(&self.runner) = Some(thread::current().id());

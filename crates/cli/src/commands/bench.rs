@@ -14,14 +14,15 @@ use crate::arguments::Bench;
 use crate::display::Align::{Left, Right};
 use crate::display::{self, Table};
 use crate::inputs::{Inputs, StandIn};
+use crate::remarks::Remarks;
 
 const WARM_UP: Duration = Duration::from_millis(100);
 const MEASUREMENT: Duration = Duration::from_secs(1);
 const MIN_RUNS: usize = 5;
 const MAX_PROFILES: usize = 101;
 
-pub(crate) fn bench(model: &Model, arguments: &Bench, notes: &mut Vec<String>) -> Result<String> {
-    let mut inputs = Inputs::read(model, &arguments.inputs, notes)?;
+pub(crate) fn bench(model: &Model, arguments: &Bench, remarks: &mut Remarks) -> Result<String> {
+    let mut inputs = Inputs::read(model, &arguments.inputs, remarks)?;
     inputs.fill(StandIn::Noise)?;
     if let Some(port) = inputs.missing().next() {
         bail!(

@@ -6,6 +6,7 @@ use demitasse::{CompressedLayer, Compressor, Options};
 use crate::arguments::{Compress, InputFiles};
 use crate::display::{Align, Progress, Table};
 use crate::inputs::Inputs;
+use crate::remarks::Remarks;
 
 pub(crate) fn compress(
     arguments: &Compress,
@@ -17,7 +18,11 @@ pub(crate) fn compress(
     let options = max_memory.into_iter().fold(Options::new(), Options::max_memory);
     // Only calibration runs the model, and so needs all its operators to be supported.
     let model = (!calibrate.is_empty()).then(|| options.load(path)).transpose()?;
-    let inputs = model.as_ref().map(|model| Inputs::read(model, &files, notes)).transpose()?;
+    let mut remarks = Remarks::default();
+    let inputs =
+        model.as_ref().map(|model| Inputs::read(model, &files, &mut remarks)).transpose()?;
+    // The warnings are about runs, and calibration cuts every input into samples for itself.
+    notes.append(&mut remarks.notes);
     let samples = inputs.as_ref().map(Inputs::views);
     anyhow::ensure!(
         samples.is_some() || !files.normalizes(),

@@ -9,18 +9,15 @@ use crate::arguments::Inspect;
 use crate::display::Align::Left;
 use crate::display::{self, Table};
 use crate::inputs::{Inputs, StandIn};
+use crate::remarks::Remarks;
 
-pub(crate) fn inspect(
-    model: &Model,
-    arguments: &Inspect,
-    notes: &mut Vec<String>,
-) -> Result<String> {
-    let mut inputs = Inputs::read(model, &arguments.inputs, notes)?;
+pub(crate) fn inspect(model: &Model, arguments: &Inspect, remarks: &mut Remarks) -> Result<String> {
+    let mut inputs = Inputs::read(model, &arguments.inputs, remarks)?;
     inputs.fill(StandIn::Zeros)?;
     let steps = match inputs.missing().next() {
         None => Some(model.steps(&inputs.views())?),
         Some(port) => {
-            notes.push(format!(
+            remarks.notes.push(format!(
                 "the steps depend on the type and shape of input {:?}, which the model leaves \
                  open; to see them, give an example with --input",
                 port.name()

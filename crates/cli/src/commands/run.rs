@@ -9,8 +9,9 @@ use crate::arguments::Run;
 use crate::budget::Budget;
 use crate::display::{self, Progress};
 use crate::inputs::Inputs;
+use crate::remarks::Remarks;
 
-pub(crate) fn run(model: &Model, arguments: &Run, notes: &mut Vec<String>) -> Result<String> {
+pub(crate) fn run(model: &Model, arguments: &Run, remarks: &mut Remarks) -> Result<String> {
     let fetches = !arguments.fetch.is_empty();
     let mut names: Vec<&str> = match fetches {
         true => arguments.fetch.iter().map(String::as_str).collect(),
@@ -21,7 +22,7 @@ pub(crate) fn run(model: &Model, arguments: &Run, notes: &mut Vec<String>) -> Re
     if let Some(file) = &arguments.output {
         file.check(&names)?;
     }
-    let inputs = Inputs::read(model, &arguments.inputs, notes)?;
+    let inputs = Inputs::read(model, &arguments.inputs, remarks)?;
     // An init net's blobs can be fetched without any input, so the model has the last word.
     let may_need_no_input = fetches && !model.optional_inputs().is_empty();
     if !(may_need_no_input && arguments.inputs.files.is_empty()) {
@@ -41,7 +42,7 @@ pub(crate) fn run(model: &Model, arguments: &Run, notes: &mut Vec<String>) -> Re
     Budget::new(model.max_memory()).check(bytes, "writing the outputs")?;
 
     match &arguments.output {
-        Some(file) => file.write(&outputs, notes).map(|()| String::new()),
+        Some(file) => file.write(&outputs, &mut remarks.notes).map(|()| String::new()),
         None => Ok(display::results(&outputs, &inputs, !fetches)),
     }
 }

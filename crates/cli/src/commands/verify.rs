@@ -8,6 +8,7 @@ use crate::display::Align::{Left, Right};
 use crate::display::Table;
 use crate::inputs::Inputs;
 use crate::numbers::{Number, numbers};
+use crate::remarks::Remarks;
 
 /// Values this close, relative to the larger of them and 1, count as the same.
 const TOLERANCE: f64 = 1e-4;
@@ -16,14 +17,14 @@ const MAX_LEVELS: usize = 256;
 /// Rounding ties flip far fewer of a layer's values than this.
 const MAX_TIE_SHARE: f64 = 0.01;
 
-pub(crate) fn verify(model: &Model, arguments: &Verify, notes: &mut Vec<String>) -> Result<String> {
-    let inputs = Inputs::read(model, &arguments.inputs, notes)?;
+pub(crate) fn verify(model: &Model, arguments: &Verify, remarks: &mut Remarks) -> Result<String> {
+    let inputs = Inputs::read(model, &arguments.inputs, remarks)?;
     inputs.require_all()?;
     let options = Options::new().max_memory(model.max_memory());
     match &arguments.against {
         Some(other) => {
-            let other = options.load(other)?;
-            let others = Inputs::read(&other, &arguments.inputs, &mut Vec::new())?;
+            let other = arguments.model.with_pairings(options).load(other)?;
+            let others = Inputs::read(&other, &arguments.inputs, &mut Remarks::default())?;
             others.require_all()?;
             compare_outputs(&model.run(&inputs.views())?, &other.run(&others.views())?)
         }

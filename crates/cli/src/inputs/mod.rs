@@ -16,6 +16,7 @@ use self::ports::Ports;
 use crate::arguments::InputFiles;
 use crate::budget::Budget;
 use crate::files::{self, Archive, Contents};
+use crate::remarks::Remarks;
 
 pub(crate) use stand_in::StandIn;
 
@@ -34,7 +35,7 @@ impl<'a> Inputs<'a> {
     pub(crate) fn read(
         model: &'a Model,
         arguments: &InputFiles,
-        notes: &mut Vec<String>,
+        Remarks { warnings, notes }: &mut Remarks,
     ) -> Result<Self> {
         let ports = Ports::new(model);
         let parts = ports.all.iter().map(|_| Vec::new()).collect();
@@ -73,6 +74,7 @@ impl<'a> Inputs<'a> {
             inputs.require_all()?;
             notes.push(format!("skipped {:?}: the model has no such input", inputs.unused));
         }
+        warnings.extend(model.input_warnings(&inputs.views()));
         Ok(inputs)
     }
 

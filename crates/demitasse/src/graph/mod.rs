@@ -52,11 +52,30 @@ pub(crate) struct Terminal {
     pub dtype: Option<DType>,
     /// `None` for a size that is left open.
     pub shape: Option<Vec<Option<usize>>>,
+    /// What an input's open first axis is, if the file or the caller says.
+    pub pairing: Option<Pairing>,
+}
+
+/// What an input with an open first axis gives to samples that run one by one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pairing {
+    /// Each sample gets its own row.
+    PerSample,
+    /// Each sample gets all of it.
+    Shared,
 }
 
 impl Terminal {
     pub(crate) fn untyped(name: &str, value: Value) -> Self {
-        Self { name: name.to_owned(), value, dtype: None, shape: None }
+        Self { name: name.to_owned(), value, dtype: None, shape: None, pairing: None }
+    }
+
+    pub(crate) fn has_batch_of_one(&self) -> bool {
+        self.shape.as_ref().is_some_and(|shape| shape.first() == Some(&Some(1)))
+    }
+
+    pub(crate) fn has_open_first_axis(&self) -> bool {
+        self.shape.as_ref().is_none_or(|shape| shape.first() == Some(&None))
     }
 }
 

@@ -11,7 +11,7 @@ use super::plan::Plan;
 use super::report::format_shape;
 use crate::context::{Context, lock};
 use crate::error::{Error, Result, bail, ensure};
-use crate::graph::Terminal;
+use crate::graph::{Pairing, Terminal};
 use crate::limits::Memory;
 use crate::ops::List;
 use crate::tensor::{Shape, Tensor, TensorType, TensorView};
@@ -61,7 +61,29 @@ impl<'a> Batch<'a> {
             batch.inputs.push(view);
             batch.types.push(sample);
         }
+        if batch.samples != 1 {
+            batch.pair(declared)?;
+        }
         Ok(batch)
+    }
+
+    /// Cuts the inputs whose open first axis is a batch too.
+    fn pair(&mut self, declared: &[Terminal]) -> Result<()> {
+        for (input, sample) in declared.iter().zip(&mut self.types) {
+            if input.pairing == Some(Pairing::PerSample)
+                && input.has_open_first_axis()
+                && let Some(first) = sample.shape.first_mut()
+            {
+                let (name, own, samples) = (&input.name, std::mem::replace(first, 1), self.samples);
+                ensure!(
+                    own == 1 || own == samples,
+                    Value,
+                    "input {name:?} has {own} samples, but must have 1 or the batch's {samples}; \
+                     if each sample is to see all of it, declare it shared"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// The inputs of one run. An input with a single sample serves every run.
@@ -144,7 +166,7 @@ fn sample_type(input: &Terminal, given: TensorView) -> Result<TensorType> {
     let Some(declared) = &input.shape else {
         return Ok(sample);
     };
-    if let (Some(Some(1)), Some(first)) = (declared.first(), sample.shape.first_mut()) {
+    if let Some(first) = sample.shape.first_mut().filter(|_| input.has_batch_of_one()) {
         *first = 1;
     }
     let fits = |(declared, &size): (&Option<usize>, &usize)| {

@@ -9,6 +9,7 @@ mod journal;
 mod model;
 mod net;
 mod options;
+mod pairing;
 mod plan;
 mod program;
 mod report;

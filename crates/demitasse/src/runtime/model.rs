@@ -10,7 +10,7 @@ use super::execute::{Inputs, Scratch, execute};
 use super::net::InitializedNet;
 use super::plan::Plan;
 use super::program::Program;
-use super::{Options, Port, RunOptions, Step};
+use super::{Options, Port, RunOptions, Step, pairing};
 use crate::context::{Context, lock};
 use crate::error::{Result, Signal, ensure};
 use crate::graph::{Graph, Terminal};
@@ -91,6 +91,12 @@ impl Model {
     /// Things in the file that are legal, but probably not what its author meant.
     pub fn warnings(&self) -> &[String] {
         &self.graph().warnings
+    }
+
+    /// Things about these inputs that are legal, but may not be what the caller means: so far, an
+    /// input that could be [per-sample](Options::per_sample) or [shared](Options::shared).
+    pub fn input_warnings(&self, inputs: &[(&str, TensorView)]) -> Vec<String> {
+        pairing::warnings(&self.graph().inputs, inputs)
     }
 
     /// The limit on the model's memory, in bytes. See [`Options::max_memory`].

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use demitasse_kernels::trim_heap;
 
-use super::Model;
 use super::net::{self, Blobs, InitializedNet};
+use super::{Model, pairing};
 use crate::context::Context;
 use crate::error::{Error, Result, bail};
 use crate::formats::{Imported, Net, read_file, read_model};
-use crate::graph::passes;
+use crate::graph::{Pairing, passes};
 use crate::limits::Memory;
 use crate::progress::{self, Callback};
 
@@ -29,6 +29,7 @@ pub struct Options {
     keep_codes: bool,
     max_memory: Option<usize>,
     init: Option<File>,
+    pairings: Vec<(String, Pairing)>,
 }
 
 #[derive(Clone)]
@@ -40,7 +41,13 @@ enum File {
 impl Options {
     /// The defaults.
     pub fn new() -> Self {
-        Self { optimize: true, keep_codes: false, max_memory: None, init: None }
+        Self {
+            optimize: true,
+            keep_codes: false,
+            max_memory: None,
+            init: None,
+            pairings: Vec::new(),
+        }
     }
 
     /// Whether to rewrite the graph for speed, as by default. If not, each operator runs in float,
@@ -64,6 +71,21 @@ impl Options {
     /// On Linux, the default is half of the memory that the process may have. Elsewhere it is 16 GiB.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = Some(bytes);
+        self
+    }
+
+    /// Declares that the open first axis of this input is a batch, as that of a mask is. Where the
+    /// model fixes another input's batch size at 1, and so runs samples one by one, each then gets
+    /// its own row. That is the default if the file calls the axis a batch.
+    pub fn per_sample(mut self, input: impl Into<String>) -> Self {
+        self.pairings.push((input.into(), Pairing::PerSample));
+        self
+    }
+
+    /// The opposite of [`per_sample`](Self::per_sample): each sample gets the whole of this input,
+    /// as it would a gallery to compare with.
+    pub fn shared(mut self, input: impl Into<String>) -> Self {
+        self.pairings.push((input.into(), Pairing::Shared));
         self
     }
 
@@ -97,6 +119,7 @@ impl Options {
         let (cx, optimize) = (Context::current()?, self.optimize);
         match (file.import(Memory::new(self.max_memory))?, &self.init) {
             (Imported::Onnx(mut graph), None) => {
+                pairing::declare(&mut graph.inputs, &self.pairings)?;
                 if self.keep_codes {
                     passes::keep_codes(cx, &mut graph).map_err(|error| file.blame(error))?;
                 }
@@ -106,6 +129,13 @@ impl Options {
                 bail!(Value, "an init net is given, but the model is ONNX, not a Caffe2 net")
             }
             (Imported::Caffe2(mut net), init) => {
+                if let Some((name, _)) = self.pairings.first() {
+                    bail!(
+                        Value,
+                        "input {name:?} is declared per-sample or shared, but a Caffe2 net never \
+                         runs samples one by one"
+                    );
+                }
                 let blobs = init.as_ref().map(|init| init.initialize(cx, &mut net)).transpose()?;
                 Ok(Model::from_net(
                     InitializedNet::new(net, blobs.unwrap_or_default(), optimize),

@@ -24,12 +24,12 @@ use bytes::Bytes;
 use prost::Message;
 
 use self::builder::Builder;
-use self::proto::{GraphProto, ModelProto, NodeProto, ValueInfoProto};
+use self::proto::{DimensionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto};
 use self::table::Domain;
 use super::refuse_unsupported;
 use super::size::{check_parts, check_terminals};
 use crate::error::{Result, bail, ensure};
-use crate::graph::{Graph, Terminal, Value};
+use crate::graph::{Graph, Pairing, Terminal, Value};
 use crate::limits::{MAX_RANK, Memory};
 use crate::tensor::Tensor;
 
@@ -156,7 +156,7 @@ fn define(graph: &mut Graph, name: &str, value: Value) -> Result<()> {
 }
 
 fn terminal(info: &ValueInfoProto, value: Value) -> Result<Terminal> {
-    let mut terminal = Terminal { name: info.name.clone(), value, dtype: None, shape: None };
+    let mut terminal = Terminal::untyped(&info.name, value);
     let Some(declared) = &info.declared else {
         return Ok(terminal);
     };
@@ -172,5 +172,13 @@ fn terminal(info: &ValueInfoProto, value: Value) -> Result<Terminal> {
     let size = |size: i64| usize::try_from(size).ok().filter(|&size| size > 0);
     terminal.shape = (declared.shape.as_ref())
         .map(|shape| shape.dim.iter().map(|dim| size(dim.dim_value)).collect());
+    let first = declared.shape.as_ref().and_then(|shape| shape.dim.first());
+    terminal.pairing = first.is_some_and(is_batch).then_some(Pairing::PerSample);
     Ok(terminal)
+}
+
+/// Whether the file calls an axis a batch. One such as `batch*heads` has several rows for a sample.
+fn is_batch(axis: &DimensionProto) -> bool {
+    let symbol = String::from_utf8_lossy(&axis.dim_param).to_ascii_lowercase();
+    axis.denotation == "DATA_BATCH" || symbol.contains("batch") && !symbol.contains(['*', '+', '/'])
 }

@@ -177,4 +177,9 @@ pub(super) struct DimensionProto {
     /// 0 where the size is symbolic or left out.
     #[prost(int64, tag = "1")]
     pub dim_value: i64,
+    /// The symbol. As bytes, so that one that is not UTF-8 does no harm.
+    #[prost(bytes = "bytes", tag = "2")]
+    pub dim_param: Bytes,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub denotation: Bytes,
 }

@@ -193,7 +193,11 @@ fn type_code(dtype: DType) -> i32 {
 }
 
 fn declaration(tensor: &TensorProto) -> ValueInfoProto {
-    let dim = tensor.dims.iter().map(|&dim_value| DimensionProto { dim_value }).collect();
+    let dim = tensor
+        .dims
+        .iter()
+        .map(|&dim_value| DimensionProto { dim_value, ..Default::default() })
+        .collect();
     let shape = Some(TensorShapeProto { dim });
     let tensor_type = Some(TensorTypeProto { elem_type: tensor.data_type, shape });
     ValueInfoProto { name: tensor.name.clone(), declared: Some(TypeProto { tensor_type }) }
