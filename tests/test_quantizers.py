@@ -24,6 +24,7 @@ ROUNDINGS = {
 # Eighths, so that ties are common.
 X = np.random.default_rng(0).integers(-80, 80, (2, 3, 5, 41)).astype("f4") / 8
 SCALE = np.float32([0.25, 0.3, 2]).reshape(3, 1, 1)
+WIDE_SCALE = np.float64([0.25, 0.3, 2]).reshape(3, 1, 1)
 
 
 def build(op, x, parameters, domain=QONNX, opset=17, **attributes):
@@ -45,16 +46,54 @@ def bounds(bits, signed, narrow):
 
 @pytest.mark.parametrize("mode", ROUNDINGS)
 @pytest.mark.parametrize(("signed", "narrow"), [(0, 0), (0, 1), (1, 0), (1, 1)])
-def test_quant(mode, signed, narrow):
+@pytest.mark.parametrize(
+    ("scale", "zero_point"),
+    # QKeras stores float64 and int64. As in NumPy, the first of those makes the rest float64.
+    [(SCALE, np.float32(1)), (WIDE_SCALE, np.int64([1])), (SCALE, np.float64([1]))],
+    ids=["float32", "wide scale", "wide zero point"],
+)
+def test_quant(mode, signed, narrow, scale, zero_point):
     for bits in [1, 2, 5, 32]:
-        t = X / SCALE + 1
+        t = X / scale + np.full(X.shape, zero_point)
         codes = ROUNDINGS[mode](np.clip(t, *bounds(bits, signed, narrow)))
         if signed and bits == 1:
-            codes = np.where(t >= 0, 1, -1).astype("f4")
-        # The parameters are float64 and int64, as QKeras stores them.
+            codes = np.where(t >= 0, 1, -1).astype(t.dtype)
         options = {"signed": signed, "narrow": narrow, "rounding_mode": mode}
-        y = run("Quant", X, SCALE.astype("f8"), 1, bits, **options)
-        assert_array_equal(y, (codes - 1) * SCALE, strict=True)
+        y = run("Quant", X, scale, zero_point, bits, **options)
+        assert_array_equal(y, np.float32((codes - 1) * scale), strict=True)
+
+
+# Divided by 0.1, each is a tie in float32, and in float64 falls on the side of the odd code.
+EDGES = np.float32([0.05, 0.35, 0.85])
+
+
+@pytest.mark.parametrize(
+    ("op", "parameters", "expected"),
+    [
+        ("Quant", [0, 8], [0.1, 0.3, 0.9]),
+        ("Trunc", [0, 8, 8], [0.1, 0.3, 0.9]),
+        ("Trunc", [0, 8, 0.1, 8], [0.1, 0.3, 0.9]),
+        # Below 16, this format holds the whole numbers.
+        ("FloatQuant", [2, 4, -3, 100], [0.1, 0.3, 0.9]),
+    ],
+)
+def test_a_float64_scale_divides_in_float64(op, parameters, expected):
+    assert_array_equal(run(op, EDGES, 0.1, *parameters), np.float32(expected), strict=True)
+
+
+def test_a_scale_that_is_an_input_keeps_its_type():
+    nodes = [node("Quant", ["x", "s", "z", "b"], ["y"], domain=QONNX)]
+    inputs = {"x": EDGES, "s": np.float64([0.1])}
+    model = make_model(nodes, inputs, constants={"z": np.float32(0), "b": np.float32(8)})
+    y = dt.load(model.SerializeToString()).run(inputs)["y"]
+    assert_array_equal(y, np.float32([0.1, 0.3, 0.9]), strict=True)
+
+
+def test_float64_is_compared_before_it_is_rounded():
+    # As float32, 0.7 is below itself and 0.1 above.
+    x = np.float32([[0.1, 0.7]])
+    assert run("MultiThreshold", x, [[0.1, 0.7]]).tolist() == [[1, 1]]
+    assert run("BipolarQuant", np.float64([-1e-60, 0]), 2.0).tolist() == [-2, 2]
 
 
 @pytest.mark.parametrize("domain", [QONNX, "onnx.brevitas", "finn.custom_op.general"])

@@ -10,7 +10,8 @@ use crate::ops::elementwise::{Cast, Floor, Mul, Relu, Round};
 use crate::ops::layers::{AveragePool, Window};
 use crate::ops::quantize::{
     BipolarQuant, CodeRange, DequantizeLinear, FloatQuant, MultiThreshold, Overflow, Quant,
-    QuantizeLinear, RepeatOverBlocks, Rounding, Trunc, TruncToScale, check_bits,
+    QuantizeLinear, RepeatOverBlocks, RoundUpToFloat32, Rounding, Trunc, TruncToScale, check_bits,
+    is_wide,
 };
 use crate::ops::shape::{AlongAxis, Transpose};
 use crate::ops::{List, evaluate_one};
@@ -32,13 +33,13 @@ pub(super) fn quant(node: &mut Builder) -> Result<Value> {
     if bit_width(node, 3)? == Some(1.0) && quant.range.is_signed {
         warn_if_after_relu(node)?;
     }
-    let operands = float_inputs(node, &[0, 1, 2, 3])?;
+    let operands = operands(node, &[0, 1, 2], &[3])?;
     node.add(quant, &operands)
 }
 
 pub(super) fn bipolar_quant(node: &mut Builder) -> Result<Value> {
     warn_if_after_relu(node)?;
-    let operands = float_inputs(node, &[0, 1])?;
+    let operands = operands(node, &[0, 1], &[])?;
     node.add(BipolarQuant, &operands)
 }
 
@@ -48,11 +49,11 @@ pub(super) fn trunc(node: &mut Builder) -> Result<Value> {
     if node.input_count() < 6 {
         bit_width(node, 3)?;
         bit_width(node, 4)?;
-        let operands = float_inputs(node, &[0, 1, 2, 3, 4])?;
+        let operands = operands(node, &[0, 1, 2], &[3, 4])?;
         return node.add(Trunc { rounding }, &operands);
     }
     bit_width(node, 5)?;
-    let operands = float_inputs(node, &[0, 1, 2, 4, 5])?;
+    let operands = operands(node, &[0, 1, 2, 4], &[5])?;
     node.add(TruncToScale { range: code_range(node)?, rounding }, &operands)
 }
 
@@ -65,7 +66,7 @@ pub(super) fn float_quant(node: &mut Builder) -> Result<Value> {
         (_, _, Some(true)) => Overflow::Nan,
         _ => bail!(Value, "saturation is 0, so has_inf or has_nan must be 1"),
     };
-    let operands = float_inputs(node, &[0, 1, 2, 3, 4, 5])?;
+    let operands = operands(node, &[0, 1], &[2, 3, 4, 5])?;
     node.add(FloatQuant { rounding: rounding(node, Rounding::HalfEven)?, overflow }, &operands)
 }
 
@@ -75,7 +76,10 @@ pub(super) fn multi_threshold(node: &mut Builder) -> Result<Value> {
         out_scale: node.float("out_scale")?.unwrap_or(1.0),
         out_bias: node.float("out_bias")?.unwrap_or(0.0),
     };
-    let (x, thresholds) = (float_input(node, 0)?, float_input(node, 1)?);
+    let (x, mut thresholds) = (float_input(node, 0)?, node.input(1)?);
+    if node.graph.type_of(thresholds).is_none_or(|known| known.dtype != DType::F32) {
+        thresholds = node.add(RoundUpToFloat32, &[thresholds])?;
+    }
     let table = node.graph.type_of(thresholds);
     let has_one_row = table.is_some_and(|table| table.shape.first() == Some(&1));
     let layout = node.string("data_layout")?.unwrap_or("");
@@ -186,7 +190,7 @@ fn rounding(node: &Builder, default: Rounding) -> Result<Rounding> {
     }
 }
 
-/// An input as float32. Some exporters store scales as float64, and bit widths as integers.
+/// An input as float32. Some exporters store bit widths as integers.
 fn float_input(node: &mut Builder, index: usize) -> Result<Value> {
     let input = node.input(index)?;
     let is_float32 = node.graph.type_of(input).map(|known| known.dtype == DType::F32);
@@ -194,8 +198,15 @@ fn float_input(node: &mut Builder, index: usize) -> Result<Value> {
     if is_float32.unwrap_or(index == 0) { Ok(input) } else { node.add(Cast(DType::F32), &[input]) }
 }
 
-fn float_inputs(node: &mut Builder, indices: &[usize]) -> Result<List<Value>> {
-    indices.iter().map(|&index| float_input(node, index)).collect()
+/// The inputs that a quantizer computes with, which keep a type that is wider than float32, and
+/// then those that describe its format.
+fn operands(node: &mut Builder, numbers: &[usize], format: &[usize]) -> Result<List<Value>> {
+    let operand = |index: &usize| {
+        let input = node.input(*index)?;
+        let may_be_wide = node.graph.type_of(input).is_none_or(|known| is_wide(known.dtype));
+        if may_be_wide && numbers.contains(index) { Ok(input) } else { float_input(node, *index) }
+    };
+    numbers.iter().chain(format).map(operand).collect()
 }
 
 /// The bit width in an input, if it is a constant. A senseless one is refused before any run.

@@ -3,8 +3,9 @@
 use demitasse_kernels::{Isa, map2};
 
 use super::grid::{
-    Rounding, all_float32, check_uniform, check_whole, match_rounding, power_of_two, uniform,
+    Rounding, check_uniform, check_whole, match_rounding, power_of_two, quantizer_type, uniform,
 };
+use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::elementwise::{Function, Tile, TileMut};
@@ -28,7 +29,7 @@ pub(crate) enum Overflow {
 
 impl Function for FloatQuant {
     fn result_type(&self, operands: &[DType]) -> Result<DType> {
-        all_float32(6, operands)
+        quantizer_type(2, 6, operands)
     }
 
     fn is_partial(&self, _result: DType) -> bool {
@@ -43,7 +44,6 @@ impl Function for FloatQuant {
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let [x, scale] = [0, 1].map(|at| operands[at].values::<f32>());
         let [exponent_bits, mantissa_bits, bias, max_value] =
             [2, 3, 4, 5].map(|at| uniform(operands[at]));
         let epsilon = power_of_two(-mantissa_bits);
@@ -55,6 +55,20 @@ impl Function for FloatQuant {
             Overflow::Infinity => f32::INFINITY,
             Overflow::Nan => f32::NAN,
         };
+        if !are_float32(operands) {
+            let [epsilon, least_step, limit, beyond] =
+                [epsilon, least_step, limit, beyond].map(f64::from);
+            let round = |t: f64| {
+                let binade = f64::from_bits(
+                    (t.abs() + f64::MIN_POSITIVE).to_bits() & f64::INFINITY.to_bits(),
+                );
+                let step = (binade * epsilon).max(least_step);
+                let rounded = step * self.rounding.round(t / step);
+                if rounded.abs() > limit { beyond.copysign(t) } else { rounded }
+            };
+            return map_promoted(operands, out, |[x, scale]| (x / scale).map(round) * scale);
+        }
+        let [x, scale] = [0, 1].map(|at| operands[at].values::<f32>());
         match_rounding!(self.rounding, round => {
             map2(isa, x, scale, out.values(), move |x, scale| {
                 let t = x / scale;

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use crate::error::{Result, bail, ensure};
-use crate::ops::elementwise::{Class, Tile};
+use crate::ops::elementwise::Tile;
 use crate::tensor::{DType, TensorView};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,21 @@ macro_rules! match_rounding {
 
 pub(super) use match_rounding;
 
+impl Rounding {
+    /// The same rounding in float64, for the loops that are not vectorized.
+    pub(super) fn round(self, t: f64) -> f64 {
+        match self {
+            Self::HalfTowardZero if t.fract().abs() == 0.5 => t.trunc(),
+            Self::HalfEven | Self::HalfTowardZero => t.round_ties_even(),
+            Self::HalfAwayFromZero => t.round(),
+            Self::Ceil => t.ceil(),
+            Self::Floor => t.floor(),
+            Self::AwayFromZero => t.abs().ceil().copysign(t),
+            Self::TowardZero => t.trunc(),
+        }
+    }
+}
+
 /// Which whole numbers a bit width stands for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CodeRange {
@@ -68,12 +83,15 @@ pub(super) fn power_of_two(exponent: f32) -> f32 {
     (2f64.powi(whole as i32) * f64::from(exponent - whole).exp2()) as f32
 }
 
-/// The type rule of a function of `count` float32 operands.
-pub(super) fn all_float32(count: usize, operands: &[DType]) -> Result<DType> {
-    if let Some(at) = operands.iter().position(|&dtype| dtype != DType::F32) {
+/// The type rule of a quantizer, whose first operands may be of any type. The rest describe its
+/// format, and are float32, as is the result.
+pub(super) fn quantizer_type(free: usize, count: usize, operands: &[DType]) -> Result<DType> {
+    let given = operands.len();
+    ensure!(given == count, Value, "the number of inputs is {given}, but must be {count}");
+    if let Some(at) = (free..count).find(|&at| operands[at] != DType::F32) {
         bail!(Type, "input {at} is {}, but must be float32", operands[at]);
     }
-    Class::Floats.common_type(count, operands)
+    Ok(DType::F32)
 }
 
 /// The value of a parameter that must be the same for every element.
@@ -132,6 +150,8 @@ mod tests {
         for (rounding, expected) in table {
             let actual = match_rounding!(rounding, round => [2.5, -2.5, 1.2, -1.2, 3.5].map(round));
             assert_eq!(actual, expected, "{rounding:?}");
+            let wide = [2.5, -2.5, 1.2, -1.2, 3.5].map(|t| rounding.round(t) as f32);
+            assert_eq!(wide, expected, "{rounding:?}");
         }
     }
 

@@ -2,7 +2,8 @@
 
 use demitasse_kernels::{Isa, map2, map3};
 
-use super::grid::{CodeRange, Rounding, all_float32, check_bits, match_rounding, uniform};
+use super::grid::{CodeRange, Rounding, check_bits, match_rounding, quantizer_type, uniform};
+use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::elementwise::{Function, Tile, TileMut, clamp};
@@ -18,7 +19,7 @@ pub(crate) struct Quant {
 
 impl Function for Quant {
     fn result_type(&self, operands: &[DType]) -> Result<DType> {
-        all_float32(4, operands)
+        quantizer_type(3, 4, operands)
     }
 
     fn is_partial(&self, _result: DType) -> bool {
@@ -31,10 +32,19 @@ impl Function for Quant {
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
         let bits = uniform(operands[3]);
-        if self.range.is_signed && bits == 1.0 {
+        let (is_bipolar, (lo, hi)) = (self.range.is_signed && bits == 1.0, self.range.bounds(bits));
+        if !are_float32(operands) {
+            let code = |t| match is_bipolar {
+                true => wide_sign(t),
+                false => self.rounding.round(clamp(t, lo.into(), hi.into())),
+            };
+            return map_promoted(operands, out, |[x, scale, zero_point]| {
+                ((x / scale + zero_point).map(code) - zero_point) * scale
+            });
+        }
+        if is_bipolar {
             return quantize(isa, operands, out, sign);
         }
-        let (lo, hi) = self.range.bounds(bits);
         match_rounding!(self.rounding, round => quantize(isa, operands, out, move |t| round(clamp(t, lo, hi))));
     }
 
@@ -56,16 +66,23 @@ fn sign(x: f32) -> f32 {
     if x >= 0.0 { 1.0 } else { -1.0 }
 }
 
+fn wide_sign(x: f64) -> f64 {
+    if x >= 0.0 { 1.0 } else { -1.0 }
+}
+
 /// `scale` where `x >= 0`, and `-scale` elsewhere. Operands: `x`, `scale`.
 #[derive(Debug)]
 pub(crate) struct BipolarQuant;
 
 impl Function for BipolarQuant {
     fn result_type(&self, operands: &[DType]) -> Result<DType> {
-        all_float32(2, operands)
+        quantizer_type(2, 2, operands)
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        if !are_float32(operands) {
+            return map_promoted(operands, out, |[x, scale]| x.map(wide_sign) * scale);
+        }
         let (x, scale) = (operands[0].values(), operands[1].values::<f32>());
         map2(isa, x, scale, out.values(), |x, scale| sign(x) * scale);
     }

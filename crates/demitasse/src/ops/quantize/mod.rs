@@ -1,7 +1,8 @@
 //! Operators that round values onto a grid.
 //!
-//! All arithmetic is in float32, one operation at a time and in the order of each formula: a value
-//! on the edge between two levels must fall on the side where the training framework put it.
+//! Arithmetic is in the operands' precision, one operation at a time and in the order of each
+//! formula: a value on the edge between two levels must fall on the side where the training
+//! framework put it.
 
 mod blocks;
 mod float;
@@ -10,6 +11,7 @@ mod integer;
 mod linear;
 mod multi_threshold;
 mod truncate;
+mod wide;
 
 pub(crate) use self::blocks::RepeatOverBlocks;
 pub(crate) use self::float::{FloatQuant, Overflow};
@@ -18,3 +20,4 @@ pub(crate) use self::integer::{BipolarQuant, Quant};
 pub(crate) use self::linear::{DequantizeLinear, QuantizeLinear};
 pub(crate) use self::multi_threshold::MultiThreshold;
 pub(crate) use self::truncate::{Trunc, TruncToScale};
+pub(crate) use self::wide::{RoundUpToFloat32, is_wide};

@@ -5,8 +5,9 @@
 use demitasse_kernels::{Isa, map3, map4};
 
 use super::grid::{
-    CodeRange, Rounding, all_float32, check_bits, match_rounding, power_of_two, uniform,
+    CodeRange, Rounding, check_bits, match_rounding, power_of_two, quantizer_type, uniform,
 };
+use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::elementwise::{Function, Tile, TileMut, clamp};
@@ -21,7 +22,7 @@ pub(crate) struct Trunc {
 
 impl Function for Trunc {
     fn result_type(&self, operands: &[DType]) -> Result<DType> {
-        all_float32(5, operands)
+        quantizer_type(3, 5, operands)
     }
 
     fn is_partial(&self, _result: DType) -> bool {
@@ -34,8 +35,14 @@ impl Function for Trunc {
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let [x, scale, zero_point] = [0, 1, 2].map(|at| operands[at].values::<f32>());
         let shrink = power_of_two(uniform(operands[4]) - uniform(operands[3]));
+        if !are_float32(operands) {
+            let shorten = |t: f64| self.rounding.round(t.round_ties_even() * f64::from(shrink));
+            return map_promoted(operands, out, |[x, scale, zero_point]| {
+                ((x / scale + zero_point).map(shorten) - zero_point) * scale
+            });
+        }
+        let [x, scale, zero_point] = [0, 1, 2].map(|at| operands[at].values::<f32>());
         match_rounding!(self.rounding, round => {
             map3(isa, x, scale, zero_point, out.values(), move |x, scale, zero_point| {
                 (round(code(x, scale, zero_point) * shrink) - zero_point) * scale
@@ -58,7 +65,7 @@ pub(crate) struct TruncToScale {
 
 impl Function for TruncToScale {
     fn result_type(&self, operands: &[DType]) -> Result<DType> {
-        all_float32(5, operands)
+        quantizer_type(4, 5, operands)
     }
 
     fn is_partial(&self, _result: DType) -> bool {
@@ -70,8 +77,16 @@ impl Function for TruncToScale {
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let inputs = [0, 1, 2, 3].map(|at| operands[at].values::<f32>());
         let (lo, hi) = self.range.bounds(uniform(operands[4]));
+        if !are_float32(operands) {
+            let shorten = |t| self.rounding.round(clamp(t, lo.into(), hi.into()));
+            return map_promoted(operands, out, |[x, scale, zero_point, out_scale]| {
+                let k = (out_scale / scale).map(|ratio| ratio.log2().round_ties_even().exp2());
+                let code = (x / scale + zero_point).map(f64::round_ties_even);
+                ((code / k).map(shorten) - zero_point / k) * out_scale
+            });
+        }
+        let inputs = [0, 1, 2, 3].map(|at| operands[at].values::<f32>());
         match_rounding!(self.rounding, round => {
             map4(isa, inputs, out.values(), move |x, scale, zero_point, out_scale| {
                 let k = nearest_power_of_two(out_scale / scale);
