@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from onnx_models import node
+from random_networks import Network
 
 NODES = [node("Add", ["x", "x"], ["twice"], "double"), node("Softmax", ["twice"], ["y"], "scale")]
 
@@ -57,3 +58,14 @@ def test_bench_times_the_model_and_its_steps(command):
     assert " ".join(found["cpu_features"]) in text
     shares = [float(word[:-1]) for word in text.split() if word.endswith("%")]
     assert sum(shares) == pytest.approx(100, abs=0.2)
+
+
+def test_bench_times_the_float_steps_that_a_nan_falls_back_on(command):
+    net, x = Network(), np.float32([[1, np.nan]])
+    net.add("MatMul", net.quant(net.add("Relu", "x"), 1, 2), np.eye(2))
+    (command.folder / "model.onnx").write_bytes(net.serialize({"x": x}))
+    np.save(command.folder / "x.npy", x)
+    done = command("bench", "model.onnx", "--input=x.npy", "--runs=2", "--json")
+    steps = json.loads(done.stdout)["steps"]
+    assert [step["operator"] for step in steps] == ["Relu", "Quant", "MatMul"]
+    assert all(step["median_seconds"] > 0 for step in steps)

@@ -14,6 +14,7 @@ from caffe2_nets import net, op
 from onnx import TensorProto, helper, numpy_helper
 from onnx_models import make_model, node
 from PIL import Image
+from random_networks import Network
 
 import demitasse as dt
 
@@ -353,3 +354,20 @@ def test_empty_inputs_and_unreachable_taps_take_no_time():
 def test_a_long_graph_runs():
     model = load(chain("Neg", 20_001), max_memory=None)
     assert model.run({"x": ONE})["v20001"].item() == -1
+
+
+def test_a_search_for_thresholds_that_lacked_memory_is_tried_again():
+    net, channels = Network(), 64
+    levels = net.quant(net.add("Mul", "x", np.linspace(1, 2, channels)), 1, 8)
+    y = net.add("MatMul", levels, np.eye(channels))
+    # A plan holds this constant, so a long `ballast` leaves its search no room.
+    filler = net.add("ConstantOfShape", net.add("Shape", "ballast"))
+    file = net.serialize({"x": ("f4", [2, channels]), "ballast": ("f4", [None])}, [y, filler])
+    model, x = dt.load(file, max_memory=8 << 20), np.zeros((2, channels), "f4")
+
+    def input_bits(ballast):
+        steps = model.steps({"x": x, "ballast": np.zeros(ballast // 4, "f4")})
+        return [step.activation_bits for step in steps if step.kernel]
+
+    assert input_bits(15 << 19) == [None]
+    assert input_bits(4) == [8]

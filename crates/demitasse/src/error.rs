@@ -46,8 +46,9 @@ struct Details {
 pub(crate) enum Signal {
     /// An output's shape depends on values that only a run will have.
     NeedsValues,
-    /// A NaN reached a quantizer that would pass it on, and no level stands for NaN.
-    NanHasNoLevel,
+    /// A quantizer met a value that no level stands for: a NaN that it would pass on, or a number
+    /// beyond the reach of its thresholds.
+    HasNoLevel,
 }
 
 /// Returns an error of the given [`ErrorKind`], with a message as for `format!`.
@@ -91,7 +92,7 @@ impl Error {
     pub(crate) fn from_signal(signal: Signal) -> Self {
         let message = match signal {
             Signal::NeedsValues => "the shape depends on values that are not known yet",
-            Signal::NanHasNoLevel => "a value is NaN, which has no level",
+            Signal::HasNoLevel => "a value is NaN or too large, and has no level",
         };
         let mut error = Self::new(ErrorKind::Value, message);
         error.0.signal = Some(signal);

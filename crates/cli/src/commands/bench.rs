@@ -66,15 +66,15 @@ fn time_runs(
     Ok(times)
 }
 
-/// Each step with its median time.
+/// Each step with its median time. They are those that ran, which a NaN can make the float ones.
 fn time_steps(
     model: &Model,
     inputs: &[(&str, TensorView)],
     runs: usize,
 ) -> Result<Vec<(Step, Duration)>> {
-    let steps = model.steps(inputs)?;
-    let mut times = vec![Vec::new(); steps.len()];
-    for _ in 0..runs {
+    let steps = model.profile(inputs)?;
+    let mut times: Vec<_> = steps.iter().map(|step| Vec::from_iter(step.time())).collect();
+    for _ in 1..runs {
         let profile = model.profile(inputs)?;
         times.iter_mut().zip(profile).for_each(|(times, step)| times.extend(step.time()));
     }

@@ -140,25 +140,26 @@ impl Model {
     pub fn steps(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Step>> {
         let cx = Context::current()?;
         let (program, batch) = self.bind(cx, inputs)?;
-        let graph = &program.plan(cx, &batch.types, None, self.optimize)?.graph;
-        Ok(graph.nodes().iter().map(|node| Step::new(graph, node)).collect())
+        Ok(steps_of(&*program.plan(cx, &batch.types, None, self.optimize)?))
     }
 
     /// Runs the model once, and returns its steps with the time that each took. Where samples run
-    /// one by one, only the first does.
+    /// one by one, only the first does. If a NaN makes the run fall back on float, so do the steps.
     pub fn profile(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Step>> {
         let cx = Context::current()?;
         let (program, batch) = self.bind(cx, inputs)?;
         ensure!(batch.samples > 0, Value, "the batch is empty, so there is nothing to time");
-        let plan = program.plan(cx, &batch.types, None, self.optimize)?;
-        let mut steps = self.steps(inputs)?;
-        let mut start = Instant::now();
-        self.execute(cx, &plan, &mut Inputs::Borrowed(&batch.sample(0)?), &mut |done| {
-            let end = Instant::now();
-            steps[done - 1].time = Some(end - std::mem::replace(&mut start, end));
-            Ok(())
-        })?;
-        Ok(steps)
+        let (plan, sample) =
+            (program.plan(cx, &batch.types, None, self.optimize)?, batch.sample(0)?);
+        with_float_fallback(cx, &program, &plan, None, |plan| {
+            let (mut steps, mut start) = (steps_of(plan), Instant::now());
+            self.execute(cx, plan, &mut Inputs::Borrowed(&sample), &mut |done| {
+                let end = Instant::now();
+                steps[done - 1].time = Some(end - std::mem::replace(&mut start, end));
+                Ok(())
+            })?;
+            Ok(steps)
+        })
     }
 
     fn graph(&self) -> &Graph {
@@ -188,18 +189,11 @@ impl Model {
         inputs: &mut Inputs,
         options: RunOptions,
     ) -> Result<Vec<Tensor>> {
-        let mut execute = |plan: &Plan| {
+        with_float_fallback(cx, program, plan, options.fetch, |plan| {
             self.execute(cx, plan, inputs, &mut |done| {
                 options.report(done, plan.graph.nodes().len())
             })
-        };
-        match execute(plan) {
-            // Levels cannot carry a NaN to the outputs, as the file's floats would.
-            Err(error) if error.is(Signal::NanHasNoLevel) => {
-                execute(&*program.plan(cx, &plan.inputs, options.fetch, false)?)
-            }
-            outcome => outcome,
-        }
+        })
     }
 
     /// The program that takes these inputs, and the inputs in its order.
@@ -243,6 +237,27 @@ impl fmt::Debug for Model {
             .field("inputs", &self.inputs())
             .field("outputs", &self.outputs)
             .finish_non_exhaustive()
+    }
+}
+
+fn steps_of(Plan { graph, .. }: &Plan) -> Vec<Step> {
+    graph.nodes().iter().map(|node| Step::new(graph, node)).collect()
+}
+
+/// Calls `run` on `plan`, and again on a plan without levels if those cannot carry some value to
+/// the outputs, as the file's floats would.
+fn with_float_fallback<T>(
+    cx: Context,
+    program: &Program,
+    plan: &Plan,
+    fetch: Option<&[&str]>,
+    mut run: impl FnMut(&Plan) -> Result<T>,
+) -> Result<T> {
+    match run(plan) {
+        Err(error) if error.is(Signal::HasNoLevel) => {
+            run(&*program.plan(cx, &plan.inputs, fetch, false)?)
+        }
+        outcome => outcome,
     }
 }
 

@@ -5,9 +5,11 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::Operator;
 use crate::ops::elementwise::{
-    Add, Cast, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, LeakyRelu, Max, Min, Mod, PRelu,
+    Add, Cast, Class, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, LeakyRelu, Mod, PRelu,
     ShiftLeft, ShiftRight,
 };
+use crate::ops::shape::MeasureBy;
+use crate::tensor::{Tensor, match_dtype};
 
 pub(super) fn bit_shift(node: &mut Builder) -> Result<Value> {
     match node.required("direction", Builder::string)? {
@@ -23,20 +25,23 @@ pub(super) fn cast(node: &mut Builder) -> Result<Value> {
     node.apply(Cast(node.required("to", Builder::dtype)?))
 }
 
-/// A missing bound would need the input's type, which may not be known yet, so a one-sided clip
-/// becomes `Max` or `Min`.
+/// A missing bound is the end of the input's type, so an infinity never passes it.
 pub(super) fn clip(node: &mut Builder) -> Result<Value> {
     let x = node.input(0)?;
-    let mut bound = |name, index| match node.float(name)? {
-        Some(attribute) => node.scalar_like(attribute, x).map(Some),
-        None => Ok(node.optional_input(index)),
+    let mut bound = |name, index, end: usize| match (node.float(name)?, node.optional_input(index))
+    {
+        (Some(attribute), _) => node.scalar_like(attribute, x),
+        (None, Some(input)) => Ok(input),
+        (None, None) => {
+            let limit = MeasureBy::new(move |x| {
+                let dtype = Class::Numbers.common_type(1, &[x[0].dtype])?;
+                Ok(match_dtype!(dtype, T in numbers => Tensor::scalar([T::MIN, T::MAX][end])))
+            });
+            node.add(limit, &[x])
+        }
     };
-    match (bound("min", 1)?, bound("max", 2)?) {
-        (Some(min), Some(max)) => node.add(Clip, &[x, min, max]),
-        (Some(min), None) => node.add(Max, &[x, min]),
-        (None, Some(max)) => node.add(Min, &[x, max]),
-        (None, None) => Ok(x),
-    }
+    let (min, max) = (bound("min", 1, 0)?, bound("max", 2, 1)?);
+    node.add(Clip, &[x, min, max])
 }
 
 pub(super) fn elu(node: &mut Builder) -> Result<Value> {

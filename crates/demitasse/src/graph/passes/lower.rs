@@ -163,8 +163,12 @@ fn requantize(cx: Context, graph: &mut Graph, node: &Node) -> Result<Option<Valu
     };
     let midpoints =
         (1..grid.levels).map(|level| grid.value(0, level - 1).midpoint(grid.value(0, level)));
-    let thresholds =
-        Thresholds { rows: vec![midpoints.collect()], signs: vec![1.0], takes_nan: false };
+    let thresholds = Thresholds {
+        rows: vec![midpoints.collect()],
+        signs: vec![1.0],
+        takes_nan: false,
+        reach: f32::INFINITY,
+    };
     let floats = graph.add_node(&node.origin, Arc::clone(&node.op), &node.inputs, 1)?[0];
     quantize(graph, node, floats, thresholds, grid).map(Some)
 }

@@ -5,18 +5,20 @@
 //! neighbours. That gets each threshold's direction and its tie right, to the last bit, for any
 //! exporter's pattern. A chain that turns out to take too many values is not a quantizer.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use super::{have_one_shape, per_channel, sole_variable};
 use crate::context::{Context, lock};
+use crate::error::{ErrorKind, Result};
 use crate::graph::{Graph, Node, Value};
 use crate::ops::levels::{Grid, Thresholds};
 use crate::ops::quantize::MultiThreshold;
 use crate::ops::{Operator, Role, evaluate_one};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, match_dtype};
 
-/// The probes stay within this magnitude, so that no operator overflows on the way to the quantizer.
+/// The search stays within this magnitude, so that no operator overflows on the way to the quantizer.
 const REACH: f32 = 1e30;
 /// Exporters' chains are a fraction of this long.
 const MAX_CHAIN: usize = 24;
@@ -47,8 +49,9 @@ impl Staircase {
                 || is_float(&links[index]) && !graph.has_one_reader(links[index].input())
         };
         (0..=longest).filter(is_start).find_map(|start| {
-            let (thresholds, grid) =
-                graph.staircases.search(Chain { cx, graph, links: &links[..=start] })?;
+            let chain =
+                Chain { cx, graph, links: &links[..=start], lacked_memory: Cell::default() };
+            let (thresholds, grid) = graph.staircases.search(chain)?;
             Some(Self { source: links[start].input(), thresholds, grid })
         })
     }
@@ -84,11 +87,16 @@ impl Staircases {
         if outcomes.len() >= Self::MAX_OUTCOMES {
             outcomes.clear();
         }
-        let search = || Outcome {
-            found: chain.staircase(),
-            _operators: chain.links.iter().map(|link| Arc::clone(&link.node.op)).collect(),
-        };
-        outcomes.entry(key).or_insert_with(search).found.clone()
+        if let Some(outcome) = outcomes.get(&key) {
+            return outcome.found.clone();
+        }
+        let found = chain.staircase();
+        // A plan for other shapes may have more room.
+        if !chain.lacked_memory.get() {
+            let _operators = chain.links.iter().map(|link| Arc::clone(&link.node.op)).collect();
+            outcomes.insert(key, Outcome { found: found.clone(), _operators });
+        }
+        found
     }
 }
 
@@ -134,6 +142,7 @@ struct Chain<'a> {
     graph: &'a Graph,
     /// From the last to run.
     links: &'a [Link<'a>],
+    lacked_memory: Cell<bool>,
 }
 
 /// An input, by its rank among all floats, and the chain's result for it.
@@ -147,19 +156,34 @@ struct Point {
 type Span = [Point; 2];
 
 impl Chain<'_> {
-    /// The chain's results for rows of one probe for each channel.
-    fn evaluate(&self, channels: usize, probes: Vec<f32>) -> Option<Tensor> {
+    /// The chain's results for rows of one probe for each channel, if `accepts` those of each link.
+    fn evaluate(
+        &self,
+        channels: usize,
+        probes: Vec<f32>,
+        accepts: fn(&Tensor) -> bool,
+    ) -> Option<Tensor> {
         let mut value = Tensor::new(&[probes.len() / channels, channels], probes).ok()?;
         for link in self.links.iter().rev() {
-            let input = |(index, &input): (usize, &Value)| match index == link.variable {
-                true => Some(value.view()),
-                false => self.graph.constant(input).map(Tensor::view),
-            };
-            let inputs =
-                link.node.inputs.iter().enumerate().map(input).collect::<Option<Vec<_>>>()?;
-            value = evaluate_one(self.cx, &*link.node.op, &inputs).ok()?;
+            value = self.apply(link, &value).filter(accepts)?;
         }
         (value.dtype() == DType::F32).then_some(value)
+    }
+
+    fn apply(&self, link: &Link, value: &Tensor) -> Option<Tensor> {
+        let input = |(index, &input): (usize, &Value)| match index == link.variable {
+            true => Some(value.view()),
+            false => self.graph.constant(input).map(Tensor::view),
+        };
+        let inputs = link.node.inputs.iter().enumerate().map(input).collect::<Option<Vec<_>>>()?;
+        self.succeeded(evaluate_one(self.cx, &*link.node.op, &inputs))
+    }
+
+    fn succeeded(&self, outcome: Result<Tensor>) -> Option<Tensor> {
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Memory) {
+            self.lacked_memory.set(true);
+        }
+        outcome.ok()
     }
 
     /// For each channel, the ends of the whole range, and each pair of neighbours whose results differ.
@@ -167,14 +191,12 @@ impl Chain<'_> {
         let fits = |rows: usize| {
             // The spans, in a vector that doubles, and the probes, results and thresholds.
             let bytes = (rows + 4).saturating_mul(3 * size_of::<Span>()).saturating_mul(channels);
-            (bytes <= self.cx.memory.room()).then_some(rows)
+            self.lacked_memory.set(bytes > self.cx.memory.room());
+            (!self.lacked_memory.get()).then_some(rows)
         };
         fits(1)?;
-        let probe = |probes: Vec<f32>| {
-            self.evaluate(channels, probes).filter(|results| {
-                !results.view().values::<f32>().iter().any(|result| result.is_nan())
-            })
-        };
+        // Even a NaN that a later link turns into a number breaks the order of the results.
+        let probe = |probes| self.evaluate(channels, probes, |value| !has_nan(value));
         let ends = probe([vec![-REACH; channels], vec![REACH; channels]].concat())?;
         let end = |x, at: usize| Point { rank: rank(x), result: ends.view().values()[at] };
         let differs = |[low, high]: &Span| low.result != high.result;
@@ -215,6 +237,9 @@ impl Chain<'_> {
     fn staircase(&self) -> Option<(Thresholds, Grid)> {
         let channels =
             self.links.iter().map(|link| link.channels).max().filter(|&channels| channels > 0)?;
+        if !self.takes_zeros(channels)? {
+            return None;
+        }
         let mut signs = Vec::new();
         // For each channel, its results from the lowest, and the threshold at which each begins.
         let (mut values, mut starts) = (Vec::new(), Vec::new());
@@ -250,15 +275,45 @@ impl Chain<'_> {
             row.resize(grid.levels - 1, f32::NAN);
             rows.push(row);
         }
-        let for_nan = self.evaluate(channels, vec![f32::NAN; channels])?;
+        let for_nan = self.evaluate(channels, vec![f32::NAN; channels], |_| true)?;
         let takes_nan = for_nan
             .view()
             .values::<f32>()
             .iter()
             .enumerate()
             .all(|(channel, &result)| result == grid.value(channel, 0));
-        Some((Thresholds { rows, signs, takes_nan }, grid))
+        Some((Thresholds { rows, signs, takes_nan, reach: self.reach(channels) }, grid))
     }
+
+    /// Whether no link makes NaN of a zero, as one with a scale of zero does. Bisection would pass
+    /// over that one point if the results on both sides of it are equal.
+    fn takes_zeros(&self, channels: usize) -> Option<bool> {
+        self.links.iter().try_fold(true, |all, link| {
+            let dtype = self.graph.type_of(link.input())?.dtype;
+            let zeros = self.succeeded({ self.cx }.zeros(dtype, &[1, channels]))?;
+            Some(all && !has_nan(&self.apply(link, &zeros)?))
+        })
+    }
+
+    /// Infinity if the results stay as they are beyond the range that was searched.
+    fn reach(&self, channels: usize) -> f32 {
+        let at = |x: f32| {
+            let probes = [vec![-x; channels], vec![x; channels]].concat();
+            self.evaluate(channels, probes, |value| !has_nan(value))
+        };
+        match (at(REACH), at(f32::INFINITY)) {
+            (Some(near), Some(far))
+                if near.view().values::<f32>() == far.view().values::<f32>() =>
+            {
+                f32::INFINITY
+            }
+            _ => REACH,
+        }
+    }
+}
+
+fn has_nan(tensor: &Tensor) -> bool {
+    match_dtype!(tensor.dtype(), T in floats => tensor.view().values::<T>().iter().any(|x| x.is_nan()), _ => false)
 }
 
 /// Consecutive floats have consecutive ranks, and both zeros have rank 0.

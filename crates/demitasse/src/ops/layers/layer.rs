@@ -10,7 +10,7 @@ use super::geometry::convolve;
 use super::{Geometry, Weights};
 use crate::context::Context;
 use crate::error::Result;
-use crate::ops::levels::{Grid, Thresholds};
+use crate::ops::levels::{Grid, Thresholds, check_reach};
 use crate::ops::{List, Operand, Operator, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
@@ -25,6 +25,8 @@ pub(crate) struct Layer {
     terms: Vec<[f64; 3]>,
     has_residual: bool,
     finish: Option<Finish>,
+    /// The largest magnitude of a float input for which `finish` is known to hold.
+    input_reach: f32,
     /// `terms` and `finish`, as the kernel takes them.
     epilogue: Epilogue,
 }
@@ -94,6 +96,7 @@ impl Layer {
             terms,
             has_residual: false,
             finish: None,
+            input_reach: f32::INFINITY,
             epilogue,
         }
     }
@@ -119,12 +122,13 @@ impl Layer {
             Outputs::of(output.iter().rev().skip(1).product(), axes)
         });
         let filters = self.weights.for_levels(coding, outputs).ok_or(WhyFloat::Range)?;
-        Ok(self.edited(|layer| {
+        let layer = self.edited(|layer| {
             layer.input = Input::Levels { bits: grid.bits(), filters };
             for (filter, [scale, ..]) in layer.terms.iter_mut().enumerate() {
                 *scale *= f64::from(codes.steps[filter]) * f64::from(input_step(filter));
             }
-        }))
+        });
+        layer.has_finite_terms().then_some(layer).ok_or(WhyFloat::Range)
     }
 
     /// This layer, adding for itself the zeros that were `added` before and after each axis of its input.
@@ -178,13 +182,43 @@ impl Layer {
 
     /// This layer, followed by `finish`. Nothing more can follow that.
     pub(crate) fn then_finish(&self, finish: Finish) -> Option<Self> {
-        self.then(|layer| layer.finish = Some(finish))
+        let input_reach = match &finish {
+            Finish::Quantize(thresholds) if thresholds.reach.is_finite() => {
+                self.input_reach(thresholds.reach)?
+            }
+            _ => f32::INFINITY,
+        };
+        self.then(|layer| (layer.finish, layer.input_reach) = (Some(finish), input_reach))
+    }
+
+    /// How large the inputs may be for no result to pass `reach`, which the epilogue cannot check.
+    /// `None` if ordinary inputs might not do.
+    fn input_reach(&self, reach: f32) -> Option<f32> {
+        const ORDINARY: f32 = 1e10;
+
+        // Half is left for the roundings.
+        let room = |[scale, bias, _]: &[f64; 3]| {
+            (f64::from(reach) / 2.0 - bias.abs()) / scale.abs().max(1.0)
+        };
+        let largest_sum = self.terms.iter().map(room).fold(f64::INFINITY, f64::min);
+        match self.input {
+            _ if self.has_residual => None,
+            Input::Levels { .. } => (largest_sum > u32::MAX.into()).then_some(f32::INFINITY),
+            Input::Floats(_) => {
+                let gain = f64::from(self.weights.bound) * self.weights.shape.filter_len() as f64;
+                let pad = self.geometry.pad().unwrap_or(0.0).abs();
+                Some((largest_sum / (gain + 1.0)) as f32).filter(|&limit| limit > pad.max(ORDINARY))
+            }
+        }
     }
 
     fn then(&self, edit: impl FnOnce(&mut Self)) -> Option<Self> {
-        let layer = self.finish.is_none().then(|| self.edited(edit))?;
-        // An infinite term would turn a zero sum into NaN, where the separate operators would not.
-        layer.terms.as_flattened().iter().all(|&term| (term as f32).is_finite()).then_some(layer)
+        self.finish.is_none().then(|| self.edited(edit)).filter(Self::has_finite_terms)
+    }
+
+    /// An infinite term would turn a zero sum into NaN, where the separate operators would not.
+    fn has_finite_terms(&self) -> bool {
+        self.terms.as_flattened().iter().all(|&term| (term as f32).is_finite())
     }
 
     fn edited(&self, edit: impl FnOnce(&mut Self)) -> Self {
@@ -261,6 +295,9 @@ impl Operator for Layer {
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        if let Input::Floats(_) = self.input {
+            check_reach(inputs[0].values(), self.input_reach)?;
+        }
         let conv = Convolution {
             axes: self.geometry.place(inputs[0].shape(), self.weights.shape)?.0,
             input: activations(inputs[0]),

@@ -13,6 +13,8 @@ pub(crate) struct Weights {
     isa: Isa,
     pad: f32,
     pub codes: Option<Codes>,
+    /// No weight has a larger magnitude.
+    pub bound: f32,
     /// The width of the codes, once it has been asked for.
     bits: OnceLock<u32>,
     /// Packed for float input. Weights that have codes are packed only when that is first needed.
@@ -45,6 +47,7 @@ impl Weights {
             shape,
             isa,
             pad,
+            bound: codes.as_ref().map_or_else(|| largest_magnitude(values), Codes::bound),
             codes,
             bits: OnceLock::new(),
             for_floats,
@@ -57,6 +60,7 @@ impl Weights {
             shape,
             isa,
             pad: 0.0,
+            bound: codes.bound(),
             codes: Some(codes),
             bits: OnceLock::new(),
             for_floats: OnceLock::new(),
@@ -101,7 +105,16 @@ impl Weights {
     }
 }
 
+/// The bits of magnitudes are ordered as they are, with NaN on top.
+fn largest_magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)))
+}
+
 impl Codes {
+    fn bound(&self) -> f32 {
+        largest_magnitude(&self.steps) * -f32::from(i8::MIN)
+    }
+
     fn find(isa: Isa, values: &[f32], filter_len: usize) -> Option<Self> {
         if values.is_empty() {
             return None;

@@ -17,10 +17,11 @@ const COLOURS: usize = 3;
 pub(crate) struct ImageToLevels(ToLevels);
 
 impl ImageToLevels {
-    /// `None` unless these are thresholds that all values share, and then that transpose.
+    /// `None` unless these are thresholds that hold for all values alike, and then that transpose.
     pub(crate) fn new(thresholds: &Thresholds, input: &[usize], axes: &[usize]) -> Option<Self> {
         let is_image = matches!(input, [_, COLOURS, _, _]) && axes == [0, 2, 3, 1];
-        (is_image && thresholds.rows.len() == 1).then(|| Self(ToLevels::new(thresholds.clone())))
+        let is_plain = thresholds.rows.len() == 1 && thresholds.reach.is_infinite();
+        (is_image && is_plain).then(|| Self(ToLevels::new(thresholds.clone())))
     }
 }
 
@@ -71,7 +72,8 @@ mod tests {
 
     fn run(cx: Context, x: &Tensor) -> Result<Tensor> {
         let rows = vec![(0..255).map(|level| level as f32 + 0.5).collect()];
-        let thresholds = Thresholds { rows, signs: vec![1.0], takes_nan: false };
+        let thresholds =
+            Thresholds { rows, signs: vec![1.0], takes_nan: false, reach: f32::INFINITY };
         let op = ImageToLevels::new(&thresholds, x.shape(), &[0, 2, 3, 1]).unwrap();
         evaluate_one(cx, &op, &[x.view()])
     }

@@ -8,4 +8,4 @@ mod thresholds;
 
 pub(crate) use grid::{Grid, find_step, lattice, whole_multiple};
 pub(crate) use image::ImageToLevels;
-pub(crate) use thresholds::{Thresholds, ToLevels};
+pub(crate) use thresholds::{Thresholds, ToLevels, check_reach};

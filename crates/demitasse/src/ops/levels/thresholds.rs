@@ -18,6 +18,9 @@ pub(crate) struct Thresholds {
     pub signs: Vec<f32>,
     /// Whether the quantizer gives NaN its lowest level. If not, no level is right for it.
     pub takes_nan: bool,
+    /// The largest magnitude for which the rows are known to hold. It is infinite for nearly every
+    /// quantizer, but not for one with an extreme scale, or one that turns an overflow into NaN.
+    pub reach: f32,
 }
 
 impl Thresholds {
@@ -43,9 +46,17 @@ impl Thresholds {
     /// Gives up on levels if a kernel met a NaN that has none.
     pub(crate) fn check(&self, saw_nan: AtomicBool) -> Result<()> {
         match saw_nan.into_inner() && !self.takes_nan {
-            true => Err(Error::from_signal(Signal::NanHasNoLevel)),
+            true => Err(Error::from_signal(Signal::HasNoLevel)),
             false => Ok(()),
         }
+    }
+}
+
+/// Gives up on levels if some value has a larger magnitude than `reach`.
+pub(crate) fn check_reach(values: &[f32], reach: f32) -> Result<()> {
+    match reach.is_finite() && values.iter().fold(false, |beyond, x| beyond | (x.abs() > reach)) {
+        true => Err(Error::from_signal(Signal::HasNoLevel)),
+        false => Ok(()),
     }
 }
 
@@ -84,6 +95,7 @@ impl Operator for ToLevels {
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let (x, saw_nan) = (inputs[0].values::<f32>(), AtomicBool::new(false));
+        check_reach(x, self.thresholds.reach)?;
         cx.sized_for(x.len() / 6).for_each_share(
             outputs[0].as_bytes_mut(),
             self.period,

@@ -183,6 +183,7 @@ impl<'a> QConvBuilder<'a> {
             rows: vec![row.into()],
             signs: vec![-1.0],
             takes_nan: true,
+            reach: f32::INFINITY,
         });
         let grid = Grid { levels: 4, first: 3, gap: -1, steps: vec![1.0] };
 
