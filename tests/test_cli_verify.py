@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from onnx_models import node
 from random_networks import Network
 
@@ -35,6 +36,27 @@ def test_a_tie_shows_where_it_arises_and_nowhere_after(command):
         ("1", "ties"),
         ("0", "same"),
     ]
+
+
+@pytest.mark.parametrize(
+    "follow",
+    [
+        lambda net, q: net.quant(q, 0.25, 4),
+        lambda net, q: net.quant(net.add("Mul", q, net.add("Sigmoid", q)), 0.1, 6),
+        lambda net, q: net.add("Exp", q),
+    ],
+    ids=["finer quantizer", "SiLU and a quantizer", "float"],
+)
+def test_a_tie_is_known_whatever_follows_its_quantizer(command, follow):
+    net, x = Network(), np.zeros((400, 10), np.float32)
+    x[0], x[1:200, :5] = 1, 1
+    sums = net.add("MatMul", net.quant("x", 1, 1), np.full((10, 1), 0.1))
+    tied = net.quant(sums, 1, 2, rounding_mode="CEIL")
+    net.add("MatMul", follow(net, tied), [[5]])
+    (command.folder / "model.onnx").write_bytes(net.serialize({"x": x}))
+    np.save(command.folder / "x.npy", x)
+    done = command("verify", "model.onnx", "--input", "x.npy")
+    assert [(row[0], row[-1]) for row in rows(done) if row[-1] != "same"] == [(tied, "ties")]
 
 
 def test_two_models_outputs_are_compared(command):

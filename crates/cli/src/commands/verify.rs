@@ -115,6 +115,21 @@ fn floats(tensor: &Tensor) -> Vec<f64> {
     numbers(tensor).map(Number::to_f64).collect()
 }
 
+/// The gap between the levels of each channel that looks quantized. Runs of `inner` values belong
+/// to the channels in turn.
+fn steps(values: &[f64], channels: usize, inner: usize) -> Vec<Option<f64>> {
+    let step = |channel: usize| {
+        let mut levels =
+            Vec::from_iter(values.chunks(inner).skip(channel).step_by(channels).flatten().copied());
+        let count = levels.len();
+        levels.sort_unstable_by(f64::total_cmp);
+        levels.dedup();
+        let gaps = levels.windows(2).map(|pair| pair[1] - pair[0]);
+        gaps.min_by(f64::total_cmp).filter(|_| levels.len() <= MAX_LEVELS && levels.len() < count)
+    };
+    (0..channels).map(step).collect()
+}
+
 /// How two versions of a value differ, over all samples.
 #[derive(Default)]
 struct Tally {
@@ -127,28 +142,29 @@ struct Tally {
 
 impl Tally {
     fn add(&mut self, own: &Tensor, expected: &Tensor) {
-        let (own, expected) = (floats(own), floats(expected));
-        let differs = |&(&a, &b): &(&f64, &f64)| {
+        let (shape, own, expected) = (expected.shape(), floats(own), floats(expected));
+        let differs = |&at: &usize| {
+            let (a, b) = (own[at], expected[at]);
             let is_close = (a - b).abs() < TOLERANCE * a.abs().max(b.abs()).max(1.0);
             !(is_close || a == b || a.is_nan() && b.is_nan())
         };
-        let differing: Vec<(&f64, &f64)> = own.iter().zip(&expected).filter(differs).collect();
+        let differing: Vec<usize> = (0..own.len()).filter(differs).collect();
         self.count += own.len();
         self.differing += differing.len();
         if differing.is_empty() {
             return;
         }
-        let mut levels = expected.clone();
-        levels.sort_unstable_by(f64::total_cmp);
-        levels.dedup();
-        let gaps = levels.windows(2).map(|pair| pair[1] - pair[0]);
-        let step = gaps
-            .min_by(f64::total_cmp)
-            .filter(|_| levels.len() <= MAX_LEVELS && levels.len() < expected.len());
-        for (a, b) in differing {
-            let distance = (a - b).abs();
+        // A quantizer has one scale, or one for each channel, and the channels come first or last.
+        let inner = shape.iter().skip(2).product();
+        let layouts = [(Some(&1), 1), (shape.get(1), inner), (shape.last(), 1)];
+        let layouts = layouts
+            .map(|(channels, inner)| (steps(&expected, *channels.unwrap_or(&1), inner), inner));
+        for at in differing {
+            let distance = (own[at] - expected[at]).abs();
             self.largest = std::cmp::max_by(self.largest, distance, f64::total_cmp);
-            self.skips_a_level |= !step.is_some_and(|step| (distance / step - 1.0).abs() < 0.01);
+            let mut steps =
+                layouts.iter().filter_map(|(steps, inner)| steps[at / inner % steps.len()]);
+            self.skips_a_level |= !steps.any(|step| (distance / step - 1.0).abs() < 0.01);
         }
     }
 
@@ -175,6 +191,21 @@ mod tests {
         let mut tally = Tally::default();
         tally.add(&own, &expected);
         tally
+    }
+
+    #[test]
+    fn each_channel_may_have_a_step_of_its_own() {
+        let expected: Vec<f32> =
+            (0..1000).map(|at| (at % 5) as f32 * [0.3, 0.7][at / 500]).collect();
+        for (moved, is_tie) in [(0.7, true), (0.3, false), (1.4, false)] {
+            let mut own = expected.clone();
+            own[500] = moved;
+            let [own, expected] =
+                [own, expected.clone()].map(|values| Tensor::new(&[1, 2, 500], values).unwrap());
+            let mut tally = Tally::default();
+            tally.add(&own, &expected);
+            assert_eq!(tally.are_ties(), is_tie, "{moved}");
+        }
     }
 
     #[test]

@@ -1,22 +1,18 @@
 //! Checking an optimized model against plain float execution, one layer at a time.
 
-use std::collections::HashMap;
-
+use super::checkpoints::checkpoints;
 use super::execute::Inputs;
 use super::program::Program;
 use super::{Model, RunOptions};
 use crate::context::Context;
 use crate::error::Result;
-use crate::graph::{Graph, Value};
-use crate::ops::Operator;
-use crate::ops::layers::{Conv, Im2Col, Layer, MatMul};
-use crate::ops::shape::Transpose;
 use crate::tensor::{Tensor, TensorView};
 
 impl Model {
     /// Runs this model beside `plain`, the same file loaded without optimizing. For each sample, and
     /// for each layer's input and each output in order, it calls `visit(name, own, plain)` with
-    /// the value's name in the file and both models' results.
+    /// the value's name in the file and both models' results. So it does for a quantizer's output
+    /// whose levels do not reach the next of those as they are.
     ///
     /// `plain` computes each of those values from this model's earlier ones. So a difference shows
     /// where it arises, and does not spread to the layers after it.
@@ -57,35 +53,4 @@ impl Model {
         }
         Ok(())
     }
-}
-
-/// The computed values that layers read, and the outputs, with their names. Fetching these leaves
-/// every layer fused as it would be.
-fn checkpoints(graph: &Graph) -> Vec<(String, Value)> {
-    let mut names: HashMap<Value, &String> = HashMap::new();
-    for (name, &value) in &graph.names {
-        names.entry(value).and_modify(|known| *known = name.min(known)).or_insert(name);
-    }
-    let mut found: Vec<(String, Value)> = Vec::new();
-    for node in graph.nodes().iter().filter(|node| is_layer(&*node.op)) {
-        // Importers transpose a layer's input, and an optimized model never gathers windows.
-        let mut value = node.inputs[0];
-        while let Some(step) = graph.producer(value)
-            && (step.op.downcast::<Im2Col>().is_some()
-                || step.op.downcast::<Transpose>().is_some() && !names.contains_key(&value))
-        {
-            value = step.inputs[0];
-        }
-        let is_new = graph.producer(value).is_some() && found.iter().all(|known| known.1 != value);
-        found.extend(names.get(&value).filter(|_| is_new).map(|&name| (name.clone(), value)));
-    }
-    found.retain(|(_, value)| graph.outputs.iter().all(|output| output.value != *value));
-    found.extend(graph.outputs.iter().map(|output| (output.name.clone(), output.value)));
-    found
-}
-
-fn is_layer(op: &dyn Operator) -> bool {
-    op.downcast::<Conv>().is_some()
-        || op.downcast::<MatMul>().is_some()
-        || op.downcast::<Layer>().is_some()
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod buffers;
 mod cache;
+mod checkpoints;
 mod compare;
 mod execute;
 mod journal;
