@@ -2,6 +2,8 @@
 //!
 //! An ordinary store first reads the line that it changes, which doubles the traffic to memory.
 
+use std::marker::PhantomData;
+
 use crate::prefetch;
 
 /// The words of a cache line.
@@ -39,9 +41,17 @@ impl Stores {
 }
 
 /// An output that is written from start to end, past the cache.
+///
+/// It stays on the thread that made it, since the fence at its end orders no other thread's stores:
+///
+/// ```compile_fail,E0277
+/// fn send<T: Send>() {}
+/// send::<demitasse_kernels::Stream>();
+/// ```
 #[derive(Debug)]
 pub struct Stream<'a> {
     unwritten: &'a mut [u8],
+    not_send: PhantomData<*mut ()>,
 }
 
 impl Stream<'_> {
@@ -55,7 +65,12 @@ impl Stream<'_> {
     ) {
         #[cfg(target_arch = "x86_64")]
         let _fence = x86::Fence;
-        write(&mut outputs.into_iter().map(|unwritten| Stream { unwritten }).collect::<Vec<_>>());
+        write(
+            &mut outputs
+                .into_iter()
+                .map(|unwritten| Stream { unwritten, not_send: PhantomData })
+                .collect::<Vec<_>>(),
+        );
     }
 
     /// Writes `piece` next. Meanwhile it prefetches as many bytes of both of `upcoming`, since
@@ -81,7 +96,8 @@ impl Stream<'_> {
     fn store(bytes: &[u8], out: &mut [Store]) {
         for (out, &bytes) in out.iter_mut().zip(bytes.as_chunks::<{ Stream::STORE }>().0) {
             // SAFETY: every x86-64 CPU has SSE2, and a reference is valid and aligned. Only `append`
-            // calls this, on memory that nothing can touch again until `fill` has dropped its fence.
+            // calls this, on memory that nothing can touch again until `fill` has dropped its fence,
+            // which it does on this thread.
             #[cfg(target_arch = "x86_64")]
             unsafe {
                 std::arch::x86_64::_mm_stream_si128(

@@ -24,7 +24,8 @@ mod threads;
 mod workspace;
 
 /// The compiled part of demitasse. Import its names from `demitasse`.
-#[pyo3::pymodule]
+// Borrowing an array's memory and reading its header rely on the GIL.
+#[pyo3::pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
 
