@@ -233,6 +233,16 @@ def test_the_whole_graph_compiles(ours, plain, inputs):
     assert_close(results_and_gradients(compiled, inputs), results_and_gradients(plain, inputs))
 
 
+def test_a_partition_is_right_even_where_it_breaks_the_graph():
+    def doubled(keys, x):
+        return dtt.gather_by_key(keys, [2 * part for _, part in dtt.partition(keys, x, shards=2)])
+
+    torch.compiler.reset()
+    compiled = torch.compile(doubled, backend="aot_eager")
+    for keys in [torch.tensor([1, 2, 3]), torch.tensor([2, 4, 7])]:
+        assert_close(compiled(keys, keys / 2), keys / 1)
+
+
 def test_one_compiled_graph_serves_every_size():
     def lookup(codebook, codes, keys, lengths):
         return dtt.multiply(dtt.embedding_bag(dtt.decode(codebook, codes), keys, lengths), 2)

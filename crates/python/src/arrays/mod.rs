@@ -4,6 +4,7 @@
 //! array is borrowed, and NumPy copies any other. As with NumPy's own functions, a caller must not
 //! write to an array, or resize it, while another thread has passed it to a call.
 
+mod foreign;
 mod out;
 mod small;
 
@@ -15,7 +16,7 @@ use std::{ptr, slice};
 use demitasse::{DType, Tensor, TensorView, TensorViewMut};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyException, PyIndexError, PyOverflowError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -140,7 +141,7 @@ pub(crate) fn new_array<'py>(
     work: usize,
     fill: impl FnOnce(TensorViewMut) -> demitasse::Result<()> + Send,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let mut array = Unwritten(empty(py, dtype, shape)?);
+    let mut array = Unshared(zeros(py, dtype, shape)?);
     let bytes = array.bytes();
     detach_if_long(py, work, || fill(TensorViewMut::from_bytes(dtype, shape, bytes)?))?;
     Ok(array.0.into_any())
@@ -153,7 +154,7 @@ pub(crate) fn new_arrays<'py, T: Send>(
     work: usize,
     fill: impl FnOnce(&mut [TensorViewMut]) -> demitasse::Result<T> + Send,
 ) -> PyResult<(Vec<Bound<'py, PyAny>>, T)> {
-    let arrays = types.iter().map(|(dtype, shape)| empty(py, *dtype, shape).map(Unwritten));
+    let arrays = types.iter().map(|(dtype, shape)| zeros(py, *dtype, shape).map(Unshared));
     let mut arrays = arrays.collect::<PyResult<Vec<_>>>()?;
     let views = arrays.iter_mut().zip(types);
     let views = views
@@ -163,23 +164,24 @@ pub(crate) fn new_arrays<'py, T: Send>(
     Ok((arrays.into_iter().map(|array| array.0.into_any()).collect(), result))
 }
 
-/// An array from [`empty`] that nothing else has seen yet.
-struct Unwritten<'py>(NdArray<'py>);
+/// An array from [`zeros`] that nothing else has seen yet.
+struct Unshared<'py>(NdArray<'py>);
 
-impl Unwritten<'_> {
+impl Unshared<'_> {
     fn bytes(&mut self) -> &mut [u8] {
         match self.0.len() * self.0.dtype().itemsize() {
             0 => &mut [],
-            // SAFETY: the array is contiguous and of this size, and only `self` can reach it.
+            // SAFETY: the array is initialized, contiguous and of this size, and only `self` can reach it.
             len => unsafe { slice::from_raw_parts_mut(data(&self.0), len) },
         }
     }
 }
 
-fn empty<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<NdArray<'py>> {
-    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+/// Not `numpy.empty`, since Rust allows no reference to bytes that were never written.
+fn zeros<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<NdArray<'py>> {
+    static ZEROS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let arguments = (PyTuple::new(py, shape)?, dtypes::to_numpy(py, dtype)?);
-    Ok(EMPTY.import(py, "numpy", "empty")?.call1(arguments)?.cast_into()?)
+    Ok(ZEROS.import(py, "numpy", "zeros")?.call1(arguments)?.cast_into()?)
 }
 
 /// The `base` of an array whose memory the library allocated.
@@ -228,7 +230,10 @@ fn as_array<'py>(object: &Bound<'py, PyAny>, name: &dyn Display) -> PyResult<NdA
         return Ok(array.clone());
     }
     if !is_literal(object) && object.hasattr(intern!(py, "__dlpack__"))? {
-        let shared = from_dlpack(object, name);
+        if let Some(resolved) = foreign::resolved(object)? {
+            return as_array(&resolved, name);
+        }
+        let shared = foreign::from_dlpack(object, name);
         // What cannot be shared may still know how to convert itself.
         if shared.is_ok() || !object.hasattr(intern!(py, "__array__"))? {
             return shared;
@@ -259,21 +264,6 @@ fn has_wide_integers(
         }
     }
     Ok(true)
-}
-
-/// An array over the memory of another library's array.
-fn from_dlpack<'py>(object: &Bound<'py, PyAny>, name: &dyn Display) -> PyResult<NdArray<'py>> {
-    let py = object.py();
-    match call_numpy(py, "from_dlpack", (object,)) {
-        Ok(array) => Ok(array.cast_into()?),
-        Err(cause) if cause.is_instance_of::<PyException>(py) => {
-            let reason = cause.value(py);
-            let error = PyTypeError::new_err(format!("{name} cannot be read by DLPack: {reason}"));
-            error.set_cause(py, Some(cause));
-            Err(error)
-        }
-        Err(interrupt) => Err(interrupt),
-    }
 }
 
 fn element_type(array: &NdArray<'_>, name: &dyn Display) -> PyResult<DType> {

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use super::{
-    Input, NdArray, call_numpy, data, element_type, empty, from_dlpack, is_clean, is_writable,
+    Input, NdArray, call_numpy, data, element_type, foreign, is_clean, is_writable, zeros,
 };
 use crate::errors::{OrRaise, wrong_type};
 use crate::gil::detach_if_long;
@@ -33,6 +33,10 @@ pub(crate) fn write_out<'py, const M: usize, const N: usize>(
     + Send,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = out.py();
+    if let Some(resolved) = foreign::resolved(out)? {
+        write_out(&resolved, reusable, others, work, fill)?;
+        return out.call_method1(intern!(py, "copy_"), (resolved,));
+    }
     let target = writable_array(out)?;
     let dtype = element_type(&target, &"out")?;
     let shape: SmallVec<[usize; 6]> = target.shape().into();
@@ -44,7 +48,7 @@ pub(crate) fn write_out<'py, const M: usize, const N: usize>(
             let message = "out has elements that share memory, but each must have its own";
             return Err(PyValueError::new_err(message));
         }
-        empty(py, dtype, &shape)?
+        zeros(py, dtype, &shape)?
     };
     let result = Input { dtype, shape, data: data(&buffer), owner: buffer };
 
@@ -103,7 +107,7 @@ impl Input<'_> {
     }
 
     fn move_to_a_copy(&mut self) -> PyResult<()> {
-        let copy = empty(self.owner.py(), self.dtype, &self.shape)?;
+        let copy = zeros(self.owner.py(), self.dtype, &self.shape)?;
         let bytes = self.view()?.as_bytes();
         // SAFETY: `copy` is a new array of the same type and shape.
         unsafe { data(&copy).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
@@ -116,7 +120,9 @@ impl Input<'_> {
 fn writable_array<'py>(out: &Bound<'py, PyAny>) -> PyResult<NdArray<'py>> {
     let array = match out.cast::<PyUntypedArray>() {
         Ok(array) => array.clone(),
-        Err(_) if out.hasattr(intern!(out.py(), "__dlpack__"))? => from_dlpack(out, &"out")?,
+        Err(_) if out.hasattr(intern!(out.py(), "__dlpack__"))? => {
+            foreign::for_writing(foreign::resolved(out)?.as_ref().unwrap_or(out), &"out")?
+        }
         Err(_) => return Err(wrong_type("out", out, "an array")),
     };
     if !is_writable(&array) {

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from demitasse.torch._tensors import check_tensor
+from demitasse.torch._tensors import array, check_tensor
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 
@@ -37,7 +37,7 @@ class Batch:
 def read_keys(input: torch.Tensor, rows: int) -> NDArray[Any]:
     """The keys, flat."""
     _check_tensor("input", input, _INDEX_TYPES)
-    keys = input.numpy()
+    keys = array(input)
     if keys.size and (keys.min() < 0 or int(keys.max()) >= rows):
         at = np.argwhere((keys < 0) | (keys.astype(np.int64) >= rows))[0].tolist()
         raise IndexError(f"input{at or ''} is {keys[tuple(at)]}, but the table has {rows} rows")
@@ -81,7 +81,7 @@ def _read_lengths(offsets: torch.Tensor, keys: int, include_last_offset: bool) -
     _check_tensor("offsets", offsets, _INDEX_TYPES)
     if offsets.dim() != 1:
         raise ValueError(f"offsets has shape {list(offsets.shape)}, but must be 1-d")
-    starts = offsets.numpy().astype(np.int64)
+    starts = array(offsets).astype(np.int64)
     if len(starts) == 0:
         if keys or include_last_offset:
             raise ValueError("offsets is empty, but must start with 0")

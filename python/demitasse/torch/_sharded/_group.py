@@ -51,8 +51,9 @@ class Group:
 
     def all_to_all(self, rows: torch.Tensor, counts: Counts) -> torch.Tensor:
         received = rows.new_empty(sum(counts.received), *rows.shape[1:])
+        sent = rows.resolve_neg().contiguous()
         dist.all_to_all_single(
-            received, rows.contiguous(), list(counts.received), list(counts.sent), self.handle
+            received, sent, list(counts.received), list(counts.sent), self.handle
         )
         return received
 

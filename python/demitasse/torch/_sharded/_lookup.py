@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from demitasse import embedding_bag, embedding_bag_grad
 from demitasse.torch._sharded._batch import Batch
+from demitasse.torch._tensors import array
 
 # Updates go in pieces of this size, which stay in the cache from one pass to the next.
 _PIECE_BYTES = 1 << 18
@@ -30,7 +31,7 @@ class RowGradients:
         self._offsets = np.append(starts, len(rows))
         self._lengths = np.diff(self._offsets).astype(np.int32)
         self._bags = batch.bag_of_each_key()[order]
-        self._weights = None if batch.weights is None else batch.weights.detach().numpy()[order]
+        self._weights = None if batch.weights is None else array(batch.weights)[order]
         self._grad = grad
 
     def sums(self, start: int, stop: int) -> NDArray[Any]:
@@ -85,7 +86,7 @@ class _Pool(torch.autograd.Function):
         ctx.table, ctx.keys, ctx.lengths, ctx.sink = table.detach(), batch.keys, batch.lengths, sink
         # Only the weights' gradient depends on the table's values, so only it forbids a change.
         ctx.save_for_backward(weights, table if ctx.needs_input_grad[1] else None)
-        factors = None if weights is None else weights.detach().numpy()
+        factors = None if weights is None else array(weights)
         return torch.from_numpy(
             embedding_bag(ctx.table.numpy(), batch.keys, batch.lengths, factors)
         )
@@ -95,11 +96,11 @@ class _Pool(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weights, _ = ctx.saved_tensors
         for_table, for_weights = ctx.needs_input_grad[:2]
-        bag_grads = grad.contiguous().numpy()
+        bag_grads = array(grad.contiguous())
         dense = for_table and ctx.sink is None
         table_grad = weights_grad = None
         if dense or for_weights:
-            factors = None if weights is None else weights.detach().numpy()
+            factors = None if weights is None else array(weights)
             by_row, by_key = embedding_bag_grad(
                 ctx.table.numpy(), ctx.keys, ctx.lengths, bag_grads, factors, sparse=not dense
             )
