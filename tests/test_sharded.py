@@ -229,8 +229,15 @@ def check_data_parallel(rank, ranks):
     assert_close(ours.weight, own_rows(theirs.weight, rank, ranks))
     assert_close(our_head.module.weight, their_head.weight)
 
-    with pytest.raises(RuntimeError, match="inside DistributedDataParallel"):
-        DistributedDataParallel(ShardedEmbedding(10, 2))(torch.tensor([1]))
+    for freeze in [False, True]:
+        table = ShardedEmbedding.from_pretrained(whole_table(), freeze=freeze)
+        model = nn.Sequential(nn.Sequential(table), their_head)
+        with pytest.raises(RuntimeError, match=r"'0.0.weight' .* inside DistributedDataParallel"):
+            DistributedDataParallel(model)
+        assert torch.equal(table.weight, own_rows(whole_table(), rank, ranks))
+
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.0.weight"])
+    assert torch.equal(DistributedDataParallel(model).module[0](torch.arange(ROWS)), whole_table())
 
 
 def test_trains_beside_distributed_data_parallel():

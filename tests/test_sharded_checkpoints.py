@@ -1,7 +1,10 @@
 """Checkpoints of sharded tables: other numbers of ranks, the stored layout, and memory."""
 
 import contextlib
+import copy
+import errno
 import os
+import pickle
 import re
 import runpy
 import socket
@@ -238,3 +241,95 @@ def test_the_example_trains_under_torchrun_and_resumes_on_three_ranks(tmp_path):
     assert end < saved < 0.8 * start
     assert loaded == pytest.approx(saved, abs=2e-4)
     assert (tmp_path / "step-000090/.metadata").exists()
+
+
+def small_model(wrap):
+    """A model, the same with wrappers, and an optimizer that has taken a step."""
+    model = nn.Sequential(ShardedEmbedding(ROWS, 2), nn.Linear(2, 1))
+    optimizer = optim.Adam(model.parameters())
+    model(torch.arange(ROWS)).square().sum().backward()
+    optimizer.step()
+    return model, wrap(model), optimizer
+
+
+def compiled(module):
+    return torch.compile(module, backend="eager")
+
+
+WRAPPERS = {
+    "plain": lambda model: model,
+    "compiled": compiled,
+    "compiled parts": lambda model: nn.Sequential(*map(compiled, model)),
+    "compiled replica": lambda model: nn.Sequential(
+        model[0], compiled(DistributedDataParallel(model[1]))
+    ),
+    "replica of compiled": lambda model: nn.Sequential(
+        model[0], DistributedDataParallel(compiled(model[1]))
+    ),
+}
+
+
+def load_across_wrappers(rank, ranks, folder):
+    for name, wrap in WRAPPERS.items():
+        for direction, (writer, reader) in enumerate(
+            [(wrap, WRAPPERS["plain"]), (WRAPPERS["plain"], wrap)]
+        ):
+            saved, wrapped, optimizer = small_model(writer)
+            save_checkpoint(folder / f"{name}{direction}", wrapped, [optimizer])
+            fresh, wrapped, fresh_optimizer = small_model(reader)
+            load_checkpoint(folder / f"{name}{direction}", wrapped, [fresh_optimizer])
+            assert_close([*fresh.parameters()], [*saved.parameters()])
+            assert_close(fresh_optimizer.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+def test_compiling_does_not_change_the_stored_names(tmp_path):
+    run(1, load_across_wrappers, tmp_path)
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "compiled"])
+def test_a_checkpoint_with_the_compiled_names_loads(tmp_path, wrapper):
+    saved, _, _ = small_model(compiled)
+    state = {f"_orig_mod.{name}": value for name, value in saved.state_dict().items()}
+    dcp.save({"model": state, "extra": (None,)}, checkpoint_id=tmp_path)
+    fresh, wrapped, _ = small_model(WRAPPERS[wrapper])
+    load_checkpoint(tmp_path, wrapped)
+    assert_close([*fresh.parameters()], [*saved.parameters()])
+
+
+def save_to_a_full_disk(rank, ranks, path):
+    import resource
+
+    table = ShardedEmbedding(24_000, 64)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if rank == ranks - 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    with pytest.raises(OSError, match=f"rank {ranks - 1} cannot save") as raised:
+        save_checkpoint(path, table)
+    if ranks == 1:
+        assert raised.value.errno == errno.EFBIG
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    save_checkpoint(path, table, extra="second try")
+    assert load_checkpoint(path, table) == "second try"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failed_save_raises_oserror_on_every_rank(tmp_path, ranks):
+    run(ranks, save_to_a_full_disk, tmp_path)
+
+
+def test_a_bad_path_or_extra_is_an_ordinary_exception(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError, match="cannot save"):
+        save_checkpoint(tmp_path / "file/below", ShardedEmbedding(4, 2))
+    with pytest.raises(ValueError, match=r"cannot save .*lambda"):
+        save_checkpoint(tmp_path / "new", ShardedEmbedding(4, 2), extra=lambda: 0)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda table: pickle.loads(pickle.dumps(table))])
+def test_a_copy_of_a_table_saves_and_loads_its_own_rows(clone):
+    table = ShardedEmbedding.from_pretrained(numbered(ROWS))
+    other = clone(table)
+    other.load_state_dict({"weight": -numbered(ROWS)})
+    assert torch.equal(table.weight, numbered(ROWS))
+    table.load_state_dict(other.state_dict())
+    assert torch.equal(table.weight, -numbered(ROWS))

@@ -6,7 +6,8 @@ docs/sharding.md describes the stored names.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,12 @@ def save_checkpoint(
         optimizers: optimizers of the model's parameters.
         extra: a value to pickle, the same on every rank, such as the number of the step.
         process_group: the group of the model's tables.
+
+    Raises:
+        OSError: on every rank, if any of them cannot write its part.
+        ValueError: if something cannot be pickled.
     """
+    from torch.distributed.checkpoint.api import CheckpointException
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
 
@@ -54,7 +60,19 @@ def save_checkpoint(
     }
     # The writer copies each shard, and keeps the copies until it closes their file.
     writer = FileSystemWriter(path, single_file_per_rank=False, overwrite=False)
-    save(state, storage_writer=writer, process_group=process_group, no_dist=not is_distributed())
+    try:
+        save(
+            state, storage_writer=writer, process_group=process_group, no_dist=not is_distributed()
+        )
+    except CheckpointException as failure:
+        rank, error = _first_failure(failure)
+        message = f"rank {rank} cannot save {os.fspath(path)!r}: {error}"
+        if isinstance(error, pickle.PicklingError | AttributeError | TypeError):
+            raise ValueError(message) from error
+        # PyTorch's writer reports a full disk as a RuntimeError, raised while it cleans up.
+        cause = error if isinstance(error, OSError) else error.__context__
+        errno = cause.errno if isinstance(cause, OSError) else None
+        raise (OSError(errno, message) if errno else OSError(message)) from error
 
 
 def load_checkpoint(
@@ -73,8 +91,9 @@ def load_checkpoint(
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load
 
-    reader, names = FileSystemReader(path), _Names(model)
+    reader = FileSystemReader(path)
     metadata = reader.read_metadata()
+    names = _Names(model, (at[1] for at in metadata.planner_data.values() if at[0] == "model"))
     model_state = model.state_dict()
     rooms = [_Room(each, str(at), names, metadata) for at, each in enumerate(optimizers)]
     state: dict[str, Any] = {
@@ -87,8 +106,7 @@ def load_checkpoint(
             state, storage_reader=reader, process_group=process_group, no_dist=not is_distributed()
         )
     except CheckpointException as failure:
-        # It is no `Exception`, and its message is a traceback for each rank.
-        rank, (error, _) = min(failure.failures.items())
+        rank, error = _first_failure(failure)
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"rank {rank} cannot load {os.fspath(path)!r}: {error}") from error
     model_state.update({key: state["model"][names.stored(key)] for key in model_state})
@@ -98,13 +116,30 @@ def load_checkpoint(
     return state["extra"][0]
 
 
-class _Names:
-    """The names that a model's tensors are stored under, and the layouts of its tables."""
+def _first_failure(failure: Any) -> tuple[int, Exception]:
+    """Unwraps a `CheckpointException`, which is no `Exception` and prints every traceback."""
+    rank, (error, _) = min(failure.failures.items())
+    if not isinstance(error, Exception):
+        raise error
+    return rank, error
 
-    def __init__(self, model: torch.nn.Module) -> None:
+
+def _uncompiled(name: str) -> str:
+    """Drops the level that `torch.compile` adds to the names in a state dict."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+class _Names:
+    """The names that a model's tensors are stored under, and the layouts of its tables.
+
+    `saved` are the names in a checkpoint. Version 0.1.0 left a compiled model's level in them.
+    """
+
+    def __init__(self, model: torch.nn.Module, saved: Iterable[str] = ()) -> None:
+        self._saved = {_uncompiled(name): name for name in saved}
         modules = list(model.named_modules(remove_duplicate=False))
         self._wrappers = [
-            f"{name}." if name else ""
+            _uncompiled(f"{name}.") if name else ""
             for name, module in modules
             if isinstance(module, DistributedDataParallel)
         ]
@@ -116,11 +151,12 @@ class _Names:
         }
 
     def stored(self, key: str) -> str:
-        """Drops the level that DistributedDataParallel adds, so that a plain model can load it."""
+        """Drops the levels that wrappers add, so that a plain model can load it."""
+        key = _uncompiled(key)
         for prefix in reversed(self._wrappers):
             if key.startswith(f"{prefix}module."):
                 key = prefix + key.removeprefix(f"{prefix}module.")
-        return key
+        return self._saved.get(key, key)
 
     def of_group(self, group: dict[str, Any]) -> list[str]:
         if any(parameter not in self._parameters for parameter in group["params"]):

@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from demitasse.torch._sharded import _fused, _routes
 from demitasse.torch._sharded._batch import Batch
 from demitasse.torch._sharded._group import Group
 from demitasse.torch._sharded._layout import Layout
 from demitasse.torch._sharded._lookup import RowGradients, pool
+from demitasse.torch._sharded._replication import forbid_replication
 
 Fused = Literal["sgd", "adagrad"]
 
@@ -73,6 +73,18 @@ class ShardedTable(torch.nn.Module):
             self.reset_parameters()
         else:
             self._layout.take(whole, self.weight)
+        self._add_hooks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A table that version 0.1.0 pickled has none.
+        if "_has_hooks" not in state:
+            self._add_hooks()
+
+    def _add_hooks(self) -> None:
+        self.register_state_dict_post_hook(_store_shards)
+        self.register_load_state_dict_pre_hook(_take_rows)
+        self._has_hooks = True
 
     def reset_parameters(self) -> None:
         """Draws rows from N(0, 1). A seed gives the same table on any number of ranks."""
@@ -103,19 +115,11 @@ class ShardedTable(torch.nn.Module):
             raise _routes.refuse(self._group, error) from None
 
     def _check_placement(self) -> None:
-        """Refuses two set-ups that would train the wrong table without a sign."""
+        """Refuses a set-up that would train the wrong table without a sign."""
         if self._group.handle is None and (ranks := Group(None).size) != self._group.size:
             raise RuntimeError(
                 f"the table was built for a group of {self._group.size}, but the default group "
                 f"now has {ranks}; build it after init_process_group"
-            )
-        # PyTorch has no public way to ask which parameters are being replicated.
-        wrapper = getattr(DistributedDataParallel, "_active_ddp_module", None)
-        replicated = getattr(wrapper, "_module_parameters", ())
-        if self._group.size > 1 and any(parameter is self.weight for parameter in replicated):
-            raise RuntimeError(
-                "the table is inside DistributedDataParallel, which overwrites each rank's rows "
-                "with rank 0's; wrap only the model's other layers"
             )
 
     def _sums(self, batch: Batch, *, pooled: bool) -> torch.Tensor:
@@ -144,27 +148,36 @@ class ShardedTable(torch.nn.Module):
         tensors = {"weight": self.weight, "adagrad_sum": self.adagrad_sum}
         return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, local in self._row_tensors().items():
-            destination[prefix + name] = self._layout.stored(local)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        """Takes shards, or a whole table such as `torch.nn.Embedding` saves."""
-        shape = [self.num_embeddings, self.embedding_dim]
-        for name, local in self._row_tensors().items():
-            key = prefix + name
-            if key not in state_dict:
-                continue
-            if isinstance(given := state_dict[key], Mapping):
-                self._layout.restore(key, given, local)
-            else:
-                found = list(given.shape)
-                _require(found == shape, f"the shape of {key}", found, f"be {shape}")
-                self._layout.take(given, local)
-            # The base class does the bookkeeping, and finds nothing left to copy.
-            state_dict[key] = local
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+def _store_shards(table: ShardedTable, state_dict: Any, prefix: str, *_: Any) -> None:
+    for name, local in table._row_tensors().items():
+        state_dict[prefix + name] = table._layout.stored(local)
+
+
+def _take_rows(table: ShardedTable, state_dict: Any, prefix: str, *_: Any) -> None:
+    """Takes shards, or a whole table such as `torch.nn.Embedding` saves."""
+    shape = [table.num_embeddings, table.embedding_dim]
+    for name, local in table._row_tensors().items():
+        key = prefix + name
+        if key not in state_dict:
+            continue
+        if isinstance(given := state_dict[key], Mapping):
+            table._layout.restore(key, given, local)
+        else:
+            found = list(given.shape)
+            _require(found == shape, f"the shape of {key}", found, f"be {shape}")
+            table._layout.take(given, local)
+        # PyTorch then does the bookkeeping, and finds nothing left to copy.
+        state_dict[key] = local
+
+
+def _own_tensors(module: torch.nn.Module) -> list[str]:
+    """The names of the module's tensors that differ from rank to rank."""
+    is_split = isinstance(module, ShardedTable) and module._group.size > 1
+    return list(module._row_tensors()) if is_split else []
+
+
+forbid_replication(_own_tensors)
 
 
 def _require(holds: bool, name: str, value: object, rule: str) -> None:
