@@ -1,8 +1,8 @@
 """demitasse's operators on PyTorch's CPU tensors, with gradients.
 
 Each is a `torch.library` operator, as is its backward pass, so `torch.compile` keeps it in the
-graph. The partitions, whose sizes depend on values, need `fullgraph=True` for that. Tensors may
-have any strides. Errors are those of the functions on NumPy arrays.
+graph. The partitions, whose sizes depend on values, break it unless the compiler captures scalar
+outputs. Tensors may have any strides. Errors are those of the functions on NumPy arrays.
 
 `add_codebooks` makes a module's weights trainable codebooks. `ShardedEmbeddingBag` and
 `ShardedEmbedding` split a table over processes, and `save_checkpoint` saves it.

@@ -76,6 +76,11 @@ impl<'py> Input<'py> {
                 }
                 converted => converted?.cast_into()?,
             };
+            // NumPy 1 wraps a negative integer around, where NumPy 2 refuses it.
+            let exact = call_numpy(py, "asarray", (object, "O"))?;
+            if !wanted.is_float() && !call_numpy(py, "array_equal", (&array, exact))?.is_truthy()? {
+                return Err(cannot_hold(wanted));
+            }
         }
         let given = element_type(&array, name)?;
         let adapts = |&wanted: &DType| match (given.is_float(), wanted.is_float()) {

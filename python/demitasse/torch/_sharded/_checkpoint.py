@@ -49,6 +49,8 @@ def save_checkpoint(
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
 
+    from demitasse.torch._sharded._storage import SavePlanner
+
     if Path(path, ".metadata").exists():
         raise FileExistsError(f"{os.fspath(path)!r} already holds a checkpoint")
     names = _Names(model)
@@ -62,7 +64,11 @@ def save_checkpoint(
     writer = FileSystemWriter(path, single_file_per_rank=False, overwrite=False)
     try:
         save(
-            state, storage_writer=writer, process_group=process_group, no_dist=not is_distributed()
+            state,
+            storage_writer=writer,
+            planner=SavePlanner(),
+            process_group=process_group,
+            no_dist=not is_distributed(),
         )
     except CheckpointException as failure:
         rank, error = _first_failure(failure)
@@ -88,10 +94,11 @@ def load_checkpoint(
     pickles, which can run code, so load only one that you trust.
     """
     from torch.distributed.checkpoint.api import CheckpointException
-    from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load
 
-    reader = FileSystemReader(path)
+    from demitasse.torch._sharded._storage import Reader
+
+    reader = Reader(path)
     metadata = reader.read_metadata()
     names = _Names(model, (at[1] for at in metadata.planner_data.values() if at[0] == "model"))
     model_state = model.state_dict()
