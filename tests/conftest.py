@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 from command import Command
 from hypothesis import settings
+from old_numpy import add_strict_assertions
 
 import demitasse as dt
 
 ROOT = Path(__file__).resolve().parent.parent
+
+add_strict_assertions()
 
 # The same examples on every run, however busy the machine is.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -5,6 +5,7 @@ import pytest
 from layouts import LAYOUTS, read_only
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
+from versions import needs
 
 import demitasse as dt
 
@@ -46,6 +47,7 @@ def test_inputs_arrive_through_dlpack():
     assert y.tolist() == [[0, 3], [0, 0], [2, 5]]
 
 
+@needs("numpy", "2.2.5", "makes an array from DLPack read-only")
 def test_out_arrives_through_dlpack():
     x = Foreign(np.zeros(2))
     assert dt.scatter(x, [1], [5], out=x) is x

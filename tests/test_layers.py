@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from onnx_models import make_model, node
+from versions import needs
 
 import demitasse as dt
 
@@ -119,9 +120,17 @@ def test_gemm_of_any_rank(shape, transposed):
     np.testing.assert_allclose(actual, left @ b.T + c, atol=1e-5, strict=True)
 
 
+BROADCASTS = needs("onnxruntime", "1.24", "does not broadcast these parameters")
+
+
 @pytest.mark.parametrize(
     ("axis", "scale", "bias"),
-    [(-1, (37,), (37,)), (-1, (37,), None), (1, (50, 37), (37,)), (2, (40, 1, 37), (1,))],
+    [
+        (-1, (37,), (37,)),
+        (-1, (37,), None),
+        pytest.param(1, (50, 37), (37,), marks=BROADCASTS),
+        pytest.param(2, (40, 1, 37), (1,), marks=BROADCASTS),
+    ],
 )
 def test_layer_normalization(axis, scale, bias):
     rng = np.random.default_rng(0)

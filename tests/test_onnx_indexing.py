@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 from onnx_models import make_model, node
 from test_onnx_operators import check, ints, onnx_reference, sample
+from versions import needs
 
 import demitasse as dt
 
 REDUCTIONS = ["add", "mul", "max", "min"]
+LATE = needs("onnx", "1.24", "gets this reduction of ScatterND wrong")
+MAX, MIN, MEAN = (pytest.param(name, marks=LATE) for name in ["max", "min", "mean"])
 
 
 def positions(sizes, shape):
@@ -32,7 +35,7 @@ def test_gather_nd(batch, depth):
     check("GatherND", x, index, batch_dims=batch)
 
 
-@pytest.mark.parametrize("reduction", [*REDUCTIONS, "mean"])
+@pytest.mark.parametrize("reduction", ["add", "mul", MAX, MIN, MEAN])
 @pytest.mark.parametrize("dtype", [np.float32, np.int8, np.uint64])
 @pytest.mark.parametrize("depth", [1, 3])
 def test_scatter_nd(reduction, dtype, depth):
@@ -42,7 +45,7 @@ def test_scatter_nd(reduction, dtype, depth):
         check("ScatterND", x, index, updates, reduction=reduction, opset=29, oracle=onnx_reference)
 
 
-@pytest.mark.parametrize("reduction", ["max", "min", "mean"])
+@pytest.mark.parametrize("reduction", ["max", "min", MEAN])
 def test_a_nan_spreads(reduction):
     x, updates = np.array([np.nan, 1, 2]), np.array([1, np.nan, 3])
     options = {"reduction": reduction, "opset": 29, "oracle": onnx_reference}

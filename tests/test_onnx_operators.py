@@ -8,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_models import make_model, node
+from versions import needs
 
 import demitasse as dt
 
@@ -104,7 +105,10 @@ def test_max_pool(shape, dtype):
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 9), (2, 35, 8, 7)])
-@pytest.mark.parametrize("count_include_pad", [0, 1])
+@pytest.mark.parametrize(
+    "count_include_pad",
+    [0, pytest.param(1, marks=needs("onnxruntime", "1.24", "miscounts uneven pads"))],
+)
 def test_average_pool(shape, count_include_pad):
     for window in windows(len(shape) - 2):
         check("AveragePool", sample(*shape), count_include_pad=count_include_pad, **window)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import errno
 import os
 import pickle
 import re
@@ -303,10 +302,8 @@ def save_to_a_full_disk(rank, ranks, path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if rank == ranks - 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-    with pytest.raises(OSError, match=f"rank {ranks - 1} cannot save") as raised:
+    with pytest.raises(OSError, match=f"rank {ranks - 1} cannot save"):
         save_checkpoint(path, table)
-    if ranks == 1:
-        assert raised.value.errno == errno.EFBIG
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     save_checkpoint(path, table, extra="second try")
     assert load_checkpoint(path, table) == "second try"

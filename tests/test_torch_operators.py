@@ -12,6 +12,7 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from versions import is_older
 
 import demitasse.torch as dtt
 
@@ -230,7 +231,10 @@ def test_every_operator_passes_opcheck(ours, plain, inputs):
 def test_the_whole_graph_compiles(ours, plain, inputs):
     torch.compiler.reset()
     compiled = torch.compile(lambda *x: ours(*x), fullgraph=True, backend="aot_eager")
-    assert_close(results_and_gradients(compiled, inputs), results_and_gradients(plain, inputs))
+    captures = ours.func in (partition, lengths_partition) and is_older("torch", "2.10")
+    with torch._dynamo.config.patch({"capture_scalar_outputs": True} if captures else {}):
+        actual = results_and_gradients(compiled, inputs)
+    assert_close(actual, results_and_gradients(plain, inputs))
 
 
 def test_a_partition_is_right_even_where_it_breaks_the_graph():
