@@ -105,9 +105,11 @@ impl<'a> Convolution<'a> {
             Packing::Direct(_) => height.span(self.band_rows()),
             Packing::Winograd(_) => (2 * winograd::ROWS - 1) * height.stride,
         };
-        // Beside its packed form, a pixel may have a byte for each channel and two terms for each group.
-        let pixel_bytes =
-            self.filters.kernel().layout().pixel_bytes() + shape.groups * (shape.channels + 8);
+        // Beside its packed form, a pixel may have a byte for each channel, two terms for each group,
+        // and the start of a window.
+        let pixel_bytes = self.filters.kernel().layout().pixel_bytes()
+            + shape.groups * (shape.channels + 8)
+            + size_of::<usize>();
         rows.saturating_mul(width.span(width.output)).saturating_mul(pixel_bytes)
     }
 
