@@ -146,7 +146,7 @@ pub(crate) fn new_array<'py>(
     work: usize,
     fill: impl FnOnce(TensorViewMut) -> demitasse::Result<()> + Send,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let mut array = Unshared(zeros(py, dtype, shape)?);
+    let mut array = Unshared(allocate(py, dtype, shape)?);
     let bytes = array.bytes();
     detach_if_long(py, work, || fill(TensorViewMut::from_bytes(dtype, shape, bytes)?))?;
     Ok(array.0.into_any())
@@ -159,7 +159,7 @@ pub(crate) fn new_arrays<'py, T: Send>(
     work: usize,
     fill: impl FnOnce(&mut [TensorViewMut]) -> demitasse::Result<T> + Send,
 ) -> PyResult<(Vec<Bound<'py, PyAny>>, T)> {
-    let arrays = types.iter().map(|(dtype, shape)| zeros(py, *dtype, shape).map(Unshared));
+    let arrays = types.iter().map(|(dtype, shape)| allocate(py, *dtype, shape).map(Unshared));
     let mut arrays = arrays.collect::<PyResult<Vec<_>>>()?;
     let views = arrays.iter_mut().zip(types);
     let views = views
@@ -169,7 +169,7 @@ pub(crate) fn new_arrays<'py, T: Send>(
     Ok((arrays.into_iter().map(|array| array.0.into_any()).collect(), result))
 }
 
-/// An array from [`zeros`] that nothing else has seen yet.
+/// An array from [`allocate`] that nothing else has seen yet.
 struct Unshared<'py>(NdArray<'py>);
 
 impl Unshared<'_> {
@@ -182,11 +182,43 @@ impl Unshared<'_> {
     }
 }
 
-/// Not `numpy.empty`, since Rust allows no reference to bytes that were never written.
-fn zeros<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<NdArray<'py>> {
-    static ZEROS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+/// A new array, whose bytes are initialized but arbitrary.
+fn allocate<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<NdArray<'py>> {
+    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let arguments = (PyTuple::new(py, shape)?, dtypes::to_numpy(py, dtype)?);
-    Ok(ZEROS.import(py, "numpy", "zeros")?.call1(arguments)?.cast_into()?)
+    let array: NdArray = EMPTY.import(py, "numpy", "empty")?.call1(arguments)?.cast_into()?;
+    // SAFETY: the array is new, contiguous and of this size.
+    unsafe { initialize(data(&array), array.len() * array.dtype().itemsize()) };
+    Ok(array)
+}
+
+/// Gives values to bytes that were never written, since Rust allows no reference to such bytes.
+///
+/// Writing zeros would add half to the time of a simple operator. Assembly that is given the pointer
+/// counts as having written whatever the bytes then hold, even if it has no instruction. That stays
+/// true only if the pages keep their contents, so it writes to each: an allocator may have told the
+/// system that it is free to drop them until then.
+///
+/// # Safety
+///
+/// `start` must be valid for writing `len` bytes.
+unsafe fn initialize(start: *mut u8, len: usize) {
+    /// The smallest page of any system.
+    const PAGE: usize = 4096;
+
+    if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) || len <= PAGE {
+        // SAFETY: the caller's promise.
+        return unsafe { start.write_bytes(0, len) };
+    }
+    for at in (0..len).step_by(PAGE).chain([len - 1]) {
+        // SAFETY: `at` is below `len`.
+        unsafe { start.add(at).write_volatile(0) };
+    }
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction, and the bytes may be written.
+    unsafe {
+        std::arch::asm!("/* {} {} */", in(reg) start, in(reg) len, options(nostack, preserves_flags));
+    }
 }
 
 /// The `base` of an array whose memory the library allocated.

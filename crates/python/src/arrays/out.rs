@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use super::{
-    Input, NdArray, call_numpy, data, element_type, foreign, is_clean, is_writable, zeros,
+    Input, NdArray, allocate, call_numpy, data, element_type, foreign, is_clean, is_writable,
 };
 use crate::errors::{OrRaise, wrong_type};
 use crate::gil::detach_if_long;
@@ -48,7 +48,7 @@ pub(crate) fn write_out<'py, const M: usize, const N: usize>(
             let message = "out has elements that share memory, but each must have its own";
             return Err(PyValueError::new_err(message));
         }
-        zeros(py, dtype, &shape)?
+        allocate(py, dtype, &shape)?
     };
     let result = Input { dtype, shape, data: data(&buffer), owner: buffer };
 
@@ -107,7 +107,7 @@ impl Input<'_> {
     }
 
     fn move_to_a_copy(&mut self) -> PyResult<()> {
-        let copy = zeros(self.owner.py(), self.dtype, &self.shape)?;
+        let copy = allocate(self.owner.py(), self.dtype, &self.shape)?;
         let bytes = self.view()?.as_bytes();
         // SAFETY: `copy` is a new array of the same type and shape.
         unsafe { data(&copy).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
