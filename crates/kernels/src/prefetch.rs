@@ -18,11 +18,11 @@ pub fn prefetch_row<T>(table: &[T], row: usize, width: usize) {
     let start = table.as_ptr().wrapping_add(row.wrapping_mul(width)).cast::<u8>();
     let bytes = width.saturating_mul(size_of::<T>()).min(MAX_ROW_BYTES);
     for line in 0..bytes.div_ceil(LINE) {
-        prefetch_line(start.wrapping_add(line * LINE));
+        prefetch_far(start.wrapping_add(line * LINE));
     }
     // A row that does not start on a line may end on one more.
     if width > 1 {
-        prefetch_line(start.wrapping_add(bytes).wrapping_sub(1));
+        prefetch_far(start.wrapping_add(bytes).wrapping_sub(1));
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::marker::PhantomData;
 
-use crate::prefetch;
+use crate::prefetch::prefetch_far;
 
 /// The words of a cache line.
 pub(crate) const LINE: usize = 16;
@@ -81,11 +81,15 @@ impl Stream<'_> {
         let (head, rest) = piece.split_at(out_head.len());
         let (body, tail) = rest.split_at(size_of_val(stores));
         out_head.copy_from_slice(head);
+        /// Bytes that are only one piece off may not arrive in time.
+        const AHEAD: usize = 4096;
         const STEP: usize = 4 * LINE / Stream::STORE;
         let ((lines, last), (sources, last_source)) =
             (stores.as_chunks_mut::<STEP>(), body.as_chunks::<{ 4 * LINE }>());
         for (index, (line, source)) in lines.iter_mut().zip(sources).enumerate() {
-            upcoming.iter().for_each(|input| prefetch(input, index * source.len()));
+            for input in upcoming {
+                prefetch_far(input.as_ptr().wrapping_add(AHEAD + index * source.len()));
+            }
             Self::store(source, line);
         }
         Self::store(last_source, last);
@@ -151,7 +155,8 @@ struct Line([u32; LINE]);
 mod x86 {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
-    use super::{LINE, Line, prefetch};
+    use super::{LINE, Line};
+    use crate::prefetch;
 
     /// How many lines ahead their input is prefetched.
     const AHEAD: usize = 64;

@@ -2,14 +2,15 @@
 //!
 //! The order of the additions depends only on the sizes, not on the instruction set.
 
+use crate::Isa;
+use crate::prefetch::prefetch_far;
 use crate::vectorizer::update_row;
-use crate::{Isa, prefetch};
 
 /// The running sums that are kept in flight: enough to hide the latency of an addition.
 const LANES: usize = 16;
 
-/// How many terms ahead of their use they are prefetched.
-const AHEAD: usize = 512;
+/// How many bytes ahead of their use terms are prefetched.
+const AHEAD: usize = 8192;
 
 /// A number of which very many can be summed: a float as `f64`, or an integer, which wraps.
 pub trait Summand: Copy + Send + Sync {
@@ -86,7 +87,7 @@ fn add_row_totals<T: Summand>(terms: &[T], sums: &mut [T::Sum]) {
         if !blocks.is_empty() {
             let mut lanes = [T::Sum::default(); LANES];
             for block in blocks {
-                prefetch(block, AHEAD);
+                prefetch_far(block.as_ptr().cast::<u8>().wrapping_add(AHEAD));
                 absorb(block, &mut lanes);
             }
             *sum = lanes.into_iter().fold(*sum, T::merge);
@@ -102,7 +103,7 @@ fn absorb_rows<T: Summand>(terms: &[T], sums: &mut [T::Sum]) {
         let (blocks, tail) = row.as_chunks::<LANES>();
         let (own, last) = sums.split_at_mut(row.len() - tail.len());
         for (block, sums) in blocks.iter().zip(own.as_chunks_mut::<LANES>().0) {
-            prefetch(block, AHEAD);
+            prefetch_far(block.as_ptr().cast::<u8>().wrapping_add(AHEAD));
             // A copy shows the compiler that the sums do not overlap the terms.
             let mut lanes = *sums;
             absorb(block, &mut lanes);
