@@ -9,7 +9,7 @@ use crate::indices::position;
 use crate::{Isa, Keys, prefetch_row};
 
 /// How many keys ahead a row is asked for.
-const AHEAD: usize = 16;
+const AHEAD: usize = 32;
 
 /// The running sums of a dot product.
 const LANES: usize = 8;

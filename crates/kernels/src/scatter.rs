@@ -13,7 +13,7 @@ use crate::{Isa, prefetch, prefetch_row};
 const BATCH: usize = 1024;
 
 /// How many rows ahead of its use a row is prefetched.
-const AHEAD: usize = 16;
+const AHEAD: usize = 32;
 
 /// How many updates of single elements ahead the updates and their row numbers are prefetched.
 const INPUT_AHEAD: usize = 256;
