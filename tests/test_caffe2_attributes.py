@@ -36,6 +36,10 @@ class TestActivation:
         with pytest.warns(UserWarning, match='activation "Relu", which is ignored'):
             assert self.conv(**{"engine": "NNPACK", **settings}).min() == -1
 
+    def test_the_default_engine_ignores_any_other_too(self):
+        with pytest.warns(UserWarning, match='activation "Tanh", which is ignored'):
+            assert self.conv(engine=None, activation="Tanh").min() == -1
+
     def test_any_other_is_refused(self):
         with pytest.raises(ValueError, match='activation is "Tanh"'):
             self.conv(engine="NNPACK", activation="Tanh")

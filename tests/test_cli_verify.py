@@ -59,6 +59,32 @@ def test_a_tie_is_known_whatever_follows_its_quantizer(command, follow):
     assert [(row[0], row[-1]) for row in rows(done) if row[-1] != "same"] == [(tied, "ties")]
 
 
+@pytest.mark.parametrize("form", ["16 bits", "cast"])
+def test_a_tie_is_known_in_a_wide_or_a_cast_quantizer(command, form):
+    def pair(source, result, scale, zero="zero"):
+        return [
+            node("QuantizeLinear", [source, scale, zero], [f"{result}_codes"]),
+            node("DequantizeLinear", [f"{result}_codes", scale, zero], [result]),
+        ]
+
+    # Sums are multiples of 0.0003, so one in a hundred lies between two levels of 0.03.
+    rng = np.random.default_rng(0)
+    x = rng.integers(-20, 21, (1, 32, 64, 64)).astype("f4") * np.float32(0.1)
+    w = rng.integers(-127, 128, (32, 32, 1, 1)).astype("f4") * np.float32(0.003)
+    tied = pair("sums", "tied", "coarse", "wide_zero" if form == "16 bits" else "zero")
+    if form == "cast":
+        cast = node("Cast", ["tied_codes"], ["floats"], to=1)
+        tied[1:] = [cast, node("Mul", ["floats", "coarse"], ["tied"])]
+    nodes = [*pair("x", "a", "step"), node("Conv", ["a", "w"], ["sums"]), *tied]
+    nodes += [*pair("tied", "b", "fine"), node("Conv", ["b", "w"], ["y"])]
+    constants = dict(zip(["step", "coarse", "fine"], np.float32([0.1, 0.03, 0.013]), strict=True))
+    constants |= {"w": w, "zero": np.int8(0), "wide_zero": np.int16(0)}
+    command.model(nodes, {"x": x}, opset=21, constants=constants)
+    np.save(command.folder / "x.npy", x)
+    verdicts = {row[-1] for row in rows(command("verify", "model.onnx", "--input", "x.npy"))}
+    assert verdicts == {"same", "ties"}
+
+
 def test_two_models_outputs_are_compared(command):
     np.save(command.folder / "x.npy", np.float32([[3, 4], [4, -3]]))
     command.model([node("Relu", ["x"], ["y"])], {"x": (np.float32, [1, 2])})

@@ -96,6 +96,17 @@ def test_float64_is_compared_before_it_is_rounded():
     assert run("BipolarQuant", np.float64([-1e-60, 0]), 2.0).tolist() == [-2, 2]
 
 
+def test_a_float64_constant_reaches_the_thresholds_that_it_equals():
+    nodes = [
+        node("MultiThreshold", ["c", "t"], ["m"], domain=QONNX),
+        node("Add", ["m", "x"], ["y"]),
+    ]
+    inputs = {"x": np.float32([0])}
+    constants = {"c": np.float64([[0.7, 0.9, 0.1]]), "t": np.float64([[0.1, 0.7, 0.9]])}
+    model = dt.load(make_model(nodes, inputs, constants=constants).SerializeToString())
+    assert model.run(inputs)["y"].tolist() == [[2, 3, 1]]
+
+
 @pytest.mark.parametrize("domain", [QONNX, "onnx.brevitas", "finn.custom_op.general"])
 def test_bipolar_quant(domain):
     y = run("BipolarQuant", -X, SCALE, domain=domain)

@@ -236,6 +236,10 @@ def check_data_parallel(rank, ranks):
             DistributedDataParallel(model)
         assert torch.equal(table.weight, own_rows(whole_table(), rank, ranks))
 
+    with pytest.raises(RuntimeError, match=r"'0' .* inside DistributedDataParallel"):
+        DistributedDataParallel(nn.ParameterList([table.weight, their_head.weight]))
+    assert torch.equal(table.weight, own_rows(whole_table(), rank, ranks))
+
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.0.weight"])
     assert torch.equal(DistributedDataParallel(model).module[0](torch.arange(ROWS)), whole_table())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import pickle
 import re
@@ -320,6 +321,13 @@ def test_a_bad_path_or_extra_is_an_ordinary_exception(tmp_path):
         save_checkpoint(tmp_path / "file/below", ShardedEmbedding(4, 2))
     with pytest.raises(ValueError, match=r"cannot save .*lambda"):
         save_checkpoint(tmp_path / "new", ShardedEmbedding(4, 2), extra=lambda: 0)
+
+
+def test_a_shallow_copy_loads_after_its_original_is_gone():
+    copied, other = copy.copy(ShardedEmbedding(4, 2)), ShardedEmbedding(4, 2)
+    gc.collect()
+    copied.load_state_dict(other.state_dict())
+    assert torch.equal(copied.weight, other.weight)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda table: pickle.loads(pickle.dumps(table))])

@@ -13,7 +13,7 @@ use crate::remarks::Remarks;
 /// Values this close, relative to the larger of them and 1, count as the same.
 const TOLERANCE: f64 = 1e-4;
 /// A tensor with no more distinct values than this is taken to be quantized.
-const MAX_LEVELS: usize = 256;
+const MAX_LEVELS: usize = 1 << 16;
 /// Rounding ties flip far fewer of a layer's values than this.
 const MAX_TIE_SHARE: f64 = 0.01;
 

@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::graph::{Graph, Node, Value};
-use crate::ops::elementwise::{Add, Ceil, Div, Floor, Mul, Round, Sign, Sub};
+use crate::ops::elementwise::{Add, Cast, Ceil, Div, Floor, Mul, Round, Sign, Sub};
 use crate::ops::layers::{Conv, Im2Col, Layer, MatMul};
 use crate::ops::quantize::{
-    BipolarQuant, DequantizeLinear, FloatQuant, MultiThreshold, Quant, Trunc, TruncToScale,
+    BipolarQuant, DequantizeLinear, FloatQuant, MultiThreshold, Quant, QuantizeLinear, Trunc,
+    TruncToScale,
 };
 use crate::ops::shape::Transpose;
 use crate::ops::{Operator, Role};
@@ -41,6 +42,10 @@ pub(super) fn checkpoints(graph: &Graph) -> Vec<(String, Value)> {
         true => graph
             .producer(node.inputs[0])
             .is_some_and(|step| is_quantizer(&*step.op) && !names.contains_key(&node.inputs[0])),
+        // A cast of a quantizer's integers is how some files dequantize them.
+        false if is_any!(node.op, Cast) => {
+            graph.producer(node.inputs[0]).is_some_and(|step| is_any!(step.op, QuantizeLinear))
+        }
         false => is_quantizer(&*node.op),
     };
 

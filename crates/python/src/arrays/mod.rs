@@ -193,11 +193,7 @@ fn allocate<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<NdA
 }
 
 /// Gives values to bytes that were never written, since Rust allows no reference to such bytes.
-///
-/// Writing zeros would add half to the time of a simple operator. Assembly that is given the pointer
-/// counts as having written whatever the bytes then hold, even if it has no instruction. That stays
-/// true only if the pages keep their contents, so it writes to each: an allocator may have told the
-/// system that it is free to drop them until then.
+/// Writing zeros to all of them would add half to the time of a simple operator.
 ///
 /// # Safety
 ///
@@ -210,15 +206,28 @@ unsafe fn initialize(start: *mut u8, len: usize) {
         // SAFETY: the caller's promise.
         return unsafe { start.write_bytes(0, len) };
     }
+    // An allocator may have told the system that it can drop a page until that is next written.
     for at in (0..len).step_by(PAGE).chain([len - 1]) {
         // SAFETY: `at` is below `len`.
         unsafe { start.add(at).write_volatile(0) };
     }
+    // SAFETY: the caller's promise.
+    unsafe { count_as_written(start, len) };
+}
+
+/// Assembly that is given a pointer counts as having written whatever the bytes then hold, even if
+/// it has no instruction. A caller's `out` needs this, since it may come from `numpy.empty`.
+///
+/// # Safety
+///
+/// `start` must be valid for writing `len` bytes.
+unsafe fn count_as_written(start: *mut u8, len: usize) {
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: there is no instruction, and the bytes may be written.
     unsafe {
         std::arch::asm!("/* {} {} */", in(reg) start, in(reg) len, options(nostack, preserves_flags));
     }
+    let _ = (start, len);
 }
 
 /// The `base` of an array whose memory the library allocated.

@@ -10,7 +10,8 @@ use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use super::{
-    Input, NdArray, allocate, call_numpy, data, element_type, foreign, is_clean, is_writable,
+    Input, NdArray, allocate, call_numpy, count_as_written, data, element_type, foreign, is_clean,
+    is_writable,
 };
 use crate::errors::{OrRaise, wrong_type};
 use crate::gil::detach_if_long;
@@ -64,7 +65,10 @@ pub(crate) fn write_out<'py, const M: usize, const N: usize>(
     let bytes = match result.addresses().len() {
         0 => &mut [],
         // SAFETY: `result` owns a writable, contiguous array of this size, which no input overlaps.
-        len => unsafe { slice::from_raw_parts_mut(result.data.cast_mut(), len) },
+        len => unsafe {
+            count_as_written(result.data.cast_mut(), len);
+            slice::from_raw_parts_mut(result.data.cast_mut(), len)
+        },
     };
     let view = TensorViewMut::from_bytes(dtype, &result.shape, bytes).or_raise()?;
     detach_if_long(py, work, || fill(reusable, others, view))?;

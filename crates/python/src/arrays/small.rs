@@ -7,7 +7,7 @@ use demitasse::{DType, TensorView, TensorViewMut};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
-use super::{NdArray, data, is_writable};
+use super::{NdArray, count_as_written, data, is_writable};
 use crate::dtypes;
 use crate::gil::LONG;
 
@@ -35,7 +35,10 @@ pub(crate) fn write_out_if_small<const N: usize>(
         *view = Some(TensorView::from_bytes(input.dtype, input.array.shape(), bytes).ok()?);
     }
     // SAFETY: as above. The array is writable too, and none of `views` overlaps it.
-    let bytes = unsafe { slice::from_raw_parts_mut(data(out.array), out.bytes) };
+    let bytes = unsafe {
+        count_as_written(data(out.array), out.bytes);
+        slice::from_raw_parts_mut(data(out.array), out.bytes)
+    };
     Some(fill(views, TensorViewMut::from_bytes(out.dtype, out.array.shape(), bytes).ok()?))
 }
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from demitasse.torch._sharded._lookup import RowGradients, pool
 from demitasse.torch._sharded._replication import forbid_replication
 
 Fused = Literal["sgd", "adagrad"]
+
+_TABLES: "WeakSet[ShardedTable]" = WeakSet()
 
 
 class ShardedTable(torch.nn.Module):
@@ -74,9 +77,17 @@ class ShardedTable(torch.nn.Module):
         else:
             self._layout.take(whole, self.weight)
         self._add_hooks()
+        _TABLES.add(self)
+
+    def __copy__(self) -> "ShardedTable":
+        # A shallow copy shares the hooks, which hold only a weak reference to this table.
+        copied = object.__new__(type(self))
+        copied.__dict__.update(self.__dict__, _original=self)
+        return copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        _TABLES.add(self)
         # A table that version 0.1.0 pickled has none.
         if "_has_hooks" not in state:
             self._add_hooks()
@@ -171,10 +182,10 @@ def _take_rows(table: ShardedTable, state_dict: Any, prefix: str, *_: Any) -> No
         state_dict[key] = local
 
 
-def _own_tensors(module: torch.nn.Module) -> list[str]:
-    """The names of the module's tensors that differ from rank to rank."""
-    is_split = isinstance(module, ShardedTable) and module._group.size > 1
-    return list(module._row_tensors()) if is_split else []
+def _own_tensors() -> list[torch.Tensor]:
+    """The tensors of all tables that differ from rank to rank."""
+    split = (table for table in _TABLES if table._group.size > 1)
+    return [tensor for table in split for tensor in table._row_tensors().values()]
 
 
 forbid_replication(_own_tensors)

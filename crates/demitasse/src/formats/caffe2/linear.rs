@@ -43,11 +43,13 @@ fn has_fused_relu(node: &mut Builder, window: &Window) -> Result<bool> {
     match activation {
         "identity" => {}
         "Relu" if is_nnpack => return Ok(true),
-        "Relu" => node.warn(
-            "has the activation \"Relu\", which is ignored, as in Caffe2: it applies only to a \
-             Conv with engine NNPACK, order NCHW and pads that are smaller than the kernel",
-        ),
-        _ => bail!(Unsupported, "activation is {activation:?}, but must be identity or Relu"),
+        _ if is_nnpack => {
+            bail!(Unsupported, "activation is {activation:?}, but must be identity or Relu")
+        }
+        _ => node.warn(&format!(
+            "has the activation {activation:?}, which is ignored, as in Caffe2: it applies only to \
+             a Conv with engine NNPACK, order NCHW and pads that are smaller than the kernel"
+        )),
     }
     Ok(false)
 }

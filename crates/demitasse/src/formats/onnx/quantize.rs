@@ -77,7 +77,10 @@ pub(super) fn multi_threshold(node: &mut Builder) -> Result<Value> {
         out_bias: node.float("out_bias")?.unwrap_or(0.0),
     };
     let (x, mut thresholds) = (float_input(node, 0)?, node.input(1)?);
-    if node.graph.type_of(thresholds).is_none_or(|known| known.dtype != DType::F32) {
+    if node.graph.type_of(node.input(0)?).is_some_and(|known| is_wide(known.dtype)) {
+        // The data has been rounded, and a value that was on a threshold must stay on it.
+        thresholds = float_input(node, 1)?;
+    } else if node.graph.type_of(thresholds).is_none_or(|known| known.dtype != DType::F32) {
         thresholds = node.add(RoundUpToFloat32, &[thresholds])?;
     }
     let table = node.graph.type_of(thresholds);
