@@ -43,9 +43,11 @@ pub use context::{cpu_features, get_num_threads, instruction_set, set_num_thread
 pub use error::{Error, ErrorKind, Result};
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode};
 pub use ops::elementwise::api::*;
+pub use ops::embedding::{
+    Pooling, embedding_bag, embedding_bag_grad, embedding_bag_into, embedding_bag_sparse_grad,
+};
 pub use ops::lowbit::{QConv, QConvBuilder, bits};
 pub use ops::partition::{
-    Pooling, embedding_bag, embedding_bag_grad, embedding_bag_into, embedding_bag_sparse_grad,
     gather_by_key, gather_by_key_grad, gather_by_key_into, lengths_partition,
     lengths_partition_into, partition, partition_into,
 };

@@ -4,12 +4,18 @@
 
 pub(crate) mod codebook;
 pub(crate) mod elementwise;
+pub(crate) mod embedding;
+mod keys;
 pub(crate) mod layers;
+mod lengths;
 pub(crate) mod levels;
 pub(crate) mod lowbit;
+pub(crate) mod normalize;
 mod operand;
 pub(crate) mod partition;
 pub(crate) mod quantize;
+pub(crate) mod reduce;
+pub(crate) mod resize;
 pub(crate) mod scatter;
 pub(crate) mod shape;
 

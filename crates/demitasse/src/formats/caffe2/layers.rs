@@ -5,7 +5,9 @@ use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Clip, PRelu};
 use crate::ops::exactly;
-use crate::ops::layers::{AveragePool, GlobalPool, Lrn, MaxPool, Reduction, Softmax};
+use crate::ops::layers::{AveragePool, MaxPool};
+use crate::ops::normalize::{Lrn, Softmax};
+use crate::ops::reduce::{GlobalPool, Reduction};
 use crate::ops::shape::{AlongAxis, Expand, ReshapeBy, ShapeOf, Transpose};
 use crate::tensor::Tensor;
 

@@ -4,7 +4,8 @@ use super::builder::Builder;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::List;
-use crate::ops::partition::{EmbeddingBag, GatherByKey, Partition, Route};
+use crate::ops::embedding::EmbeddingBag;
+use crate::ops::partition::{GatherByKey, Partition, Route};
 
 /// The number of shards is the number of outputs for each input.
 pub(super) fn partition(node: &mut Builder, has_lengths: bool) -> Result<Value> {

@@ -7,8 +7,8 @@ use super::{codebook, fill, layers, linear, partition, scatter, shape};
 use crate::ops::codebook::{Decode, DecodeGradient, DecodeOnce};
 use crate::ops::elementwise::LeakyRelu;
 use crate::ops::elementwise::{self as function, BinaryGradient, Comparison, Connective};
-use crate::ops::layers::Reduction;
-use crate::ops::partition::LengthsSum;
+use crate::ops::embedding::LengthsSum;
+use crate::ops::reduce::Reduction;
 use crate::ops::shape::{Flatten, Squeeze, Transpose, Unsqueeze};
 use crate::tensor::DType;
 

@@ -5,7 +5,8 @@ use super::builder::Builder;
 use crate::error::{Result, bail};
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Mul, Sub};
-use crate::ops::layers::{Conv, Im2Col, MatMul, OverlapAdd, Padding, Reduce, Reduction, Window};
+use crate::ops::layers::{Conv, Im2Col, MatMul, OverlapAdd, Padding, Window};
+use crate::ops::reduce::{Reduce, Reduction};
 use crate::ops::shape::{AlongAxis, ReshapeBy, ShapeOf, Transpose};
 use crate::tensor::{Shape, Tensor};
 

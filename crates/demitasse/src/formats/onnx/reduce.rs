@@ -5,10 +5,9 @@ use super::shape::input_and_list;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Mul};
-use crate::ops::layers::{
-    ArgMax, AveragePool, CumSum, GlobalPool, LayerNorm, Lrn, MaxPool, Reduce, Reduction, Softmax,
-    TopK,
-};
+use crate::ops::layers::{AveragePool, MaxPool};
+use crate::ops::normalize::{LayerNorm, Lrn, Softmax};
+use crate::ops::reduce::{ArgMax, CumSum, GlobalPool, Reduce, Reduction, TopK};
 use crate::tensor::{DType, Tensor};
 
 /// For an image with its channels last.

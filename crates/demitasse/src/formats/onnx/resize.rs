@@ -4,7 +4,7 @@ use super::builder::Builder;
 use super::shape::nothing;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
-use crate::ops::layers::{Alignment, Aspect, Filter, Method, Nearest, Resize};
+use crate::ops::resize::{Alignment, Aspect, Filter, Method, Nearest, Resize};
 use crate::tensor::Tensor;
 
 const ALIGNMENTS: &[(&str, Alignment)] = &[

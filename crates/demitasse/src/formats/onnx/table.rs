@@ -4,7 +4,8 @@ use super::builder::Build;
 use super::proto::NodeProto;
 use super::{elementwise, indexing, linear, quantize, reduce, resize, shape};
 use crate::ops::elementwise::{self as function, Comparison, Connective};
-use crate::ops::layers::{MatMul, Reduction};
+use crate::ops::layers::MatMul;
+use crate::ops::reduce::Reduction;
 use crate::ops::shape::{Expand, Tile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

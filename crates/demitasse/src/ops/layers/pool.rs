@@ -3,11 +3,11 @@
 use demitasse_kernels::{Axis, Pool};
 
 use super::Window;
-use super::ranking::Ranked;
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::limits::MAX_OVERLAP;
 use crate::ops::elementwise::Number;
+use crate::ops::reduce::Ranked;
 use crate::ops::{List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
 

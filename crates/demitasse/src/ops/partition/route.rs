@@ -6,9 +6,9 @@
 use demitasse_kernels::{self as kernels, ShardIds, ShardIdsMut};
 use smallvec::smallvec;
 
-use super::{as_keys, check_key_type};
 use crate::context::Context;
 use crate::error::{Result, ensure};
+use crate::ops::keys::{as_keys, check_key_type};
 use crate::ops::{List, Operand, Operator, evaluate, exactly};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut, cast_mut};
 

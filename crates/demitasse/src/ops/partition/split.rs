@@ -1,9 +1,10 @@
 //! Splitting keys, and whatever goes with them, among shards.
 
 use super::route::{Route, Routes};
-use super::{as_keys, lengths};
 use crate::context::Context;
 use crate::error::{Result, ensure};
+use crate::ops::keys::as_keys;
+use crate::ops::lengths;
 use crate::ops::{List, Operand, Operator, check_out, evaluate};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 

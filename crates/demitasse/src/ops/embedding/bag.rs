@@ -3,9 +3,10 @@
 use bytemuck::Pod;
 use demitasse_kernels::{Bags, Real};
 
-use super::{as_keys, check_key_type, lengths};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
+use crate::ops::keys::{as_keys, check_key_type};
+use crate::ops::lengths;
 use crate::ops::{List, Operand, Operator, evaluate_into, evaluate_one, exactly, single};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut, match_dtype};
 

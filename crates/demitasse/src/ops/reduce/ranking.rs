@@ -9,7 +9,7 @@ use crate::ops::shape::{around_axis, integers};
 use crate::ops::{List, Operand, Operator, exactly, resolve_axis, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype};
 
-pub(super) trait Ranked: Number {
+pub(crate) trait Ranked: Number {
     /// The value that loses to every other.
     const LOWEST: Self;
 }

@@ -4,9 +4,9 @@ use bytemuck::Pod;
 use demitasse_kernels::{Bags, Real};
 
 use super::bag::{EmbeddingBag, Pooling, sized_for_rows};
-use super::lengths;
 use crate::context::Context;
 use crate::error::{Result, ensure};
+use crate::ops::lengths;
 use crate::ops::{List, Operand, Operator, evaluate, single};
 use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut, match_dtype};
 

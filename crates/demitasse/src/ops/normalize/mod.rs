@@ -1,0 +1,9 @@
+//! Operators that scale each element by a statistic of its neighbours.
+
+mod layer_norm;
+mod lrn;
+mod softmax;
+
+pub(crate) use layer_norm::LayerNorm;
+pub(crate) use lrn::Lrn;
+pub(crate) use softmax::Softmax;
