@@ -32,17 +32,18 @@ mod team;
 #[cfg(test)]
 mod testing;
 mod transcendental;
+mod translate;
 mod vectorizer;
 
 pub use activations::{Activations, ActivationsMut};
 pub use axis::Axis;
 pub use bags::{Bags, Real};
 pub use codebook::{decode, sum_by_code};
-pub use conv::{Convolution, Filters, Share};
+pub use conv::{Convolution, Filters, Recipe, Share};
 pub use cpu::Isa;
 pub use gemm::epilogue::{Activation, Affine, Epilogue, Quantizer};
 pub use gemm::kernel::Method;
-pub use gemm::problem::{Coding, FilterShape, Outputs};
+pub use gemm::problem::{Coding, FilterShape, Outputs, WeightRange};
 pub use heap::trim_heap;
 pub use indices::{Codes, Keys};
 pub use interleave::interleave;
@@ -57,3 +58,4 @@ pub use stream::{Stores, Stream};
 pub use sum::Summand;
 pub use team::Team;
 pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};
+pub use translate::translate;

@@ -17,14 +17,14 @@ const COLUMNS: usize = 256;
 /// Fills `out` with the results from position `first` of `[outer, inner]`. Elements are widened,
 /// combined from `start`, which must be neutral, and narrowed by `finish`.
 #[inline]
-pub fn reduce<T: Copy, Wide: Copy>(
+pub fn reduce<T: Copy, Wide: Copy, Out>(
     isa: Isa,
     (values, len, inner): (&[T], usize, usize),
-    (mut first, mut out): (usize, &mut [T]),
+    (mut first, mut out): (usize, &mut [Out]),
     start: Wide,
     widen: impl Fn(T) -> Wide,
     combine: impl Fn(Wide, Wide) -> Wide,
-    finish: impl Fn(Wide) -> T,
+    finish: impl Fn(Wide) -> Out,
 ) {
     isa.vectorize_narrow(
         #[inline(always)]

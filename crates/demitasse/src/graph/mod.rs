@@ -3,14 +3,19 @@
 //! Each value is assigned once, and nodes are kept in an order in which they can run.
 
 pub(crate) mod passes;
+mod sizes;
+mod template;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use self::sizes::Sizes;
+pub(crate) use self::template::Template;
 use crate::error::{Result, Signal, ensure};
 use crate::limits::Memory;
-use crate::ops::{List, Operand, Operator};
+use crate::ops::levels::Grid;
+use crate::ops::{Kind, List, Operand, Operator};
 use crate::tensor::{DType, Tensor, TensorType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,6 +90,8 @@ impl Terminal {
 #[derive(Clone, Debug, Default)]
 struct Facts {
     constant: Option<Tensor>,
+    /// For a value that follows from the open sizes, what it is in the example that the passes work on.
+    example: Option<Tensor>,
     known_type: Option<TensorType>,
     /// An index into `Graph::nodes`.
     producer: Option<usize>,
@@ -100,6 +107,10 @@ pub(crate) struct Graph {
     pub names: HashMap<String, Value>,
     /// Whether weights keep their names, and so their memory, after they have been packed.
     pub keeps_weights: bool,
+    /// Whether weights that index a codebook stay so, and are decoded on every run.
+    pub keeps_codes: bool,
+    /// The float inputs that the file declares to hold whole numbers, and which ones. A run may differ.
+    pub whole_inputs: HashMap<Value, Grid>,
     /// Things that are legal but probably not what the author meant.
     pub warnings: Vec<String>,
     /// What the constants and the operators take. A constant counts from when the graph is its first
@@ -107,8 +118,8 @@ pub(crate) struct Graph {
     pub memory: Memory,
     nodes: Vec<Node>,
     facts: Vec<Facts>,
-    /// Shared by clones, so that a plan for new shapes does not search for thresholds again.
-    staircases: Arc<passes::Staircases>,
+    /// The sizes of the example that stand for other sizes too. No pass may build them in.
+    open_sizes: HashSet<usize>,
 }
 
 impl Graph {
@@ -157,6 +168,11 @@ impl Graph {
         Ok(outputs)
     }
 
+    /// Appends a node like `node`, with other inputs.
+    fn repeat(&mut self, node: &Node, inputs: &[Value]) -> Result<List<Value>> {
+        self.add_node(&node.origin, Arc::clone(&node.op), inputs, node.outputs.len())
+    }
+
     /// Appends a node with one output.
     pub(crate) fn add(
         &mut self,
@@ -187,10 +203,22 @@ impl Graph {
         self.facts[value.0].producer.map(|index| &self.nodes[index])
     }
 
-    /// The node that computes `value`, if its operator is a `T`.
-    pub(crate) fn produced_by<T: Operator>(&self, value: Value) -> Option<(&T, &Node)> {
-        let node = self.producer(value)?;
-        Some((node.op.downcast()?, node))
+    /// What computes `value`, and from which inputs.
+    pub(crate) fn source(&self, value: Value) -> (Kind<'_>, &[Value]) {
+        self.producer(value).map_or((Kind::Other, &[]), |node| (node.op.kind(), &node.inputs))
+    }
+
+    /// Whether an axis of this size has it for inputs of every shape.
+    fn is_fixed(&self, size: usize) -> bool {
+        !self.open_sizes.contains(&size)
+    }
+
+    fn shape_of(&self, value: Value) -> Option<&[usize]> {
+        self.type_of(value).map(|known| &known.shape[..])
+    }
+
+    fn has_dtype(&self, value: Value, dtype: DType) -> bool {
+        self.type_of(value).is_some_and(|known| known.dtype == dtype)
     }
 
     pub(crate) fn set_type(&mut self, value: Value, known: TensorType) {
@@ -234,10 +262,11 @@ impl Graph {
 
     /// A node's inputs as its operator sees them, if all of their types are known.
     fn operands(&self, node: &Node) -> Option<Vec<Operand<'_>>> {
-        let operand = |&input: &Value| match self.constant(input) {
-            Some(constant) => Some(Operand::from(constant.view())),
-            None => self.type_of(input).map(Operand::from),
-        };
+        let operand =
+            |&input: &Value| match self.constant(input).or(self.facts[input.0].example.as_ref()) {
+                Some(constant) => Some(Operand::from(constant.view())),
+                None => self.type_of(input).map(Operand::from),
+            };
         node.inputs.iter().map(operand).collect()
     }
 
@@ -259,23 +288,35 @@ impl Graph {
     }
 
     /// Visits the nodes in order, with the graph rebuilt up to that node. `visit` may append nodes,
-    /// and may return a value to stand for the node's only output. What it orphans stays until
+    /// and may return values to stand for the node's outputs. What it orphans stays until
     /// [`Self::prune`].
-    fn rewrite(
+    fn rewrite<R: IntoIterator<Item = Value>>(
         &mut self,
-        mut visit: impl FnMut(&mut Self, &Node) -> Result<Option<Value>>,
+        visit: impl FnMut(&mut Self, &Node) -> Result<R>,
+    ) -> Result<()> {
+        self.rewrite_from(|_| Ok(HashMap::new()), visit)
+    }
+
+    /// Like [`Self::rewrite`], where `start` first adds nodes, and tells which inputs they stand for.
+    fn rewrite_from<R: IntoIterator<Item = Value>>(
+        &mut self,
+        start: impl FnOnce(&mut Self) -> Result<HashMap<Value, Value>>,
+        mut visit: impl FnMut(&mut Self, &Node) -> Result<R>,
     ) -> Result<()> {
         self.count_readers();
-        let mut replaced = HashMap::new();
+        let nodes = self.take_nodes();
+        let mut replaced = start(self)?;
         let current = |replaced: &HashMap<Value, Value>, value: &mut Value| {
             *value = replaced.get(value).copied().unwrap_or(*value);
         };
-        for mut node in self.take_nodes() {
+        for mut node in nodes {
             node.inputs.iter_mut().for_each(|input| current(&replaced, input));
-            if let Some(replacement) = visit(self, &node)? {
-                self.facts[replacement.0].readers += self.facts[node.outputs[0].0].readers;
-                replaced.insert(node.outputs[0], replacement);
-            } else {
+            let replacements = List::from_iter(visit(self, &node)?);
+            for (&output, &replacement) in node.outputs.iter().zip(&replacements) {
+                self.facts[replacement.0].readers += self.facts[output.0].readers;
+                replaced.insert(output, replacement);
+            }
+            if replacements.is_empty() {
                 self.push(node);
             }
         }
@@ -310,6 +351,7 @@ impl Graph {
         kept.into_iter().rev().for_each(|node| self.push(node));
         for index in (0..is_needed.len()).filter(|&index| !is_needed[index]) {
             self.free_constant(Value(index));
+            self.facts[index].example = None;
         }
     }
 

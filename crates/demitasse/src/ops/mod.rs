@@ -6,10 +6,12 @@ pub(crate) mod codebook;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
 mod keys;
+mod kind;
 pub(crate) mod layers;
 mod lengths;
 pub(crate) mod levels;
 pub(crate) mod lowbit;
+pub(crate) mod matrix;
 pub(crate) mod normalize;
 mod operand;
 pub(crate) mod partition;
@@ -19,21 +21,25 @@ pub(crate) mod resize;
 pub(crate) mod scatter;
 pub(crate) mod shape;
 
-use std::any::Any;
+use std::borrow::Cow;
 use std::fmt::Debug;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use self::elementwise::Function;
+pub(crate) use self::kind::Kind;
+use self::layers::Report;
 pub(crate) use self::operand::{Operand, exactly, resolve_axis};
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut, reserve};
+use crate::limits::Memory;
+use crate::tensor::{Shape, Tensor, TensorType, TensorView, TensorViewMut, reserve};
 
 /// One item for each input or output of an operator.
 pub(crate) type List<T> = SmallVec<[T; 4]>;
 
-pub(crate) trait Operator: Any + Debug + Send + Sync {
+pub(crate) trait Operator: Debug + Send + Sync + 'static {
     /// Checks the inputs' number, types and shapes, and gives the type of each output.
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>>;
 
@@ -44,6 +50,36 @@ pub(crate) trait Operator: Any + Debug + Send + Sync {
     /// What `inspect` calls the operator.
     fn name(&self) -> &'static str {
         short_type_name::<Self>()
+    }
+
+    /// The same, unless the operator is made of others.
+    fn description(&self) -> Cow<'static, str> {
+        self.name().into()
+    }
+
+    /// For a convolution or a matrix product, how it runs on inputs of these types.
+    fn report(&self, _memory: Memory, _inputs: &[Option<&TensorType>]) -> Option<Report> {
+        None
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Other
+    }
+
+    /// How to get the same results from tensors that have not yet been transposed by `axes`. The
+    /// constants are the inputs that are known.
+    fn before_transpose(&self, _axes: &[usize], _constants: &[Option<&Tensor>]) -> Option<Hoisted> {
+        None
+    }
+
+    /// A copy that is ready for inputs of this shape, if it is known, with any weights packed. What
+    /// that holds counts against `memory`.
+    fn prepared(
+        &self,
+        _memory: &mut Memory,
+        _input: Option<&[usize]>,
+    ) -> Result<Option<Arc<dyn Operator>>> {
+        Ok(None)
     }
 
     /// What the graph passes may assume about the operator.
@@ -76,8 +112,9 @@ pub(crate) enum Role<'a> {
     Measure,
     /// The output is the first input's memory in another shape. The other inputs matter only to `infer`.
     Reshape,
-    /// Each output element is an element of the first input, chosen by position or by order, so the
-    /// operator commutes with any increasing function. It takes uint8 as well as float32.
+    /// Each element of each output is an element of the first input, chosen by position or by order, so
+    /// the operator commutes with any increasing function. It takes uint8 as well as
+    /// float32.
     Select,
     /// The only output is the first input with some elements changed. `run` finds the input's values
     /// already in the output, often in the same memory, and reads nothing but that input's type.
@@ -86,9 +123,31 @@ pub(crate) enum Role<'a> {
     Pointwise(&'a dyn Function),
 }
 
-impl dyn Operator {
-    pub(crate) fn downcast<T: Operator>(&self) -> Option<&T> {
-        (self as &dyn Any).downcast_ref()
+/// An operator that has moved above a transpose.
+pub(crate) struct Hoisted {
+    /// `None` if it is the same.
+    pub op: Option<Arc<dyn Operator>>,
+    /// The position of an input that lists axes, and the list that it is now.
+    pub listed: Option<(usize, Vec<i64>)>,
+    /// The transpose that its outputs need.
+    pub axes: Shape,
+}
+
+impl Hoisted {
+    /// For an operator that works along one `axis`, and keeps the rank.
+    pub(crate) fn along<T: Operator>(
+        axis: i64,
+        axes: &[usize],
+        make: impl FnOnce(i64) -> T,
+    ) -> Option<Self> {
+        let op = make(axes[resolve_axis(axis, axes.len()).ok()?] as i64);
+        Some(Self { op: Some(Arc::new(op)), listed: None, axes: axes.into() })
+    }
+
+    /// For an operator that works on the `listed` axes, which are its input at `position`.
+    pub(crate) fn listing(position: usize, listed: &[usize], axes: &[usize]) -> Self {
+        let renamed = listed.iter().map(|&axis| axes[axis] as i64).collect();
+        Self { op: None, listed: Some((position, renamed)), axes: axes.into() }
     }
 }
 

@@ -3,21 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::graph::{Graph, Node, Value};
-use crate::ops::elementwise::{Add, Cast, Ceil, Div, Floor, Mul, Round, Sign, Sub};
-use crate::ops::layers::{Conv, Im2Col, Layer, MatMul};
-use crate::ops::quantize::{
-    BipolarQuant, DequantizeLinear, FloatQuant, MultiThreshold, Quant, QuantizeLinear, Trunc,
-    TruncToScale,
-};
-use crate::ops::shape::Transpose;
-use crate::ops::{Operator, Role};
-
-/// Whether an operator is of one of these types.
-macro_rules! is_any {
-    ($op:expr, $($Type:ty),+) => {
-        $($op.downcast::<$Type>().is_some())||+
-    };
-}
+use crate::ops::{Kind, Role};
 
 /// The computed values that layers read, the quantized ones in which a rounding tie would otherwise
 /// go unseen, and the outputs, with their names. Fetching these leaves every layer fused with what
@@ -28,9 +14,10 @@ pub(super) fn checkpoints(graph: &Graph) -> Vec<(String, Value)> {
         names.entry(value).and_modify(|known| *known = name.min(known)).or_insert(name);
     }
     // Importers transpose an operator's input and output, and an optimized model never gathers windows.
-    let is_glue = |node: &&Node| {
-        is_any!(node.op, Im2Col)
-            || is_any!(node.op, Transpose) && !names.contains_key(&node.outputs[0])
+    let is_glue = |node: &&Node| match node.op.kind() {
+        Kind::Im2Col(_) => true,
+        Kind::Transpose(_) => !names.contains_key(&node.outputs[0]),
+        _ => false,
     };
     let before_glue = |mut value| {
         while let Some(step) = graph.producer(value).filter(is_glue) {
@@ -38,15 +25,13 @@ pub(super) fn checkpoints(graph: &Graph) -> Vec<(String, Value)> {
         }
         value
     };
-    let is_quantized = |node: &Node| match is_any!(node.op, Transpose) {
-        true => graph
-            .producer(node.inputs[0])
-            .is_some_and(|step| is_quantizer(&*step.op) && !names.contains_key(&node.inputs[0])),
-        // A cast of a quantizer's integers is how some files dequantize them.
-        false if is_any!(node.op, Cast) => {
-            graph.producer(node.inputs[0]).is_some_and(|step| is_any!(step.op, QuantizeLinear))
+    let is_quantized = |node: &Node| match node.op.kind() {
+        Kind::Transpose(_) => {
+            is_quantizer(graph.source(node.inputs[0]).0) && !names.contains_key(&node.inputs[0])
         }
-        false => is_quantizer(&*node.op),
+        // A cast of a quantizer's integers is how some files dequantize them.
+        Kind::Cast => matches!(graph.source(node.inputs[0]).0, Kind::QuantizeLinear),
+        kind => is_quantizer(kind),
     };
 
     let (blurred, mut after_a_layer) = (blurred(graph), HashSet::<Value>::new());
@@ -54,10 +39,10 @@ pub(super) fn checkpoints(graph: &Graph) -> Vec<(String, Value)> {
     let mut found = Vec::new();
     for node in graph.nodes() {
         let follows_a_layer = node.inputs.iter().any(|input| after_a_layer.contains(input));
-        if follows_a_layer || is_layer(&*node.op) {
+        if follows_a_layer || is_layer(node) {
             after_a_layer.extend(&node.outputs);
         }
-        let value = if is_layer(&*node.op) {
+        let value = if is_layer(node) {
             before_glue(node.inputs[0])
         } else if follows_a_layer && is_quantized(node) && blurred.contains(&node.outputs[0]) {
             node.outputs[0]
@@ -74,7 +59,7 @@ pub(super) fn checkpoints(graph: &Graph) -> Vec<(String, Value)> {
 /// The values in which a move of one level need not be one of one level by the next layer or output.
 fn blurred(graph: &Graph) -> HashSet<Value> {
     let mut blurred = HashSet::new();
-    for node in graph.nodes().iter().rev().filter(|node| !is_layer(&*node.op)) {
+    for node in graph.nodes().iter().rev().filter(|node| !is_layer(node)) {
         if !keeps_levels(graph, node) || node.outputs.iter().any(|output| blurred.contains(output))
         {
             blurred.extend(&node.inputs);
@@ -87,17 +72,18 @@ fn blurred(graph: &Graph) -> HashSet<Value> {
 fn keeps_levels(graph: &Graph, node: &Node) -> bool {
     let is_scalar =
         |&input: &Value| graph.constant(input).is_some_and(|constant| constant.len() == 1);
-    matches!(node.op.role(), Role::Select | Role::Reshape | Role::Measure)
-        || is_any!(node.op, Transpose, Im2Col)
-        || is_any!(node.op, Add, Sub, Mul) && node.inputs.iter().any(is_scalar)
-        || is_any!(node.op, Div) && is_scalar(&node.inputs[1])
+    match node.op.kind() {
+        Kind::Im2Col(_) => true,
+        Kind::Add | Kind::Sub | Kind::Mul => node.inputs.iter().any(is_scalar),
+        Kind::Div => is_scalar(&node.inputs[1]),
+        _ => matches!(node.op.role(), Role::Select | Role::Reshape | Role::Measure),
+    }
 }
 
-fn is_layer(op: &dyn Operator) -> bool {
-    is_any!(op, Conv, MatMul, Layer)
+fn is_layer(node: &Node) -> bool {
+    matches!(node.op.kind(), Kind::Conv(_) | Kind::MatMul | Kind::Layer(_))
 }
 
-fn is_quantizer(op: &dyn Operator) -> bool {
-    is_any!(op, Quant, BipolarQuant, FloatQuant, Trunc, TruncToScale, MultiThreshold)
-        || is_any!(op, DequantizeLinear, Round, Floor, Ceil, Sign)
+fn is_quantizer(kind: Kind) -> bool {
+    matches!(kind, Kind::Rounding | Kind::MultiThreshold | Kind::DequantizeLinear)
 }

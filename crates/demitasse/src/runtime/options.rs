@@ -11,7 +11,7 @@ use super::{Model, pairing};
 use crate::context::Context;
 use crate::error::{Error, Result, bail};
 use crate::formats::{Imported, Net, read_file, read_model};
-use crate::graph::{Pairing, passes};
+use crate::graph::Pairing;
 use crate::limits::Memory;
 use crate::progress::{self, Callback};
 
@@ -120,9 +120,7 @@ impl Options {
         match (file.import(Memory::new(self.max_memory))?, &self.init) {
             (Imported::Onnx(mut graph), None) => {
                 pairing::declare(&mut graph.inputs, &self.pairings)?;
-                if self.keep_codes {
-                    passes::keep_codes(cx, &mut graph).map_err(|error| file.blame(error))?;
-                }
+                graph.keeps_codes = self.keep_codes;
                 Model::from_graph(cx, graph, optimize).map_err(|error| file.blame(error))
             }
             (Imported::Onnx(_), Some(_)) => {

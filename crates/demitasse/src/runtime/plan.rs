@@ -1,8 +1,7 @@
 //! A graph made ready for one set of input types.
 
-use crate::context::Context;
 use crate::error::Result;
-use crate::graph::{Graph, Value, passes};
+use crate::graph::{Graph, Value};
 use crate::ops::Role;
 use crate::tensor::{Tensor, TensorType, reserve};
 
@@ -17,19 +16,8 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(
-        cx: Context,
-        mut graph: Graph,
-        inputs: &[TensorType],
-        optimize: bool,
-    ) -> Result<Self> {
-        for (index, input) in inputs.iter().enumerate() {
-            let place = format_args!("input {:?}", graph.inputs[index].name);
-            input.check().map_err(|error| error.within(place))?;
-            graph.set_type(graph.inputs[index].value, input.clone());
-        }
-        passes::specialize(cx, &mut graph, optimize)?;
-
+    /// Takes a graph that has been made for `inputs`.
+    pub(super) fn new(graph: Graph, inputs: &[TensorType], optimize: bool) -> Result<Self> {
         let mut is_read_later = vec![false; graph.value_count()];
         graph.outputs.iter().for_each(|output| is_read_later[output.value.index()] = true);
         let mut last_uses = vec![Vec::new(); graph.nodes().len()];

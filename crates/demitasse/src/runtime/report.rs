@@ -4,10 +4,6 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::graph::{Graph, Node, Terminal};
-use crate::ops::codebook::CodedLayer;
-use crate::ops::elementwise::Fused;
-use crate::ops::layers::{Conv, Layer, MatMul, Report};
-use crate::ops::lowbit::QConvOperator;
 use crate::tensor::{DType, Tensor, TensorType};
 
 /// An input or an output of a model. It is displayed as `x: float32 [batch, 3, ?, ?]`, where
@@ -102,39 +98,14 @@ pub struct Step {
 
 impl Step {
     pub(super) fn new(graph: &Graph, node: &Node) -> Self {
-        let is_plain_layer =
-            node.op.downcast::<Conv>().is_some() || node.op.downcast::<MatMul>().is_some();
-        let why_float = Some("its weights are not packed ahead of time");
-        let plain = || Report {
-            kernel: "float",
-            microkernel: None,
-            weight_bits: None,
-            activation_bits: None,
-            why_float,
-        };
-        let qconv = || {
-            node.op
-                .downcast::<QConvOperator>()?
-                .report(graph.memory, graph.type_of(node.inputs[1])?)
-                .ok()
-        };
-        let layer = node.op.downcast::<Layer>().map(Layer::report);
-        let coded = || {
-            let weight_bits = Some(node.op.downcast::<CodedLayer>()?.weights.bits());
-            Some(Report {
-                weight_bits,
-                why_float: Some("its weights are decoded as they are used"),
-                ..plain()
-            })
-        };
-        let layer = layer.or_else(qconv).or_else(coded).or_else(|| is_plain_layer.then(plain));
+        let inputs: Vec<_> = node.inputs.iter().map(|&input| graph.type_of(input)).collect();
+        let layer = node.op.report(graph.memory, &inputs);
         let layer = layer.as_ref();
         Self {
             name: node.origin.name.clone(),
-            operator: match node.op.downcast::<Fused>() {
-                Some(fused) => fused.contents(),
-                None if layer.is_some() => node.origin.operator.clone(),
-                None => node.op.name().to_owned(),
+            operator: match layer {
+                Some(_) => node.origin.operator.clone(),
+                None => node.op.description().into(),
             },
             output: node.outputs.first().and_then(|&output| graph.type_of(output)).cloned(),
             kernel: layer.map(|layer| layer.kernel),

@@ -157,8 +157,7 @@ impl<'a> Convolution<'a> {
         let rows = part.pixels.start / width.output..part.pixels.end.div_ceil(width.output);
         let band = Band::new(self.axes, rows, shape.kernel[0]);
         let bytes = band.stage(*isa, part.image, *border, layout, buffer);
-        packed.clear();
-        weights.kernel.pack_input(bytes, band.pixels() * shape.groups, packed);
+        weights.pack_input(*isa, bytes, band.pixels() * shape.groups, packed);
         places.set_window(axes, shape.groups, layout);
         places.set_starts(axes, shape.groups, part.pixels);
         places.add_up_windows(&packed.cell_terms);

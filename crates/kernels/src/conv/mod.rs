@@ -6,6 +6,7 @@
 mod band;
 mod convolution;
 mod filters;
+mod recipe;
 mod scratch;
 mod share;
 #[cfg(test)]
@@ -14,4 +15,5 @@ mod winograd;
 
 pub use self::convolution::Convolution;
 pub use self::filters::Filters;
+pub use self::recipe::Recipe;
 pub use self::share::Share;

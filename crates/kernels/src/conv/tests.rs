@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use super::recipe::Form;
 use super::winograd::Winograd;
-use super::{Convolution, Filters};
+use super::{Convolution, Filters, Recipe};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::list::{candidates, runnable};
 use crate::gemm::problem::{Operands, Problem, WeightRange};
@@ -20,13 +21,29 @@ fn best() -> Isa {
     Isa::best(None).unwrap()
 }
 
+fn rows<T: Copy>(values: &[T]) -> impl Fn(usize, &mut [T]) {
+    |filter, out| out.copy_from_slice(&values[filter * out.len()..][..out.len()])
+}
+
+/// The weights as a layer would pack them, and their kernel's name.
+fn chosen(
+    isa: Isa,
+    shape: FilterShape,
+    weights: &[i16],
+    input: Coding,
+    outputs: Outputs,
+) -> Option<(Filters, String)> {
+    let recipe = Recipe::new(isa, shape, (WeightRange::of(weights), None), input, outputs)?;
+    Some((recipe.pack(&rows(weights), &rows(&[])), recipe.name()))
+}
+
 #[derive(Clone, Debug)]
 struct Case {
     images: usize,
     axes: [Axis; 2],
     shape: FilterShape,
     coding: Coding,
-    weight_values: Vec<i8>,
+    weight_values: Vec<i16>,
 }
 
 impl Case {
@@ -35,7 +52,7 @@ impl Case {
         axes: [Axis; 2],
         [groups, channels, filters]: [usize; 3],
         coding: Coding,
-        weight_values: Vec<i8>,
+        weight_values: Vec<i16>,
     ) -> Self {
         let (kernel, is_dilated) = (axes.map(|axis| axis.kernel), axes[1].dilation > 1);
         let (filters, stride) = (groups * filters, axes.map(|axis| axis.stride));
@@ -43,7 +60,7 @@ impl Case {
         Self { images, axes, shape, coding, weight_values }
     }
 
-    fn draw(&self, random: &mut Random) -> (Vec<u8>, Vec<i8>) {
+    fn draw(&self, random: &mut Random) -> (Vec<u8>, Vec<i16>) {
         let inputs = self.images
             * self.axes[0].input
             * self.axes[1].input
@@ -58,7 +75,7 @@ impl Case {
         self.coding.first + self.coding.gap * i32::from(level)
     }
 
-    fn reference(&self, levels: &[u8], weights: &[i8]) -> Vec<f32> {
+    fn reference(&self, levels: &[u8], weights: &[i16]) -> Vec<f32> {
         let ([height, width], FilterShape { filters, channels, groups, .. }) =
             (self.axes, self.shape);
         let element = |axis: Axis, position: usize, tap: usize| {
@@ -115,36 +132,79 @@ impl Case {
         assert!(actual == expected, "{filters:?}, {self:?}");
     }
 
-    /// The weights, packed for each kernel that Winograd's method can use.
-    fn for_winograd(&self, weights: &[i8]) -> Vec<Filters> {
-        let (height, encoding) = (self.axes[0], Encoding::unsigned(self.coding).unwrap());
-        let bound = self.shape.filter_len() * WeightRange::of(weights).largest * encoding.span;
-        let problem = Winograd::problem(self.shape, bound as i32);
-        let kernels =
-            problem.filter(|_| height.dilation == 1).map(|problem| candidates(best(), problem));
-        let pack = |kernel| Filters::winograd_for(best(), kernel, self.shape, weights, encoding);
-        kernels.into_iter().flatten().map(pack).collect()
+    /// A recipe of this `form` for each kernel that takes the problem.
+    fn recipes(&self, form: Form, problem: Problem) -> impl Iterator<Item = Recipe> + use<> {
+        let (isa, shape) = (best(), self.shape);
+        candidates(isa, problem).map(move |kernel| Recipe {
+            isa,
+            shape,
+            joined: 1,
+            form,
+            kernel,
+            cycles: 0.0,
+        })
     }
 
-    /// Checks every kernel that takes these levels, and what a layer would choose. Returns their names.
-    fn check_levels(&self, levels: &[u8], weights: &[i8]) -> BTreeSet<String> {
-        let operands = Operands::Levels(self.coding, WeightRange::of(weights));
-        let kernels =
-            candidates(best(), Problem { shape: self.shape, operands, is_one_row: false });
-        let chosen = [Outputs::Any, Outputs::OnePixel].map(|outputs| {
-            Filters::from_codes(best(), self.shape, weights, self.coding, outputs).unwrap()
-        });
-        let expected = self.reference(levels, weights);
-        (kernels.map(|kernel| Filters::codes_for(best(), kernel, weights)))
-            .chain(self.for_winograd(weights))
-            .chain(chosen)
-            .inspect(|filters| self.check(Activations::Levels(levels), filters, &expected))
-            .map(|filters| filters.kernel_name())
+    fn problem(&self, operands: Operands) -> Problem {
+        Problem { shape: self.shape, operands, is_one_row: false }
+    }
+
+    fn for_winograd(&self, weights: &[i16]) -> Vec<Recipe> {
+        let (range, encoding) =
+            (WeightRange::of(weights), Encoding::unsigned(self.coding).unwrap());
+        let bound = self.shape.filter_len() * range.largest * encoding.span;
+        let problem = Winograd::problem(self.shape, bound as i32);
+        let problem = problem.filter(|_| self.axes[0].dilation == 1 && range.fits_bytes);
+        problem
+            .into_iter()
+            .flat_map(|problem| self.recipes(Form::Winograd(encoding), problem))
             .collect()
     }
 
+    /// Checks every kernel that takes these levels, and what a layer would choose. Returns their names.
+    fn check_levels(&self, levels: &[u8], weights: &[i16]) -> BTreeSet<String> {
+        let range = WeightRange::of(weights);
+        let with_range = |range| self.problem(Operands::Levels(self.coding, range));
+        let centred = (self.recipes(Form::Centred, with_range(WeightRange::BYTES)))
+            .filter(|recipe| !range.fits_bytes && recipe.method() == Method::Integer);
+        let chosen = [Outputs::Any, Outputs::OnePixel].map(|outputs| {
+            Recipe::new(best(), self.shape, (range, None), self.coding, outputs).unwrap()
+        });
+        let expected = self.reference(levels, weights);
+        let check = |recipe: Recipe| {
+            self.check(
+                Activations::Levels(levels),
+                &recipe.pack(&rows(weights), &rows(&[])),
+                &expected,
+            );
+            recipe.name()
+        };
+        let plain = self.recipes(Form::Plain, with_range(range));
+        plain.chain(centred).chain(self.for_winograd(weights)).chain(chosen).map(check).collect()
+    }
+
+    /// The same with a scale for each `block`. The scales are small whole numbers, so no sum rounds.
+    fn check_blocks(&self, levels: &[u8], weights: &[i16], block: usize) -> BTreeSet<String> {
+        let scale = |index: usize| [1, -2, 3, 0, 2][index % 5];
+        let scaled: Vec<i16> =
+            (0..weights.len()).map(|at| weights[at] * scale(at / block)).collect();
+        let scales: Vec<f32> =
+            (0..weights.len() / block).map(|index| scale(index).into()).collect();
+        let expected = self.reference(levels, &scaled);
+        let check = |recipe: Recipe| {
+            self.check(
+                Activations::Levels(levels),
+                &recipe.pack(&rows(weights), &rows(&scales)),
+                &expected,
+            );
+            recipe.name()
+        };
+        let operands = Operands::Blocks(self.coding, WeightRange::of(weights), block);
+        self.recipes(Form::Blocks, self.problem(operands)).map(check).collect()
+    }
+
     /// The same for floats. They are small whole numbers, so no order of summation rounds.
-    fn check_floats(&self, levels: &[u8], weights: &[i8]) -> BTreeSet<String> {
+    fn check_floats(&self, levels: &[u8], weights: &[i16]) -> BTreeSet<String> {
         let floats: Vec<f32> = levels.iter().map(|&level| self.code(level) as f32).collect();
         let row = |filter: usize, out: &mut [f32]| {
             let weights = &weights[filter * out.len()..];
@@ -157,7 +217,7 @@ impl Case {
         )
         .map(|kernel| Filters::floats_for(best(), kernel, self.coding.pad as f32, &row))
         .inspect(|filters| self.check(Activations::Floats(&floats), filters, &expected))
-        .map(|filters| filters.kernel_name())
+        .map(|filters| filters.kernel().name())
         .collect()
     }
 }
@@ -221,6 +281,8 @@ fn cases() -> impl Strategy<Value = Case> {
         vec![-3, -1, 1, 3],
         (-8..8).collect(),
         (-128..=127).collect(),
+        (-113..=142).collect(),
+        (-255..=0).collect(),
     ]);
     (1..3usize, [any_axis(), any_axis()], sizes, coding, weights).prop_map(
         |(images, axes, sizes, coding, weights)| Case::new(images, axes, sizes, coding, weights),
@@ -272,6 +334,15 @@ fn every_kernel_is_right_at_sizes_around_its_tile() {
             }
         }
     }
+    for (seed, [pixels, filters]) in [[1, 15], [2, 16], [9, 17], [19, 33]].into_iter().enumerate() {
+        for (block, values) in [(16, -15..16), (32, -8..8), (96, -64..64)] {
+            let axes = [axis(2, 3, 1, 1, [1, 1]), axis(pixels, 2, 1, 1, [1, 0])];
+            let coding = Coding { levels: 256, first: -37, gap: 1, pad: [0, -37][seed % 2] };
+            let case = Case::new(1, axes, [2, 96, filters], coding, values.collect());
+            let (levels, weights) = case.draw(&mut Random(seed as u64));
+            tested.extend(case.check_blocks(&levels, &weights, block));
+        }
+    }
     assert_eq!(tested.len(), runnable(best()).count(), "some kernel took no case: {tested:?}");
 }
 
@@ -292,7 +363,7 @@ fn the_largest_operands_overflow_no_partial_sum() {
         let case = Case::new(1, [side; 2], [1, channels, 3], unsigned(levels), Vec::new());
         let len = case.shape.filter_len();
         let every_value = (low..=high).filter(|&weight| weight != 0 || low != -1).cycle().take(len);
-        let weights: Vec<i8> = [vec![low; len], vec![high; len], every_value.collect()].concat();
+        let weights: Vec<i16> = [vec![low; len], vec![high; len], every_value.collect()].concat();
         for level in [0, levels - 1] {
             case.check_levels(&vec![level as u8; len], &weights);
         }
@@ -344,11 +415,11 @@ fn padding_that_meets_an_infinite_weight_is_nan() {
 #[test]
 fn each_level_chooses_its_own_kernels() {
     for isa in Isa::supported().into_iter().filter(|isa| isa.name() != "sse2") {
-        let choose = |kernel, levels, values: &[i8]| {
+        let choose = |kernel, levels, values: &[i16]| {
             let shape = FilterShape { kernel: [kernel; 2], ..FilterShape::dense(128, 96) };
-            let codes: Vec<i8> =
+            let codes: Vec<i16> =
                 values.iter().copied().cycle().take(128 * shape.filter_len()).collect();
-            Filters::from_codes(isa, shape, &codes, unsigned(levels), Outputs::Any).unwrap()
+            chosen(isa, shape, &codes, unsigned(levels), Outputs::Any).unwrap()
         };
         let (low_bit, wide) = (choose(3, 4, &[-1, 1]), choose(1, 256, &[-128, 0, 3, 127]));
         let [low_bit_name, wide_name] = match isa.name() {
@@ -363,9 +434,9 @@ fn each_level_chooses_its_own_kernels() {
             "i8mm" => ["lookup16 4x64 neon", "matrix 6x16 i8mm"],
             _ => continue,
         };
-        assert_eq!([low_bit.kernel_name(), wide.kernel_name()], [low_bit_name, wide_name]);
+        assert_eq!([low_bit.1, wide.1], [low_bit_name, wide_name]);
         let counts_bits = matches!(isa.name(), "avx512" | "neon" | "dotprod" | "i8mm");
-        assert_eq!(choose(1, 2, &[-1, 1]).method() == Method::Popcount, counts_bits, "{isa:?}");
+        assert_eq!(choose(1, 2, &[-1, 1]).1.starts_with("popcount"), counts_bits, "{isa:?}");
     }
 }
 
@@ -425,32 +496,36 @@ fn an_image_of_several_bands_has_no_seams() {
     let expected = case.reference(&levels, &weights);
     let operands = Operands::Levels(case.coding, WeightRange::of(&weights));
     // Tables take the most room, so they get the most bands.
-    let kernels = candidates(best(), Problem { shape: case.shape, operands, is_one_row: false });
-    let kernel = kernels.max_by_key(|kernel| kernel.layout().pixel_bytes()).unwrap();
-    case.check(
-        Activations::Levels(&levels),
-        &Filters::codes_for(best(), kernel, &weights),
-        &expected,
-    );
+    let recipes = case.recipes(Form::Plain, case.problem(operands));
+    let recipe = recipes.max_by_key(|recipe| recipe.kernel.layout().pixel_bytes()).unwrap();
+    case.check(Activations::Levels(&levels), &recipe.pack(&rows(&weights), &rows(&[])), &expected);
+}
+
+#[test]
+fn a_matrix_is_packed_from_either_order() {
+    let case =
+        Case::new(1, [axis(7, 1, 1, 1, [0, 0]); 2], [1, 9, 70], unsigned(16), (-8..8).collect());
+    let (levels, weights) = case.draw(&mut Random(1));
+    let floats: Vec<f32> = levels.iter().copied().map(f32::from).collect();
+    for strides in [[9, 1], [1, 70], [2, 200]] {
+        let mut matrix = vec![f32::NAN; 2000];
+        for (at, &weight) in weights.iter().enumerate() {
+            matrix[at / 9 * strides[0] + at % 9 * strides[1]] = weight.into();
+        }
+        for isa in Isa::supported() {
+            let filters = Filters::from_matrix(isa, case.shape, &matrix, strides);
+            case.check(Activations::Floats(&floats), &filters, &case.reference(&levels, &weights));
+        }
+    }
 }
 
 #[test]
 fn sums_that_could_overflow_are_declined() {
     let shape = FilterShape::dense(1, 70_000);
-    assert!(
-        Filters::from_codes(best(), shape, &vec![-128; 70_000], unsigned(256), Outputs::Any)
-            .is_none()
-    );
+    assert!(chosen(best(), shape, &vec![-128; 70_000], unsigned(256), Outputs::Any).is_none());
     let wider_than_a_byte = Coding { levels: 256, first: 1, gap: 1, pad: 0 };
     assert!(
-        Filters::from_codes(
-            best(),
-            FilterShape::dense(1, 1),
-            &[1],
-            wider_than_a_byte,
-            Outputs::Any
-        )
-        .is_none()
+        chosen(best(), FilterShape::dense(1, 1), &[1], wider_than_a_byte, Outputs::Any).is_none()
     );
 }
 
@@ -462,7 +537,7 @@ fn the_sums_and_any_residual_meet_the_thresholds() {
     let case = Case::new(2, axes, [1, 12, 21], unsigned(256), (-128..=127).collect());
     check_epilogue(&case, Outputs::ManyRows, 2e4, 3);
     for (steps, gap) in [(1, 9.0), (15, 9.0), (255, 0.3)] {
-        let case = Case::new(1, axes, [1, 2, 64 + 32 + 16 + 3], unsigned(16), (-8..8).collect());
+        let case = Case::new(9, axes, [1, 2, 64 + 32 + 16 + 3], unsigned(16), (-8..8).collect());
         check_epilogue(&case, Outputs::Any, gap, steps);
     }
 }
@@ -478,8 +553,7 @@ fn a_steep_quantizer_saturates_on_the_largest_sums() {
         let quantizer = Quantizer::new(&[[0.5, 1.5, 2.5]; 2]);
         let epilogue = &Epilogue::new(&terms, Activation::Quantize(quantizer));
         for isa in Isa::supported() {
-            let filters =
-                &Filters::from_codes(isa, shape, &weights, unsigned(256), Outputs::Any).unwrap();
+            let filters = &chosen(isa, shape, &weights, unsigned(256), Outputs::Any).unwrap().0;
             let (input, mut out) = (Activations::Levels(input), [9; 2]);
             let conv = Convolution { axes: [side; 2], input, filters, epilogue, residual: None };
             conv.shares(1, 0, ActivationsMut::Levels(&mut out))
@@ -517,8 +591,7 @@ fn check_epilogue(case: &Case, outputs: Outputs, gap: f32, steps: usize) {
         let expected = |at| level(at, residual.map_or(0.0, |_| skip_floats[at]));
         let expected: Vec<u8> = (0..sums.len()).map(expected).collect();
         for isa in Isa::supported() {
-            let filters =
-                &Filters::from_codes(isa, case.shape, &weights, case.coding, outputs).unwrap();
+            let filters = &chosen(isa, case.shape, &weights, case.coding, outputs).unwrap().0;
             let input = Activations::Levels(&levels);
             let conv = Convolution { axes: case.axes, input, filters, epilogue, residual };
             let mut actual = vec![9; expected.len()];

@@ -27,7 +27,7 @@ use crate::gemm::LANES;
 use crate::gemm::driver::{PackedWeights, Windows, sum_panel};
 use crate::gemm::epilogue::{Output, Sums};
 use crate::gemm::kernel::{AnyKernel, Buffer, PackedInput};
-use crate::gemm::layout::Weights;
+use crate::gemm::layout::{self, Weights};
 use crate::gemm::problem::{FilterShape, Operands, Problem};
 use crate::gemm::tile::CHUNK;
 use crate::strided::{BlockMut, first_bytes};
@@ -111,31 +111,38 @@ impl Winograd {
         at_point * POINTS.len() as f32 / ROWS as f32 + transforms
     }
 
-    /// Packs a layer's `codes` for a kernel of its [`Self::problem`].
+    /// At how many points a layer's weights are packed.
+    pub(super) fn points(shape: FilterShape) -> usize {
+        if shape.kernel[0] > (ROWS - 1) * shape.stride[0] { POINTS.len() } else { INFINITY }
+    }
+
+    /// Packs a layer's weights, which fit bytes, for a kernel of its [`Self::problem`].
     pub(super) fn new(
         kernel: &Arc<dyn AnyKernel>,
         shape: FilterShape,
-        codes: &[i8],
+        rows: layout::Rows<i16>,
         shift: i32,
     ) -> Self {
-        let (len, stride) = (shape.filter_len(), kernel.layout().shape.kernel[0]);
+        let len = shape.filter_len();
+        let codes_of = |filter: usize| {
+            let mut codes = vec![0; len];
+            rows(filter, &mut codes);
+            codes
+        };
         let at_point = |&[a, b]: &[i32; 2]| {
             let row = |filter: usize, out: &mut [i16]| {
                 out.fill(0);
-                for (codes, power) in codes[filter * len..][..len].chunks(out.len()).zip(0..) {
+                for (codes, power) in codes_of(filter).chunks(out.len()).zip(0..) {
                     let factor = (a.pow(power) * b.pow(ROWS as u32 - 1 - power)) as i16;
-                    out.iter_mut()
-                        .zip(codes)
-                        .for_each(|(out, &code)| *out += i16::from(code) * factor);
+                    out.iter_mut().zip(codes).for_each(|(out, &code)| *out += code * factor);
                 }
             };
             PackedWeights::new(Arc::clone(kernel), Weights::Integers(&row))
         };
-        let count = if shape.kernel[0] > (ROWS - 1) * stride { POINTS.len() } else { INFINITY };
-        let term = |codes: &[i8]| shift.wrapping_mul(codes.iter().copied().map(i32::from).sum());
+        let term = |filter| shift.wrapping_mul(codes_of(filter).into_iter().map(i32::from).sum());
         Self {
-            points: POINTS[..count].iter().map(at_point).collect(),
-            filter_terms: codes.chunks(len).map(term).chain([0; LANES]).collect(),
+            points: POINTS[..Self::points(shape)].iter().map(at_point).collect(),
+            filter_terms: (0..shape.filters).map(term).chain([0; LANES]).collect(),
         }
     }
 

@@ -14,9 +14,10 @@ use std::sync::Arc;
 
 use super::arch::vector::{LANES, Line};
 use super::epilogue::{Output, Sums};
-use super::kernel::{AnyKernel, Buffer};
-use super::layout::{Layout, Weights};
+use super::kernel::{AnyKernel, Buffer, PackedInput};
+use super::layout::{Layout, Panel, Rows, Weights};
 use super::tile::{CHUNK, Job, Steps};
+use crate::cpu::Isa;
 use crate::strided::BlockMut;
 
 /// The filters whose levels fill a cache line.
@@ -33,13 +34,17 @@ pub(crate) struct PackedWeights {
     lines: Vec<Line>,
     /// For each panel, what the encoding's shift takes from each filter's sum.
     filter_terms: Vec<Line>,
+    /// What was taken from all of each filter's weights, so that they fit bytes. It is empty if they did.
+    centres: Vec<i32>,
 }
 
 impl PackedWeights {
     pub(crate) fn new(kernel: Arc<dyn AnyKernel>, weights: Weights) -> Self {
         let layout = kernel.layout();
         let mut filter_terms = vec![Line([0; 64]); layout.panels() * layout.step.filters / LANES];
-        if let Some(encoding) = layout.encoding.filter(|encoding| encoding.shift != 0) {
+        if let Some(encoding) =
+            layout.encoding.filter(|encoding| encoding.shift != 0 && !layout.has_scales)
+        {
             let mut row = vec![0; layout.shape.filter_len()];
             let panels =
                 bytemuck::cast_slice_mut(&mut filter_terms).chunks_mut(layout.step.filters);
@@ -58,7 +63,78 @@ impl PackedWeights {
             depth: layout.depth(),
             cell_bytes: layout.cell_bytes(),
             filter_terms,
+            centres: Vec::new(),
         }
+    }
+
+    /// Packs weights that a zero point has moved out of a byte's range, for a kernel that gives cells
+    /// no term. Each filter is moved back, and its sums gain that distance times the window's sum.
+    pub(crate) fn centred(kernel: Arc<dyn AnyKernel>, rows: Rows<i16>) -> Self {
+        let centre = |row: &[i16]| row.iter().min().map_or(0, |least| least - i16::from(i8::MIN));
+        let shape = kernel.layout().shape;
+        let mut row = vec![0; shape.filter_len()];
+        let centre_of = |filter| {
+            rows(filter, &mut row);
+            centre(&row).into()
+        };
+        let centres: Vec<i32> = (0..shape.filters).map(centre_of).collect();
+        let centred = |filter, out: &mut [i16]| {
+            rows(filter, out);
+            out.iter_mut().for_each(|weight| *weight -= centres[filter] as i16);
+        };
+        let packed = Self::new(kernel, Weights::Integers(&centred));
+        Self { centres, ..packed }
+    }
+
+    /// Rewrites a band of some `cells` in the form that the kernel's steps read.
+    pub(crate) fn pack_input(&self, isa: Isa, band: &[u8], cells: usize, packed: &mut PackedInput) {
+        packed.clear();
+        self.kernel.pack_input(band, cells, packed);
+        let Some(encoding) = self.layout.encoding.filter(|_| !self.centres.is_empty()) else {
+            return;
+        };
+        let channels = self.layout.shape.channels;
+        // With its top bit flipped, a signed byte is 128 more as an unsigned one.
+        let flip = if encoding.is_signed { 0x80 } else { 0 };
+        let shifted =
+            (encoding.shift - i32::from(flip) * encoding.unit).wrapping_mul(channels as i32);
+        packed.cell_terms.resize(cells, 0);
+        isa.vectorize_narrow(
+            #[inline(always)]
+            || {
+                for (term, cell) in packed.cell_terms.iter_mut().zip(band.chunks(channels)) {
+                    let bytes: i32 = cell.iter().map(|&byte| i32::from(byte ^ flip)).sum();
+                    *term = bytes * encoding.unit + shifted;
+                }
+            },
+        );
+    }
+
+    /// Adds to the `sums` of some rows and one panel what centring the weights took from them.
+    fn restore_centres(
+        &self,
+        isa: Isa,
+        windows: &Windows,
+        rows: Range<usize>,
+        panel: usize,
+        mut sums: BlockMut,
+    ) {
+        let Panel { group, filters } = self.layout.panel(panel);
+        let centres = &self.centres[filters];
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                for (sums, &start) in sums.iter_mut(size_of_val(centres)).zip(&windows.starts[rows])
+                {
+                    let window = windows.terms[group + start];
+                    for (sum, centre) in
+                        bytemuck::cast_slice_mut::<u8, i32>(sums).iter_mut().zip(centres)
+                    {
+                        *sum = sum.wrapping_add(centre.wrapping_mul(window));
+                    }
+                }
+            },
+        );
     }
 }
 
@@ -92,15 +168,14 @@ pub(crate) fn multiply(
             let bytes = &mut scratch.reserve(rows.len() * stride)[..rows.len() * stride];
             let mut sums = BlockMut::new(bytes, stride);
             for panel in block.clone() {
-                sum_panel(
-                    windows,
-                    rows.clone(),
-                    weights,
-                    panel,
-                    sums.split_off_columns(panel_bytes),
-                );
+                let mut sums = sums.split_off_columns(panel_bytes);
+                sum_panel(windows, rows.clone(), weights, panel, sums.part(0, rows.len(), 0));
+                if !weights.centres.is_empty() {
+                    weights.restore_centres(out.isa, windows, rows.clone(), panel, sums);
+                }
             }
-            let sums = Sums { bytes, stride, are_integers: layout.encoding.is_some() };
+            let are_integers = layout.encoding.is_some() && !layout.has_scales;
+            let sums = Sums { bytes, stride, are_integers };
             saw_nan |= out.write(sums, rows, filters.clone());
         }
     }
@@ -147,7 +222,7 @@ pub(crate) fn sum_panel(
             cell_bytes,
             windows: &windows.starts[rows.clone()],
             steps: windows.steps,
-            live: windows.live.clone(),
+            live: if layout.has_scales { 0..usize::MAX } else { windows.live.clone() },
             depth: first..end,
             weights: &weights.lines[panel * steps * layout.step.lines..],
             upcoming,

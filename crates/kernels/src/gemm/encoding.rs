@@ -12,6 +12,8 @@ pub(crate) struct Encoding {
     pub pad: u8,
     /// The distance from the least byte to the greatest.
     pub span: usize,
+    /// Whether some bytes are read as negative.
+    pub is_signed: bool,
     pub shift: i32,
     pub unit: i32,
 }
@@ -33,7 +35,7 @@ impl Encoding {
         let unsigned = Self::unsigned(coding)?;
         // Codes that fit stay as they are, so that padding with zeros can be skipped.
         let least = unsigned.shift.clamp(i8::MIN.into(), i32::from(i8::MAX) - unsigned.span as i32);
-        Some(unsigned.plus(least))
+        Some(Self { is_signed: least < 0, ..unsigned.plus(least) })
     }
 
     /// The same codes, with `amount` added to every byte.
@@ -56,6 +58,7 @@ impl Encoding {
             gap: (gap / unit) as u8,
             pad: byte(pad)?,
             span,
+            is_signed: false,
             shift,
             unit,
         })

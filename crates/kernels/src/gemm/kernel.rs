@@ -188,7 +188,9 @@ impl<K: Kernel, const MR: usize> Tiled<K, MR> {
 
 impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
     fn name(&self) -> String {
-        format!("{} {MR}x{} {}", K::NAME, self.layout().step.filters, K::Target::NAME)
+        let Layout { step, has_scales, .. } = self.layout();
+        let depth = if has_scales { format!("x{}", step.channels) } else { String::new() };
+        format!("{} {MR}x{}{depth} {}", K::NAME, step.filters, K::Target::NAME)
     }
 
     fn method(&self) -> Method {

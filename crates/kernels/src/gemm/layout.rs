@@ -20,7 +20,11 @@ pub(crate) type Rows<'a, W> = &'a dyn Fn(usize, &mut [W]);
 #[derive(Clone, Copy)]
 pub(crate) enum Weights<'a> {
     Floats(Rows<'a, f32>),
+    /// Floats of a dense layer, and the distances between neighbouring filters and between channels.
+    Matrix(&'a [f32], [usize; 2]),
     Integers(Rows<'a, i16>),
+    /// Integers, and the scale of each block.
+    Blocks(Rows<'a, i16>, Rows<'a, f32>),
 }
 
 impl<'a> Weights<'a> {
@@ -71,6 +75,8 @@ pub(crate) struct Layout {
     /// Whether the taps of a kernel row take turns, a step each. Neighbouring windows then read the
     /// same input at about the same time, which keeps a large packed form in the first-level cache.
     pub taps_alternate: bool,
+    /// Whether each step scales its own sum, and allows for the encoding's shift. Its sums are floats.
+    pub has_scales: bool,
 }
 
 /// Filters that a tile computes together.
@@ -91,7 +97,15 @@ impl Layout {
         const CACHED_LINES: usize = (128 << 10) / size_of::<Line>();
 
         let max_depth = if problem.is_one_row { usize::MAX } else { CACHED_LINES / step.lines };
-        Self { shape: problem.shape, form, step, encoding, max_depth, taps_alternate: false }
+        Self {
+            shape: problem.shape,
+            form,
+            step,
+            encoding,
+            max_depth,
+            taps_alternate: false,
+            has_scales: false,
+        }
     }
 
     pub(crate) fn no_deeper_than(self, steps: usize) -> Self {
@@ -229,7 +243,26 @@ impl Layout {
 
     /// Packs float weights, one of each filter in a step.
     pub(crate) fn pack_floats(&self, weights: Weights) -> Vec<Line> {
-        self.pack(weights.floats(), 0.0, |filter| filter, |weights| weights[0])
+        let Weights::Matrix(values, [across, down]) = weights else {
+            return self.pack(weights.floats(), 0.0, |filter| filter, |weights| weights[0]);
+        };
+        let mut lines = vec![Line::zeroed(); self.lines()];
+        let panels = lines.chunks_mut((self.steps() * self.step.lines).max(1));
+        for (index, lines) in panels.enumerate() {
+            let filters = self.panel(index).filters;
+            for (channel, step) in lines.chunks_exact_mut(self.step.lines).enumerate() {
+                let values = &values[filters.start * across + channel * down..];
+                let step = &mut bytemuck::cast_slice_mut(step)[..filters.len()];
+                match across {
+                    1 => step.copy_from_slice(&values[..filters.len()]),
+                    _ => step
+                        .iter_mut()
+                        .zip(values.chunks(across.max(1)))
+                        .for_each(|(out, values)| *out = values[0]),
+                }
+            }
+        }
+        lines
     }
 
     /// Packs integer weights as signed bytes, `N` of each filter in a step.

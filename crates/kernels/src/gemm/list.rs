@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::kernel::{AnyKernel, Entry, Method, tiled};
+use super::methods::blocks::{Blocks, ByPairs};
 use super::methods::depthwise::{DepthwiseFloat, DepthwiseInt16};
 use super::methods::float::Float;
 use super::methods::int8::Int8;
@@ -18,6 +19,7 @@ use crate::cpu::Isa;
 const KERNELS: &[Entry] = {
     use super::arch::avx512::{Avx512, Vbmi, Vnni, Vpopcnt};
     use super::arch::x86::{Avx2, AvxVnni, Sse2, Sse42};
+    use super::methods::blocks::ByDot;
     use super::methods::dot::DotProduct;
     use super::methods::popcount::BitPlanes;
     use super::methods::sliding::sliding;
@@ -36,6 +38,8 @@ const KERNELS: &[Entry] = {
         tiled::<DotProduct<Vnni, 4>, 6>(),
         tiled::<DotProduct<Vnni, 2>, 8>(),
         tiled::<DotProduct<Vnni, 1>, 12>(),
+        tiled::<Blocks<ByDot<Vnni>, 8, 10>, 8>(),
+        tiled::<Blocks<ByDot<Vnni>, 4, 6>, 8>(),
         tiled::<Lookup<Avx512, Tables16, 2, 8>, 4>(),
         tiled::<Lookup<Avx512, Tables16, 1, 4>, 8>(),
         tiled::<Lookup<Avx512, PairedTables16, 1, 4>, 1>(),
@@ -43,6 +47,9 @@ const KERNELS: &[Entry] = {
         tiled::<Int8<Avx512, 1>, 8>(),
         tiled::<Int16<Avx512, 2>, 8>(),
         tiled::<Int16FromBytes<Avx512>, 1>(),
+        tiled::<Blocks<ByPairs<Avx512, false>, 8, 10>, 8>(),
+        tiled::<Blocks<ByPairs<Avx512, true>, 8, 10>, 8>(),
+        tiled::<Blocks<ByPairs<Avx512, true>, 4, 6>, 8>(),
         tiled::<Float<Avx512, 4>, 6>(),
         tiled::<Float<Avx512, 2>, 8>(),
         tiled::<Float<Avx512, 1>, 12>(),
@@ -60,12 +67,17 @@ const KERNELS: &[Entry] = {
         tiled::<Int8<Avx2, 1>, 6>(),
         tiled::<Int16<Avx2, 1>, 6>(),
         tiled::<Int16FromBytes<Avx2>, 1>(),
+        tiled::<Blocks<ByPairs<Avx2, false>, 8, 10>, 3>(),
+        tiled::<Blocks<ByPairs<Avx2, true>, 8, 10>, 3>(),
+        tiled::<Blocks<ByPairs<Avx2, true>, 4, 6>, 3>(),
         tiled::<Float<Avx2, 1>, 6>(),
         tiled::<DepthwiseInt16<Avx2, 1, 2>, 6>(),
         tiled::<DepthwiseFloat<Avx2, 1>, 6>(),
         tiled::<Lookup<Sse42, Tables16, 1, 4>, 2>(),
         tiled::<Int8<Sse2, 1>, 2>(),
         tiled::<Int16<Sse2, 1>, 2>(),
+        tiled::<Blocks<ByPairs<Sse2, true>, 8, 10>, 1>(),
+        tiled::<Blocks<ByPairs<Sse2, true>, 4, 6>, 1>(),
         tiled::<Float<Sse2, 1>, 2>(),
         tiled::<DepthwiseInt16<Sse2, 1, 2>, 2>(),
         tiled::<DepthwiseFloat<Sse2, 1>, 2>(),
@@ -75,6 +87,7 @@ const KERNELS: &[Entry] = {
 #[cfg(target_arch = "aarch64")]
 const KERNELS: &[Entry] = {
     use super::arch::aarch64::{DotProd, I8mm, Neon};
+    use super::methods::blocks::ByDot;
     use super::methods::dot::DotProduct;
     use super::methods::matrix::MatrixProduct;
     use super::methods::popcount::BitPlanes;
@@ -83,6 +96,8 @@ const KERNELS: &[Entry] = {
         tiled::<MatrixProduct<I8mm>, 6>(),
         sliding::<DotProd, 3, 1>(),
         tiled::<DotProduct<DotProd, 1>, 6>(),
+        tiled::<Blocks<ByDot<DotProd>, 8, 10>, 3>(),
+        tiled::<Blocks<ByDot<DotProd>, 4, 6>, 3>(),
         tiled::<BitPlanes<Neon, 2, 1, 1>, 4>(),
         tiled::<BitPlanes<Neon, 3, 2, 1>, 4>(),
         tiled::<BitPlanes<Neon, 4, 2, 1>, 4>(),
@@ -91,6 +106,8 @@ const KERNELS: &[Entry] = {
         tiled::<Int8<Neon, 1>, 4>(),
         tiled::<Int16<Neon, 1>, 4>(),
         tiled::<Int16FromBytes<Neon>, 1>(),
+        tiled::<Blocks<ByPairs<Neon, true>, 8, 10>, 2>(),
+        tiled::<Blocks<ByPairs<Neon, true>, 4, 6>, 2>(),
         tiled::<Float<Neon, 1>, 6>(),
         tiled::<DepthwiseInt16<Neon, 1, 2>, 4>(),
         tiled::<DepthwiseFloat<Neon, 1>, 4>(),
@@ -106,6 +123,8 @@ const KERNELS: &[Entry] = {
         tiled::<Int8<Plain, 1>, 1>(),
         tiled::<Int16<Plain, 1>, 1>(),
         tiled::<Int16FromBytes<Plain>, 1>(),
+        tiled::<Blocks<ByPairs<Plain, true>, 8, 10>, 1>(),
+        tiled::<Blocks<ByPairs<Plain, true>, 4, 6>, 1>(),
         tiled::<Float<Plain, 1>, 1>(),
         tiled::<DepthwiseInt16<Plain, 1, 2>, 1>(),
         tiled::<DepthwiseFloat<Plain, 1>, 1>(),

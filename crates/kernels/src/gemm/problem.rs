@@ -26,19 +26,32 @@ impl Problem {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Operands {
     Floats,
-    /// Levels against whole numbers of up to 8 bits. Every sum fits 32 bits.
+    /// Levels against whole numbers of up to 9 bits. Every sum fits 32 bits.
     Levels(Coding, WeightRange),
+    /// Levels against signed bytes, with a scale for each block of so many channels. Sums are floats.
+    Blocks(Coding, WeightRange, usize),
     /// 16-bit integers on both sides, with sums modulo 2³². The caller packs the input.
     Words,
 }
 
+impl Operands {
+    /// Those of [`Self::Levels`], if every weight fits a signed byte.
+    pub(crate) fn bytes(self) -> Option<(Coding, WeightRange)> {
+        match self {
+            Self::Levels(input, weights) if weights.fits_bytes => Some((input, weights)),
+            _ => None,
+        }
+    }
+}
+
 /// The values that a layer's whole-number weights take.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct WeightRange {
+pub struct WeightRange {
     /// The largest magnitude.
-    pub largest: usize,
+    pub(crate) largest: usize,
+    pub(crate) fits_bytes: bool,
     /// Present if the weights fit four evenly spaced values.
-    pub digits: Option<Digits>,
+    pub(crate) digits: Option<Digits>,
 }
 
 /// Low-bit weights as digits from 0 to `top`: `weight = least + gap * digit`.
@@ -50,21 +63,29 @@ pub(crate) struct Digits {
 }
 
 impl WeightRange {
-    pub(crate) fn of(weights: &[i8]) -> Self {
-        let least = i32::from(weights.iter().copied().min().unwrap_or(0));
-        let most = i32::from(weights.iter().copied().max().unwrap_or(0));
+    /// Any signed bytes.
+    pub(crate) const BYTES: Self = Self { largest: 128, fits_bytes: true, digits: None };
+
+    /// Takes each value that occurs.
+    pub fn of(values: &[i16]) -> Self {
+        let least = i32::from(values.iter().copied().min().unwrap_or(0));
+        let most = i32::from(values.iter().copied().max().unwrap_or(0));
         let span = (most - least).max(1);
+        let fits_bytes = i8::try_from(least).and(i8::try_from(most)).is_ok();
         let fits = |&top: &i32| {
-            let allowed = [0, 1, 2, 3].map(|digit| (least + span / top * digit.min(top)) as i8);
-            // Without early exits, these vectorize.
-            let is_allowed =
-                |&weight: &i8| allowed.iter().fold(false, |any, &v| any | (v == weight));
-            let all_allowed = |part: &[i8]| part.iter().fold(true, |all, w| all & is_allowed(w));
-            span % top == 0 && weights.chunks(1024).all(all_allowed)
+            let is_allowed = |&value: &i16| (i32::from(value) - least) % (span / top) == 0;
+            fits_bytes && span % top == 0 && values.iter().all(is_allowed)
         };
         let digits =
             (1..=3).find(fits).map(|top| Digits { least, gap: span / top, top: top as usize });
-        Self { largest: most.max(-least) as usize, digits }
+        Self { largest: most.max(-least) as usize, fits_bytes, digits }
+    }
+
+    /// The range of these weights and some zeros.
+    pub(crate) fn with_zero(self) -> Self {
+        let Some(Digits { least, gap, top }) = self.digits else { return self };
+        let values = (0..=top as i32).map(|digit| (least + gap * digit) as i16);
+        Self { digits: Self::of(&Vec::from_iter(values.chain([0]))).digits, ..self }
     }
 }
 

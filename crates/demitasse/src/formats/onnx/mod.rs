@@ -4,6 +4,7 @@
 //! often stale. Whatever depends on them is left to the operators. A parameter that moved from an
 //! attribute to an input between opsets becomes an input.
 
+mod annotation;
 mod builder;
 mod elementwise;
 mod indexing;
@@ -82,6 +83,7 @@ pub(super) fn read(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Resul
     }
     check_terminals("inputs", graph.inputs.len())?;
     check_terminals("outputs", proto.output.len())?;
+    graph.whole_inputs = annotation::whole_inputs(&graph.inputs, &proto.quantization_annotation);
     for node in order::sort(&proto.node, |name| graph.names.contains_key(name))? {
         let build = table::find(node).expect("unsupported operators were refused");
         Builder::new(&mut graph, node, opset, folder).import(build)?;

@@ -21,7 +21,8 @@ impl ModelProto {
         const SPARSE: Schema = Schema(&[(1, TENSOR), (2, TENSOR)]);
         const ATTRIBUTE: Schema = Schema(&[(5, TENSOR), (22, SPARSE)]);
         const NODE: Schema = Schema(&[(5, ATTRIBUTE)]);
-        const GRAPH: Schema = Schema(&[(1, NODE), (5, TENSOR), (15, SPARSE)]);
+        const GRAPH: Schema =
+            Schema(&[(1, NODE), (5, TENSOR), (14, Schema(&[(2, Schema::LEAF)])), (15, SPARSE)]);
         Schema(&[(7, GRAPH)])
     };
 }
@@ -44,8 +45,27 @@ pub(super) struct GraphProto {
     pub input: Vec<ValueInfoProto>,
     #[prost(message, repeated, tag = "12")]
     pub output: Vec<ValueInfoProto>,
+    #[prost(message, repeated, tag = "14")]
+    pub quantization_annotation: Vec<TensorAnnotation>,
     #[prost(message, repeated, tag = "15")]
     pub sparse_initializer: Vec<SparseTensorProto>,
+}
+
+/// Its texts are bytes, since a hint that cannot be read is no reason to refuse a file.
+#[derive(Clone, Message)]
+pub(super) struct TensorAnnotation {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub tensor_name: Bytes,
+    #[prost(message, repeated, tag = "2")]
+    pub quant_parameter_tensor_names: Vec<AnnotationEntry>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct AnnotationEntry {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub value: Bytes,
 }
 
 #[derive(Clone, Message)]

@@ -6,7 +6,7 @@ use super::builder::Builder;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
-use crate::ops::elementwise::{Cast, Floor, Mul, Relu, Round};
+use crate::ops::elementwise::{Cast, Floor, Mul, Round};
 use crate::ops::layers::{AveragePool, Window};
 use crate::ops::quantize::{
     BipolarQuant, CodeRange, DequantizeLinear, FloatQuant, MultiThreshold, Overflow, Quant,
@@ -14,7 +14,7 @@ use crate::ops::quantize::{
     is_wide,
 };
 use crate::ops::shape::{AlongAxis, Transpose};
-use crate::ops::{List, evaluate_one};
+use crate::ops::{Kind, List, evaluate_one};
 use crate::tensor::{DType, Shape, Tensor};
 
 const ROUNDING_MODES: [(&str, Rounding); 8] = [
@@ -227,7 +227,7 @@ fn bit_width(node: &Builder, index: usize) -> Result<Option<f32>> {
 }
 
 fn warn_if_after_relu(node: &mut Builder) -> Result<()> {
-    if node.graph.produced_by::<Relu>(node.input(0)?).is_some() {
+    if let (Kind::Relu, _) = node.graph.source(node.input(0)?) {
         node.graph.warnings.push(format!(
             "{} takes the sign of a Relu's output, which is never negative, so it gives the same \
              result for every input; Brevitas exports a 1-bit QuantReLU in this broken form",

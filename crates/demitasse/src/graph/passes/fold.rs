@@ -9,21 +9,27 @@ use crate::ops::shape::ReshapeTo;
 use crate::ops::{List, Role, evaluate_as};
 use crate::tensor::{Tensor, TensorType, TensorView};
 
+/// With open sizes, types are only the example's, and all that they decide is already known.
 pub(super) fn fold(cx: Context, graph: &mut Graph) -> Result<()> {
-    fold_with(cx, graph, |_, _| ())
+    let is_example = !graph.open_sizes.is_empty();
+    if is_example { Ok(()) } else { fold_except(cx, graph, false, |_, _| false) }
 }
 
-/// Like [`fold`], but frees the constants that are no longer read, even if they have names.
-pub(super) fn fold_and_release(cx: Context, graph: &mut Graph) -> Result<()> {
+/// Leaves the nodes that `waits` picks. With `releases`, it frees the constants that are no longer
+/// read, even if they have names.
+pub(super) fn fold_except(
+    cx: Context,
+    graph: &mut Graph,
+    releases: bool,
+    waits: fn(&Graph, &Node) -> bool,
+) -> Result<()> {
     graph.count_readers();
-    fold_with(cx, graph, Graph::release_inputs)
-}
-
-fn fold_with(cx: Context, graph: &mut Graph, after_folding: fn(&mut Graph, &Node)) -> Result<()> {
     for mut node in graph.take_nodes() {
         graph.infer(&node)?;
         let types = node.outputs.iter().map(|&output| graph.type_of(output).cloned());
-        let Some(types) = types.collect::<Option<List<TensorType>>>() else {
+        let Some(types) =
+            types.collect::<Option<List<TensorType>>>().filter(|_| !waits(graph, &node))
+        else {
             graph.push(node);
             continue;
         };
@@ -38,7 +44,9 @@ fn fold_with(cx: Context, graph: &mut Graph, after_folding: fn(&mut Graph, &Node
                     .iter()
                     .zip(outputs)
                     .for_each(|(&value, tensor)| graph.set_constant(value, tensor));
-                after_folding(graph, &node);
+                if releases {
+                    graph.release_inputs(&node);
+                }
             }
             None => graph.push(node),
         }

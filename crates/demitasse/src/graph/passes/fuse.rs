@@ -1,19 +1,21 @@
 //! Folds what follows a layer into its epilogue: scales and biases, one residual, and then a
-//! clamp or a quantizer. Also joins an image's quantizer with the transpose after it.
+//! clamp or a quantizer. Also joins a transpose with an image's quantizer before it, or with a
+//! matrix product after it.
 
-use super::{have_one_shape, per_channel};
+use super::{have_one_shape, per_channel, scalar};
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
-use crate::ops::elementwise::{Add, Clip, Div, Mul, Relu, Sub};
-use crate::ops::layers::{Finish, Layer};
-use crate::ops::levels::{Grid, ImageToLevels, ToLevels};
+use crate::ops::Kind;
+use crate::ops::layers::{Finish, Layer, MatMulTransposed};
+use crate::ops::levels::ImageToLevels;
 use crate::ops::shape::Transpose;
 
 pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
     graph.rewrite(|graph, node| {
         for (position, &input) in node.inputs.iter().enumerate() {
-            if let Some((layer, layer_node)) = graph.produced_by::<Layer>(input)
+            if let Some(layer_node) = graph.producer(input)
+                && let Kind::Layer(layer) = layer_node.op.kind()
                 && graph.has_one_reader(input)
                 && node.outputs.first().is_some_and(|&output| have_one_shape(graph, input, output))
                 && let Some((fused, residual)) = absorb(graph, layer, node, position)
@@ -23,17 +25,29 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
                 return graph.add(&origin, fused, &inputs).map(Some);
             }
         }
-        quantize_image(graph, node)
+        match node.op.kind() {
+            Kind::Transpose(Transpose::Axes(axes)) => quantize_image(graph, node, axes),
+            Kind::MatMul => absorb_transpose(graph, node),
+            _ => Ok(None),
+        }
     })
 }
 
+/// Has a product transpose its right operand while it packs it.
+fn absorb_transpose(graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
+    let (Kind::Transpose(Transpose::Axes(axes)), &[right]) = graph.source(node.inputs[1]) else {
+        return Ok(None);
+    };
+    graph.add(&node.origin, MatMulTransposed(axes.clone()), &[node.inputs[0], right]).map(Some)
+}
+
 /// Replaces a transpose of an image's levels by a step that makes them in their new order.
-fn quantize_image(graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
-    if let Some(Transpose::Axes(axes)) = node.op.downcast()
-        && let Some((quantizer, source)) = graph.produced_by::<ToLevels>(node.inputs[0])
+fn quantize_image(graph: &mut Graph, node: &Node, axes: &[usize]) -> Result<Option<Value>> {
+    if let Some(source) = graph.producer(node.inputs[0])
+        && let Kind::ToLevels(thresholds) = source.op.kind()
         && graph.has_one_reader(node.inputs[0])
         && let Some(image) = graph.type_of(node.inputs[0])
-        && let Some(joined) = ImageToLevels::new(&quantizer.thresholds, &image.shape, axes)
+        && let Some(joined) = ImageToLevels::new(thresholds, &image.shape, axes)
     {
         let (origin, inputs) = (source.origin.clone(), source.inputs.clone());
         return graph.add(&origin, joined, &inputs).map(Some);
@@ -62,41 +76,33 @@ fn absorb(
             None,
         ));
     }
-    if node.op.downcast::<Add>().is_none() || !have_one_shape(graph, left, right) {
+    if !matches!(node.op.kind(), Kind::Add) || !have_one_shape(graph, left, right) {
         return None;
     }
-    match graph.produced_by::<Grid>(other) {
-        Some((grid, from_levels)) => {
-            Some((layer.then_add(Some(grid))?, Some(from_levels.inputs[0])))
-        }
-        None => Some((layer.then_add(None)?, Some(other))),
+    match graph.source(other) {
+        (Kind::FromLevels(grid), inputs) => Some((layer.then_add(Some(grid))?, Some(inputs[0]))),
+        _ => Some((layer.then_add(None)?, Some(other))),
     }
 }
 
 fn as_finish(graph: &Graph, node: &Node) -> Option<Finish> {
-    if let Some(quantizer) = node.op.downcast::<ToLevels>() {
-        return Some(Finish::Quantize(quantizer.thresholds.clone()));
-    }
-    if node.op.downcast::<Relu>().is_some() {
-        return Some(Finish::Clamp(0.0, f32::INFINITY));
-    }
-    node.op.downcast::<Clip>()?;
-    let bound = |index: usize| match *graph.constant(node.inputs[index])?.as_slice::<f32>().ok()? {
-        [bound] if !bound.is_nan() => Some(bound),
+    let bound = |index: usize| scalar(graph, node.inputs[index]).filter(|bound| !bound.is_nan());
+    match node.op.kind() {
+        Kind::ToLevels(thresholds) => Some(Finish::Quantize(thresholds.clone())),
+        Kind::Relu => Some(Finish::Clamp(0.0, f32::INFINITY)),
+        Kind::Clip => Some(Finish::Clamp(bound(1)?, bound(2)?)),
         _ => None,
-    };
-    Some(Finish::Clamp(bound(1)?, bound(2)?))
+    }
 }
 
 /// From a binary node's constant, the scale and the bias that it applies to its input at `position`.
 fn as_affine(node: &Node, position: usize) -> Option<fn(f64) -> (f64, f64)> {
-    let op = &node.op;
-    Some(match position {
-        _ if op.downcast::<Add>().is_some() => |constant| (1.0, constant),
-        _ if op.downcast::<Mul>().is_some() => |constant| (constant, 0.0),
-        0 if op.downcast::<Sub>().is_some() => |constant| (1.0, -constant),
-        1 if op.downcast::<Sub>().is_some() => |constant| (-1.0, constant),
-        0 if op.downcast::<Div>().is_some() => |constant| (1.0 / constant, 0.0),
+    Some(match (node.op.kind(), position) {
+        (Kind::Add, _) => |constant| (1.0, constant),
+        (Kind::Mul, _) => |constant| (constant, 0.0),
+        (Kind::Sub, 0) => |constant| (1.0, -constant),
+        (Kind::Sub, _) => |constant| (-1.0, constant),
+        (Kind::Div, 0) => |constant| (1.0 / constant, 0.0),
         _ => return None,
     })
 }

@@ -11,10 +11,8 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Origin, Value};
 use crate::ops::layers::Layer;
-use crate::ops::quantize::MultiThreshold;
-use crate::ops::reduce::Reduce;
-use crate::ops::shape::{Concat, Pad, ReshapeTo, Transpose};
-use crate::ops::{List, Role, evaluate_one, resolve_axis};
+use crate::ops::shape::{ReshapeTo, Transpose};
+use crate::ops::{Hoisted, Kind, List, Role, evaluate_one};
 use crate::tensor::{Shape, Tensor};
 
 pub(super) fn layout(cx: Context, graph: &mut Graph) -> Result<()> {
@@ -22,36 +20,28 @@ pub(super) fn layout(cx: Context, graph: &mut Graph) -> Result<()> {
     graph.rewrite(|graph, node| {
         let is_typed =
             node.inputs.iter().chain(&node.outputs).all(|&value| graph.type_of(value).is_some());
-        if !is_typed || node.outputs.len() != 1 {
-            return Ok(None);
+        if !is_typed || node.inputs.is_empty() {
+            return Ok(List::new());
         }
         let mut mover = Mover { cx, graph, origin: &node.origin, transposes: &mut transposes };
-        if let Some(transpose) = node.op.downcast::<Transpose>() {
-            let axes = transpose.axes(mover.shape(node.inputs[0]).len())?;
-            return mover.transpose(node.inputs[0], &axes).map(Some);
-        }
-        if let Some(ReshapeTo(shape)) = node.op.downcast() {
-            return mover.reshape(node.inputs[0], shape).map(Some);
-        }
-        if node.op.downcast::<MultiThreshold>().is_some() {
-            return mover.lift_thresholds(node);
-        }
-        if let Some(layer) = node.op.downcast::<Layer>() {
-            return mover.absorb_pad(node, layer);
-        }
-        if node.op.downcast::<Pad>().is_some() {
-            return mover.lift_by_renaming_axes(node, 3);
-        }
-        if let Some(Reduce { keeps_axes: true, .. }) = node.op.downcast() {
-            return mover.lift_by_renaming_axes(node, 1);
-        }
-        match node.op.role() {
-            Role::Pointwise(_) => mover
-                .lift_above_transpose(node)?
-                .map_or_else(|| mover.lift_above_reshape(node), |done| Ok(Some(done))),
-            _ if node.op.downcast::<Concat>().is_some() => mover.lift_above_transpose(node),
-            _ => Ok(None),
-        }
+        let moved = match (node.op.kind(), node.op.role()) {
+            (Kind::Transpose(transpose), _) => {
+                let axes = transpose.axes(mover.shape(node.inputs[0]).len())?;
+                Some(mover.transpose(node.inputs[0], &axes)?)
+            }
+            (_, Role::Reshape) => {
+                Some(mover.reshape(node.inputs[0], &mover.shape(node.outputs[0]))?)
+            }
+            (Kind::MultiThreshold, _) => mover.lift_thresholds(node)?,
+            (Kind::Layer(layer), _) => mover.absorb_pad(node, layer)?,
+            (Kind::Concat { .. }, _) => mover.lift_above_transpose(node)?,
+            (_, Role::Pointwise(_)) => match mover.lift_above_transpose(node)? {
+                None => mover.lift_above_reshape(node)?,
+                lifted => lifted,
+            },
+            _ => return mover.lift_by_renaming_axes(node),
+        };
+        Ok(List::from_iter(moved))
     })
 }
 
@@ -74,14 +64,16 @@ impl Mover<'_> {
 
     /// The value that `value` is a transpose of, and the axes.
     fn transposed_from(&self, value: Value) -> Option<(Value, Shape)> {
-        match self.graph.produced_by(value)? {
-            (Transpose::Axes(axes), node) => Some((node.inputs[0], axes.clone())),
+        match self.graph.source(value) {
+            (Kind::Transpose(Transpose::Axes(axes)), inputs) => Some((inputs[0], axes.clone())),
             _ => None,
         }
     }
 
     fn reshaped_from(&self, value: Value) -> Option<Value> {
-        self.graph.produced_by::<ReshapeTo>(value).map(|(_, node)| node.inputs[0])
+        let node =
+            self.graph.producer(value).filter(|node| matches!(node.op.role(), Role::Reshape))?;
+        self.graph.type_of(node.inputs[0]).map(|_| node.inputs[0])
     }
 
     /// Transposes `value` with as little work as can be.
@@ -129,16 +121,14 @@ impl Mover<'_> {
     }
 
     fn repeat(&mut self, node: &Node, inputs: &[Value]) -> Result<Value> {
-        Ok(self.graph.add_node(self.origin, Arc::clone(&node.op), inputs, 1)?[0])
+        Ok(self.graph.repeat(node, inputs)?[0])
     }
 
     /// Runs a pointwise node or a concatenation before the transpose of one of its inputs.
     fn lift_above_transpose(&mut self, node: &Node) -> Result<Option<Value>> {
-        let (result, concat) = (node.outputs[0], node.op.downcast::<Concat>());
-        let leaders = node
-            .inputs
-            .iter()
-            .filter(|&&input| concat.is_some() || have_one_shape(self.graph, input, result));
+        let (result, joins) = (node.outputs[0], matches!(node.op.kind(), Kind::Concat { .. }));
+        let leaders =
+            node.inputs.iter().filter(|&&input| joins || have_one_shape(self.graph, input, result));
         let Some((leader, axes)) =
             leaders.into_iter().find_map(|&input| self.transposed_from(input))
         else {
@@ -160,13 +150,9 @@ impl Mover<'_> {
             let input = self.with_rank(input, axes.len())?;
             inputs.push(self.transpose(input, &inverse)?);
         }
-        let lifted = match concat {
-            Some(concat) => {
-                let axis = axes[resolve_axis(concat.axis, axes.len())?] as i64;
-                self.graph.add(self.origin, Concat { axis }, &inputs)?
-            }
-            None => self.repeat(node, &inputs)?,
-        };
+        let op = node.op.before_transpose(&axes, &[]).and_then(|hoisted| hoisted.op);
+        let lifted =
+            self.graph.add_node(self.origin, op.unwrap_or(Arc::clone(&node.op)), &inputs, 1)?[0];
         self.transpose(lifted, &axes).map(Some)
     }
 
@@ -195,32 +181,35 @@ impl Mover<'_> {
         self.reshape(lifted, &result).map(Some)
     }
 
-    /// Runs a node that keeps its input's rank before that input's transpose. The node's input at
-    /// `position` lists the axes that it works on.
-    fn lift_by_renaming_axes(&mut self, node: &Node, position: usize) -> Result<Option<Value>> {
-        let listed = node.inputs.get(position).and_then(|&listed| self.graph.constant(listed));
-        let Some(((source, axes), listed)) = self.transposed_from(node.inputs[0]).zip(listed)
-        else {
-            return Ok(None);
+    /// Runs a node that works on some axes of its first input before that input's transpose.
+    fn lift_by_renaming_axes(&mut self, node: &Node) -> Result<List<Value>> {
+        let Some((source, axes)) = self.transposed_from(node.inputs[0]) else {
+            return Ok(List::new());
         };
-        let mut listed = listed.view().to_integers("axes")?;
-        // To a pad, an empty list is every axis in order. To a reduction, order does not matter.
-        if listed.is_empty() && node.op.downcast::<Pad>().is_some() {
-            listed.extend(0..axes.len() as i64);
-        }
-        let renamed = listed.iter().map(|&axis| Ok(axes[resolve_axis(axis, axes.len())?] as i64));
+        let constants: Vec<_> =
+            node.inputs.iter().map(|&input| self.graph.constant(input)).collect();
+        let Some(Hoisted { op, listed, axes }) = node.op.before_transpose(&axes, &constants) else {
+            return Ok(List::new());
+        };
         let mut inputs = node.inputs.clone();
         inputs[0] = source;
-        inputs[position] = self.graph.add_constant(Tensor::vector(renamed.collect::<Result<_>>()?));
-        let lifted = self.repeat(node, &inputs)?;
-        self.transpose(lifted, &axes).map(Some)
+        if let Some((position, listed)) = listed {
+            inputs[position] = self.graph.add_constant(Tensor::vector(listed));
+        }
+        let op = op.unwrap_or(Arc::clone(&node.op));
+        let lifted = self.graph.add_node(self.origin, op, &inputs, node.outputs.len())?;
+        lifted.into_iter().map(|lifted| self.transpose(lifted, &axes)).collect()
     }
 
     /// Lets a layer add the zeros of the pad before it, which may lie above a transpose.
     fn absorb_pad(&mut self, node: &Node, layer: &Layer) -> Result<Option<Value>> {
         let in_order = || (node.inputs[0], (0..self.shape(node.inputs[0]).len()).collect());
         let (padded, axes) = self.transposed_from(node.inputs[0]).unwrap_or_else(in_order);
-        let absorbed = self.graph.produced_by::<Pad>(padded).and_then(|(pad, pad_node)| {
+        let absorbed = self.graph.producer(padded).and_then(|pad_node| {
+            let Kind::Pad(pad) = pad_node.op.kind() else { return None };
+            pad_node.inputs[1..]
+                .iter()
+                .try_for_each(|&input| self.graph.constant(input).map(drop))?;
             let added = pad.added_zeros(&self.graph.operands(pad_node)?)?;
             let added: Vec<[usize; 2]> = axes.iter().map(|&axis| added[axis]).collect();
             Some((layer.after_padding(&added)?, pad_node.inputs[0]))

@@ -7,38 +7,50 @@ mod fuse;
 mod layout;
 mod lower;
 mod pack;
-mod staircase;
+mod recognize;
 
-pub(crate) use self::codes::keep_codes;
-pub(super) use self::staircase::Staircases;
 use super::{Graph, Node, Value};
 use crate::context::Context;
 use crate::error::Result;
 use crate::tensor::Tensor;
 
-/// The work that is done once, at load, because it does not depend on the inputs' shapes.
+/// The work that is done at load, because it needs to know nothing of the inputs.
 pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
     let releases = optimize && !graph.keeps_weights;
-    if releases { fold::fold_and_release(cx, graph) } else { fold::fold(cx, graph) }?;
+    let tables = if releases || graph.keeps_codes {
+        codes::take_codes(cx, graph, releases)?
+    } else {
+        Vec::new()
+    };
+    fold::fold_except(cx, graph, releases, |_, _| false)?;
     if optimize {
-        pack::pack(cx, graph)?;
+        pack::pack(cx, graph, pack::Take::Floats)?;
     }
+    codes::restore_names(graph, tables)?;
     graph.prune();
     Ok(())
 }
 
-/// The work that is done for each set of input shapes, once the inputs have their types.
-pub(crate) fn specialize(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
+/// The work that is done for each [`Template`](super::Template), once the values have their types.
+pub(super) fn optimize(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
     type Pass = fn(Context, &mut Graph) -> Result<()>;
-    const PASSES: [Pass; 5] = [fold::fold, layout::layout, lower::lower, fuse::fuse, chain::chain];
+    const PASSES: [Pass; 6] =
+        [fold::fold, recognize::recognize, layout::layout, lower::lower, fuse::fuse, chain::chain];
 
-    graph.names.clear();
     for pass in &PASSES[..if optimize { PASSES.len() } else { 1 }] {
         graph.prune();
         pass(cx.with_memory(graph.memory), graph)?;
     }
     graph.prune();
     Ok(())
+}
+
+/// The number in a float32 constant with one element.
+fn scalar(graph: &Graph, value: Value) -> Option<f32> {
+    match *graph.constant(value)?.as_slice().ok()? {
+        [number] => Some(number),
+        _ => None,
+    }
 }
 
 /// The position of a node's only input that is not constant.

@@ -2,48 +2,51 @@
 
 use std::collections::HashSet;
 
-use demitasse_kernels::{FilterShape, Filters};
+use demitasse_kernels::FilterShape;
 
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
-use crate::ops::evaluate_one;
-use crate::ops::layers::{Conv, Geometry, Im2Col, Layer, MatMul, Weights};
+use crate::limits::Memory;
+use crate::ops::layers::{Conv, Geometry, Im2Col, Layer, Weights};
 use crate::ops::lowbit::QConvOperator;
+use crate::ops::matrix::{QuantizedMatrix, StoredTensor};
 use crate::ops::shape::Transpose;
-use crate::tensor::{DType, Tensor};
+use crate::ops::{Kind, evaluate_one};
+use crate::tensor::{DType, Tensor, TensorType};
 
-pub(super) fn pack(cx: Context, graph: &mut Graph) -> Result<()> {
+/// Which weights to take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Take {
+    Codes,
+    Floats,
+}
+
+pub(super) fn pack(cx: Context, graph: &mut Graph, take: Take) -> Result<()> {
+    let releases = take == Take::Floats && !graph.keeps_weights;
     graph.rewrite(|graph, node| {
-        if let Some(op) = node.op.downcast::<QConvOperator>() {
+        if let (Kind::QConv(op), Take::Floats) = (node.op.kind(), take) {
             return pack_qconv(graph, node, op);
         }
-        let found = find(cx, graph, node).map_err(|error| error.within(&node.origin))?;
-        let Some((input, geometry, shape, values)) = found else {
+        let mut memory = graph.memory;
+        let made = layer(cx.with_memory(memory), &mut memory, graph, node, take);
+        let Some((layer, input)) = made.map_err(|error| error.within(&node.origin))? else {
             return Ok(None);
         };
-        reserve(cx, graph, node, shape)?;
-        let weights =
-            Weights::new(cx.isa, shape, geometry.pad().unwrap_or(0.0), values.view().values());
-        drop(values);
-        if !graph.keeps_weights {
+        graph.memory = memory;
+        if releases {
             graph.release_inputs(node);
         }
-        graph.add(&node.origin, Layer::new(geometry, weights), &[input]).map(Some)
+        graph.add(&node.origin, layer, &[input]).map(Some)
     })?;
-    if !graph.keeps_weights {
-        forget_packed_weights(graph);
+    if releases {
+        forget_unused(graph);
     }
     Ok(())
 }
 
-fn reserve(cx: Context, graph: &mut Graph, node: &Node, shape: FilterShape) -> Result<()> {
-    let taken = graph.memory.take(Filters::packed_bytes(cx.isa, shape), "packing the weights");
-    taken.map_err(|error| error.within(&node.origin))
-}
-
 /// Latent weights are most of a file. Keeping them fetchable would keep them in memory.
-fn forget_packed_weights(graph: &mut Graph) {
+pub(super) fn forget_unused(graph: &mut Graph) {
     let in_nodes = graph.nodes.iter().flat_map(|node| node.inputs.iter().chain(&node.outputs));
     let terminals = graph.inputs.iter().chain(&graph.outputs).map(|terminal| &terminal.value);
     let in_use: HashSet<Value> = in_nodes.chain(terminals).copied().collect();
@@ -53,62 +56,145 @@ fn forget_packed_weights(graph: &mut Graph) {
 fn pack_qconv(graph: &mut Graph, node: &Node, op: &QConvOperator) -> Result<Option<Value>> {
     let parameters = node.inputs[1..].iter().map(|&input| graph.constant(input).map(Tensor::view));
     let Some(parameters) = parameters.collect::<Option<Vec<_>>>() else { return Ok(None) };
-    let mut memory = graph.memory;
-    let packed = op.pack(&mut memory, &parameters).map_err(|error| error.within(&node.origin))?;
-    graph.memory = memory;
+    let packed =
+        op.pack(&mut { graph.memory }, &parameters).map_err(|error| error.within(&node.origin))?;
     let (quantizer, layer) = packed.into_parts();
     let levels = graph.add(&node.origin, quantizer, &node.inputs[..1])?;
     graph.add(&node.origin, layer, &[levels]).map(Some)
 }
 
-/// A layer's input and its weights, with the filters along the first axis.
-fn find(
+/// Weights with the filters along their first axis.
+enum Source {
+    Floats(Tensor),
+    Codes(StoredTensor),
+}
+
+impl Source {
+    fn find(graph: &Graph, value: Value, take: Take) -> Option<Self> {
+        match (graph.source(value), take) {
+            ((Kind::Stored(stored), _), Take::Codes) => Some(Self::Codes(stored.clone())),
+            (_, Take::Codes) => None,
+            _ => graph
+                .constant(value)
+                .filter(|weights| !weights.is_empty())
+                .cloned()
+                .map(Self::Floats),
+        }
+    }
+
+    fn transposed(&self, cx: Context) -> Result<Option<Self>> {
+        Ok(match self {
+            Self::Floats(matrix) => {
+                Some(Self::Floats(evaluate_one(cx, &Transpose::Reverse, &[matrix.view()])?))
+            }
+            Self::Codes(matrix) => matrix.transposed(&[1, 0]).map(Self::Codes),
+        })
+    }
+
+    fn row(&self, filter: usize, out: &mut [f32]) {
+        match self {
+            Self::Floats(weights) => {
+                out.copy_from_slice(&weights.view().values()[filter * out.len()..][..out.len()])
+            }
+            Self::Codes(weights) => weights.decode(filter * out.len(), out),
+        }
+    }
+}
+
+/// The layer that does the node's work, and its input.
+fn layer(
     cx: Context,
+    memory: &mut Memory,
     graph: &Graph,
     node: &Node,
-) -> Result<Option<(Value, Geometry, FilterShape, Tensor)>> {
-    let &[input, weights] = node.inputs.as_slice() else { return Ok(None) };
-    let Some(weights) = graph.constant(weights).filter(|weights| !weights.is_empty()) else {
-        return Ok(None);
-    };
-    if let Some(conv) = node.op.downcast::<Conv>() {
-        let (geometry, shape) = conv.layout(weights.view().into())?;
-        return Ok(Some((input, geometry, shape, weights.clone())));
-    }
-    let (Some(MatMul), DType::F32, &[rows, filters]) =
-        (node.op.downcast(), weights.dtype(), weights.shape())
+    take: Take,
+) -> Result<Option<(Layer, Value)>> {
+    let &[mut input, weights] = node.inputs.as_slice() else { return Ok(None) };
+    let Some((source, known)) = Source::find(graph, weights, take).zip(graph.type_of(weights))
     else {
         return Ok(None);
     };
-    let weights =
-        evaluate_one(cx.with_memory(graph.memory), &Transpose::Reverse, &[weights.view()])?;
-    if let Some((Im2Col { window, kernel, pad }, gather)) = graph.produced_by(input)
-        && let Some(taps) =
-            kernel[0].checked_mul(kernel[1]).filter(|&taps| rows.is_multiple_of(taps))
-    {
-        let weights = weights.reshape(&[filters, kernel[0], kernel[1], rows / taps])?;
-        let (weights, groups) = match diagonal(&weights) {
-            Some(diagonal) => {
-                (Tensor::new(&[filters, kernel[0], kernel[1], 1], diagonal)?, filters)
+    let (source, (geometry, shape)) = match (node.op.kind(), known.dtype, &known.shape[..]) {
+        (Kind::Conv(conv), ..) => (source, conv.layout(known.into())?),
+        (Kind::MatMul, DType::F32, &[rows, filters]) => {
+            let Some(source) = source.transposed(cx)? else { return Ok(None) };
+            match graph.source(input) {
+                (Kind::Im2Col(gather), &[image, ..])
+                    if gather.taps().is_some_and(|taps| rows.is_multiple_of(taps)) =>
+                {
+                    input = image;
+                    as_convolution(gather, source, [filters, rows])?
+                }
+                _ => (source, (Geometry::Dense, FilterShape::dense(filters, rows))),
             }
-            None => (weights, 1),
-        };
-        let (_, shape) = Conv { window: window.clone(), groups }.layout(weights.view().into())?;
-        let geometry = Geometry::Sliding { window: window.clone(), rank: 2, pad: *pad };
-        return Ok(Some((gather.inputs[0], geometry, shape, weights)));
+        }
+        _ => return Ok(None),
+    };
+    let weights =
+        weights_of(cx, memory, &source, shape, geometry.pad().unwrap_or(0.0), graph.keeps_codes)?;
+    Ok(Some((Layer::new(geometry, weights), input)))
+}
+
+fn weights_of(
+    cx: Context,
+    memory: &mut Memory,
+    source: &Source,
+    shape: FilterShape,
+    pad: f32,
+    keeps_codes: bool,
+) -> Result<Weights> {
+    let mut hold = |matrix: &QuantizedMatrix| memory.take(matrix.bytes(), "packing the weights");
+    let stored = match source {
+        Source::Codes(stored) => {
+            stored.to_matrix(shape.filters).map(|matrix| (matrix, stored.has_codebook()))
+        }
+        Source::Floats(_) => None,
+    };
+    let whole = match stored {
+        Some((matrix, true)) if keeps_codes => {
+            return hold(&matrix).map(|()| Weights::coded(cx.isa, shape, pad, matrix));
+        }
+        stored => stored.and_then(|(matrix, _)| matrix.into_whole(cx.isa, shape.channels)),
+    };
+    let row = |filter, out: &mut [f32]| source.row(filter, out);
+    let search = || {
+        QuantizedMatrix::search(cx.isa, [shape.filters, shape.filter_len()], shape.channels, &row)
+    };
+    match whole.or_else(search) {
+        Some(matrix) => hold(&matrix).map(|()| Weights::whole(cx.isa, shape, pad, matrix)),
+        None => Weights::floats(cx.isa, memory, shape, pad, &row),
     }
-    Ok(Some((input, Geometry::Dense, FilterShape::dense(filters, rows), weights)))
+}
+
+/// A product with gathered windows, as the convolution that it is.
+fn as_convolution(
+    gather: &Im2Col,
+    source: Source,
+    [filters, len]: [usize; 2],
+) -> Result<(Source, (Geometry, FilterShape))> {
+    let Im2Col { window, kernel: [height, width], pad } = gather;
+    let channels = len / (height * width);
+    let (source, channels, groups) = match diagonal(&source, [filters, len], channels) {
+        Some(diagonal) => (Source::Floats(Tensor::vector(diagonal)), 1, filters),
+        None => (source, channels, 1),
+    };
+    let weights = TensorType::new(DType::F32, &[filters, *height, *width, channels]);
+    let (_, shape) = Conv { window: window.clone(), groups }.layout((&weights).into())?;
+    Ok((source, (Geometry::Sliding { window: window.clone(), rank: 2, pad: *pad }, shape)))
 }
 
 /// Each filter's weights for its own channel, if it has no others: FINN's form of a depthwise layer.
-fn diagonal(weights: &Tensor) -> Option<Vec<f32>> {
-    let &[filters, height, width, channels] = weights.shape() else { return None };
-    let taps = weights.view().values::<f32>().chunks(channels).enumerate();
-    let own_weight = |(tap, weights): (usize, &[f32])| {
-        let own = tap / (height * width);
-        let is_alone =
-            weights.iter().enumerate().all(|(channel, &weight)| channel == own || weight == 0.0);
-        is_alone.then(|| weights[own])
-    };
-    (filters == channels).then(|| taps.map(own_weight).collect())?
+fn diagonal(source: &Source, [filters, len]: [usize; 2], channels: usize) -> Option<Vec<f32>> {
+    let (mut row, mut diagonal) = ((filters == channels).then(|| vec![0.0; len])?, Vec::new());
+    for own in 0..filters {
+        source.row(own, &mut row);
+        for weights in row.chunks(channels) {
+            let is_alone = weights
+                .iter()
+                .enumerate()
+                .all(|(channel, &weight)| channel == own || weight == 0.0);
+            diagonal.push(is_alone.then(|| weights[own])?);
+        }
+    }
+    Some(diagonal)
 }

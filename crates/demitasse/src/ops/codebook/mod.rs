@@ -1,6 +1,5 @@
 //! Codebooks: tensors stored as small codes, each of which names an entry of a table of floats.
 
-mod coded;
 mod decode;
 mod encode;
 mod gradient;
@@ -9,7 +8,6 @@ mod once;
 
 use demitasse_kernels::Codes;
 
-pub(crate) use self::coded::{Coded, CodedLayer, CodedRows};
 pub(crate) use self::decode::Decode;
 pub use self::decode::{decode, decode_into};
 pub use self::encode::encode;

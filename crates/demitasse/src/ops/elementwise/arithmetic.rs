@@ -6,12 +6,13 @@ use super::formula::formula;
 use super::{Class, Function, Number, Tile, TileMut, Tiling, broadcast_shapes};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
+use crate::ops::Kind;
 use crate::tensor::{DType, TensorView, match_dtype};
 
 // Integers wrap, and so are not monotone.
-formula!(Add, numbers, |a, b| a.plus(b), monotone: |_, dtype| dtype.is_float());
-formula!(Sub, numbers, |a, b| a.minus(b), monotone: |_, dtype| dtype.is_float());
-formula!(Mul, numbers, |a, b| a.times(b), monotone: |_, dtype| dtype.is_float());
+formula!(Add, numbers, |a, b| a.plus(b), kind: Add, monotone: |_, dtype| dtype.is_float());
+formula!(Sub, numbers, |a, b| a.minus(b), kind: Sub, monotone: |_, dtype| dtype.is_float());
+formula!(Mul, numbers, |a, b| a.times(b), kind: Mul, monotone: |_, dtype| dtype.is_float());
 
 #[derive(Debug)]
 pub(crate) struct Div;
@@ -38,6 +39,10 @@ impl Function for Div {
 
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Div
     }
 }
 

@@ -6,6 +6,7 @@ use half::f16;
 
 use super::{Function, Tile, TileMut};
 use crate::error::Result;
+use crate::ops::Kind;
 use crate::ops::exactly;
 use crate::tensor::{DType, match_dtype};
 
@@ -52,6 +53,10 @@ impl Function for Cast {
             (Some(from), Some(to)) => to.0 <= from.0 && from.1 <= to.1,
             _ => self.0 != DType::Bool,
         }
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Cast
     }
 }
 

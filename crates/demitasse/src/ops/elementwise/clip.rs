@@ -14,7 +14,7 @@ pub(crate) fn clamp<T: PartialOrd>(x: T, min: T, max: T) -> T {
     if raised > max { max } else { raised }
 }
 
-formula!(Clip, numbers, |x, min, max| clamp(x, min, max), monotone: |_, _| true);
+formula!(Clip, numbers, |x, min, max| clamp(x, min, max), kind: Clip, monotone: |_, _| true);
 formula!(Min, numbers, |a, b| a.smaller(b), monotone: |_, _| true);
 formula!(Max, numbers, |a, b| a.larger(b), monotone: |_, _| true);
 

@@ -4,6 +4,7 @@ use demitasse_kernels::{Isa, map2, map3};
 
 use super::{Class, Function, Tile, TileMut};
 use crate::error::{Result, ensure};
+use crate::ops::Kind;
 use crate::ops::exactly;
 use crate::tensor::{DType, match_dtype, match_width};
 
@@ -63,6 +64,14 @@ impl Function for Comparison {
             Self::GreaterOrEqual => "GreaterOrEqual",
         }
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Compare(*self)
+    }
+
+    fn is_monotone_in(&self, _operand: usize, _dtype: DType) -> bool {
+        !matches!(self, Self::Equal | Self::NotEqual)
+    }
 }
 
 /// Operands: a condition, the value where it is true, and the value where it is false.
@@ -83,6 +92,14 @@ impl Function for Where {
             let choose = |condition: u8, a: T, b: T| if condition != 0 { a } else { b };
             map3(isa, condition.values(), a.values(), b.values(), out.values(), choose)
         });
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Where
+    }
+
+    fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
+        operand == 0
     }
 }
 

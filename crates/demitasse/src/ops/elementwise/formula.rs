@@ -3,9 +3,10 @@
 /// Defines a function from its name, its `f32` settings if any, its class of types, and a formula
 /// of one to three operands in which `T` is the element type.
 ///
-/// Three clauses may follow, in this order. `float32` names a kernel that replaces the formula for
-/// that type. `monotone` says when the function is so. `gradient` defines a second function with
-/// the same settings, whose operands are the result's gradient, the operand and the result.
+/// Four clauses may follow, in this order. `kind` is what the passes know it as. `float32` names a
+/// kernel that replaces the formula for that type. `monotone` says when the function is so.
+/// `gradient` defines a second function with the same settings, whose operands are the result's
+/// gradient, the operand and the result.
 macro_rules! formula {
     (@class floats) => { $crate::ops::elementwise::Class::Floats };
     (@class integers) => { $crate::ops::elementwise::Class::Integers };
@@ -50,6 +51,7 @@ macro_rules! formula {
     };
     (
         $(#[$doc:meta])* $name:ident $settings:tt, $class:ident, |$($operand:pat_param),+| $formula:expr
+        $(, kind: $kind:ident)?
         $(, float32: $kernel:path)?
         $(, monotone: |$this:pat_param, $dtype:pat_param| $is_monotone:expr)?
         $(, gradient: $gradient:ident |$dy:pat_param, $x:pat_param, $y:pat_param| $dx:expr)?
@@ -77,6 +79,10 @@ macro_rules! formula {
                     formula!(@map isa, tiles, out, [$($operand),+], $formula)
                 });
             }
+
+            $(fn kind(&self) -> $crate::ops::Kind<'_> {
+                $crate::ops::Kind::$kind
+            })?
 
             $(fn is_monotone_in(&self, _operand: usize, $dtype: $crate::tensor::DType) -> bool {
                 let $this = self;

@@ -1,5 +1,6 @@
 //! Several functions as one, whose intermediate results exist one tile at a time.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use demitasse_kernels::Isa;
@@ -18,6 +19,7 @@ pub(crate) struct Fused {
     operand_count: usize,
     stages: Vec<Stage>,
     buffer_count: usize,
+    is_monotone: bool,
 }
 
 #[derive(Debug)]
@@ -46,12 +48,12 @@ impl Fused {
             holds.resize(holds.len().max(buffer + 1), 0);
             (holds[buffer], stages[index].buffer) = (operand_count + index, buffer);
         }
-        Self { operand_count, stages, buffer_count: holds.len() }
+        Self { operand_count, stages, buffer_count: holds.len(), is_monotone: false }
     }
 
-    /// The names of the functions in order, such as `Mul+Add+Tanh`.
-    pub(crate) fn contents(&self) -> String {
-        self.stages.iter().map(|stage| stage.op.name()).collect::<Vec<_>>().join("+")
+    /// The same function, of which the caller knows that it is monotone in its first operand.
+    pub(crate) fn monotone(self) -> Self {
+        Self { is_monotone: true, ..self }
     }
 
     /// The `len` elements of each value that `stage` reads.
@@ -114,5 +116,14 @@ impl Function for Fused {
                 out,
             );
         });
+    }
+
+    fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
+        self.is_monotone && operand == 0
+    }
+
+    /// The names of the functions in order, such as `Mul+Add+Tanh`.
+    fn contents(&self) -> Cow<'static, str> {
+        self.stages.iter().map(|stage| stage.op.description()).collect::<Vec<_>>().join("+").into()
     }
 }

@@ -22,7 +22,7 @@ mod sum;
 pub(crate) mod testing;
 mod unary;
 
-use std::any::Any;
+use std::borrow::Cow;
 use std::fmt::Debug;
 
 use bytemuck::Pod;
@@ -44,12 +44,12 @@ pub(crate) use self::number::Number;
 pub(crate) use self::power::Pow;
 pub(crate) use self::sum::SumLike;
 pub(crate) use self::unary::*;
-use super::{List, Operand, Operator, Role, short_type_name, single};
+use super::{Kind, List, Operand, Operator, Role, short_type_name, single};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, cast, cast_mut};
 
-pub(crate) trait Function: Any + Debug + Send + Sync {
+pub(crate) trait Function: Debug + Send + Sync + 'static {
     /// Checks the operands' number and types, and gives the result's type.
     fn result_type(&self, operands: &[DType]) -> Result<DType>;
 
@@ -76,6 +76,15 @@ pub(crate) trait Function: Any + Debug + Send + Sync {
     /// What `inspect` calls the function.
     fn label(&self) -> &'static str {
         short_type_name::<Self>()
+    }
+
+    /// The same, unless the function is made of others.
+    fn contents(&self) -> Cow<'static, str> {
+        self.label().into()
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Other
     }
 }
 
@@ -136,6 +145,14 @@ impl<F: Function> Operator for F {
 
     fn name(&self) -> &'static str {
         self.label()
+    }
+
+    fn description(&self) -> Cow<'static, str> {
+        self.contents()
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Function::kind(self)
     }
 
     fn role(&self) -> Role<'_> {

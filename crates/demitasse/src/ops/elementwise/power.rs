@@ -4,6 +4,7 @@ use demitasse_kernels::{Isa, map1, map2};
 
 use super::{Class, Function, Tile, TileMut};
 use crate::error::Result;
+use crate::ops::Kind;
 use crate::ops::exactly;
 use crate::tensor::{DType, match_dtype};
 
@@ -38,6 +39,10 @@ impl Function for Pow {
                 });
             }
         }
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Pow
     }
 }
 

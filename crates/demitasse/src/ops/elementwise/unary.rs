@@ -16,13 +16,13 @@ formula!(
     monotone: |_, dtype| dtype.is_float(),
     gradient: NegGradient |dy, _, _| dy.negated()
 );
-formula!(Sign, numbers, |x| x.sign(), monotone: |_, _| true);
+formula!(Sign, numbers, |x| x.sign(), kind: Rounding, monotone: |_, _| true);
 formula!(Scale { factor }, floats, |x| x * factor, monotone: |_, _| true);
 formula!(DivideBy { divisor }, floats, |x| x / divisor, monotone: |_, _| true);
 
-formula!(Ceil, floats, |x| x.ceil(), monotone: |_, _| true);
-formula!(Floor, floats, |x| x.floor(), monotone: |_, _| true);
-formula!(Round, floats, |x| x.round_ties_even(), monotone: |_, _| true);
+formula!(Ceil, floats, |x| x.ceil(), kind: Rounding, monotone: |_, _| true);
+formula!(Floor, floats, |x| x.floor(), kind: Rounding, monotone: |_, _| true);
+formula!(Round, floats, |x| x.round_ties_even(), kind: Rounding, monotone: |_, _| true);
 
 // Powers and logarithms.
 
@@ -31,7 +31,7 @@ formula!(
     Cube, numbers, |x| x.times(x).times(x),
     gradient: CubeGradient |dy, x, _| dy.times(x).times(x).times(3 as T)
 );
-formula!(Sqrt, floats, |x| x.sqrt(), gradient: SqrtGradient |dy, _, y| 0.5 * dy / y);
+formula!(Sqrt, floats, |x| x.sqrt(), kind: Sqrt, gradient: SqrtGradient |dy, _, y| 0.5 * dy / y);
 formula!(Rsqrt, floats, |x| x.sqrt().recip(), gradient: RsqrtGradient |dy, _, y| -0.5 * dy * y * y * y);
 formula!(Cbrt, floats, |x| x.cbrt(), gradient: CbrtGradient |dy, _, y| dy / (3.0 * y * y));
 formula!(Reciprocal, floats, |x| x.recip(), gradient: ReciprocalGradient |dy, _, y| -dy * y * y);
@@ -59,6 +59,7 @@ formula!(
 
 formula!(
     Relu, numbers, |x| if x < T::ZERO { T::ZERO } else { x },
+    kind: Relu,
     monotone: |_, _| true,
     gradient: ReluGradient |dy, _, y| if y > T::ZERO { dy } else { T::ZERO }
 );
@@ -98,6 +99,7 @@ formula!(
 formula!(HardSwish, floats, |x| x * clamp(x * (1.0 / 6.0) + 0.5, 0.0, 1.0));
 formula!(
     Erf, floats, |x| libm::Libm::<T>::erf(x),
+    kind: Erf,
     float32: kernels::erf,
     gradient: ErfGradient |dy, x, _| dy * FRAC_2_SQRT_PI as T * (-x * x).exp()
 );

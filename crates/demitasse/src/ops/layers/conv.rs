@@ -3,10 +3,12 @@
 use demitasse_kernels::{Activations, Convolution, Epilogue, FilterShape, Filters};
 
 use super::geometry::convolve;
+use super::report::{Report, WhyFloat};
 use super::{Geometry, Window};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::limits::Memory;
+use crate::ops::{Kind, List, Operand, Operator, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// The most weights that an empty tensor of them may have along its other axes. Packing takes time
@@ -89,5 +91,13 @@ impl Operator for Conv {
             residual: None,
         };
         convolve(cx, conv, &mut outputs[0]).map(drop)
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Conv(self)
+    }
+
+    fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
+        Some(Report::float(WhyFloat::Variable))
     }
 }

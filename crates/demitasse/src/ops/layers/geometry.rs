@@ -26,12 +26,7 @@ impl Geometry {
     /// The value that some window may read outside the image, if any may.
     pub(crate) fn pad(&self) -> Option<f32> {
         match self {
-            Self::Sliding { window: Window { padding: Padding::Explicit(pads), .. }, .. }
-                if pads.iter().all(|&pad| pad == 0) =>
-            {
-                None
-            }
-            &Self::Sliding { pad, .. } => Some(pad),
+            Self::Sliding { window, pad, .. } => window.may_pad().then_some(*pad),
             Self::Dense => None,
         }
     }

@@ -3,7 +3,7 @@
 use super::Window;
 use crate::context::Context;
 use crate::error::{Result, bail};
-use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// Turns `[batch, height, width, channels]` into `[batch, rows, columns, taps * channels]`.
@@ -12,6 +12,13 @@ pub(crate) struct Im2Col {
     pub window: Window,
     pub kernel: [usize; 2],
     pub pad: f32,
+}
+
+impl Im2Col {
+    /// The pixels in a window, if they can be counted.
+    pub(crate) fn taps(&self) -> Option<usize> {
+        self.kernel[0].checked_mul(self.kernel[1])
+    }
 }
 
 impl Operator for Im2Col {
@@ -50,5 +57,9 @@ impl Operator for Im2Col {
             }
         }
         Ok(())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Im2Col(self)
     }
 }

@@ -1,17 +1,22 @@
 //! A convolution or dense layer with packed weights, and whatever has been fused into its output.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use demitasse_kernels::{
-    Activation, Activations, Affine, Convolution, Epilogue, Filters, Method, Outputs,
+    Activation, Activations, Affine, Coding, Convolution, Epilogue, Filters, Outputs, Recipe,
 };
 
 use super::geometry::convolve;
+use super::report::{Report, WhyFloat, family};
+use super::unpacked::convolve_unpacked;
+use super::weights::Form;
 use super::{Geometry, Weights};
 use crate::context::Context;
 use crate::error::Result;
+use crate::limits::Memory;
 use crate::ops::levels::{Grid, Thresholds, check_reach};
-use crate::ops::{List, Operand, Operator, single};
+use crate::ops::{Kind, List, Operand, Operator, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// Inputs: the activations, and then the residual if one was added. The result is
@@ -22,19 +27,21 @@ pub(crate) struct Layer {
     weights: Arc<Weights>,
     input: Input,
     /// In double precision, so that folding several operators rounds only once.
-    terms: Vec<[f64; 3]>,
+    terms: Arc<[[f64; 3]]>,
     has_residual: bool,
-    finish: Option<Finish>,
+    finish: Option<Arc<Finish>>,
     /// The largest magnitude of a float input for which `finish` is known to hold.
     input_reach: f32,
     /// `terms` and `finish`, as the kernel takes them.
-    epilogue: Epilogue,
+    epilogue: Arc<Epilogue>,
+    /// Quantized weights, once a plan has packed them. Until then, each run decodes them.
+    filters: Option<Arc<Filters>>,
 }
 
 #[derive(Clone, Debug)]
 enum Input {
     Floats(WhyFloat),
-    Levels { bits: u32, filters: Arc<Filters> },
+    Levels { bits: u32, coding: Coding, recipe: Recipe },
 }
 
 /// The last thing that a layer does to a value.
@@ -44,72 +51,37 @@ pub(crate) enum Finish {
     Quantize(Thresholds),
 }
 
-/// Why a layer does not run on an integer kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum WhyFloat {
-    Weights,
-    Input,
-    ChannelScales,
-    Padding,
-    Range,
-}
-
-impl WhyFloat {
-    fn describe(self) -> &'static str {
-        match self {
-            Self::Weights => {
-                "its weights are not signed 8-bit multiples of one step for each filter"
-            }
-            Self::Input => "its input is not known to lie on one grid of 256 levels or fewer",
-            Self::ChannelScales => {
-                "its input's scale differs between the channels that one filter reads"
-            }
-            Self::Padding => "its padding is not a multiple of its input's scale",
-            Self::Range => "its input's codes or its sums are too large for the integer kernels",
-        }
-    }
-}
-
-/// How a layer runs.
-pub(crate) struct Report {
-    pub kernel: &'static str,
-    pub microkernel: Option<String>,
-    pub weight_bits: Option<u32>,
-    pub activation_bits: Option<u32>,
-    pub why_float: Option<&'static str>,
-}
-
 impl Layer {
     /// A layer from floats to floats.
     pub(crate) fn new(geometry: Geometry, weights: Weights) -> Self {
-        let input = Input::Floats(if weights.codes.is_some() {
-            WhyFloat::Input
-        } else {
-            WhyFloat::Weights
+        let input = Input::Floats(match weights.form {
+            Form::Floats(_) => WhyFloat::Weights,
+            Form::Whole { .. } => WhyFloat::Input,
+            Form::Coded(_) => WhyFloat::Decoded,
         });
-        let terms = vec![[1.0, 0.0, 0.0]; weights.shape.filters];
-        let epilogue = epilogue(&terms, None);
+        let terms: Arc<[_]> = vec![[1.0, 0.0, 0.0]; weights.shape.filters].into();
         Self {
             geometry,
             weights: Arc::new(weights),
             input,
+            epilogue: epilogue(&terms, None),
             terms,
             has_residual: false,
             finish: None,
             input_reach: f32::INFINITY,
-            epilogue,
+            filters: None,
         }
     }
 
-    pub(crate) fn has_quantized_weights(&self) -> bool {
-        self.weights.codes.is_some()
+    /// Whether the layer takes floats, and could take levels instead.
+    pub(crate) fn wants_levels(&self) -> bool {
+        matches!((&self.weights.form, &self.input), (Form::Whole { .. }, Input::Floats(_)))
     }
 
-    /// This layer, taking levels on `grid` in place of the floats that they stand for. The input's
-    /// shape, if it is known, helps to choose how the weights are packed.
-    pub(crate) fn on_levels(&self, grid: &Grid, input: Option<&[usize]>) -> Result<Self, WhyFloat> {
-        let (shape, codes) =
-            (self.weights.shape, self.weights.codes.as_ref().ok_or(WhyFloat::Weights)?);
+    /// This layer, taking levels on `grid` in place of the floats that they stand for. It must be
+    /// [prepared](Self::prepare) before it runs.
+    pub(crate) fn on_levels(&self, grid: &Grid) -> Result<Self, WhyFloat> {
+        let shape = self.weights.shape;
         let input_step =
             |filter: usize| grid.step(filter / (shape.filters / shape.groups) * shape.channels);
         let is_even = |group: &[f32]| group.iter().all(|&step| step == group[0]);
@@ -117,18 +89,51 @@ impl Layer {
             return Err(WhyFloat::ChannelScales);
         }
         let coding = grid.coding(self.geometry.pad()).ok_or(WhyFloat::Padding)?;
-        let placed = input.and_then(|input| self.geometry.place(input, shape).ok());
-        let outputs = placed.map_or(Outputs::Any, |(axes, output)| {
-            Outputs::of(output.iter().rev().skip(1).product(), axes)
-        });
-        let filters = self.weights.for_levels(coding, outputs).ok_or(WhyFloat::Range)?;
+        let recipe = self.weights.recipe(coding, Outputs::Any).ok_or(WhyFloat::Range)?;
         let layer = self.edited(|layer| {
-            layer.input = Input::Levels { bits: grid.bits(), filters };
-            for (filter, [scale, ..]) in layer.terms.iter_mut().enumerate() {
-                *scale *= f64::from(codes.steps[filter]) * f64::from(input_step(filter));
+            layer.input = Input::Levels { bits: grid.bits(), coding, recipe };
+            for (filter, [scale, ..]) in Arc::make_mut(&mut layer.terms).iter_mut().enumerate() {
+                *scale *= f64::from(self.weights.scale(filter)) * f64::from(input_step(filter));
             }
         });
         layer.has_finite_terms().then_some(layer).ok_or(WhyFloat::Range)
+    }
+
+    /// The part of a new layer's sums that comes from some channels of its input. `None` if parts would
+    /// not add up to the whole, as when each would count the padding.
+    pub(crate) fn for_channels(&self, memory: &mut Memory, channels: Range<usize>) -> Option<Self> {
+        let is_linear = self.geometry.pad().is_none_or(|pad| pad == 0.0);
+        let weights = is_linear.then(|| self.weights.for_channels(memory, channels))??;
+        Some(Self::new(self.geometry.clone(), weights))
+    }
+
+    /// Roughly the cycles that one output pixel takes.
+    pub(crate) fn cycles(&self) -> f32 {
+        match &self.input {
+            Input::Floats(_) => Filters::float_cycles(self.weights.isa, self.weights.shape),
+            Input::Levels { recipe, .. } => recipe.cycles(),
+        }
+    }
+
+    /// This layer with its weights packed. The input's shape, if it is known, helps to choose how.
+    pub(crate) fn prepare(&self, memory: &mut Memory, input: Option<&[usize]>) -> Result<Self> {
+        let mut layer = self.clone();
+        layer.filters = match &mut layer.input {
+            Input::Floats(_) => self.weights.packed(memory, None)?,
+            Input::Levels { coding, recipe, .. } => {
+                let placed =
+                    input.and_then(|input| self.geometry.place(input, self.weights.shape).ok());
+                let outputs = placed
+                    .map(|(axes, output)| Outputs::of(output.iter().rev().skip(1).product(), axes));
+                if let Some(better) =
+                    outputs.and_then(|outputs| self.weights.recipe(*coding, outputs))
+                {
+                    *recipe = better;
+                }
+                self.weights.packed(memory, Some((*coding, recipe)))?
+            }
+        };
+        Ok(layer)
     }
 
     /// This layer, adding for itself the zeros that were `added` before and after each axis of its input.
@@ -139,7 +144,10 @@ impl Layer {
     /// Gives a new layer a bias for each filter, or none if `bias` is empty.
     pub(crate) fn with_bias(&self, bias: &[f32]) -> Self {
         self.edited(|layer| {
-            layer.terms.iter_mut().zip(bias).for_each(|(terms, &bias)| terms[1] = bias.into())
+            Arc::make_mut(&mut layer.terms)
+                .iter_mut()
+                .zip(bias)
+                .for_each(|(terms, &bias)| terms[1] = bias.into())
         })
     }
 
@@ -150,7 +158,7 @@ impl Layer {
     /// This layer, followed by `y * scale + bias`, which `affine` gives for each filter.
     pub(crate) fn then_affine(&self, affine: impl Fn(usize) -> (f64, f64)) -> Option<Self> {
         self.then(|layer| {
-            for (filter, terms) in layer.terms.iter_mut().enumerate() {
+            for (filter, terms) in Arc::make_mut(&mut layer.terms).iter_mut().enumerate() {
                 let (scale, bias) = affine(filter);
                 *terms = terms.map(|term| term * scale);
                 terms[1] += bias;
@@ -162,7 +170,9 @@ impl Layer {
     pub(crate) fn then_add(&self, grid: Option<&Grid>) -> Option<Self> {
         self.then(|layer| {
             layer.has_residual = true;
-            for (filter, [_, bias, residual_scale]) in layer.terms.iter_mut().enumerate() {
+            for (filter, [_, bias, residual_scale]) in
+                Arc::make_mut(&mut layer.terms).iter_mut().enumerate()
+            {
                 let (first, gap, step) = grid
                     .map_or((0, 1, 1.0), |grid| (grid.first, grid.gap, grid.step(filter).into()));
                 *bias += f64::from(first) * step;
@@ -188,7 +198,7 @@ impl Layer {
             }
             _ => f32::INFINITY,
         };
-        self.then(|layer| (layer.finish, layer.input_reach) = (Some(finish), input_reach))
+        self.then(|layer| (layer.finish, layer.input_reach) = (Some(Arc::new(finish)), input_reach))
     }
 
     /// How large the inputs may be for no result to pass `reach`, which the epilogue cannot check.
@@ -203,7 +213,11 @@ impl Layer {
         let largest_sum = self.terms.iter().map(room).fold(f64::INFINITY, f64::min);
         match self.input {
             _ if self.has_residual => None,
-            Input::Levels { .. } => (largest_sum > u32::MAX.into()).then_some(f32::INFINITY),
+            Input::Levels { .. } => {
+                // The sums of blocks have been scaled.
+                let largest = f64::from(u32::MAX) * f64::from(self.weights.bound).max(1.0);
+                (largest_sum > largest).then_some(f32::INFINITY)
+            }
             Input::Floats(_) => {
                 let gain = f64::from(self.weights.bound) * self.weights.shape.filter_len() as f64;
                 let pad = self.geometry.pad().unwrap_or(0.0).abs();
@@ -213,7 +227,8 @@ impl Layer {
     }
 
     fn then(&self, edit: impl FnOnce(&mut Self)) -> Option<Self> {
-        self.finish.is_none().then(|| self.edited(edit)).filter(Self::has_finite_terms)
+        let is_open = self.finish.is_none() && !matches!(self.weights.form, Form::Coded(_));
+        is_open.then(|| self.edited(edit)).filter(Self::has_finite_terms)
     }
 
     /// An infinite term would turn a zero sum into NaN, where the separate operators would not.
@@ -224,41 +239,12 @@ impl Layer {
     fn edited(&self, edit: impl FnOnce(&mut Self)) -> Self {
         let mut layer = self.clone();
         edit(&mut layer);
-        layer.epilogue = epilogue(&layer.terms, layer.finish.as_ref());
+        layer.epilogue = epilogue(&layer.terms, layer.finish.as_deref());
         layer
-    }
-
-    pub(crate) fn report(&self) -> Report {
-        let weight_bits = self.weights.bits();
-        match &self.input {
-            Input::Floats(why) => Report {
-                kernel: "float",
-                microkernel: Some(self.weights.float_microkernel()),
-                weight_bits,
-                activation_bits: None,
-                why_float: Some(why.describe()),
-            },
-            Input::Levels { bits, filters } => {
-                let kernel = match filters.method() {
-                    Method::Lookup => "low-bit lookup",
-                    Method::Popcount => "low-bit popcount",
-                    Method::Integer => "integer",
-                    Method::Depthwise => "depthwise",
-                    Method::Float => "float",
-                };
-                Report {
-                    kernel,
-                    microkernel: Some(filters.kernel_name()),
-                    weight_bits,
-                    activation_bits: Some(*bits),
-                    why_float: None,
-                }
-            }
-        }
     }
 }
 
-fn epilogue(terms: &[[f64; 3]], finish: Option<&Finish>) -> Epilogue {
+fn epilogue(terms: &[[f64; 3]], finish: Option<&Finish>) -> Arc<Epilogue> {
     let (activation, thresholds) = match finish {
         None => (Activation::NONE, None),
         Some(&Finish::Clamp(low, high)) => (Activation::Clamp(low, high), None),
@@ -271,7 +257,7 @@ fn epilogue(terms: &[[f64; 3]], finish: Option<&Finish>) -> Epilogue {
         let [scale, bias, residual_scale] = terms.map(|term| term as f32 * sign);
         Affine { scale, bias, residual_scale }
     };
-    Epilogue::new(&terms.iter().enumerate().map(affine).collect::<Vec<_>>(), activation)
+    Arc::new(Epilogue::new(&terms.iter().enumerate().map(affine).collect::<Vec<_>>(), activation))
 }
 
 fn activations(view: TensorView) -> Activations {
@@ -286,8 +272,11 @@ impl Operator for Layer {
         if let Input::Floats(_) = self.input {
             inputs[0].require_dtype("the input", &[DType::F32])?;
         }
-        let dtype =
-            if let Some(Finish::Quantize(_)) = self.finish { DType::U8 } else { DType::F32 };
+        let dtype = if let Some(Finish::Quantize(_)) = self.finish.as_deref() {
+            DType::U8
+        } else {
+            DType::F32
+        };
         single(TensorType {
             dtype,
             shape: self.geometry.place(inputs[0].shape, self.weights.shape)?.1,
@@ -298,18 +287,20 @@ impl Operator for Layer {
         if let Input::Floats(_) = self.input {
             check_reach(inputs[0].values(), self.input_reach)?;
         }
-        let conv = Convolution {
-            axes: self.geometry.place(inputs[0].shape(), self.weights.shape)?.0,
-            input: activations(inputs[0]),
-            filters: match &self.input {
-                Input::Floats(_) => self.weights.for_floats(),
-                Input::Levels { filters, .. } => filters,
-            },
-            epilogue: &self.epilogue,
-            residual: inputs.get(1).copied().map(activations),
+        let (axes, _) = self.geometry.place(inputs[0].shape(), self.weights.shape)?;
+        let input = activations(inputs[0]);
+        let mut unpacked =
+            |matrix| convolve_unpacked(cx, (&self.weights, matrix), (axes, input), &mut outputs[0]);
+        // Nothing is fused into a layer that will not be packed.
+        let filters = match (&self.filters, &self.weights.form) {
+            (Some(filters), _) | (None, Form::Floats(filters)) => filters,
+            (None, Form::Whole { matrix, .. }) => return unpacked(matrix),
+            (None, Form::Coded(matrix)) => return unpacked(matrix),
         };
+        let residual = inputs.get(1).copied().map(activations);
+        let conv = Convolution { axes, input, filters, epilogue: &self.epilogue, residual };
         let saw_nan = convolve(cx, conv, &mut outputs[0])?;
-        match &self.finish {
+        match self.finish.as_deref() {
             Some(Finish::Quantize(thresholds)) => thresholds.check(saw_nan),
             _ => Ok(()),
         }
@@ -317,7 +308,39 @@ impl Operator for Layer {
 
     fn own_bytes(&self) -> usize {
         // The epilogue has the terms again, as floats.
-        let terms = size_of_val(self.terms.as_slice()) * 3 / 2;
+        let terms = size_of_val(&*self.terms) * 3 / 2;
         terms + self.finish.as_ref().map_or(0, |finish| self.bytes_for(finish))
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Layer(self)
+    }
+
+    fn prepared(
+        &self,
+        memory: &mut Memory,
+        input: Option<&[usize]>,
+    ) -> Result<Option<Arc<dyn Operator>>> {
+        Ok(Some(Arc::new(self.prepare(memory, input)?)))
+    }
+
+    fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
+        let (weights, weight_bits) = (&self.weights, self.weights.bits());
+        Some(match &self.input {
+            Input::Floats(WhyFloat::Decoded) => {
+                Report { weight_bits, ..Report::float(WhyFloat::Decoded) }
+            }
+            &Input::Floats(why) => {
+                let microkernel = Some(Filters::float_kernel_name(weights.isa, weights.shape));
+                Report { microkernel, weight_bits, ..Report::float(why) }
+            }
+            Input::Levels { bits, recipe, .. } => Report {
+                kernel: family(recipe.method()),
+                microkernel: Some(recipe.name()),
+                weight_bits,
+                activation_bits: Some(*bits),
+                why_float: None,
+            },
+        })
     }
 }

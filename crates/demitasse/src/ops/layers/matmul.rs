@@ -5,15 +5,21 @@ use demitasse_kernels::{
     Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters,
 };
 
+use super::report::{Report, WhyFloat};
 use crate::context::Context;
 use crate::error::{Result, ensure};
+use crate::limits::Memory;
 use crate::ops::elementwise::broadcast_shapes;
-use crate::ops::{List, Operand, Operator, exactly, single};
-use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
+use crate::ops::{Kind, List, Operand, Operator, exactly, single};
+use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, strides};
 
 /// NumPy's `matmul`.
 #[derive(Debug)]
 pub(crate) struct MatMul;
+
+/// [`MatMul`] with a right operand that has yet to be transposed by these axes. Packing does that.
+#[derive(Debug)]
+pub(crate) struct MatMulTransposed(pub Shape);
 
 /// An operand's batch axes, rows and columns. A vector is one row on the left, and one column on the right.
 fn matrices(shape: &[usize], is_left: bool) -> (&[usize], usize, usize) {
@@ -24,14 +30,15 @@ fn matrices(shape: &[usize], is_left: bool) -> (&[usize], usize, usize) {
     }
 }
 
-/// Maps an output batch index to this operand's, with broadcasting.
-fn batch_index(own: &[usize], result: &[usize], mut index: usize) -> usize {
-    let (mut found, mut stride) = (0, 1);
-    for (&own, &size) in own.iter().rev().zip(result.iter().rev()) {
-        found += index % size % own * stride;
-        (index, stride) = (index / size, stride * own);
+/// Where the matrix for an output batch `index` starts in an operand, with broadcasting. The operand's
+/// batch axes have these `sizes` and `strides`.
+fn matrix_start(sizes: &[usize], strides: &[usize], result: &[usize], mut index: usize) -> usize {
+    let mut start = 0;
+    for ((&own, &stride), &size) in sizes.iter().zip(strides).rev().zip(result.iter().rev()) {
+        start += index % size % own * stride;
+        index /= size;
     }
-    found
+    start
 }
 
 impl Operator for MatMul {
@@ -57,46 +64,85 @@ impl Operator for MatMul {
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let [a, b] = exactly(inputs)?;
-        let ((a_batch, rows, inner), (b_batch, _, columns)) =
-            (matrices(a.shape(), true), matrices(b.shape(), false));
-        let (batch, out) = (broadcast_shapes([a_batch, b_batch])?, outputs[0].values::<f32>());
-        if out.is_empty() || inner == 0 {
-            out.fill(0.0);
-            return Ok(());
-        }
-        let shape = FilterShape::dense(columns, inner);
-        let cx =
-            cx.with_scratch(Filters::packed_bytes(cx.isa, shape), "packing the right operand")?;
-        let epilogue = Epilogue::identity(columns);
-        cx.sized_for(out.len().saturating_mul(inner) / 32).for_each_share(
-            out,
-            columns,
-            |mut row, mut out| {
-                while !out.is_empty() {
-                    let (index, first) = (row / rows, row % rows);
-                    let left =
-                        &a.values::<f32>()[batch_index(a_batch, &batch, index) * rows * inner..];
-                    let right =
-                        &b.values::<f32>()[batch_index(b_batch, &batch, index) * inner * columns..];
-                    let conv = Convolution {
-                        axes: [rows, 1].map(Axis::pointwise),
-                        input: Activations::Floats(left),
-                        filters: &Filters::from_floats(cx.isa, shape, 0.0, &|column, out| {
-                            let rows = right.chunks_exact(columns);
-                            out.iter_mut().zip(rows).for_each(|(out, row)| *out = row[column]);
-                        }),
-                        epilogue: &epilogue,
-                        residual: None,
-                    };
-                    let (product, rest) = out.split_at_mut(out.len().min((rows - first) * columns));
-                    row += product.len() / columns;
-                    for share in conv.shares(1, first, ActivationsMut::Floats(product)) {
-                        conv.run(share);
-                    }
-                    out = rest;
-                }
-            },
-        );
-        Ok(())
+        multiply(cx, a, (b.values(), b.shape(), &strides(b.shape())), outputs[0].values())
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::MatMul
+    }
+
+    fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
+        Some(Report::float(WhyFloat::Variable))
+    }
+}
+
+impl MatMulTransposed {
+    fn permuted(&self, list: &[usize]) -> Shape {
+        self.0.iter().map(|&axis| list[axis]).collect()
+    }
+}
+
+impl Operator for MatMulTransposed {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        let [a, b] = exactly(inputs)?;
+        MatMul.infer(&[a, (&b.with_shape(&self.permuted(b.shape))).into()])
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        let [a, b] = exactly(inputs)?;
+        let (shape, strides) = (self.permuted(b.shape()), self.permuted(&strides(b.shape())));
+        multiply(cx, a, (b.values(), &shape, &strides), outputs[0].values())
+    }
+
+    fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
+        Some(Report::float(WhyFloat::Variable))
+    }
+}
+
+/// The right operand is its values, its shape and its strides.
+fn multiply(
+    cx: Context,
+    a: TensorView,
+    (b, b_shape, b_strides): (&[f32], &[usize], &[usize]),
+    out: &mut [f32],
+) -> Result<()> {
+    let ((a_batch, rows, inner), (b_batch, _, columns)) =
+        (matrices(a.shape(), true), matrices(b_shape, false));
+    let (batch, a_strides) = (broadcast_shapes([a_batch, b_batch])?, strides(a.shape()));
+    if out.is_empty() || inner == 0 {
+        out.fill(0.0);
+        return Ok(());
+    }
+    let matrix_strides = match *b_strides {
+        [.., down, across] => [across, down],
+        _ => [0, 1],
+    };
+    let shape = FilterShape::dense(columns, inner);
+    let cx = cx.with_scratch(Filters::packed_bytes(cx.isa, shape), "packing the right operand")?;
+    let epilogue = Epilogue::identity(columns);
+    cx.sized_for(out.len().saturating_mul(inner) / 32).for_each_share(
+        out,
+        columns,
+        |mut row, mut out| {
+            while !out.is_empty() {
+                let (index, first) = (row / rows, row % rows);
+                let left = &a.values::<f32>()[matrix_start(a_batch, &a_strides, &batch, index)..];
+                let right = &b[matrix_start(b_batch, b_strides, &batch, index)..];
+                let conv = Convolution {
+                    axes: [rows, 1].map(Axis::pointwise),
+                    input: Activations::Floats(left),
+                    filters: &Filters::from_matrix(cx.isa, shape, right, matrix_strides),
+                    epilogue: &epilogue,
+                    residual: None,
+                };
+                let (product, rest) = out.split_at_mut(out.len().min((rows - first) * columns));
+                row += product.len() / columns;
+                for share in conv.shares(1, first, ActivationsMut::Floats(product)) {
+                    conv.run(share);
+                }
+                out = rest;
+            }
+        },
+    );
+    Ok(())
 }

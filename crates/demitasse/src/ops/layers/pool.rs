@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::limits::MAX_OVERLAP;
 use crate::ops::elementwise::Number;
 use crate::ops::reduce::Ranked;
-use crate::ops::{List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
 
 /// The padding never wins, and a NaN always does.
@@ -39,6 +39,10 @@ impl Operator for MaxPool {
     fn role(&self) -> Role<'_> {
         Role::Select
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::MaxPool
+    }
 }
 
 #[derive(Debug)]
@@ -47,6 +51,17 @@ pub(crate) struct AveragePool {
     pub window: Window,
     /// Whether the padding counts, as zeros. What a last window covers beyond it never does.
     pub counts_padding: bool,
+}
+
+impl AveragePool {
+    /// What every window's sum is divided by, if that is the same for all.
+    pub(crate) fn divisor(&self) -> Option<usize> {
+        let is_even = !self.window.rounds_up && (self.counts_padding || !self.window.may_pad());
+        self.kernel
+            .iter()
+            .try_fold(1usize, |area, &side| area.checked_mul(side))
+            .filter(|_| is_even)
+    }
 }
 
 impl Operator for AveragePool {
@@ -65,6 +80,10 @@ impl Operator for AveragePool {
             });
         });
         Ok(())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::AveragePool(self)
     }
 }
 

@@ -1,192 +1,174 @@
 //! A layer's constant weights, which all of a model's plans share.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::ops::Range;
+use std::sync::Arc;
 
-use demitasse_kernels::{Coding, FilterShape, Filters, Isa, Outputs, map1};
+use arc_swap::ArcSwap;
+use demitasse_kernels::{Coding, FilterShape, Filters, Isa, Outputs, Recipe, WeightRange};
 
-use crate::context::lock;
-use crate::ops::levels::{find_step, lattice, whole_multiple};
+use crate::error::Result;
+use crate::limits::Memory;
+use crate::ops::levels::lattice;
+use crate::ops::matrix::{QuantizedMatrix, largest_magnitude};
+
+const PACKING: &str = "packing the weights";
 
 #[derive(Debug)]
 pub(crate) struct Weights {
     pub shape: FilterShape,
-    isa: Isa,
+    pub(super) isa: Isa,
     pad: f32,
-    pub codes: Option<Codes>,
     /// No weight has a larger magnitude.
-    pub bound: f32,
-    /// The width of the codes, once it has been asked for.
-    bits: OnceLock<u32>,
-    /// Packed for float input. Weights that have codes are packed only when that is first needed.
-    for_floats: OnceLock<Filters>,
-    /// Packed for the input's latest coding, and for each kind of output that a plan has had.
-    for_levels: Mutex<Vec<(Coding, Outputs, Arc<Filters>)>>,
+    pub(super) bound: f32,
+    pub(super) form: Form,
+    /// What plans have needed of a whole matrix. No thread waits for another to pack, since a forked
+    /// process would wait forever.
+    packings: ArcSwap<Vec<Packing>>,
 }
 
-/// Quantized weights: each is a whole number times its filter's step.
-pub(crate) struct Codes {
-    pub values: Vec<i8>,
-    pub steps: Vec<f32>,
+#[derive(Debug)]
+pub(super) enum Form {
+    /// They are held only in their packed form.
+    Floats(Arc<Filters>),
+    /// Whole numbers times scales, which are packed when a plan shows what their input is.
+    Whole { matrix: Arc<QuantizedMatrix>, range: WeightRange, bits: u32 },
+    /// Codes that are never packed, to save memory.
+    Coded(QuantizedMatrix),
+}
+
+#[derive(Clone, Debug)]
+struct Packing {
+    /// The input's coding and the kernel's name, or `None` for floats.
+    key: Option<(Coding, String)>,
+    filters: Arc<Filters>,
+    bytes: usize,
 }
 
 impl Weights {
-    /// Takes `[filters, height, width, channels]` floats for an image that is padded with `pad`.
-    /// Whether they are quantized is read from the values, however the file produced them.
-    pub(crate) fn new(isa: Isa, shape: FilterShape, pad: f32, values: &[f32]) -> Self {
-        let len = shape.filter_len();
-        let codes = Codes::find(isa, values, len);
-        let for_floats = match codes {
-            Some(_) => OnceLock::new(),
-            None => {
-                let row =
-                    |filter, out: &mut [f32]| out.copy_from_slice(&values[filter * len..][..len]);
-                Filters::from_floats(isa, shape, pad, &row).into()
-            }
-        };
-        Self {
-            shape,
-            isa,
-            pad,
-            bound: codes.as_ref().map_or_else(|| largest_magnitude(values), Codes::bound),
-            codes,
-            bits: OnceLock::new(),
-            for_floats,
-            for_levels: Mutex::default(),
-        }
+    /// Packs floats, for an image that is padded with `pad`. `row` writes those of a filter, in the
+    /// order height, width, channel.
+    pub(crate) fn floats(
+        isa: Isa,
+        memory: &mut Memory,
+        shape: FilterShape,
+        pad: f32,
+        row: &dyn Fn(usize, &mut [f32]),
+    ) -> Result<Self> {
+        memory.take(Filters::packed_bytes(isa, shape), PACKING)?;
+        let bound = std::cell::Cell::new(0.0);
+        let filters = Filters::from_floats(isa, shape, pad, &|filter, out| {
+            row(filter, out);
+            bound.set(largest_magnitude(&[bound.get(), largest_magnitude(out)]));
+        });
+        Ok(Self::new(isa, shape, pad, bound.get(), Form::Floats(Arc::new(filters))))
     }
 
-    pub(crate) fn from_codes(isa: Isa, shape: FilterShape, codes: Codes) -> Self {
-        Self {
-            shape,
-            isa,
-            pad: 0.0,
-            bound: codes.bound(),
-            codes: Some(codes),
-            bits: OnceLock::new(),
-            for_floats: OnceLock::new(),
-            for_levels: Mutex::default(),
-        }
+    /// Takes a matrix that is [whole](QuantizedMatrix::into_whole).
+    pub(crate) fn whole(isa: Isa, shape: FilterShape, pad: f32, matrix: QuantizedMatrix) -> Self {
+        let used = matrix.whole_values();
+        // The width of the smallest evenly spaced grid that holds the values.
+        let count = lattice(used.iter().copied().map(i32::from)).map_or(0, |(_, _, count)| count);
+        let bits = count.max(2).next_power_of_two().ilog2().min(matrix.codes.bits());
+        let (bound, range) = (matrix.bound(), WeightRange::of(&used));
+        Self::new(isa, shape, pad, bound, Form::Whole { matrix: Arc::new(matrix), range, bits })
+    }
+
+    pub(crate) fn coded(isa: Isa, shape: FilterShape, pad: f32, matrix: QuantizedMatrix) -> Self {
+        Self::new(isa, shape, pad, matrix.bound(), Form::Coded(matrix))
+    }
+
+    fn new(isa: Isa, shape: FilterShape, pad: f32, bound: f32, form: Form) -> Self {
+        Self { shape, isa, pad, bound, form, packings: ArcSwap::default() }
+    }
+
+    /// Whole weights for only some of the input's channels, to be packed apart from these.
+    pub(super) fn for_channels(&self, memory: &mut Memory, channels: Range<usize>) -> Option<Self> {
+        let Form::Whole { ref matrix, range, bits } = self.form else { return None };
+        let (shape, matrix) = if channels == (0..self.shape.channels * self.shape.groups) {
+            (self.shape, Arc::clone(matrix))
+        } else if self.shape.groups == 1 && !channels.is_empty() {
+            memory.take(matrix.bytes() / self.shape.channels * channels.len(), PACKING).ok()?;
+            let shape = FilterShape { channels: channels.len(), ..self.shape };
+            (shape, Arc::new(matrix.select_columns(self.shape.channels, channels)?))
+        } else {
+            return None;
+        };
+        Some(Self::new(self.isa, shape, self.pad, self.bound, Form::Whole { matrix, range, bits }))
     }
 
     pub(super) fn bits(&self) -> Option<u32> {
-        self.codes.as_ref().map(|codes| *self.bits.get_or_init(|| codes.bits()))
-    }
-
-    pub(super) fn for_floats(&self) -> &Filters {
-        self.for_floats.get_or_init(|| {
-            let (codes, len) = (
-                self.codes.as_ref().expect("other weights are packed at once"),
-                self.shape.filter_len(),
-            );
-            Filters::from_floats(self.isa, self.shape, self.pad, &|filter, out| {
-                for (out, &code) in out.iter_mut().zip(&codes.values[filter * len..]) {
-                    *out = f32::from(code) * codes.steps[filter];
-                }
-            })
-        })
-    }
-
-    /// The microkernel of [`Self::for_floats`], without packing for it.
-    pub(super) fn float_microkernel(&self) -> String {
-        Filters::float_kernel_name(self.isa, self.shape)
-    }
-
-    /// `None` if the weights have no codes, or no kernel can sum them exactly.
-    pub(super) fn for_levels(&self, coding: Coding, outputs: Outputs) -> Option<Arc<Filters>> {
-        let mut packed = lock(&self.for_levels);
-        packed.retain(|&(known, ..)| known == coding);
-        if let Some((.., filters)) = packed.iter().find(|&&(_, known, _)| known == outputs) {
-            return Some(Arc::clone(filters));
+        match &self.form {
+            Form::Floats(_) => None,
+            &Form::Whole { bits, .. } => Some(bits),
+            Form::Coded(matrix) => Some(matrix.codes.bits()),
         }
-        let codes = &self.codes.as_ref()?.values;
-        let filters = Arc::new(Filters::from_codes(self.isa, self.shape, codes, coding, outputs)?);
-        packed.push((coding, outputs, Arc::clone(&filters)));
-        Some(filters)
-    }
-}
-
-/// The bits of magnitudes are ordered as they are, with NaN on top.
-fn largest_magnitude(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)))
-}
-
-impl Codes {
-    fn bound(&self) -> f32 {
-        largest_magnitude(&self.steps) * -f32::from(i8::MIN)
     }
 
-    fn find(isa: Isa, values: &[f32], filter_len: usize) -> Option<Self> {
-        if values.is_empty() {
-            return None;
+    /// What a filter's sum over whole weights is multiplied by. A kernel applies the scales of blocks.
+    pub(super) fn scale(&self, filter: usize) -> f32 {
+        match &self.form {
+            Form::Whole { matrix, .. } if matrix.blocks() == 1 => matrix.scale(filter, 0),
+            _ => 1.0,
         }
-        let mut codes = Self { values: vec![0; values.len()], steps: Vec::new() };
-        let mut dead = Vec::new();
-        for (filter, (values, out)) in
-            values.chunks(filter_len).zip(codes.values.chunks_mut(filter_len)).enumerate()
-        {
-            let step = find_step(isa, values, 128)?;
-            if values.iter().fold(false, |any, &value| any | (value > 127.5 * step)) {
-                return None;
-            }
-            map1(isa, values, out, move |value| whole_multiple(value, step) as i8);
-            if out.iter().all(|&code| code == 0) {
-                dead.push(filter);
-            }
-            codes.steps.push(step);
+    }
+
+    /// `None` unless the weights are whole, and a kernel can sum them exactly.
+    pub(super) fn recipe(&self, input: Coding, outputs: Outputs) -> Option<Recipe> {
+        let Form::Whole { matrix, range, .. } = &self.form else { return None };
+        let block = (matrix.blocks() > 1).then_some(matrix.block);
+        Recipe::new(self.isa, self.shape, (*range, block), input, outputs)
+    }
+
+    /// Whole weights, packed by a recipe for levels or else for floats. All of their packings count
+    /// against `memory`, since they stay as long as the model does.
+    pub(super) fn packed(
+        &self,
+        memory: &mut Memory,
+        levels: Option<(Coding, &Recipe)>,
+    ) -> Result<Option<Arc<Filters>>> {
+        /// Only a quantizer that changes with the input's shape could need more.
+        const MAX_PACKINGS: usize = 4;
+
+        let Form::Whole { matrix, .. } = &self.form else { return Ok(None) };
+        let (key, known) =
+            (levels.map(|(coding, recipe)| (coding, recipe.name())), self.packings.load_full());
+        memory.take(known.iter().map(|packing| packing.bytes).sum(), PACKING)?;
+        if let Some(packing) = known.iter().find(|packing| packing.key == key) {
+            return Ok(Some(Arc::clone(&packing.filters)));
         }
-        // A pruned filter's zeros would make bipolar weights look ternary.
-        let in_use = codes.values.iter().copied().find(|&code| code != 0).unwrap_or(0);
-        for filter in dead {
-            codes.values[filter * filter_len..][..filter_len].fill(in_use);
-            codes.steps[filter] = 0.0;
-        }
-        Some(codes)
-    }
-
-    /// The width of the smallest evenly spaced grid that holds the codes.
-    fn bits(&self) -> u32 {
-        let mut is_used = [false; 256];
-        self.values.iter().for_each(|&code| is_used[usize::from(code as u8)] = true);
-        let used =
-            (i8::MIN..=i8::MAX).filter(|&code| is_used[usize::from(code as u8)]).map(i32::from);
-        lattice(used).map_or(0, |(_, _, count)| count.max(2).next_power_of_two().ilog2())
-    }
-}
-
-impl std::fmt::Debug for Codes {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} codes", self.values.len())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::context::Context;
-
-    fn find(values: &[f32], filter_len: usize) -> Option<Codes> {
-        Codes::find(Context::current().unwrap().isa, values, filter_len)
-    }
-
-    #[test]
-    fn each_filter_has_its_own_step() {
-        let codes = find(&[0.1, -0.1, 0.1, -0.7, 0.7, 0.7], 3).unwrap();
-        assert_eq!(
-            (codes.bits(), codes.values, codes.steps),
-            (1, vec![1, -1, 1, -1, 1, 1], vec![0.1, 0.7])
+        let bytes = levels.map_or_else(
+            || Filters::packed_bytes(self.isa, self.shape),
+            |(_, recipe)| recipe.bytes(),
         );
+        memory.take(bytes, PACKING)?;
+        let filters = Arc::new(match levels {
+            Some((_, recipe)) => {
+                recipe.pack(&|filter, out| matrix.whole_row(filter, out), &|filter, out| {
+                    out.iter_mut()
+                        .enumerate()
+                        .for_each(|(block, out)| *out = matrix.scale(filter, block));
+                })
+            }
+            None => self.pack_floats(matrix, self.shape, 0),
+        });
+        let packing = Packing { key, filters: Arc::clone(&filters), bytes };
+        self.packings.rcu(|known| {
+            let others =
+                known.iter().filter(|known| known.key != packing.key).take(MAX_PACKINGS - 1);
+            std::iter::once(&packing).chain(others).cloned().collect::<Vec<_>>()
+        });
+        Ok(Some(filters))
     }
 
-    #[test]
-    fn a_pruned_filter_keeps_weights_bipolar() {
-        let codes = find(&[0.0, 0.0, -0.5, 0.5], 2).unwrap();
-        assert_eq!((codes.bits(), codes.steps), (1, vec![0.0, 0.5]));
-    }
-
-    #[test]
-    fn codes_must_fit_a_signed_byte() {
-        assert_eq!(find(&[-128.0, 127.0], 2).unwrap().values, [-128, 127]);
-        assert!(find(&[128.0, 1.0], 2).is_none());
-        assert!(find(&[0.123_456, 0.777_123, -0.314_159], 3).is_none());
+    /// The filters of `shape`, from `first` on.
+    pub(super) fn pack_floats(
+        &self,
+        matrix: &QuantizedMatrix,
+        shape: FilterShape,
+        first: usize,
+    ) -> Filters {
+        Filters::from_floats(self.isa, shape, self.pad, &|filter, out| {
+            matrix.decode_row(first + filter, out)
+        })
     }
 }

@@ -47,6 +47,11 @@ impl Default for Padding {
 }
 
 impl Window {
+    /// Whether a window may reach outside some image.
+    pub(crate) fn may_pad(&self) -> bool {
+        !matches!(&self.padding, Padding::Explicit(pads) if pads.iter().all(|&pad| pad == 0))
+    }
+
     /// Places a `kernel` on the spatial axes of the channels-last `image`, as a height and a width.
     /// A 1-D image is one row.
     pub(crate) fn place(&self, image: &[usize], kernel: &[usize]) -> Result<[Axis; 2]> {

@@ -2,15 +2,15 @@
 
 use demitasse_kernels::{Coding, Isa, map1, map2};
 
-use crate::context::Context;
 use crate::error::Result;
-use crate::ops::{List, Operand, Operator, exactly, single};
-use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
+use crate::ops::Kind;
+use crate::ops::elementwise::{Function, Tile, TileMut};
+use crate::tensor::DType;
 
 /// How far a value may be from a multiple of the step, relative to itself: a few roundings.
 const TOLERANCE: f32 = 4e-7;
 
-/// Level `l` of channel `c` stands for `(first + l * gap) * steps[c]`. As an operator, it turns
+/// Level `l` of channel `c` stands for `(first + l * gap) * steps[c]`. As a function, it turns
 /// levels into those floats.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Grid {
@@ -80,34 +80,33 @@ impl Grid {
     }
 }
 
-impl Operator for Grid {
-    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
-        let [levels] = exactly(inputs)?;
-        single(TensorType::new(DType::F32, levels.shape))
+/// Operands: the levels, and then the steps if the channels have their own.
+impl Function for Grid {
+    fn result_type(&self, _operands: &[DType]) -> Result<DType> {
+        Ok(DType::F32)
     }
 
-    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        let (levels, channels, &Self { first, gap, .. }) =
-            (inputs[0].as_bytes(), self.steps.len(), self);
-        let code = move |level: u8| (first + i32::from(level) * gap) as f32;
-        cx.sized_for(levels.len() / 8).for_each_share(
-            outputs[0].values(),
-            channels,
-            |row, out: &mut [f32]| {
-                let levels = &levels[row * channels..][..out.len()];
-                if let [step] = self.steps[..] {
-                    return map1(cx.isa, levels, out, move |level| code(level) * step);
-                }
-                for (levels, out) in levels.chunks(channels).zip(out.chunks_mut(channels)) {
-                    map2(cx.isa, levels, &self.steps, out, move |level, step| code(level) * step);
-                }
-            },
-        );
-        Ok(())
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        let (&Self { first, gap, .. }, step) = (self, self.steps[0]);
+        // Small whole numbers are exact as floats, whose products are quicker.
+        let (first, gap, levels) = (first as f32, gap as f32, operands[0].values::<u8>());
+        let code = move |level: u8| f32::from(level) * gap + first;
+        match operands.get(1) {
+            Some(steps) => {
+                map2(isa, levels, steps.values(), out.values(), move |level, step: f32| {
+                    code(level) * step
+                })
+            }
+            None => map1(isa, levels, out.values(), move |level| code(level) * step),
+        }
     }
 
-    fn name(&self) -> &'static str {
+    fn label(&self) -> &'static str {
         "FromLevels"
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::FromLevels(self)
     }
 }
 
@@ -188,6 +187,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::context::Context;
 
     fn fit(channels: &[Vec<f32>]) -> Option<Grid> {
         Grid::fit(Context::current().unwrap().isa, channels)

@@ -4,9 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use demitasse_kernels::{Activation, ActivationsMut, Affine, Epilogue, Isa, Quantizer};
 
+use super::Grid;
 use crate::context::Context;
 use crate::error::{Error, Result, Signal};
-use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::ops::elementwise::{Function, Tile, TileMut};
+use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// The level of `x` in channel `c` is how many of `rows[c]` are at most `x * signs[c]`.
@@ -28,19 +30,46 @@ impl Thresholds {
         self.signs[channel % self.signs.len()]
     }
 
+    /// Thresholds halfway between the values of a `grid` with one step, for an input that is close to
+    /// one of them, and so is never NaN.
+    pub(crate) fn between(grid: &Grid) -> Self {
+        let midpoints =
+            (1..grid.levels).map(|level| grid.value(0, level - 1).midpoint(grid.value(0, level)));
+        Self {
+            rows: vec![midpoints.collect()],
+            signs: vec![1.0],
+            takes_nan: true,
+            reach: f32::INFINITY,
+        }
+    }
+
+    /// Whether levels take only a few operations to find.
+    pub(crate) fn are_quick(&self) -> bool {
+        self.rows.iter().all(|row| Quantizer::is_quick(row))
+    }
+
     pub(crate) fn activation(&self, channels: usize) -> Activation {
-        Activation::Quantize(Quantizer::new(
-            &self.rows.iter().cycle().take(channels).collect::<Vec<_>>(),
-        ))
+        let rows = self.rows.iter().cycle().take(self.rows_for(channels));
+        Activation::Quantize(Quantizer::new(&rows.collect::<Vec<_>>()))
     }
 
     /// Roughly the memory of these thresholds, and of an epilogue that has them for some `channels`.
     pub(crate) fn bytes_with_epilogue(&self, channels: usize) -> usize {
         /// For each channel, the epilogue also keeps two lines through the thresholds, and builds them.
         const OTHER_FLOATS: usize = 24;
+        /// The epilogue's copy has spare rows, to fill a vector.
+        const SPARE_ROWS: usize = 16;
 
-        let floats = self.rows.first().map_or(0, Vec::len) + OTHER_FLOATS;
-        channels.saturating_add(self.rows.len()).saturating_mul(floats * size_of::<f32>())
+        let rows = self.rows.len() + self.rows_for(channels) + SPARE_ROWS;
+        let thresholds = rows.saturating_mul(self.rows.first().map_or(0, Vec::len));
+        thresholds
+            .saturating_add(channels.saturating_mul(OTHER_FLOATS))
+            .saturating_mul(size_of::<f32>())
+    }
+
+    /// How many rows an epilogue of some `channels` keeps.
+    fn rows_for(&self, channels: usize) -> usize {
+        if self.rows.len() == 1 { 1 } else { channels }
     }
 
     /// Gives up on levels if a kernel met a NaN that has none.
@@ -64,25 +93,45 @@ pub(crate) fn check_reach(values: &[f32], reach: f32) -> Result<()> {
 #[derive(Debug)]
 pub(crate) struct ToLevels {
     pub thresholds: Thresholds,
-    epilogue: Epilogue,
+    quantize: Quantize,
     /// The epilogue's channels: the tensor's, repeated if that fills the vectors better.
     period: usize,
 }
 
+/// As a function, it is for one row of thresholds that holds for every float.
+#[derive(Debug)]
+struct Quantize(Epilogue);
+
 impl ToLevels {
     pub(crate) fn new(thresholds: Thresholds) -> Self {
-        let channels = thresholds.rows.len();
-        let period =
-            if channels < 64 && !channels.is_multiple_of(16) { channels * 16 } else { channels };
+        let period = match thresholds.rows.len() {
+            1 => 64,
+            channels if channels < 64 && !channels.is_multiple_of(16) => channels * 16,
+            channels => channels,
+        };
         let terms: Vec<Affine> = (0..period)
             .map(|channel| Affine { scale: thresholds.sign(channel), ..Affine::IDENTITY })
             .collect();
-        Self { epilogue: Epilogue::new(&terms, thresholds.activation(period)), thresholds, period }
+        Self {
+            quantize: Quantize(Epilogue::new(&terms, thresholds.activation(period))),
+            thresholds,
+            period,
+        }
     }
 
     /// Takes values from channel 0 on. Returns whether a NaN was given a level.
     pub(super) fn quantize(&self, isa: Isa, values: &[f32], levels: &mut [u8]) -> bool {
-        self.epilogue.apply(isa, values, ActivationsMut::Levels(levels))
+        self.quantize.0.apply(isa, values, ActivationsMut::Levels(levels))
+    }
+}
+
+impl Function for Quantize {
+    fn result_type(&self, _operands: &[DType]) -> Result<DType> {
+        Ok(DType::U8)
+    }
+
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        self.0.apply(isa, operands[0].values(), ActivationsMut::Levels(out.values()));
     }
 }
 
@@ -111,5 +160,15 @@ impl Operator for ToLevels {
 
     fn own_bytes(&self) -> usize {
         self.thresholds.bytes_with_epilogue(self.period)
+    }
+
+    fn role(&self) -> Role<'_> {
+        let Thresholds { rows, takes_nan, reach, .. } = &self.thresholds;
+        let is_total = rows.len() == 1 && *takes_nan && reach.is_infinite();
+        if is_total { Role::Pointwise(&self.quantize) } else { Role::General }
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::ToLevels(&self.thresholds)
     }
 }

@@ -9,7 +9,7 @@ use crate::context::{Context, lock};
 use crate::error::{Result, bail};
 use crate::limits::Memory;
 use crate::ops::layers::{Conv, Report};
-use crate::ops::{List, Operand, Operator};
+use crate::ops::{Kind, List, Operand, Operator};
 use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut};
 
 /// Inputs: an image, weights, and optionally a bias. Where the last two are constant, a quantizer
@@ -42,12 +42,6 @@ impl QConvOperator {
             builder = builder.bias(bias);
         }
         builder.build()
-    }
-
-    /// How the operator runs on weights of this type.
-    pub(crate) fn report(&self, mut memory: Memory, weights: &TensorType) -> Result<Report> {
-        let weights = Tensor::zeros_within(&mut memory, weights.dtype, &weights.shape)?;
-        Ok(self.pack(&mut memory, &[weights.view()])?.into_parts().1.report())
     }
 
     fn packed(&self, mut memory: Memory, parameters: &[TensorView]) -> Result<Arc<Packed>> {
@@ -84,6 +78,16 @@ impl Operator for QConvOperator {
 
     fn name(&self) -> &'static str {
         "QConv"
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::QConv(self)
+    }
+
+    fn report(&self, mut memory: Memory, inputs: &[Option<&TensorType>]) -> Option<Report> {
+        let weights =
+            Tensor::zeros_within(&mut memory, inputs[1]?.dtype, &inputs[1]?.shape).ok()?;
+        self.pack(&mut memory, &[weights.view()]).ok()?.into_parts().1.report(memory, inputs)
     }
 }
 

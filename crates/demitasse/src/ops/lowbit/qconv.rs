@@ -2,8 +2,9 @@
 
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::layers::{Codes, Conv, Layer, Padding, Weights, Window};
+use crate::ops::layers::{Conv, Layer, Padding, Weights, Window};
 use crate::ops::levels::{Grid, Thresholds, ToLevels};
+use crate::ops::matrix::QuantizedMatrix;
 use crate::ops::{Operand, Operator, check_out, evaluate_one};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 
@@ -193,18 +194,17 @@ impl<'a> QConvBuilder<'a> {
                 values[filter * len..][..len].iter().map(|&weight| f64::from(weight.abs())).sum();
             (total / len.max(1) as f64) as f32
         };
-        let codes = Codes {
-            values: values.iter().map(|&weight| if weight > 0.0 { 1 } else { -1 }).collect(),
-            steps: (0..filters)
-                .map(|filter| if self.l1_scale { mean_magnitude(filter) } else { 1.0 })
-                .collect(),
-        };
+        let scales =
+            (0..filters).map(|filter| if self.l1_scale { mean_magnitude(filter) } else { 1.0 });
+        let signs = QuantizedMatrix::bipolar(scales.collect(), len, |filter, at| {
+            values[filter * len + at] > 0.0
+        });
         let Ok(layer) =
-            Layer::new(geometry, Weights::from_codes(cx.isa, shape, codes)).on_levels(&grid, None)
+            Layer::new(geometry, Weights::whole(cx.isa, shape, 0.0, signs)).on_levels(&grid)
         else {
             bail!(Value, "a filter has {len} weights, which is too many to sum in 32 bits");
         };
-        Ok(QConv { quantizer, layer: layer.with_bias(bias) })
+        Ok(QConv { quantizer, layer: layer.with_bias(bias).prepare(&mut { cx.memory }, None)? })
     }
 }
 

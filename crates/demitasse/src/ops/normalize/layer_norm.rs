@@ -2,7 +2,7 @@
 
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{List, Operand, Operator, resolve_axis};
+use crate::ops::{Kind, List, Operand, Operator, resolve_axis};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
 
 /// The running sums of a row: enough to hide the latency of an addition.
@@ -68,6 +68,10 @@ impl Operator for LayerNorm {
             ));
         });
         Ok(())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::LayerNorm { axis: self.axis }
     }
 }
 

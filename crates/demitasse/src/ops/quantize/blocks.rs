@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::ops::shape::around_axis;
-use crate::ops::{List, Operand, Operator, exactly, resolve_axis, single};
+use crate::ops::{Kind, List, Operand, Operator, exactly, resolve_axis, single};
 use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut, match_width};
 
 /// Repeats each entry of a parameter over its block. The last block may be short. Inputs: the
@@ -48,5 +48,9 @@ impl Operator for RepeatOverBlocks {
             }
         }));
         Ok(())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::RepeatOverBlocks(self)
     }
 }

@@ -8,6 +8,7 @@ use super::grid::{
 use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
 use crate::error::Result;
+use crate::ops::Kind;
 use crate::ops::elementwise::{Function, Tile, TileMut};
 use crate::tensor::{DType, TensorView};
 
@@ -81,6 +82,10 @@ impl Function for FloatQuant {
 
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0 && self.overflow != Overflow::Nan
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Rounding
     }
 }
 

@@ -6,6 +6,7 @@ use super::grid::{CodeRange, Rounding, check_bits, match_rounding, quantizer_typ
 use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
 use crate::error::Result;
+use crate::ops::Kind;
 use crate::ops::elementwise::{Function, Tile, TileMut, clamp};
 use crate::tensor::{DType, TensorView};
 
@@ -51,6 +52,10 @@ impl Function for Quant {
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Rounding
+    }
 }
 
 fn quantize(isa: Isa, operands: &[Tile], out: TileMut, code: impl Fn(f32) -> f32) {
@@ -89,6 +94,10 @@ impl Function for BipolarQuant {
 
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Rounding
     }
 }
 

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 use demitasse_kernels::{Isa, map3};
 
 use crate::error::{Result, ensure};
+use crate::ops::Kind;
 use crate::ops::elementwise::{Function, Tile, TileMut};
 use crate::ops::exactly;
 use crate::tensor::{DType, match_dtype};
@@ -39,6 +40,10 @@ impl Function for QuantizeLinear {
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::QuantizeLinear
+    }
 }
 
 /// `(x - zero_point) * scale`. Operands: `x`, `scale`, `zero_point`, which is of the type of `x` or
@@ -72,6 +77,10 @@ impl Function for DequantizeLinear {
 
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::DequantizeLinear
     }
 }
 

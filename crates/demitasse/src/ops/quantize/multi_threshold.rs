@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// `out_scale * (how many of the channel's thresholds are <= x) + out_bias`.
@@ -50,6 +50,10 @@ impl Operator for MultiThreshold {
             }
         });
         Ok(())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::MultiThreshold
     }
 }
 

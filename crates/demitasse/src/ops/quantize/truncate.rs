@@ -10,6 +10,7 @@ use super::grid::{
 use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
 use crate::error::Result;
+use crate::ops::Kind;
 use crate::ops::elementwise::{Function, Tile, TileMut, clamp};
 use crate::tensor::{DType, TensorView};
 
@@ -52,6 +53,10 @@ impl Function for Trunc {
 
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Rounding
     }
 }
 
@@ -97,6 +102,10 @@ impl Function for TruncToScale {
 
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
         operand == 0
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Rounding
     }
 }
 

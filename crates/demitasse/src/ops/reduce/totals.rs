@@ -9,9 +9,9 @@ use super::ranking::{Ranked, require_numbers};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::ops::elementwise::Number;
-use crate::ops::shape::{Transpose, integers, marked_axes, with_optional};
-use crate::ops::{List, Operand, Operator, Role, evaluate_one, exactly, single};
-use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
+use crate::ops::shape::{Transpose, integers, listed_axes, marked_axes, with_optional};
+use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, evaluate_one, exactly, single};
+use crate::tensor::{DType, Shape, Tensor, TensorType, TensorView, TensorViewMut, match_dtype};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reduction {
@@ -41,7 +41,7 @@ impl Reduction {
         macro_rules! fold {
             ($class:ident, $T:ident => $($rule:expr),+) => {
                 match_dtype!(dtype, $T in $class => cx.for_each_share(out.values::<$T>(), 1, |first, out| {
-                    reduce(isa, (x.values(), len, inner), (first, out), $($rule),+);
+                    reduce(isa, (x.values::<$T>(), len, inner), (first, out), $($rule),+);
                 }))
             };
         }
@@ -58,7 +58,7 @@ impl Reduction {
 }
 
 /// Inputs: `x`, and optionally the axes.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Reduce {
     pub reduction: Reduction,
     /// Whether the reduced axes stay, with size 1.
@@ -79,6 +79,38 @@ impl Reduce {
             (0..x.rank()).filter(|&axis| is_reduced[axis]).map(|axis| x.shape[axis]).product();
         Ok((is_reduced, len))
     }
+
+    /// The sizes of the axes that are reduced.
+    pub(crate) fn reduced_sizes(&self, inputs: &[Operand]) -> Result<Shape> {
+        let (x, axes) = with_optional(inputs)?;
+        let sizes = x.shape.iter().zip(self.reduced(x, axes)?.0);
+        Ok(sizes.filter_map(|(&size, is_reduced)| is_reduced.then_some(size)).collect())
+    }
+
+    /// Calls `fold` with the input as `[outer, len, inner]`, and with `len` and `inner`.
+    pub(crate) fn arrange(
+        &self,
+        cx: Context,
+        inputs: &[TensorView],
+        fold: impl FnOnce(TensorView, usize, usize),
+    ) -> Result<()> {
+        let (x, axes) = with_optional(inputs)?;
+        let (is_reduced, len) = self.reduced(x.into(), axes.map(Operand::from))?;
+        // The kernel wants the reduced axes side by side, so any others among them move ahead.
+        let end = is_reduced.iter().rposition(|&is_reduced| is_reduced).map_or(0, |last| last + 1);
+        let mut order: Shape = (0..is_reduced.len()).collect();
+        order[..end].sort_by_key(|&axis| is_reduced[axis]);
+        let grouped = match order.is_sorted() {
+            true => None,
+            false => Some(evaluate_one(cx, &Transpose::Axes(order), &[x])?),
+        };
+        fold(
+            grouped.as_ref().map_or(x, |grouped| grouped.view()),
+            len,
+            x.shape()[end..].iter().product(),
+        );
+        Ok(())
+    }
 }
 
 impl Operator for Reduce {
@@ -94,20 +126,31 @@ impl Operator for Reduce {
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        let (x, axes) = with_optional(inputs)?;
-        let (is_reduced, len) = self.reduced(x.into(), axes.map(Operand::from))?;
-        // The kernel wants the reduced axes side by side, so any others among them move ahead.
-        let end = is_reduced.iter().rposition(|&is_reduced| is_reduced).map_or(0, |last| last + 1);
-        let mut order: Shape = (0..is_reduced.len()).collect();
-        order[..end].sort_by_key(|&axis| is_reduced[axis]);
-        let grouped = match order.is_sorted() {
-            true => None,
-            false => Some(evaluate_one(cx, &Transpose::Axes(order), &[x])?),
-        };
-        let inner = x.shape()[end..].iter().product();
-        let x = grouped.as_ref().map_or(x, |grouped| grouped.view());
-        self.reduction.apply(cx, x, len, inner, &mut outputs[0]);
-        Ok(())
+        self.arrange(cx, inputs, |x, len, inner| {
+            self.reduction.apply(cx, x, len, inner, &mut outputs[0])
+        })
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Reduce(self)
+    }
+
+    fn before_transpose(&self, axes: &[usize], constants: &[Option<&Tensor>]) -> Option<Hoisted> {
+        let listed = constants.get(1).copied()??.view().to_integers("axes").ok()?;
+        let listed =
+            listed_axes(&listed, 0, axes.len()).ok().filter(|listed| !listed.is_empty())?;
+        let mut hoisted = Hoisted::listing(1, &listed, axes);
+        if !self.keeps_axes {
+            let kept =
+                || (0..axes.len()).filter(|axis| !listed.contains(axis)).map(|axis| axes[axis]);
+            hoisted.axes =
+                kept().map(|axis| kept().filter(|&other| other < axis).count()).collect();
+        }
+        Some(hoisted)
+    }
+
+    fn role(&self) -> Role<'_> {
+        if self.reduction == Reduction::Max { Role::Select } else { Role::General }
     }
 }
 
@@ -147,6 +190,10 @@ impl Operator for GlobalPool {
     fn role(&self) -> Role<'_> {
         if self.0 == Reduction::Max { Role::Select } else { Role::General }
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::GlobalPool(self.0)
+    }
 }
 
 #[cfg(test)]
@@ -154,7 +201,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::tensor::{Tensor, strides};
+    use crate::tensor::strides;
 
     fn over(cx: Context, reduction: Reduction, x: &Tensor, axes: Vec<i64>) -> Tensor {
         let op = Reduce { reduction, keeps_axes: true, defaults_to_all: false };

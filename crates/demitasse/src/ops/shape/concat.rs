@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use super::{around_axis, integers, with_optional};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{List, Operand, Operator, resolve_axis, single};
-use crate::tensor::{TensorType, TensorView, TensorViewMut};
+use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, resolve_axis, single};
+use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut};
 
 #[derive(Debug)]
 pub(crate) struct Concat {
@@ -61,6 +61,14 @@ impl Operator for Concat {
         });
         Ok(())
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Concat { axis: self.axis }
+    }
+
+    fn before_transpose(&self, axes: &[usize], _: &[Option<&Tensor>]) -> Option<Hoisted> {
+        Hoisted::along(self.axis, axes, |axis| Self { axis })
+    }
 }
 
 /// Inputs: `x`, and optionally the parts' sizes. Without them, only the last part may be smaller.
@@ -113,13 +121,20 @@ impl Operator for Split {
         }
         Ok(())
     }
+
+    fn before_transpose(&self, axes: &[usize], _: &[Option<&Tensor>]) -> Option<Hoisted> {
+        Hoisted::along(self.axis, axes, |axis| Self { axis, ..*self })
+    }
+
+    fn role(&self) -> Role<'_> {
+        Role::Select
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::ops::{evaluate, evaluate_one};
-    use crate::tensor::Tensor;
 
     #[test]
     fn joining_undoes_splitting() {

@@ -3,7 +3,7 @@
 use super::around_axis;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{List, Operand, Operator, Role, exactly, resolve_axis, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, exactly, resolve_axis, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype, match_width};
 
 /// Inputs: `x`, and indices, whose axes take the place of `axis`. Negative ones count from the end.
@@ -33,10 +33,14 @@ impl Operator for Gather {
     fn role(&self) -> Role<'_> {
         Role::Select
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Gather { axis: self.axis }
+    }
 }
 
 /// Refuses an index outside an axis of `size`. With `wraps`, negative ones count from the end.
-pub(super) fn check_indices<I: Copy + Into<i64>>(
+pub(crate) fn check_indices<I: Copy + Into<i64>>(
     indices: &[I],
     axis: usize,
     size: usize,

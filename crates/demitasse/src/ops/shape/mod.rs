@@ -19,7 +19,7 @@ pub(crate) use blocks::{Blocks, DepthToSpace, SpaceToDepth};
 pub(crate) use by_rule::{MeasureBy, ReshapeBy};
 pub(crate) use concat::{Concat, Split};
 pub(crate) use expand::{Expand, ShapeOf};
-pub(crate) use gather::Gather;
+pub(crate) use gather::{Gather, check_indices};
 pub(crate) use outer_gather::OuterGather;
 pub(crate) use pad::{Pad, PadMode};
 pub(crate) use parameters::{around_axis, integers, listed_axes, marked_axes, with_optional};

@@ -3,8 +3,8 @@
 use super::{Run, filler_from, integers, listed_axes, rearrange};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{List, Operand, Operator, Role, exactly, single};
-use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
+use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, exactly, single};
+use crate::tensor::{DType, Shape, Tensor, TensorType, TensorView, TensorViewMut};
 
 /// Inputs: `x`; the pads before each axis and then those after each; the constant; and the axes.
 /// An empty constant is zero, and empty axes are all of them. Negative pads crop, before any pad is added.
@@ -141,13 +141,21 @@ impl Operator for Pad {
     fn role(&self) -> Role<'_> {
         if self.mode == PadMode::Constant { Role::General } else { Role::Select }
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Pad(self)
+    }
+
+    fn before_transpose(&self, axes: &[usize], constants: &[Option<&Tensor>]) -> Option<Hoisted> {
+        let listed = constants[3]?.view().to_integers("axes").ok()?;
+        Some(Hoisted::listing(3, &listed_axes(&listed, axes.len(), axes.len()).ok()?, axes))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::ops::evaluate_one;
-    use crate::tensor::Tensor;
 
     fn pad(mode: PadMode, pads: [i64; 2]) -> Result<Vec<u8>> {
         let (x, pads) = (Tensor::vector(vec![1u8, 2, 3]), Tensor::vector(pads.to_vec()));

@@ -3,8 +3,8 @@
 use super::{Run, integers, listed_axes, rearrange};
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::ops::{List, Operand, Operator, Role, exactly, single};
-use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut};
+use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, exactly, single};
+use crate::tensor::{Shape, Tensor, TensorType, TensorView, TensorViewMut};
 
 /// Inputs: `x`, starts, ends, axes and steps. Empty axes are the first ones, and empty steps are 1.
 /// A negative start or end counts from the end, and either is clamped to the axis.
@@ -76,13 +76,23 @@ impl Operator for Slice {
     fn role(&self) -> Role<'_> {
         Role::Select
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Slice
+    }
+
+    fn before_transpose(&self, axes: &[usize], constants: &[Option<&Tensor>]) -> Option<Hoisted> {
+        let listed = constants[3]?.view().to_integers("axes").ok()?;
+        let count = if listed.is_empty() { constants[1]?.len() } else { listed.len() };
+        let listed = listed_axes(&listed, count, axes.len()).ok()?;
+        (count > 0).then(|| Hoisted::listing(3, &listed, axes))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::ops::evaluate_one;
-    use crate::tensor::Tensor;
 
     fn slice(start: i64, end: i64, step: i64) -> Result<Vec<u8>> {
         let x = Tensor::new(&[2, 4], vec![0u8, 1, 2, 3, 4, 5, 6, 7])?;

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::ops::{List, Operand, Operator, Role, exactly, resolve_axis, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, exactly, resolve_axis, single};
 use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut, match_width, strides};
 
 /// Permutes the axes. Only `Axes` fixes the rank, so importers need not know it.
@@ -92,6 +92,10 @@ impl Operator for Transpose {
 
     fn role(&self) -> Role<'_> {
         Role::Select
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Transpose(self)
     }
 }
 

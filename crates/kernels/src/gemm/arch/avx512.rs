@@ -101,6 +101,7 @@ impl Vector for Zmm {
         add_i32(a, b) = _mm512_add_epi32(a, b);
         max_i32(a, b) = _mm512_max_epi32(a, b);
         shuffle(table, indices) = _mm512_shuffle_epi8(table, indices);
+        select_by_top_bit(bits, set, clear) = _mm512_mask_blend_epi8(_mm512_movepi8_mask(bits), clear, set);
         dot_i16(a, b) = _mm512_madd_epi16(a, b);
         accumulate_i8(sums, terms) = _mm512_add_epi8(sums, terms);
         accumulate_i16(sums, terms) = _mm512_add_epi16(sums, terms);

@@ -1,7 +1,9 @@
 //! [`Vector`], for the instruction sets that `fearless_simd` has.
 
 use bytemuck::Pod;
-use fearless_simd::{f32x16, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x8, u16x32, u32x16};
+use fearless_simd::{
+    f32x16, i8x64, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x8, u16x32, u32x16,
+};
 
 use super::vector::{LANES, Vector};
 
@@ -137,6 +139,12 @@ impl<S: Backend> Vector for Portable<S> {
     #[inline(always)]
     fn shr_u16(self, bits: u32) -> Self {
         Self((self.0.bitcast::<u16x32<S>>() >> bits).bitcast())
+    }
+
+    #[inline(always)]
+    fn select_by_top_bit(self, set: Self, clear: Self) -> Self {
+        let is_set = self.0.bitcast::<i8x64<S>>().simd_lt(i8x64::splat(self.0.simd, 0));
+        Self(is_set.select(set.0, clear.0))
     }
 
     #[inline(always)]

@@ -146,6 +146,8 @@ pub(crate) trait Vector: Copy {
 
     /// Looks each of `indices`, which are below 16, up in its own 16 bytes of `self`.
     fn shuffle(self, indices: Self) -> Self;
+    /// The bytes of `set` where those of `self` have their top bit set, and elsewhere those of `clear`.
+    fn select_by_top_bit(self, set: Self, clear: Self) -> Self;
     /// The sum of the bytes.
     fn sum_u8(self) -> u32;
     /// The sum of the two 16-bit products in each 32-bit lane.
@@ -239,7 +241,7 @@ pub(crate) trait MatrixDot: Target {
 /// A target that looks bytes up in a table of 64.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub(crate) trait Permute: Target {
-    /// The indices are below 64.
+    /// Only the low six bits of an index count.
     fn permute(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
 }
 

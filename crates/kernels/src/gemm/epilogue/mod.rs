@@ -9,6 +9,7 @@
 //! Then `v` is either clamped and stored as a float, or stored as its level on a [`Quantizer`].
 //! No product here is fused with an addition, so every instruction set gives the same bits.
 
+mod estimate;
 mod patch;
 mod per_channel;
 mod quantizer;
@@ -28,7 +29,7 @@ use crate::strided::BlockMut;
 /// A rectangle of a layer's output, and the epilogue that fills it.
 #[derive(Debug)]
 pub(crate) struct Output<'a> {
-    isa: Isa,
+    pub isa: Isa,
     epilogue: &'a Epilogue,
     largest_sum: f32,
     /// From channel 0 of the rectangle's first pixel on.
@@ -143,7 +144,7 @@ mod tests {
 
         #[test]
         fn a_level_counts_the_thresholds_at_or_below_the_value(
-            channels in 1..40usize,
+            channels in 1..120usize,
             steps in prop::sample::select(vec![0, 1, 3, 4, 15, 255]),
             jitter in prop::sample::select(vec![0.0, 1e-6, 0.05, 3.0]),
             seed: u64,

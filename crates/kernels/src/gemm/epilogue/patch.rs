@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::quantizer::{Quantizer, Ramp};
+use super::estimate::Estimator;
+use super::quantizer::{FEW, Quantizer, has_nan};
 use super::requantize::Lines;
 use super::terms::{Activation, Epilogue};
 use crate::activations::Activations;
@@ -112,6 +113,33 @@ impl Patch<'_> {
         true
     }
 
+    /// Does some of the first channels without exact lines. Returns whether there was a NaN.
+    fn compare<T: Target>(&mut self, target: T, quantizer: &Quantizer) -> bool {
+        if quantizer.len() > FEW {
+            let estimated = target.vectorize(
+                #[inline(always)]
+                || {
+                    if let saw_nan @ Some(_) = self.estimate::<T, 4>(target, quantizer) {
+                        return saw_nan;
+                    }
+                    if let saw_nan @ Some(_) = self.estimate::<T, 2>(target, quantizer) {
+                        return saw_nan;
+                    }
+                    self.estimate::<T, 1>(target, quantizer)
+                },
+            );
+            if let Some(saw_nan) = estimated {
+                return saw_nan;
+            }
+        }
+        let saw_nan = target.vectorize(
+            #[inline(always)]
+            || self.quantize(target, quantizer),
+        );
+        self.advance(LANES);
+        saw_nan
+    }
+
     /// Does the first vector of channels. Returns whether there was a NaN.
     #[inline(always)]
     fn quantize<T: Target>(&mut self, target: T, quantizer: &Quantizer) -> bool {
@@ -134,9 +162,8 @@ impl Patch<'_> {
                     few.level(v).low_bytes()
                 },
             );
-        } else if let ramp = quantizer.ramp(target, first)
-            && !self.estimate_at_once(target, &ramp)
-        {
+        } else {
+            let ramp = quantizer.ramp(target, first);
             self.map(
                 target,
                 #[inline(always)]
@@ -150,26 +177,55 @@ impl Patch<'_> {
             );
         }
         // The bits of magnitudes are ordered as they are, with NaN on top.
-        !target.splat(-1f32).all_below_f32(largest)
+        has_nan(target, largest)
     }
 
-    /// Estimates a vector of channels' levels straight from the sums. Tells whether all are sure.
+    /// Does the first `N` vectors of channels by estimates, if they are good enough. Tells whether
+    /// there was a NaN.
     #[inline(always)]
-    fn estimate_at_once<T: Target>(&mut self, target: T, ramp: &Ramp<T::Vector>) -> bool {
-        let (Epilogue { scale, bias, .. }, first) = (self.epilogue, self.channels.start);
-        let (scale, bias) = (scale.load(target, first), bias.load(target, first));
-        let (None, Some(ramp)) = (self.residual, ramp.before(target, scale, bias)) else {
-            return false;
+    fn estimate<T: Target, const N: usize>(
+        &mut self,
+        target: T,
+        quantizer: &Quantizer,
+    ) -> Option<bool> {
+        let residual = match self.residual {
+            _ if self.channels.len() < N * LANES => return None,
+            Some(Activations::Floats(_)) => return None,
+            Some(Activations::Levels(levels)) => Some(levels),
+            None => None,
         };
-        let (sums, mut farthest) = (self.sums, target.zero());
+        let (epilogue, first, sums) = (self.epilogue, self.channels.start, self.sums);
+        let estimator = Estimator::<T, N>::new(target, epilogue, quantizer, first)?;
+        let (count, mut saw_nan) = (self.out.rows(), false);
+        let mut residuals =
+            residual.map(|levels| rows::<[[u8; LANES]; N]>(levels, self.residual_stride, count));
         for (row, out) in
-            rows(sums.bytes, sums.stride, self.out.rows()).zip(self.out.iter_mut(LANES))
+            rows::<[[u8; 64]; N]>(sums.bytes, sums.stride, count).zip(self.out.iter_mut(N * LANES))
         {
-            let (level, distance) = ramp.estimate(target, sums.floats(target, row));
-            farthest = farthest.max_i32(distance);
-            out.copy_from_slice(&level.low_bytes());
+            let residual = residuals.as_mut().and_then(Iterator::next);
+            let (mut floats, mut largest) = ([target.zero(); N], target.zero());
+            for (floats, row) in floats.iter_mut().zip(row) {
+                *floats = sums.floats(target, row);
+                largest = largest.max_i32(floats.abs_f32());
+            }
+            if (sums.are_integers || largest.all_finite_f32())
+                && let Some(levels) = estimator.levels(floats, residual)
+            {
+                out.copy_from_slice(&levels.cast::<[u8; 64]>()[..N * LANES]);
+                continue;
+            }
+            saw_nan |= exact_row(
+                target,
+                epilogue,
+                quantizer,
+                first,
+                (sums, row),
+                residual.map(|levels| &levels[..]),
+                out,
+            );
         }
-        ramp.is_sure(farthest)
+        self.advance(N * LANES);
+        Some(saw_nan)
     }
 
     /// Stores `activate(v)` for the first vector of channels of each pixel.
@@ -202,6 +258,39 @@ impl Patch<'_> {
             }
         }
     }
+}
+
+/// The levels of a row whose estimates are in doubt. It is compiled apart, to leave the usual path
+/// its registers. Tells whether there was a NaN.
+#[inline(always)]
+fn exact_row<T: Target>(
+    target: T,
+    epilogue: &Epilogue,
+    quantizer: &Quantizer,
+    first: usize,
+    (sums, row): (Sums, &[[u8; 64]]),
+    residual: Option<&[[u8; LANES]]>,
+    out: &mut [u8],
+) -> bool {
+    target.vectorize(
+        #[inline(always)]
+        || {
+            let mut saw_nan = false;
+            for (index, (row, out)) in row.iter().zip(out.as_chunks_mut().0).enumerate() {
+                let first = first + index * LANES;
+                let scaled = sums.floats(target, row).mul_f32(epilogue.scale.load(target, first));
+                let mut v = scaled.add_f32(epilogue.bias.load(target, first));
+                if let Some(residual) = residual {
+                    let residual = target.load_widened(&residual[index]).i32_to_f32();
+                    v = v.add_f32(residual.mul_f32(epilogue.residual_scale.load(target, first)));
+                }
+                let (levels, is_nan) = quantizer.levels(target, first, v);
+                *out = levels.low_bytes();
+                saw_nan |= is_nan;
+            }
+            saw_nan
+        },
+    )
 }
 
 impl Sums<'_> {
@@ -243,6 +332,7 @@ impl Task for &mut Patch<'_> {
                 let has_lines = self.sums.are_integers && self.residual.is_none();
                 let lines = has_lines
                     .then(|| epilogue.lines(quantizer))
+                    .flatten()
                     .filter(|lines| self.largest_sum <= lines.largest_sum);
                 while self.channels.len() >= LANES {
                     let is_done = lines.is_some_and(|lines| {
@@ -257,11 +347,7 @@ impl Task for &mut Patch<'_> {
                         )
                     });
                     if !is_done {
-                        saw_nan |= target.vectorize(
-                            #[inline(always)]
-                            || self.quantize(target, quantizer),
-                        );
-                        self.advance(LANES);
+                        saw_nan |= self.compare(target, quantizer);
                     }
                 }
             }

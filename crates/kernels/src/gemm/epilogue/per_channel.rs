@@ -3,20 +3,30 @@
 use crate::gemm::arch::vector::{LANES, Target};
 
 #[derive(Clone, Debug)]
-pub(super) struct PerChannel(Vec<f32>);
+pub(super) struct PerChannel {
+    values: Vec<f32>,
+    /// Zero if all channels share one number, and otherwise all ones.
+    mask: usize,
+}
 
 impl PerChannel {
-    /// The spare values at the end let a whole vector be loaded from any channel.
+    /// A lone value serves any number of channels. Otherwise, the spare values at the end let a whole
+    /// vector be loaded from any channel.
     pub(super) fn new(values: impl IntoIterator<Item = f32>, spare: f32) -> Self {
-        Self(values.into_iter().chain([spare; LANES]).collect())
+        let mut values = Vec::from_iter(values);
+        let (spare, mask) = if let [only] = values[..] { (only, 0) } else { (spare, usize::MAX) };
+        values.extend_from_slice(&[spare; LANES]);
+        values.shrink_to_fit();
+        Self { values, mask }
     }
 
     pub(super) fn get(&self, channel: usize) -> f32 {
-        self.0[channel]
+        self.values[channel & self.mask]
     }
 
     #[inline(always)]
     pub(super) fn load<T: Target>(&self, target: T, first: usize) -> T::Vector {
-        target.load(self.0[first..].first_chunk::<LANES>().expect("there are spare values"))
+        let values = &self.values[first & self.mask..];
+        target.load(values.first_chunk::<LANES>().expect("there are spare values"))
     }
 }

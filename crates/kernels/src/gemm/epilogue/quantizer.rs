@@ -9,7 +9,7 @@
 use super::per_channel::PerChannel;
 use crate::gemm::arch::vector::{Target, Vector};
 
-const FEW: usize = 3;
+pub(super) const FEW: usize = 3;
 
 /// Each channel's thresholds.
 #[derive(Clone, Debug)]
@@ -20,8 +20,9 @@ pub struct Quantizer {
 }
 
 impl Quantizer {
-    /// Takes an ascending row of at most 255 thresholds for each channel, all of one length. A row
-    /// may start with -∞, which every number reaches, and end with NaN, which none does.
+    /// Takes an ascending row of at most 255 thresholds for each channel, or one for all. The rows
+    /// have one length. A row may start with -∞, which every number reaches, and end with NaN, which
+    /// none does.
     pub fn new(rows: &[impl AsRef<[f32]>]) -> Self {
         let steps = rows.first().map_or(0, |row| row.as_ref().len());
         assert!(
@@ -44,6 +45,20 @@ impl Quantizer {
                 tolerance: field(|fit| fit.tolerance),
             },
         }
+    }
+
+    /// Whether a value's level takes a few operations to find, as it does unless there are many
+    /// thresholds at uneven distances.
+    pub fn is_quick(row: &[f32]) -> bool {
+        /// So many take about as long to compare with as a float quantizer takes.
+        const SOME: usize = 15;
+
+        row.len() <= SOME || fit(row).tolerance > 0.49
+    }
+
+    /// How many thresholds a channel has.
+    pub(super) fn len(&self) -> usize {
+        self.thresholds.len()
     }
 
     /// One channel's thresholds.
@@ -69,6 +84,21 @@ impl Quantizer {
         }
     }
 
+    /// The levels of a vector of channels, by the ramp if that is sure. Tells whether there is a NaN.
+    #[inline(always)]
+    pub(super) fn levels<T: Target>(
+        &self,
+        target: T,
+        first: usize,
+        v: T::Vector,
+    ) -> (T::Vector, bool) {
+        let ramp = self.ramp(target, first);
+        match ramp.estimate(target, v) {
+            (levels, distance) if ramp.is_sure(distance) => (levels, false),
+            _ => (self.count(target, first, v), has_nan(target, v.abs_f32())),
+        }
+    }
+
     #[inline(always)]
     pub(super) fn count<T: Target>(&self, target: T, first: usize, v: T::Vector) -> T::Vector {
         let mut level = target.zero();
@@ -77,6 +107,12 @@ impl Quantizer {
         }
         level
     }
+}
+
+/// Takes magnitudes.
+#[inline(always)]
+pub(super) fn has_nan<T: Target>(target: T, magnitudes: T::Vector) -> bool {
+    !target.splat(-1f32).all_below_f32(magnitudes)
 }
 
 pub(super) struct Few<T: Target>(T, [T::Vector; FEW]);
@@ -92,11 +128,11 @@ impl<T: Target> Few<T> {
 /// A line through the thresholds: of one channel, of a vector of them, or of all.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Ramp<N> {
-    slope: N,
-    intercept: N,
-    lowest: N,
-    highest: N,
-    tolerance: N,
+    pub slope: N,
+    pub intercept: N,
+    pub lowest: N,
+    pub highest: N,
+    pub tolerance: N,
 }
 
 impl<V: Vector> Ramp<V> {
@@ -116,24 +152,6 @@ impl<V: Vector> Ramp<V> {
     pub(super) fn is_sure(&self, distance: V) -> bool {
         distance.all_below_f32(self.tolerance)
     }
-
-    /// The ramp for `x` in place of `x * scale + bias`, if so few values would be in doubt that a
-    /// whole patch can be checked at once.
-    #[inline(always)]
-    pub(super) fn before<T: Target<Vector = V>>(
-        &self,
-        target: T,
-        scale: V,
-        bias: V,
-    ) -> Option<Self> {
-        let (slope, moved) = (scale.mul_f32(self.slope), bias.mul_f32(self.slope));
-        // Either way there are at most four roundings, of numbers no larger than this.
-        let largest = moved.abs_f32().add_f32(self.intercept.abs_f32()).add_f32(self.highest);
-        let error = largest.add_f32(target.splat(1f32)).mul_f32(target.splat(8.0 * f32::EPSILON));
-        let (tolerance, intercept) = (self.tolerance.sub_f32(error), moved.add_f32(self.intercept));
-        let is_tight = target.splat(0.4995f32).all_below_f32(tolerance) && slope.all_finite_f32();
-        is_tight.then_some(Self { slope, intercept, tolerance, ..*self })
-    }
 }
 
 /// The ramp through one channel's thresholds.
@@ -142,7 +160,15 @@ fn fit(row: &[f32]) -> Ramp<f32> {
     let highest = row.iter().take_while(|threshold| !threshold.is_nan()).count();
     let steps = &row[lowest..highest];
     let (first, slope) = match *steps {
-        [] => (0.0, 0.0),
+        [] => {
+            return Ramp {
+                slope: 0.0,
+                intercept: 0.0,
+                lowest: lowest as f32,
+                highest: highest as f32,
+                tolerance: 0.5,
+            };
+        }
         [only] => (only, 1.0),
         [first, .., last] => (first, (steps.len() - 1) as f32 / (last - first)),
     };

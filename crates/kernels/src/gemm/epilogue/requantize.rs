@@ -80,8 +80,9 @@ impl<V: Vector, const N: usize> Fit<[V; N]> {
     }
 }
 
+/// The lanes of up to four vectors, as the first bytes of one.
 #[inline(always)]
-fn narrow<V: Vector, const N: usize>(vectors: [V; N]) -> V {
+pub(super) fn narrow<V: Vector, const N: usize>(vectors: [V; N]) -> V {
     V::narrow([vectors[0], vectors[1 % N], vectors[2 % N], vectors[3 % N]])
 }
 

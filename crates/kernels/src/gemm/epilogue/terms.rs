@@ -1,6 +1,6 @@
 //! What an epilogue computes.
 
-use std::sync::OnceLock;
+use once_cell::race::OnceBox;
 
 use super::per_channel::PerChannel;
 use super::quantizer::Quantizer;
@@ -43,8 +43,9 @@ pub struct Epilogue {
     pub(super) bias: PerChannel,
     pub(super) residual_scale: PerChannel,
     pub(super) activation: Activation,
-    /// For a quantizer, once it has been given sums of integers.
-    lines: OnceLock<Lines>,
+    /// For a quantizer, once it has been given sums of integers. No thread waits for another to make
+    /// them, since a forked process would wait forever.
+    lines: OnceBox<Lines>,
 }
 
 impl Epilogue {
@@ -57,7 +58,7 @@ impl Epilogue {
             bias: field(|terms| terms.bias),
             residual_scale: field(|terms| terms.residual_scale),
             activation,
-            lines: OnceLock::new(),
+            lines: OnceBox::new(),
         }
     }
 
@@ -66,9 +67,13 @@ impl Epilogue {
         Self::new(&vec![Affine::IDENTITY; channels], Activation::NONE)
     }
 
-    pub(super) fn lines(&self, quantizer: &Quantizer) -> &Lines {
+    /// `None` for so many thresholds that hardly any channel would have an exact line.
+    pub(super) fn lines(&self, quantizer: &Quantizer) -> Option<&Lines> {
+        const MAX_THRESHOLDS: usize = 31;
+
         let terms = |at| (self.scale.get(at), self.bias.get(at), quantizer.row(at));
-        self.lines.get_or_init(|| Lines::new((0..self.channels).map(terms)))
+        let make = || Box::new(Lines::new((0..self.channels).map(terms)));
+        (quantizer.len() <= MAX_THRESHOLDS).then(|| self.lines.get_or_init(make))
     }
 
     /// The size of one value of the output.

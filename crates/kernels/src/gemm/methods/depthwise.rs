@@ -113,8 +113,8 @@ impl<T: Target, const NR: usize> Kernel for DepthwiseFloat<T, NR> {
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line> {
         match weights {
-            Weights::Floats(_) => self.0.pack_floats(weights),
             Weights::Integers(rows) => self.0.pack(rows, 0, |filter| filter, |w| f32::from(w[0])),
+            _ => self.0.pack_floats(weights),
         }
     }
 

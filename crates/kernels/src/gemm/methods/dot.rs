@@ -6,7 +6,7 @@ use crate::gemm::arch::vector::{Dot, LANES, Line};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
-use crate::gemm::problem::{Operands, Problem};
+use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
 
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +18,7 @@ impl<T: Dot, const NR: usize> Kernel for DotProduct<T, NR> {
     const METHOD: Method = Method::Integer;
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
-        let Operands::Levels(input, _) = problem.operands else { return None };
+        let (input, _) = problem.operands.bytes()?;
         let encoding =
             if T::IS_SIGNED { Encoding::signed(input) } else { Encoding::unsigned(input) };
         let step = Step { filters: NR * LANES, channels: 4, input_bytes: 4, lines: NR };

@@ -21,7 +21,7 @@ impl<T: Target, const NR: usize> Kernel for Int16<T, NR> {
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
         let encoding = match problem.operands {
-            Operands::Floats => return None,
+            Operands::Floats | Operands::Blocks(..) => return None,
             Operands::Levels(input, _) => Some(Encoding::unsigned(input)?),
             Operands::Words => None,
         };
@@ -80,7 +80,7 @@ impl<T: Target> Kernel for Int16FromBytes<T> {
     const METHOD: Method = Method::Integer;
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
-        let Operands::Levels(input, _) = problem.operands else { return None };
+        let (input, _) = problem.operands.bytes()?;
         let encoding = Some(Encoding::unsigned(input)?);
         let step = Step { filters: LANES, channels: 4, input_bytes: 8, lines: 1 };
         Some(Self(Layout::new(problem, InputForm::Values, step, encoding), PhantomData))

@@ -6,7 +6,7 @@ use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
-use crate::gemm::problem::{Operands, Problem};
+use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
 
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +21,7 @@ impl<T: Target, const NR: usize> Kernel for Int8<T, NR> {
         /// With fewer steps before an overflow, storing the sums costs more than bytes save.
         const MIN_DEPTH: usize = 8;
 
-        let Operands::Levels(input, weights) = problem.operands else { return None };
+        let (input, weights) = problem.operands.bytes()?;
         let encoding = Encoding::unsigned(input)?;
         let depth = i16::MAX as usize / (2 * weights.largest * encoding.span).max(1);
         let step = Step { filters: NR * LANES, channels: 4, input_bytes: 4, lines: NR };

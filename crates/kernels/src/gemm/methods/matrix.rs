@@ -6,7 +6,7 @@ use crate::gemm::arch::vector::{LANES, Line, MatrixDot};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
-use crate::gemm::problem::{Operands, Problem};
+use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
 
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +18,7 @@ impl<T: MatrixDot> Kernel for MatrixProduct<T> {
     const METHOD: Method = Method::Integer;
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
-        let Operands::Levels(input, _) = problem.operands else { return None };
+        let (input, _) = problem.operands.bytes()?;
         let encoding = Some(Encoding::unsigned(input)?);
         let step = Step { filters: LANES, channels: 8, input_bytes: 8, lines: 2 };
         // One row would leave half of each instruction idle.

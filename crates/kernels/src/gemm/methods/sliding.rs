@@ -11,7 +11,7 @@ use crate::gemm::arch::vector::{Dot, LANES, Line, Vector};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{AnyKernel, Cost, Cycles, Entry, Method, PackedInput, cycles};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
-use crate::gemm::problem::{Operands, Problem};
+use crate::gemm::problem::Problem;
 use crate::gemm::tile::Job;
 
 /// The pixels in a column.
@@ -34,9 +34,7 @@ struct Sliding<T, const WIDTH: usize, const NR: usize> {
 impl<T: Dot, const WIDTH: usize, const NR: usize> Sliding<T, WIDTH, NR> {
     fn new(target: T, problem: &Problem) -> Option<Self> {
         const { assert!(NR * LANES <= size_of::<Line>()) };
-        let (Operands::Levels(input, _), shape) = (problem.operands, problem.shape) else {
-            return None;
-        };
+        let ((input, _), shape) = (problem.operands.bytes()?, problem.shape);
         let encoding =
             if T::IS_SIGNED { Encoding::signed(input) } else { Encoding::unsigned(input) };
         let step = Step { filters: NR * LANES, channels: 1, input_bytes: NR * LANES, lines: 1 };

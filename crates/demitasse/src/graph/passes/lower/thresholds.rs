@@ -5,111 +5,26 @@
 //! neighbours. That gets each threshold's direction and its tie right, to the last bit, for any
 //! exporter's pattern. A chain that turns out to take too many values is not a quantizer.
 
-use std::cell::Cell;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-
-use super::{have_one_shape, per_channel, sole_variable};
-use crate::context::{Context, lock};
-use crate::error::{ErrorKind, Result};
+use crate::context::Context;
+use crate::graph::passes::{have_one_shape, per_channel, sole_variable};
 use crate::graph::{Graph, Node, Value};
 use crate::ops::levels::{Grid, Thresholds};
-use crate::ops::quantize::MultiThreshold;
-use crate::ops::{Operator, Role, evaluate_one};
+use crate::ops::{Kind, Role, evaluate_one};
 use crate::tensor::{DType, Tensor, match_dtype};
 
 /// The search stays within this magnitude, so that no operator overflows on the way to the quantizer.
 const REACH: f32 = 1e30;
-/// Exporters' chains are a fraction of this long.
-const MAX_CHAIN: usize = 24;
-
-/// A value that is `grid` applied to the levels that `thresholds` give `source`.
-pub(super) struct Staircase {
-    pub source: Value,
-    pub thresholds: Thresholds,
-    pub grid: Grid,
-}
-
-impl Staircase {
-    /// The staircase that ends at `value`, if there is one.
-    pub(super) fn ending_at(cx: Context, graph: &Graph, value: Value) -> Option<Self> {
-        let mut links = Vec::new();
-        let mut end = value;
-        while let Some(link) = Link::producing(graph, end).filter(|_| links.len() < MAX_CHAIN) {
-            end = link.input();
-            links.push(link);
-        }
-        // A value that others read is computed anyway, so the nearest such one is the best source.
-        let is_float = |link: &Link| {
-            graph.type_of(link.input()).is_some_and(|known| known.dtype == DType::F32)
-        };
-        let longest = links.iter().rposition(is_float)?;
-        let is_start = |&index: &usize| {
-            index == longest
-                || is_float(&links[index]) && !graph.has_one_reader(links[index].input())
-        };
-        (0..=longest).filter(is_start).find_map(|start| {
-            let chain =
-                Chain { cx, graph, links: &links[..=start], lacked_memory: Cell::default() };
-            let (thresholds, grid) = graph.staircases.search(chain)?;
-            Some(Self { source: links[start].input(), thresholds, grid })
-        })
-    }
-}
-
-/// The outcome of each search so far.
-#[derive(Debug, Default)]
-pub(in crate::graph) struct Staircases(Mutex<HashMap<Vec<u8>, Outcome>>);
-
-#[derive(Debug)]
-struct Outcome {
-    found: Option<(Thresholds, Grid)>,
-    /// Keeps the addresses in the key from being reused.
-    _operators: Vec<Arc<dyn Operator>>,
-}
-
-impl Staircases {
-    /// Constants that depend on shapes could add outcomes without end.
-    const MAX_OUTCOMES: usize = 4096;
-
-    fn search(&self, chain: Chain) -> Option<(Thresholds, Grid)> {
-        // A chain is its operators, and the values of their constants.
-        let mut key = Vec::new();
-        for link in chain.links {
-            key.extend(Arc::as_ptr(&link.node.op).addr().to_ne_bytes());
-            for &input in &link.node.inputs {
-                let constant = chain.graph.constant(input).map_or(&[][..], Tensor::as_bytes);
-                key.extend(constant.len().to_ne_bytes());
-                key.extend(constant);
-            }
-        }
-        let mut outcomes = lock(&self.0);
-        if outcomes.len() >= Self::MAX_OUTCOMES {
-            outcomes.clear();
-        }
-        if let Some(outcome) = outcomes.get(&key) {
-            return outcome.found.clone();
-        }
-        let found = chain.staircase();
-        // A plan for other shapes may have more room.
-        if !chain.lacked_memory.get() {
-            let _operators = chain.links.iter().map(|link| Arc::clone(&link.node.op)).collect();
-            outcomes.insert(key, Outcome { found: found.clone(), _operators });
-        }
-        found
-    }
-}
 
 /// A monotone function of one value, whose other operands are constant within a channel.
-struct Link<'a> {
-    node: &'a Node,
+pub(super) struct Link<'a> {
+    pub node: &'a Node,
     variable: usize,
     /// 1 if all channels are treated alike.
-    channels: usize,
+    pub channels: usize,
 }
 
 impl<'a> Link<'a> {
-    fn producing(graph: &'a Graph, value: Value) -> Option<Self> {
+    pub(super) fn producing(graph: &'a Graph, value: Value) -> Option<Self> {
         let node = graph.producer(value)?;
         let variable = sole_variable(graph, node)
             .filter(|&index| have_one_shape(graph, node.inputs[index], value))?;
@@ -124,7 +39,7 @@ impl<'a> Link<'a> {
                     Some(per_channel(graph, constant)?.len().max(most))
                 })?
             }
-            _ if node.op.downcast::<MultiThreshold>().is_some() => {
+            _ if matches!(node.op.kind(), Kind::MultiThreshold) => {
                 graph.constant(node.inputs[1])?.shape()[0]
             }
             _ => return None,
@@ -132,17 +47,18 @@ impl<'a> Link<'a> {
         Some(Self { node, variable, channels })
     }
 
-    fn input(&self) -> Value {
+    pub(super) fn input(&self) -> Value {
         self.node.inputs[self.variable]
     }
 }
 
-struct Chain<'a> {
-    cx: Context,
-    graph: &'a Graph,
+pub(super) struct Chain<'a> {
+    pub cx: Context,
+    pub graph: &'a Graph,
     /// From the last to run.
-    links: &'a [Link<'a>],
-    lacked_memory: Cell<bool>,
+    pub links: &'a [Link<'a>],
+    /// The least and the greatest input, if they are known. It is then never NaN.
+    pub bounds: Option<[f32; 2]>,
 }
 
 /// An input, by its rank among all floats, and the chain's result for it.
@@ -176,14 +92,7 @@ impl Chain<'_> {
             false => self.graph.constant(input).map(Tensor::view),
         };
         let inputs = link.node.inputs.iter().enumerate().map(input).collect::<Option<Vec<_>>>()?;
-        self.succeeded(evaluate_one(self.cx, &*link.node.op, &inputs))
-    }
-
-    fn succeeded(&self, outcome: Result<Tensor>) -> Option<Tensor> {
-        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Memory) {
-            self.lacked_memory.set(true);
-        }
-        outcome.ok()
+        evaluate_one(self.cx, &*link.node.op, &inputs).ok()
     }
 
     /// For each channel, the ends of the whole range, and each pair of neighbours whose results differ.
@@ -191,17 +100,17 @@ impl Chain<'_> {
         let fits = |rows: usize| {
             // The spans, in a vector that doubles, and the probes, results and thresholds.
             let bytes = (rows + 4).saturating_mul(3 * size_of::<Span>()).saturating_mul(channels);
-            self.lacked_memory.set(bytes > self.cx.memory.room());
-            (!self.lacked_memory.get()).then_some(rows)
+            (bytes <= self.cx.memory.room()).then_some(rows)
         };
         fits(1)?;
         // Even a NaN that a later link turns into a number breaks the order of the results.
         let probe = |probes| self.evaluate(channels, probes, |value| !has_nan(value));
-        let ends = probe([vec![-REACH; channels], vec![REACH; channels]].concat())?;
+        let [low, high] = self.bounds.unwrap_or([-REACH, REACH]);
+        let ends = probe([vec![low; channels], vec![high; channels]].concat())?;
         let end = |x, at: usize| Point { rank: rank(x), result: ends.view().values()[at] };
         let differs = |[low, high]: &Span| low.result != high.result;
         let ranges =
-            (0..channels).map(|channel| [end(-REACH, channel), end(REACH, channels + channel)]);
+            (0..channels).map(|channel| [end(low, channel), end(high, channels + channel)]);
         let mut found: Vec<_> =
             ranges.map(|range| (range, Vec::from_iter(Some(range).filter(differs)))).collect();
 
@@ -234,7 +143,8 @@ impl Chain<'_> {
         Some(found)
     }
 
-    fn staircase(&self) -> Option<(Thresholds, Grid)> {
+    /// The thresholds on the chain's input, and the grid of its results.
+    pub(super) fn search(&self) -> Option<(Thresholds, Grid)> {
         let channels =
             self.links.iter().map(|link| link.channels).max().filter(|&channels| channels > 0)?;
         if !self.takes_zeros(channels)? {
@@ -275,6 +185,9 @@ impl Chain<'_> {
             row.resize(grid.levels - 1, f32::NAN);
             rows.push(row);
         }
+        if self.bounds.is_some() {
+            return Some((Thresholds { rows, signs, takes_nan: true, reach: f32::INFINITY }, grid));
+        }
         let for_nan = self.evaluate(channels, vec![f32::NAN; channels], |_| true)?;
         let takes_nan = for_nan
             .view()
@@ -290,7 +203,7 @@ impl Chain<'_> {
     fn takes_zeros(&self, channels: usize) -> Option<bool> {
         self.links.iter().try_fold(true, |all, link| {
             let dtype = self.graph.type_of(link.input())?.dtype;
-            let zeros = self.succeeded({ self.cx }.zeros(dtype, &[1, channels]))?;
+            let zeros = { self.cx }.zeros(dtype, &[1, channels]).ok()?;
             Some(all && !has_nan(&self.apply(link, &zeros)?))
         })
     }

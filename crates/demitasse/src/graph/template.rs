@@ -1,0 +1,197 @@
+//! A graph that is optimized once, for inputs of many shapes.
+//!
+//! The passes need shapes, so they work on an example. In it, each open size is an odd number that
+//! equals no other size by chance. The result then holds for any inputs whose sizes are equal wherever
+//! the example's are, which [`Template::serves`] checks. Making it theirs takes only shape inference.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::sizes::{SizeMap, Sizes};
+use super::{Graph, Terminal, Value, passes};
+use crate::context::Context;
+use crate::error::Result;
+use crate::ops::Role;
+use crate::ops::shape::ReshapeTo;
+use crate::tensor::{Tensor, TensorType};
+
+/// What open sizes are changed to, or multiplied by. Any further ones are taken as fixed.
+const PRIMES: [usize; 12] = [37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83];
+
+pub(crate) struct Template {
+    graph: Graph,
+    example: Sizes,
+    /// The values of the example that the passes took for constants.
+    fixed_values: Vec<Value>,
+    is_optimized: bool,
+}
+
+impl Template {
+    /// A template of `source` that serves the `given` sizes, which are those for `inputs`.
+    pub(crate) fn new(
+        cx: Context,
+        source: &Graph,
+        inputs: &[TensorType],
+        given: &Sizes,
+        optimize: bool,
+    ) -> Result<Self> {
+        let example = Sizes::infer(cx, source, &example_inputs(cx, source, inputs, given))?;
+        let map = example.map_to(given, source).expect("the example was chosen so");
+        let mut graph = source.clone();
+        graph.open_sizes =
+            map.into_iter().filter(|(from, to)| from != to).map(|(from, _)| from).collect();
+        for (index, known) in example.types.iter().enumerate() {
+            known.iter().for_each(|known| graph.set_type(Value(index), known.clone()));
+        }
+        let mut fixed_values = Vec::new();
+        for (&value, tensor) in &example.values {
+            if given.values.get(&value).is_some_and(|given| are_equal(given, tensor)) {
+                graph.set_constant(value, tensor.clone());
+                fixed_values.push(value);
+            } else {
+                graph.facts[value.0].example = Some(tensor.clone());
+            }
+        }
+        for node in graph.take_nodes() {
+            if !node.outputs.iter().any(|output| example.values.contains_key(output)) {
+                graph.push(node);
+            }
+        }
+        fix_reshapes(&mut graph, &HashMap::new());
+        passes::optimize(cx, &mut graph, optimize)?;
+        Ok(Self { graph, example, fixed_values, is_optimized: optimize })
+    }
+
+    /// Whether the template is right for these sizes of its `source`.
+    pub(crate) fn serves(&self, source: &Graph, sizes: &Sizes) -> bool {
+        self.map_to(source, sizes).is_some()
+    }
+
+    /// The graph for sizes that the template serves, with its types known and its weights packed.
+    pub(crate) fn instantiate(&self, source: &Graph, sizes: &Sizes) -> Result<Graph> {
+        let map = self.map_to(source, sizes).expect("the template serves these sizes");
+        let mut graph = self.graph.clone();
+        graph.open_sizes.clear();
+        fix_reshapes(&mut graph, &map);
+        for index in 0..graph.value_count() {
+            let facts = &mut graph.facts[index];
+            if facts.example.take().is_some() {
+                graph.set_constant(Value(index), sizes.values[&Value(index)].clone());
+            } else if facts.constant.is_none() {
+                facts.known_type = sizes.types.get(index).cloned().flatten();
+            }
+        }
+        for mut node in graph.take_nodes() {
+            graph.infer(&node)?;
+            // A plan that only stands in after a NaN is not worth memory for good.
+            if self.is_optimized {
+                let (mut memory, input) =
+                    (graph.memory, node.inputs.first().and_then(|&input| graph.shape_of(input)));
+                let prepared = node
+                    .op
+                    .prepared(&mut memory, input)
+                    .map_err(|error| error.within(&node.origin))?;
+                (graph.memory, node.op) = (memory, prepared.unwrap_or(node.op));
+            }
+            graph.push(node);
+        }
+        Ok(graph)
+    }
+
+    fn map_to(&self, source: &Graph, sizes: &Sizes) -> Option<SizeMap> {
+        let is_kept = |value| {
+            sizes.values.get(value).is_some_and(|own| are_equal(own, &self.example.values[value]))
+        };
+        let has_values = self.example.values.keys().all(|value| sizes.values.contains_key(value));
+        let map = self
+            .example
+            .map_to(sizes, source)
+            .filter(|_| has_values && self.fixed_values.iter().all(is_kept))?;
+        map.iter().all(|(&from, &to)| from == to || !self.graph.is_fixed(from)).then_some(map)
+    }
+}
+
+fn are_equal(a: &Tensor, b: &Tensor) -> bool {
+    a.shape() == b.shape() && a.as_bytes() == b.as_bytes()
+}
+
+/// Gives each reshape whose result is known that shape, with its sizes changed by `map`.
+fn fix_reshapes(graph: &mut Graph, map: &SizeMap) {
+    for mut node in graph.take_nodes() {
+        if let Role::Reshape = node.op.role()
+            && let Some(shape) = graph.shape_of(node.outputs[0])
+        {
+            node.op = Arc::new(ReshapeTo(
+                shape.iter().map(|size| *map.get(size).unwrap_or(size)).collect(),
+            ));
+            node.inputs.truncate(1);
+        }
+        graph.push(node);
+    }
+}
+
+/// `inputs`, with as many of their open sizes changed as the graph takes.
+fn example_inputs(
+    cx: Context,
+    graph: &Graph,
+    inputs: &[TensorType],
+    given: &Sizes,
+) -> Vec<TensorType> {
+    let mut example = inputs.to_vec();
+    let mut primes = PRIMES.into_iter().filter(|&prime| !given.has_size(prime)).peekable();
+    let is_general = |example: &[TensorType]| {
+        Sizes::infer(cx, graph, example).is_ok_and(|sizes| sizes.map_to(given, graph).is_some())
+    };
+    // Axes with different names are free to differ, unless the file has named them carelessly.
+    for heeds_names in [true, false] {
+        for axes in open_axes(&graph.inputs, inputs, heeds_names) {
+            let (size, Some(&prime)) = (inputs[axes[0].0].shape[axes[0].1], primes.peek()) else {
+                break;
+            };
+            if axes.iter().any(|&(input, axis)| example[input].shape[axis] != size) {
+                continue;
+            }
+            // A sequence may have a greatest length, and an image's side may have to stay divisible.
+            let changed = [prime, size.saturating_mul(prime)].map(|size| {
+                let mut changed = example.clone();
+                axes.iter().for_each(|&(input, axis)| changed[input].shape[axis] = size);
+                changed
+            });
+            if let Some(changed) = changed.into_iter().find(|changed| is_general(changed)) {
+                example = changed;
+                primes.next();
+            }
+        }
+    }
+    example
+}
+
+/// The first few groups of open axes, each as an input and an axis, that have one size and one name.
+fn open_axes(
+    declared: &[Terminal],
+    inputs: &[TensorType],
+    heeds_names: bool,
+) -> Vec<Vec<(usize, usize)>> {
+    let (mut keys, mut groups) = (Vec::new(), Vec::<Vec<_>>::new());
+    for (input, (declared, given)) in declared.iter().zip(inputs).enumerate() {
+        for (axis, &size) in given.shape.iter().enumerate() {
+            let key = (
+                size,
+                declared.size_names.get(axis).and_then(Option::as_ref).filter(|_| heeds_names),
+            );
+            match keys.iter().position(|known| *known == key) {
+                _ if declared
+                    .shape
+                    .as_ref()
+                    .is_some_and(|shape| shape.get(axis) != Some(&None)) => {}
+                Some(group) => groups[group].push((input, axis)),
+                None if keys.len() < PRIMES.len() => {
+                    keys.push(key);
+                    groups.push(vec![(input, axis)]);
+                }
+                None => {}
+            }
+        }
+    }
+    groups
+}

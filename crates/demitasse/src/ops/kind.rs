@@ -1,0 +1,68 @@
+//! What an operator is, for the rewrites that look for particular ones.
+
+use super::elementwise::Comparison;
+use super::embedding::DecodeRows;
+use super::layers::{AveragePool, Conv, Im2Col, Layer};
+use super::levels::{Grid, SumLevels, Thresholds};
+use super::lowbit::QConvOperator;
+use super::matrix::StoredTensor;
+use super::quantize::RepeatOverBlocks;
+use super::reduce::{Reduce, Reduction};
+use super::shape::{Pad, Transpose};
+
+/// Most operators are `Other`. What a whole class of them has in common is a [`Role`](super::Role).
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kind<'a> {
+    Other,
+
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    Sqrt,
+    Erf,
+    Relu,
+    Clip,
+    Compare(Comparison),
+    Where,
+    Cast,
+
+    QuantizeLinear,
+    DequantizeLinear,
+    RepeatOverBlocks(&'a RepeatOverBlocks),
+    MultiThreshold,
+    /// Any other function that rounds floats to a few floats.
+    Rounding,
+
+    Transpose(&'a Transpose),
+    Concat {
+        axis: i64,
+    },
+    Gather {
+        axis: i64,
+    },
+    Slice,
+    Pad(&'a Pad),
+
+    MaxPool,
+    AveragePool(&'a AveragePool),
+    GlobalPool(Reduction),
+    Reduce(&'a Reduce),
+    LayerNorm {
+        axis: i64,
+    },
+
+    Conv(&'a Conv),
+    MatMul,
+    Im2Col(&'a Im2Col),
+    QConv(&'a QConvOperator),
+
+    // The passes make these.
+    Stored(&'a StoredTensor),
+    DecodeRows(&'a DecodeRows),
+    Layer(&'a Layer),
+    ToLevels(&'a Thresholds),
+    FromLevels(&'a Grid),
+    SumLevels(&'a SumLevels),
+}

@@ -1,0 +1,163 @@
+//! Finding the codes of weights that a file gives only as floats.
+
+use demitasse_kernels::{Isa, map1};
+
+use super::PackedBits;
+use super::quantized::{QuantizedMatrix, Values, WholeSet};
+use crate::ops::levels::{find_step, whole_multiple};
+
+/// Writes a row of floats.
+type Rows<'a> = &'a dyn Fn(usize, &mut [f32]);
+
+/// The longest block that is looked for, short of a whole row.
+const MAX_BLOCK: usize = 256;
+
+impl QuantizedMatrix {
+    /// A [whole](Self::into_whole) matrix with these rows, if each is made of multiples of one step, or
+    /// else if each of its blocks is. A block divides `channels`.
+    pub(crate) fn search(
+        isa: Isa,
+        shape @ [rows, columns]: [usize; 2],
+        channels: usize,
+        row: Rows,
+    ) -> Option<Self> {
+        let blocks = (Self::MIN_BLOCK..=MAX_BLOCK).rev().filter(|&block| {
+            block.is_multiple_of(Self::MIN_BLOCK)
+                && channels.is_multiple_of(block)
+                && block < columns
+        });
+        let mut blocks = std::iter::once(columns).chain(blocks).filter(|_| rows * columns > 0);
+        Some(blocks.find_map(|block| Survey::new(isa, shape, block, row))?.encode(isa, shape, row))
+    }
+}
+
+/// What a first reading of the rows has found.
+struct Survey {
+    block: usize,
+    /// 0 for a block of zeros. Its codes do not matter, so a pruned filter leaves bipolar weights bipolar.
+    steps: Vec<f32>,
+    /// The least multiple in each block.
+    least: Vec<i16>,
+    /// The most that a block's multiples are apart.
+    span: u16,
+    used: Vec<i16>,
+}
+
+impl Survey {
+    fn new(isa: Isa, [rows, columns]: [usize; 2], block: usize, row: Rows) -> Option<Self> {
+        let (mut steps, mut least, mut span) = (Vec::new(), Vec::new(), 0);
+        let (mut floats, mut multiples, mut used) =
+            (vec![0.0; columns], vec![0; block], WholeSet::new());
+        for index in 0..rows {
+            row(index, &mut floats);
+            for floats in floats.chunks(block) {
+                let step = find_step(isa, floats, QuantizedMatrix::MAX_WHOLE)?;
+                divide(isa, floats, step, &mut multiples);
+                let (low, high) =
+                    (multiples.iter().copied().min()?, multiples.iter().copied().max()?);
+                span = span.max(u8::try_from(high - low).ok()?);
+                let is_dead = (low, high) == (0, 0);
+                used.extend(if is_dead { &[] } else { &multiples });
+                steps.push(if is_dead { 0.0 } else { step });
+                least.push(low);
+            }
+        }
+        Some(Self { block, steps, least, span: span.into(), used: used.values() })
+    }
+
+    /// Takes the narrower of a codebook of the multiples in use, and a zero point for each block.
+    fn encode(
+        mut self,
+        isa: Isa,
+        shape @ [rows, columns]: [usize; 2],
+        row: Rows,
+    ) -> QuantizedMatrix {
+        if self.used.is_empty() {
+            self.used.push(0);
+        }
+        let width = |count: usize| count.max(2).next_power_of_two().ilog2().next_power_of_two();
+        let (by_codebook, by_zero_points) =
+            (width(self.used.len()), width(usize::from(self.span) + 1));
+        let has_codebook = by_codebook <= by_zero_points.min(4);
+        let mut places = [0; 2 * QuantizedMatrix::MAX_WHOLE + 2];
+        let slot = |multiple: i16| multiple as usize % (2 * QuantizedMatrix::MAX_WHOLE + 2);
+        self.used.iter().zip(0..).for_each(|(&multiple, place)| places[slot(multiple)] = place);
+
+        let (mut floats, mut multiples) = (vec![0.0; columns], vec![0; self.block]);
+        let bits = if has_codebook { by_codebook } else { by_zero_points };
+        let codes = PackedBits::from_rows(bits, shape, |index, out| {
+            row(index, &mut floats);
+            let blocks = floats.chunks(self.block).zip(out.chunks_mut(self.block));
+            for (block, (floats, out)) in (index * (columns / self.block)..).zip(blocks) {
+                let (step, least) = (self.steps[block], self.least[block]);
+                divide(isa, floats, if step == 0.0 { 1.0 } else { step }, &mut multiples);
+                let pairs = out.iter_mut().zip(&multiples);
+                match has_codebook {
+                    true => pairs.for_each(|(out, &multiple)| *out = places[slot(multiple)]),
+                    false => pairs.for_each(|(out, multiple)| *out = (multiple - least) as u16),
+                }
+            }
+        });
+        let values = match has_codebook {
+            true => Values::Codebook(self.used.into_iter().map(f32::from).collect()),
+            false => Values::Affine {
+                is_signed: false,
+                zero_points: self.least.iter().map(|least| -least).collect(),
+            },
+        };
+        QuantizedMatrix { rows, columns, codes, block: self.block, scales: self.steps, values }
+    }
+}
+
+fn divide(isa: Isa, floats: &[f32], step: f32, multiples: &mut [i16]) {
+    map1(isa, floats, multiples, move |value| whole_multiple(value, step) as i16);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::context::Context;
+
+    fn search(values: &[f32], columns: usize) -> Option<QuantizedMatrix> {
+        let row = |index: usize, out: &mut [f32]| {
+            out.copy_from_slice(&values[index * columns..][..columns])
+        };
+        let isa = Context::current().unwrap().isa;
+        let matrix =
+            QuantizedMatrix::search(isa, [values.len() / columns, columns], columns, &row)?;
+        let mut decoded = vec![0.0; values.len()];
+        decoded.chunks_mut(columns).enumerate().for_each(|(row, out)| matrix.decode_row(row, out));
+        assert_eq!(decoded, values);
+        Some(matrix)
+    }
+
+    #[test]
+    fn each_row_has_its_own_step() {
+        let matrix = search(&[0.1, -0.1, 0.1, -0.7, 0.7, 0.7], 3).unwrap();
+        assert_eq!((matrix.codes.bits(), matrix.whole_values()), (1, vec![-1, 1]));
+        assert_eq!(matrix.scales, [0.1, 0.7]);
+    }
+
+    #[test]
+    fn a_pruned_filter_keeps_weights_bipolar() {
+        let matrix = search(&[0.0, 0.0, -0.5, 0.5], 2).unwrap();
+        assert_eq!((matrix.whole_values(), matrix.scales), (vec![-1, 1], vec![0.0, 0.5]));
+    }
+
+    #[test]
+    fn a_row_may_span_a_byte_around_any_zero_point() {
+        for row in [[-128.0, 127.0], [-1.0, 254.0], [-255.0, -1.0]] {
+            assert_eq!(search(&row, 2).unwrap().whole_values(), row.map(|value| value as i16));
+        }
+        assert!(search(&[-128.0, 129.0], 2).is_none());
+        assert!(search(&[0.123_456, 0.777_123, -0.314_159], 3).is_none());
+    }
+
+    #[test]
+    fn blocks_are_as_long_as_their_steps_allow() {
+        let value = |at: usize| (at % 16) as f32 - (5 + at / 32) as f32;
+        let values: Vec<f32> = (0..192).map(|at| value(at) * ((at / 32 + 2) as f32).ln()).collect();
+        let matrix = search(&values, 96).unwrap();
+        assert_eq!((matrix.block, matrix.codes.bits()), (32, 4));
+    }
+}
