@@ -52,7 +52,7 @@ def test_a_lookup_decodes_only_its_rows(bits):
     net = Network()
     net.add("Gather", coded(net, bits, (9, 5), 0), "x")
     steps = steps_that_match_decoding_once(net, np.int64([[0, -1], [8, 3]]))
-    assert [step.operator for step in steps] == ["CodedRows"]
+    assert [step.operator for step in steps] == ["DecodeRows"]
     model = dt.load(net.serialize({"x": np.int64([0, 0])}), keep_codes=True)
     with pytest.raises(IndexError, match=r"indices\[1\] is 9, but axis 0 has size 9"):
         model.run({"x": np.int64([0, 9])})

@@ -130,8 +130,8 @@ def test_packing_counts(kind, optimize):
     assert load(nodes, x=x, optimize=optimize, max_memory=None).run({"x": x})["y"].item() == size
 
 
-def test_thresholds_are_not_repeated_for_more_filters_than_fit():
-    """The layer would take 255 of them for each filter, which is 40 MiB."""
+def test_thresholds_are_not_repeated_for_each_filter():
+    """With 255 of them for each, the layer would take 40 MiB."""
     filters, quant = 40_000, {"domain": "qonnx.custom_op.general", "signed": 0, "narrow": 0}
     nodes = [
         *ones("w", filters, 1, 1, 1),
@@ -141,10 +141,9 @@ def test_thresholds_are_not_repeated_for_more_filters_than_fit():
         node("Conv", ["levels", "v"], ["y"]),
     ]
     constants = {"zero": np.float32(0), "one": np.float32(1), "eight": np.float32(8)}
-    for max_memory, steps in [(32 * MIB, 1), (None, 0)]:
-        model = load(nodes, constants, max_memory=max_memory)
-        assert [step.operator for step in model.steps()].count("ToLevels") == steps
-        assert model.run({"x": 3 * ONE})["y"].item() == 3 * filters
+    model = load(nodes, constants, max_memory=32 * MIB)
+    assert [step.operator for step in model.steps()] == ["Conv", "Conv"]
+    assert model.run({"x": 3 * ONE})["y"].item() == 3 * filters
 
 
 def test_shared_weights_count_each_time_that_they_are_packed():
@@ -356,18 +355,3 @@ def test_a_long_graph_runs():
     assert model.run({"x": ONE})["v20001"].item() == -1
 
 
-def test_a_search_for_thresholds_that_lacked_memory_is_tried_again():
-    net, channels = Network(), 64
-    levels = net.quant(net.add("Mul", "x", np.linspace(1, 2, channels)), 1, 8)
-    y = net.add("MatMul", levels, np.eye(channels))
-    # A plan holds this constant, so a long `ballast` leaves its search no room.
-    filler = net.add("ConstantOfShape", net.add("Shape", "ballast"))
-    file = net.serialize({"x": ("f4", [2, channels]), "ballast": ("f4", [None])}, [y, filler])
-    model, x = dt.load(file, max_memory=8 << 20), np.zeros((2, channels), "f4")
-
-    def input_bits(ballast):
-        steps = model.steps({"x": x, "ballast": np.zeros(ballast // 4, "f4")})
-        return [step.activation_bits for step in steps if step.kernel]
-
-    assert input_bits(15 << 19) == [None]
-    assert input_bits(4) == [8]

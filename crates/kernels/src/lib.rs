@@ -41,7 +41,9 @@ pub use bags::{Bags, Real};
 pub use codebook::{decode, sum_by_code};
 pub use conv::{Convolution, Filters, Recipe, Share};
 pub use cpu::Isa;
-pub use gemm::epilogue::{Activation, Affine, Epilogue, Quantizer};
+pub use gemm::epilogue::{
+    Activation, Affine, Epilogue, Expression, Quantizer, Scaled, SharedQuantizer,
+};
 pub use gemm::kernel::Method;
 pub use gemm::problem::{Coding, FilterShape, Outputs, WeightRange};
 pub use heap::trim_heap;

@@ -35,7 +35,11 @@ impl Template {
         given: &Sizes,
         optimize: bool,
     ) -> Result<Self> {
-        let example = Sizes::infer(cx, source, &example_inputs(cx, source, inputs, given))?;
+        let mut example = Sizes::infer(cx, source, &example_inputs(cx, source, inputs, given))?;
+        // One that grows with an open size may be too large to follow from other shapes.
+        example.values.retain(|value, own| {
+            given.values.get(value).is_some_and(|given| given.shape() == own.shape())
+        });
         let map = example.map_to(given, source).expect("the example was chosen so");
         let mut graph = source.clone();
         graph.open_sizes =
@@ -45,7 +49,11 @@ impl Template {
         }
         let mut fixed_values = Vec::new();
         for (&value, tensor) in &example.values {
-            if given.values.get(&value).is_some_and(|given| are_equal(given, tensor)) {
+            let producer = source.producer(value).expect("it was computed");
+            if !producer.outputs.iter().all(|output| example.values.contains_key(output)) {
+                continue;
+            }
+            if are_equal(&given.values[&value], tensor) {
                 graph.set_constant(value, tensor.clone());
                 fixed_values.push(value);
             } else {
@@ -53,7 +61,7 @@ impl Template {
             }
         }
         for node in graph.take_nodes() {
-            if !node.outputs.iter().any(|output| example.values.contains_key(output)) {
+            if !node.outputs.iter().all(|output| example.values.contains_key(output)) {
                 graph.push(node);
             }
         }

@@ -1,6 +1,8 @@
-//! Folds what follows a layer into its epilogue: scales and biases, one residual, and then a
-//! clamp or a quantizer. Also joins a transpose with an image's quantizer before it, or with a
-//! matrix product after it.
+//! Joins neighbours that one kernel can do together.
+//!
+//! A layer's epilogue takes scales and biases, one residual, and then a clamp or a quantizer. Any other
+//! quantizer takes a sum or a product of levels before it, or an image's transpose after it. A matrix
+//! product takes its right operand's transpose.
 
 use super::{have_one_shape, per_channel, scalar};
 use crate::context::Context;
@@ -8,7 +10,7 @@ use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
 use crate::ops::Kind;
 use crate::ops::layers::{Finish, Layer, MatMulTransposed};
-use crate::ops::levels::ImageToLevels;
+use crate::ops::levels::{CombineLevels, ImageToLevels, Thresholds};
 use crate::ops::shape::Transpose;
 
 pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
@@ -27,10 +29,42 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
         }
         match node.op.kind() {
             Kind::Transpose(Transpose::Axes(axes)) => quantize_image(graph, node, axes),
+            Kind::ToLevels(thresholds) => combine_levels(graph, node, thresholds),
             Kind::MatMul => absorb_transpose(graph, node),
             _ => Ok(None),
         }
     })
+}
+
+/// Replaces a quantizer of a sum or a product of levels by a step that reads those.
+fn combine_levels(
+    graph: &mut Graph,
+    node: &Node,
+    thresholds: &Thresholds,
+) -> Result<Option<Value>> {
+    let result = node.inputs[0];
+    let (kind @ (Kind::Add | Kind::Mul), &[a, b]) = graph.source(result) else { return Ok(None) };
+    // A small operand is better turned into floats once than for each element that it meets.
+    let levels = |floats| match graph.source(floats) {
+        (Kind::FromLevels(grid), &[levels])
+            if CombineLevels::takes(grid) && have_one_shape(graph, floats, result) =>
+        {
+            Some((grid, levels))
+        }
+        _ => None,
+    };
+    let combined = [[a, b], [b, a]].into_iter().find_map(|[left, right]| {
+        let ((grid, left), other) = (levels(left)?, levels(right));
+        let op = CombineLevels::new(
+            matches!(kind, Kind::Mul),
+            grid,
+            other.map(|other| other.0),
+            thresholds,
+        )?;
+        Some((op, [left, other.map_or(right, |other| other.1)]))
+    });
+    let combined = combined.filter(|_| graph.has_one_reader(result));
+    combined.map(|(op, inputs)| graph.add(&node.origin, op, &inputs)).transpose()
 }
 
 /// Has a product transpose its right operand while it packs it.

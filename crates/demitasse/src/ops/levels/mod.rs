@@ -2,6 +2,7 @@
 //!
 //! Files have no such tensors. The passes put these operators in place of a file's quantizers.
 
+mod combine;
 mod exact;
 mod grid;
 mod image;
@@ -9,6 +10,7 @@ mod sum;
 mod table;
 mod thresholds;
 
+pub(crate) use combine::CombineLevels;
 pub(crate) use exact::ExactLevels;
 pub(crate) use grid::{Grid, find_step, lattice, whole_multiple};
 pub(crate) use image::ImageToLevels;

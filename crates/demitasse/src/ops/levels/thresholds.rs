@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use demitasse_kernels::{Activation, ActivationsMut, Affine, Epilogue, Isa, Quantizer};
 
 use super::Grid;
+use super::combine::Quantize;
 use crate::context::Context;
 use crate::error::{Error, Result, Signal};
-use crate::ops::elementwise::{Function, Tile, TileMut};
 use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
@@ -93,14 +93,12 @@ pub(crate) fn check_reach(values: &[f32], reach: f32) -> Result<()> {
 #[derive(Debug)]
 pub(crate) struct ToLevels {
     pub thresholds: Thresholds,
-    quantize: Quantize,
+    /// The same, as a function that can be fused with others, if it is one.
+    function: Option<Quantize>,
+    epilogue: Epilogue,
     /// The epilogue's channels: the tensor's, repeated if that fills the vectors better.
     period: usize,
 }
-
-/// As a function, it is for one row of thresholds that holds for every float.
-#[derive(Debug)]
-struct Quantize(Epilogue);
 
 impl ToLevels {
     pub(crate) fn new(thresholds: Thresholds) -> Self {
@@ -112,26 +110,17 @@ impl ToLevels {
         let terms: Vec<Affine> = (0..period)
             .map(|channel| Affine { scale: thresholds.sign(channel), ..Affine::IDENTITY })
             .collect();
-        Self {
-            quantize: Quantize(Epilogue::new(&terms, thresholds.activation(period))),
-            thresholds,
-            period,
-        }
+        let epilogue = Epilogue::new(&terms, thresholds.activation(period));
+        Self { function: Quantize::new(&thresholds), epilogue, thresholds, period }
     }
 
-    /// Takes values from channel 0 on. Returns whether a NaN was given a level.
+    /// Takes values from channel 0 on. Returns whether a NaN was given a level that it should not have.
     pub(super) fn quantize(&self, isa: Isa, values: &[f32], levels: &mut [u8]) -> bool {
-        self.quantize.0.apply(isa, values, ActivationsMut::Levels(levels))
-    }
-}
-
-impl Function for Quantize {
-    fn result_type(&self, _operands: &[DType]) -> Result<DType> {
-        Ok(DType::U8)
-    }
-
-    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        self.0.apply(isa, operands[0].values(), ActivationsMut::Levels(out.values()));
+        let Some(function) = &self.function else {
+            return self.epilogue.apply(isa, values, ActivationsMut::Levels(levels));
+        };
+        function.levels(isa, values, levels);
+        false
     }
 }
 
@@ -163,9 +152,7 @@ impl Operator for ToLevels {
     }
 
     fn role(&self) -> Role<'_> {
-        let Thresholds { rows, takes_nan, reach, .. } = &self.thresholds;
-        let is_total = rows.len() == 1 && *takes_nan && reach.is_infinite();
-        if is_total { Role::Pointwise(&self.quantize) } else { Role::General }
+        self.function.as_ref().map_or(Role::General, |function| Role::Pointwise(function))
     }
 
     fn kind(&self) -> Kind<'_> {

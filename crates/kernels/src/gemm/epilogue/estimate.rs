@@ -96,3 +96,28 @@ impl<T: Target, const N: usize> Estimator<T, N> {
         fractions.i32_to_f32().all_below_f32(self.limit).then_some(levels)
     }
 }
+
+impl<T: Target> Estimator<T, 1> {
+    /// The same lines for each of `N` vectors.
+    #[inline(always)]
+    pub(super) fn repeated<const N: usize>(self) -> Estimator<T, N> {
+        let Self {
+            target,
+            slope: [slope],
+            residual_slope: [residual_slope],
+            intercept: [intercept],
+            lowest,
+            highest,
+            limit,
+        } = self;
+        Estimator {
+            target,
+            slope: [slope; N],
+            residual_slope: [residual_slope; N],
+            intercept: [intercept; N],
+            lowest,
+            highest,
+            limit,
+        }
+    }
+}

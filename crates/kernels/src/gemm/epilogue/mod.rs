@@ -12,6 +12,7 @@
 mod estimate;
 mod patch;
 mod per_channel;
+mod pointwise;
 mod quantizer;
 mod requantize;
 mod terms;
@@ -20,6 +21,7 @@ use std::ops::Range;
 
 use self::patch::Patch;
 pub(crate) use self::patch::Sums;
+pub use self::pointwise::{Expression, Scaled, SharedQuantizer};
 pub use self::quantizer::Quantizer;
 pub use self::terms::{Activation, Affine, Epilogue};
 use crate::activations::{Activations, ActivationsMut};

@@ -169,9 +169,9 @@ impl Patch<'_> {
                 #[inline(always)]
                 |v| match ramp.estimate(target, v) {
                     (level, distance) if ramp.is_sure(distance) => level.low_bytes(),
-                    _ => {
+                    (level, _) => {
                         largest = largest.max_i32(v.abs_f32());
-                        quantizer.count(target, first, v).low_bytes()
+                        quantizer.settle(target, first, v, level).low_bytes()
                     }
                 },
             );

@@ -4,10 +4,10 @@
 //! so the level is estimated as `round(v * slope + intercept)`. Let `e` be the farthest that the
 //! line, at threshold `k`, strays from `k - 0.5`. The estimate only grows with `v`, so where it is
 //! within `0.5 - e` of a whole number, `v` lies between the right two thresholds. Any other vector
-//! is compared with every threshold, and the result is always exact.
+//! is compared with the thresholds themselves, so the result is always exact.
 
 use super::per_channel::PerChannel;
-use crate::gemm::arch::vector::{Target, Vector};
+use crate::gemm::arch::vector::{LANES, Target, Vector};
 
 pub(super) const FEW: usize = 3;
 
@@ -95,17 +95,55 @@ impl Quantizer {
         let ramp = self.ramp(target, first);
         match ramp.estimate(target, v) {
             (levels, distance) if ramp.is_sure(distance) => (levels, false),
-            _ => (self.count(target, first, v), has_nan(target, v.abs_f32())),
+            (levels, _) => (self.settle(target, first, v, levels), has_nan(target, v.abs_f32())),
         }
     }
 
+    /// The levels of a vector of channels whose `estimates` are in doubt.
     #[inline(always)]
-    pub(super) fn count<T: Target>(&self, target: T, first: usize, v: T::Vector) -> T::Vector {
+    pub(super) fn settle<T: Target>(
+        &self,
+        target: T,
+        first: usize,
+        v: T::Vector,
+        estimates: T::Vector,
+    ) -> T::Vector {
+        /// With fewer, it is quicker to compare every lane with all of them.
+        const MANY: usize = 32;
+
+        let is_close = target.zero().all_below_f32(self.ramp.tolerance.load(target, first));
+        if self.thresholds.len() >= MANY && is_close {
+            return target.load(&self.step_to_levels(first, v.cast(), estimates.cast()));
+        }
         let mut level = target.zero();
         for threshold in &self.thresholds {
             level = level.count_if_reached(v, threshold.load(target, first));
         }
         level
+    }
+
+    /// Moves each level up or down until its value lies between its thresholds.
+    #[inline(never)]
+    fn step_to_levels(
+        &self,
+        first: usize,
+        values: [f32; LANES],
+        mut levels: [u32; LANES],
+    ) -> [u32; LANES] {
+        for ((level, value), channel) in levels.iter_mut().zip(values).zip(first..) {
+            let reaches = |step: u32| {
+                self.thresholds
+                    .get(step as usize)
+                    .is_some_and(|threshold| value >= threshold.get(channel))
+            };
+            while *level > 0 && !reaches(*level - 1) {
+                *level -= 1;
+            }
+            while reaches(*level) {
+                *level += 1;
+            }
+        }
+        levels
     }
 }
 

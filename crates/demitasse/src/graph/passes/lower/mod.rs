@@ -94,8 +94,11 @@ impl Lowering {
             source: self.lowered.get(&staircase.source).copied().unwrap_or(staircase.source),
             ..staircase
         });
-        // The bytes that a quantizer makes have a table too, but its thresholds can go into a layer.
-        if staircase.as_ref().is_none_or(|staircase| self.tables.has(graph, staircase.source))
+        // The bytes of a file's own quantizer have a table too, but thresholds can go into a layer.
+        let spares_bytes = |staircase: &Staircase| {
+            !self.tables.starts_from_levels(output) && !self.tables.has(graph, staircase.source)
+        };
+        if !staircase.as_ref().is_some_and(spares_bytes)
             && let Some(levels) = self.tables.look_up(cx, graph, node)?
         {
             return Ok(Some(levels));

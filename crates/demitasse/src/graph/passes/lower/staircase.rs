@@ -85,14 +85,15 @@ impl Staircase {
     }
 }
 
-/// The monotone operators that end at `value`, from the last. They go back no further than an earlier
-/// quantizer of bytes, from which a table is quicker.
+/// The monotone operators that end at `value`, from the last. They do not go back past bytes that are
+/// then quantized again, for which a table is quicker, or that a bias takes off any grid.
 fn links(graph: &Graph, mut value: Value) -> Vec<Link<'_>> {
-    let (mut links, mut has_quantizer) = (Vec::new(), false);
+    let (mut links, mut stops_at_bytes) = (Vec::new(), false);
     while let Some(link) = Link::producing(graph, value).filter(|_| links.len() < MAX_CHAIN) {
         match link.node.op.kind() {
-            Kind::DequantizeLinear if has_quantizer => break,
-            Kind::QuantizeLinear => has_quantizer = true,
+            Kind::DequantizeLinear if stops_at_bytes => break,
+            Kind::QuantizeLinear => stops_at_bytes = true,
+            Kind::Add | Kind::Sub => stops_at_bytes |= link.channels > 1,
             _ => {}
         }
         value = link.input();

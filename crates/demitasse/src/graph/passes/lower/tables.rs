@@ -20,6 +20,8 @@ pub(super) struct Tables(HashMap<Value, Tabulated>);
 #[derive(Clone)]
 struct Tabulated {
     bytes: Value,
+    /// Whether the pass has made the bytes.
+    are_levels: bool,
     /// A vector, with the value for each byte that can occur.
     results: Tensor,
 }
@@ -31,6 +33,7 @@ impl Tables {
             Kind::DecodeRows(lookup) => match lookup.as_codes() {
                 Some((codes, values)) => Some(Tabulated {
                     bytes: graph.add(&node.origin, codes, &node.inputs)?,
+                    are_levels: true,
                     results: Tensor::vector(values),
                 }),
                 None => None,
@@ -43,6 +46,10 @@ impl Tables {
 
     pub(super) fn has(&self, graph: &Graph, value: Value) -> bool {
         self.find(graph, value).is_some()
+    }
+
+    pub(super) fn starts_from_levels(&self, value: Value) -> bool {
+        self.0.get(&value).is_some_and(|known| known.are_levels)
     }
 
     /// Notes that `new`, which a table gives, stands for `old`. A function of it then needs no second table.
@@ -63,7 +70,7 @@ impl Tables {
         graph: &mut Graph,
         node: &Node,
     ) -> Result<Option<Levels>> {
-        let Some(Tabulated { bytes, results }) = self.0.get(&node.outputs[0]) else {
+        let Some(Tabulated { bytes, results, .. }) = self.0.get(&node.outputs[0]) else {
             return Ok(None);
         };
         let values = results.view().values::<f32>();
@@ -78,6 +85,7 @@ impl Tables {
         if let Some(levels) = Levels::behind(graph, value) {
             return Some(Tabulated {
                 bytes: levels.value,
+                are_levels: true,
                 results: Tensor::vector(levels.grid.shared_values()?),
             });
         }
@@ -86,23 +94,25 @@ impl Tables {
             .map(|known| known.dtype)
             .filter(|dtype| matches!(dtype, DType::U8 | DType::I8))?;
         let results = Tensor::from_bytes(dtype, &[256], &Vec::from_iter(0..=u8::MAX)).ok()?;
-        Some(Tabulated { bytes: value, results })
+        Some(Tabulated { bytes: value, are_levels: false, results })
     }
 
     fn apply(&self, cx: Context, graph: &Graph, node: &Node) -> Option<Tabulated> {
         let Role::Pointwise(_) = node.op.role() else { return None };
-        let mut bytes = None;
+        let mut root = None;
         let operand = |&input: &Value| match graph.constant(input) {
             Some(constant) => constant.reshape(&[]).ok(),
             None => {
                 let known = self.find(graph, input)?;
-                (*bytes.get_or_insert(known.bytes) == known.bytes).then_some(known.results)
+                (root.get_or_insert((known.bytes, known.are_levels)).0 == known.bytes)
+                    .then_some(known.results)
             }
         };
         let operands = node.inputs.iter().map(operand).collect::<Option<List<_>>>()?;
-        let bytes = bytes.filter(|&bytes| have_one_shape(graph, bytes, node.outputs[0]))?;
+        let (bytes, are_levels) =
+            root.filter(|&(bytes, _)| have_one_shape(graph, bytes, node.outputs[0]))?;
         let results =
             evaluate_one(cx, &*node.op, &operands.iter().map(Tensor::view).collect::<List<_>>());
-        Some(Tabulated { bytes, results: results.ok()? })
+        Some(Tabulated { bytes, are_levels, results: results.ok()? })
     }
 }
