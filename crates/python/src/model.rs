@@ -254,6 +254,13 @@ impl Port {
         self.0.shape().map(|shape| PyTuple::new(py, shape)).transpose()
     }
 
+    /// For each axis of `shape`, the name that the file gives to an open size, such as "batch", or
+    /// else None. It is empty if the rank is open.
+    #[getter]
+    fn size_names<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.0.size_names())
+    }
+
     fn __repr__(&self) -> String {
         format!("<demitasse.Port {}>", self.0)
     }

@@ -52,6 +52,8 @@ pub(crate) struct Terminal {
     pub dtype: Option<DType>,
     /// `None` for a size that is left open.
     pub shape: Option<Vec<Option<usize>>>,
+    /// What the file calls each open size. There is one for each axis of `shape`, or none at all.
+    pub size_names: Vec<Option<String>>,
     /// What an input's open first axis is, if the file or the caller says.
     pub pairing: Option<Pairing>,
 }
@@ -67,7 +69,8 @@ pub(crate) enum Pairing {
 
 impl Terminal {
     pub(crate) fn untyped(name: &str, value: Value) -> Self {
-        Self { name: name.to_owned(), value, dtype: None, shape: None, pairing: None }
+        let name = name.to_owned();
+        Self { name, value, dtype: None, shape: None, size_names: Vec::new(), pairing: None }
     }
 
     pub(crate) fn has_batch_of_one(&self) -> bool {

@@ -177,7 +177,7 @@ fn sample_type(input: &Terminal, given: TensorView) -> Result<TensorType> {
         Value,
         "input {name:?} has shape {:?}, but the model takes {}",
         given.shape(),
-        format_shape(declared)
+        format_shape(declared, &input.size_names)
     );
     Ok(sample)
 }

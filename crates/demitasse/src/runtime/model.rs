@@ -51,6 +51,7 @@ impl Model {
                 if let Some(inferred) = graph.type_of(output.value) {
                     port.dtype = Some(inferred.dtype);
                     port.shape = Some(inferred.shape.iter().copied().map(Some).collect());
+                    port.size_names.clear();
                 }
             }
         }

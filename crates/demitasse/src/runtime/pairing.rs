@@ -19,7 +19,8 @@ pub(super) fn declare(inputs: &mut [Terminal], stated: &[(String, Pairing)]) -> 
             bail!(Value, "the model has no input {name:?}; its inputs are {names:?}");
         };
         if let Some(shape) = input.shape.as_ref().filter(|_| !input.has_open_first_axis()) {
-            let (is_per_sample, shape) = (*pairing == Pairing::PerSample, format_shape(shape));
+            let is_per_sample = *pairing == Pairing::PerSample;
+            let shape = format_shape(shape, &input.size_names);
             let role = if is_per_sample { "per-sample" } else { "shared" };
             ensure!(
                 is_per_sample == input.has_batch_of_one(),

@@ -10,22 +10,32 @@ use crate::ops::layers::{Conv, Layer, MatMul, Report};
 use crate::ops::lowbit::QConvOperator;
 use crate::tensor::{DType, Tensor, TensorType};
 
-/// An input or an output of a model. It is displayed as `x: float32 [?, 3, 32, 32]`.
+/// An input or an output of a model. It is displayed as `x: float32 [batch, 3, ?, ?]`, where
+/// an open size has its name, or else a question mark.
 #[derive(Clone, Debug)]
 pub struct Port {
     name: String,
     dtype: Option<DType>,
     shape: Option<Vec<Option<usize>>>,
+    size_names: Vec<Option<String>>,
     default_value: Option<Tensor>,
 }
 
 impl Port {
-    pub(super) fn new(Terminal { name, dtype, shape, .. }: &Terminal) -> Self {
-        Self { name: name.clone(), dtype: *dtype, shape: shape.clone(), default_value: None }
+    pub(super) fn new(Terminal { name, dtype, shape, size_names, .. }: &Terminal) -> Self {
+        let mut size_names = size_names.clone();
+        size_names.resize(shape.as_ref().map_or(0, Vec::len), None);
+        Self { dtype: *dtype, shape: shape.clone(), size_names, ..Self::untyped(name, None) }
     }
 
     pub(super) fn untyped(name: &str, default_value: Option<Tensor>) -> Self {
-        Self { name: name.to_owned(), dtype: None, shape: None, default_value }
+        Self {
+            name: name.to_owned(),
+            dtype: None,
+            shape: None,
+            size_names: Vec::new(),
+            default_value,
+        }
     }
 
     /// Its name in the graph.
@@ -43,6 +53,12 @@ impl Port {
         self.shape.as_deref()
     }
 
+    /// For each axis of its [`shape`](Self::shape), the name that the file gives to an open size,
+    /// such as `batch`. It is empty if the rank is open.
+    pub fn size_names(&self) -> &[Option<String>] {
+        &self.size_names
+    }
+
     /// What stands for an input that a run leaves out: its blob in a Caffe2 init net.
     pub fn default_value(&self) -> Option<&Tensor> {
         self.default_value.as_ref()
@@ -56,13 +72,17 @@ impl fmt::Display for Port {
             Some(dtype) => write!(f, " {dtype}")?,
             None => f.write_str(" any type")?,
         }
-        self.shape().map_or(Ok(()), |shape| write!(f, " {}", format_shape(shape)))
+        self.shape().map_or(Ok(()), |shape| write!(f, " {}", format_shape(shape, &self.size_names)))
     }
 }
 
-pub(super) fn format_shape(shape: &[Option<usize>]) -> String {
-    let sizes: Vec<String> =
-        shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
+pub(super) fn format_shape(shape: &[Option<usize>], names: &[Option<String>]) -> String {
+    let show = |(axis, size): (usize, &Option<usize>)| match (size, names.get(axis)) {
+        (Some(size), _) => size.to_string(),
+        (None, Some(Some(name))) => name.escape_debug().to_string(),
+        (None, _) => "?".into(),
+    };
+    let sizes: Vec<String> = shape.iter().enumerate().map(show).collect();
     format!("[{}]", sizes.join(", "))
 }
 

@@ -172,8 +172,13 @@ fn terminal(info: &ValueInfoProto, value: Value) -> Result<Terminal> {
     let size = |size: i64| usize::try_from(size).ok().filter(|&size| size > 0);
     terminal.shape = (declared.shape.as_ref())
         .map(|shape| shape.dim.iter().map(|dim| size(dim.dim_value)).collect());
-    let first = declared.shape.as_ref().and_then(|shape| shape.dim.first());
-    terminal.pairing = first.is_some_and(is_batch).then_some(Pairing::PerSample);
+    let axes = declared.shape.as_ref().map_or(&[][..], |shape| &shape.dim);
+    let name = |axis: &DimensionProto| {
+        let is_named = size(axis.dim_value).is_none() && !axis.dim_param.is_empty();
+        is_named.then(|| String::from_utf8_lossy(&axis.dim_param).into_owned())
+    };
+    terminal.size_names = axes.iter().map(name).collect();
+    terminal.pairing = axes.first().is_some_and(is_batch).then_some(Pairing::PerSample);
     Ok(terminal)
 }
 
