@@ -20,6 +20,8 @@ def load(
     max_memory: int | None = None,
     per_sample: str | Iterable[str] | None = None,
     shared: str | Iterable[str] | None = None,
+    threads: int | None = None,
+    timeout: float | None = None,
 ) -> Model: ...
 def compress(
     model: _File,
@@ -54,7 +56,11 @@ class Model:
     @property
     def outputs(self) -> list[Port]: ...
     def run(
-        self, inputs: Mapping[str, ArrayLike], fetch: str | Iterable[str] | None = None
+        self,
+        inputs: Mapping[str, ArrayLike],
+        fetch: str | Iterable[str] | None = None,
+        *,
+        timeout: float | None = None,
     ) -> dict[str, NDArray[Any]]: ...
     def steps(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
 
@@ -65,7 +71,7 @@ class _Blobs:
     def remove(self, key: str) -> None: ...
     def insert(self, key: str, array: ArrayLike) -> None: ...
     def names(self) -> list[str]: ...
-    def run(self, model: Model) -> None: ...
+    def run(self, model: Model, timeout: float | None = None) -> None: ...
 
 @final
 class Step:

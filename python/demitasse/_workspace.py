@@ -33,14 +33,17 @@ class Workspace(MutableMapping[str, "NDArray[Any]"]):
             # The base class has one type for values, but more goes in than comes out.
             self.update(arrays)  # type: ignore[arg-type]
 
-    def run(self, model: Model) -> None:
+    def run(self, model: Model, *, timeout: float | None = None) -> None:
         """Run a model, from `load`, on the arrays that have the names of its inputs.
 
         Every blob that a Caffe2 net writes is stored, or the outputs of an ONNX model. A blob that
         the workspace lacks comes from the model's init net. After an error or an interruption, the
         workspace is as it was.
+
+        The run uses the model's threads, and raises TimeoutError if it takes more than `timeout`
+        seconds. Waiting for another thread's run of this workspace does not count.
         """
-        self._blobs.run(model)
+        self._blobs.run(model, timeout)
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._blobs.get(name)

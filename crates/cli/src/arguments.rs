@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
@@ -37,6 +38,18 @@ pub(crate) enum Command {
     Verify(Verify),
     /// Write a smaller copy of an ONNX or QONNX model, with codebooks for weights
     Compress(Compress),
+}
+
+impl Command {
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        match self {
+            Self::Run(Run { model, .. })
+            | Self::Inspect(Inspect { model, .. })
+            | Self::Bench(Bench { model, .. })
+            | Self::Verify(Verify { model, .. }) => model.timeout,
+            Self::Compress(_) => None,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -123,6 +136,9 @@ pub(crate) struct ModelFile {
     /// Where samples run one by one, give each the whole of this input; may be repeated
     #[arg(long, value_name = "NAME")]
     shared: Vec<String>,
+    /// Fail if the whole command, up to writing its results, takes longer than this
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true, value_parser = seconds)]
+    timeout: Option<Duration>,
 }
 
 impl ModelFile {
@@ -164,6 +180,12 @@ impl InputFiles {
     pub(crate) fn normalizes(&self) -> bool {
         !(self.normalization.mean.is_empty() && self.normalization.std.is_empty())
     }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let value = text.trim().parse().ok().filter(|&value: &f64| value > 0.0);
+    let value = value.ok_or("it must be a positive number of seconds")?;
+    Ok(Duration::try_from_secs_f64(value).unwrap_or(Duration::MAX))
 }
 
 fn finite(text: &str) -> Result<f32, &'static str> {

@@ -1,8 +1,8 @@
 //! The `demitasse` command. It is a library only so that the Python package can carry it too, and
 //! its Rust interface may change in any release.
 //!
-//! A command returns its text and gathers its remarks, and only this file prints them. So a failure
-//! leaves exactly one message, and a closed pipe is met in one place.
+//! A command returns its text and gathers its remarks, and only this file prints them, unless a
+//! timeout comes first. So a failure leaves exactly one message, and a closed pipe is met in one place.
 
 #![forbid(unsafe_code)]
 
@@ -14,6 +14,7 @@ mod files;
 mod inputs;
 mod numbers;
 mod remarks;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
@@ -23,7 +24,9 @@ use clap::Parser;
 use demitasse::Options;
 
 use arguments::{Arguments, Command, ModelFile};
+use display::tell;
 use remarks::Remarks;
+use watchdog::Watchdog;
 
 /// Runs the command on `arguments`, of which the first is its name, and returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
@@ -50,13 +53,18 @@ fn execute(arguments: &Arguments) -> Result<()> {
     let mut load = |file: &ModelFile| {
         file.load(options.clone()).inspect(|model| of_file = model.warnings().to_vec())
     };
+    let watchdog = Watchdog::start(arguments.command.timeout())?;
     let text = match &arguments.command {
-        Command::Run(run) => commands::run(&load(&run.model)?, run, &mut remarks),
+        Command::Run(run) => commands::run(&load(&run.model)?, run, watchdog, &mut remarks),
         Command::Inspect(inspect) => {
-            commands::inspect(&load(&inspect.model)?, inspect, &mut remarks)
+            watchdog.guard(|| commands::inspect(&load(&inspect.model)?, inspect, &mut remarks))
         }
-        Command::Verify(verify) => commands::verify(&load(&verify.model)?, verify, &mut remarks),
-        Command::Bench(bench) => commands::bench(&load(&bench.model)?, bench, &mut remarks),
+        Command::Verify(verify) => {
+            watchdog.guard(|| commands::verify(&load(&verify.model)?, verify, &mut remarks))
+        }
+        Command::Bench(bench) => {
+            watchdog.guard(|| commands::bench(&load(&bench.model)?, bench, &mut remarks))
+        }
         Command::Compress(compress) => {
             commands::compress(compress, arguments.max_memory, &mut remarks.notes)
         }
@@ -77,9 +85,4 @@ fn describe(error: &anyhow::Error) -> String {
         let cause = cause.to_string();
         if message.contains(&cause) { message } else { format!("{message}: {cause}") }
     })
-}
-
-fn tell(kind: &str, message: &str) {
-    // If standard error is closed, there is nowhere left to report that.
-    let _ = writeln!(io::stderr(), "{kind}: {}", display::printable(message));
 }

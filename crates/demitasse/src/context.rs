@@ -1,39 +1,23 @@
-//! What an operator may use of the machine: an instruction set, some threads and some memory.
+//! What an operator may use of the machine: an instruction set, some threads, memory and time.
 
 use std::fmt::Display;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use demitasse_kernels::{Isa, Team};
+use demitasse_kernels::{Isa, Poll};
+use once_cell::race::OnceBox;
 
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, bail};
 use crate::limits::Memory;
+use crate::stop::Stop;
 use crate::tensor::{DType, Tensor};
-
-const MAX_THREADS: usize = 1024;
+use crate::threads::{PROCESS_THREADS, Threads};
 
 /// The least work that is worth handing to another thread, in nanoseconds.
 const MIN_SHARE_NANOS: usize = 8_000;
 
-static THREADS: LazyLock<AtomicUsize> =
-    LazyLock::new(|| AtomicUsize::new(std::thread::available_parallelism().map_or(1, usize::from)));
-
-/// Sets how many threads a call may use, the caller's included. Results do not depend on it.
-pub fn set_num_threads(threads: usize) -> Result<()> {
-    ensure!(
-        (1..=MAX_THREADS).contains(&threads),
-        Value,
-        "the number of threads is {threads}, but must be from 1 to {MAX_THREADS}"
-    );
-    THREADS.store(threads, Ordering::Relaxed);
-    Ok(())
-}
-
-/// How many threads a call may use. The default is one for each available CPU.
-pub fn get_num_threads() -> usize {
-    THREADS.load(Ordering::Relaxed)
-}
+/// The work in a piece, where a call can be stopped. An estimate may be many times too low.
+const PIECE_NANOS: usize = 1_000_000;
 
 /// The instruction set in use: the CPU's best, unless the variable `DEMITASSE_ISA` caps it.
 pub fn instruction_set() -> Result<&'static str> {
@@ -45,26 +29,40 @@ pub fn cpu_features() -> Result<Vec<&'static str>> {
     Ok(Context::current()?.isa.features().collect())
 }
 
-/// Locks a mutex whose contents stay valid even if a holder panicked.
+/// Locks a mutex whose contents stay valid even if a holder panicked. It must belong to one call:
+/// a forked child would wait for good on a lock that another thread held.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Context {
+pub(crate) struct Context<'a> {
     pub isa: Isa,
     pub threads: usize,
     pub memory: Memory,
+    /// Where the threads come from.
+    pub helpers: &'a Threads,
+    pub stop: Option<&'a Stop<'a>>,
+    /// The work that the context was [sized for](Self::sized_for), or 0.
+    pub nanos: usize,
 }
 
-impl Context {
+impl<'a> Context<'a> {
+    /// All of `helpers`, with no limit on memory or time.
+    pub(crate) fn new(isa: Isa, helpers: &'a Threads) -> Self {
+        let (threads, memory) = (helpers.count(), Memory::UNLIMITED);
+        Self { isa, threads, memory, helpers, stop: None, nanos: 0 }
+    }
+
+    /// The context of a call that has no model, and so uses the threads of the process.
     pub(crate) fn current() -> Result<Self> {
-        static ISA: LazyLock<Result<Isa, String>> = LazyLock::new(|| {
+        static ISA: OnceBox<Result<Isa, String>> = OnceBox::new();
+        let isa = ISA.get_or_init(|| {
             let cap = std::env::var("DEMITASSE_ISA").ok().filter(|cap| !cap.is_empty());
-            Isa::best(cap.as_deref()).ok_or_else(|| cap.unwrap_or_default())
+            Box::new(Isa::best(cap.as_deref()).ok_or_else(|| cap.unwrap_or_default()))
         });
-        match &*ISA {
-            &Ok(isa) => Ok(Self { isa, threads: get_num_threads(), memory: Memory::UNLIMITED }),
+        match isa {
+            &Ok(isa) => Ok(Self::new(isa, &PROCESS_THREADS)),
             Err(cap) => {
                 let names: Vec<_> = Isa::names().collect();
                 bail!(Value, "DEMITASSE_ISA is {cap:?}, but must be one of {names:?}")
@@ -74,6 +72,23 @@ impl Context {
 
     pub(crate) fn with_memory(self, memory: Memory) -> Self {
         Self { memory, ..self }
+    }
+
+    /// Fails if the call's time is up or its caller has asked to stop, and from then on always does.
+    /// Whatever ran with this context may then be unfinished, so it must not be returned or cached.
+    pub(crate) fn check_stop(self) -> Result<()> {
+        self.stop.map_or(Ok(()), Stop::check)
+    }
+
+    /// Whether [`check_stop`](Self::check_stop) would fail. An operator may then return `Ok` with
+    /// stale outputs, since whoever runs it checks afterwards.
+    pub(crate) fn is_stopped(self) -> bool {
+        self.stop.is_some_and(Stop::is_due)
+    }
+
+    /// Lends a way to ask [`is_stopped`](Self::is_stopped) that is cheap enough for an inner loop.
+    pub(crate) fn polling<R>(self, work: impl FnOnce(&Poll) -> R) -> R {
+        work(&Poll::new(&|| self.is_stopped()))
     }
 
     /// A tensor of zeros, which counts against the memory of this context from now on.
@@ -89,31 +104,53 @@ impl Context {
 
     /// The context for work inside a task.
     pub(crate) fn serial(self) -> Self {
-        Self { threads: 1, ..self }
+        Self { threads: 1, nanos: 0, ..self }
     }
 
     /// A context with no more threads than about `nanos` nanoseconds of work can keep busy.
     pub(crate) fn sized_for(self, nanos: usize) -> Self {
-        Self { threads: (nanos / MIN_SHARE_NANOS).clamp(1, self.threads), ..self }
+        Self { threads: (nanos / MIN_SHARE_NANOS).clamp(1, self.threads), nanos, ..self }
     }
 
-    /// Calls `work` on each task, in any order. The calling thread takes part.
+    /// The context for shares that must stay one for each thread, since each repeats some work.
+    /// They have to [poll](Self::polling) for themselves.
+    pub(crate) fn uncut(self) -> Self {
+        Self { nanos: 0, ..self }
+    }
+
+    /// Calls `work` on each task, in any order. The calling thread takes part. No task is skipped
+    /// after a stop, so later work can rely on what they check or count.
     pub(crate) fn for_each<T>(
         self,
         tasks: impl Iterator<Item = T> + Send,
         work: impl Fn(T) + Sync,
     ) {
-        let has_several = self.threads > 1 && tasks.size_hint().1.is_none_or(|most| most > 1);
-        let Some(mut team) = has_several.then(team).flatten() else {
-            return tasks.for_each(work);
-        };
+        self.for_each_while(tasks, || true, work);
+    }
+
+    fn for_each_while<T>(
+        self,
+        tasks: impl Iterator<Item = T> + Send,
+        goes_on: impl Fn() -> bool + Sync,
+        work: impl Fn(T) + Sync,
+    ) {
+        if self.threads == 1 || tasks.size_hint().1.is_some_and(|most| most <= 1) {
+            return tasks.take_while(|_| goes_on()).for_each(work);
+        }
         let tasks = Mutex::new(tasks);
-        team.1
-            .run(self.threads - 1, &|| std::iter::from_fn(|| lock(&tasks).next()).for_each(&work));
+        let next = || goes_on().then(|| lock(&tasks).next()).flatten();
+        let take_part = || std::iter::from_fn(&next).for_each(&work);
+        self.helpers.with_team(|team| match team {
+            // Only the calling thread may be able to learn of a stop, as in Python.
+            Some(team) => team.run(self.threads - 1, &take_part, &|| _ = self.is_stopped()),
+            None => take_part(),
+        });
     }
 
     /// Cuts `out`, which is made of rows of `row_len` elements, into one share for each thread,
     /// and calls `work` with the index of a share's first row and the share.
+    ///
+    /// If the call can be stopped, long work is cut into more shares, and a stop skips the rest.
     pub(crate) fn for_each_share<T: Send>(
         self,
         out: &mut [T],
@@ -123,9 +160,13 @@ impl Context {
         if out.is_empty() {
             return;
         }
-        let rows = out.len().div_ceil(row_len).div_ceil(self.threads);
+        let pieces = self.stop.map_or(0, |_| self.nanos / PIECE_NANOS);
+        let is_long = pieces > self.threads;
+        let count = if is_long { pieces.next_multiple_of(self.threads) } else { self.threads };
+        let rows = out.len().div_ceil(row_len).div_ceil(count);
         let shares = out.chunks_mut(rows * row_len).enumerate();
-        self.for_each(shares, |(index, share)| work(index * rows, share));
+        let goes_on = || !(is_long && self.is_stopped());
+        self.for_each_while(shares, goes_on, |(index, share)| work(index * rows, share));
     }
 
     /// Cuts `0..len` into one range for each thread, and gives the least that `search` finds in any.
@@ -146,25 +187,30 @@ impl Context {
     /// Every instruction set of this CPU, on one thread and on several.
     #[cfg(test)]
     pub(crate) fn all() -> impl Iterator<Item = Self> {
-        let memory = Memory::UNLIMITED;
-        Isa::supported()
-            .into_iter()
-            .flat_map(move |isa| [1, 3].map(|threads| Self { isa, threads, memory }))
+        let on = |isa, threads| Self { threads, ..Self::new(isa, &PROCESS_THREADS) };
+        Isa::supported().into_iter().flat_map(move |isa| [on(isa, 1), on(isa, 3)])
     }
 }
 
-/// The helper threads, unless another call is using them.
-fn team() -> Option<MutexGuard<'static, (u32, Team)>> {
-    static TEAM: LazyLock<Mutex<(u32, Team)>> = LazyLock::new(Mutex::default);
-    let mut team = match TEAM.try_lock() {
-        Ok(team) => team,
-        Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-        Err(TryLockError::WouldBlock) => return None,
-    };
-    // A forked child has the parent's team but none of its threads.
-    let process = std::process::id();
-    if team.0 != process {
-        *team = (process, Team::default());
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn a_stop_skips_the_rest_of_long_shares_but_no_check() {
+        for cx in Context::all() {
+            let done = AtomicUsize::new(0);
+            let condition = || done.load(Ordering::Relaxed) >= 10;
+            let stop = Stop::new(None, Some(&condition));
+            let cx = Context { stop: stop.as_ref(), ..cx }.sized_for(300 * PIECE_NANOS);
+            cx.for_each_share(&mut [0; 300], 1, |_, share| {
+                done.fetch_add(share.len(), Ordering::Relaxed);
+            });
+            assert!((10..10 + cx.threads).contains(&done.load(Ordering::Relaxed)));
+            assert!(cx.check_stop().is_err());
+            assert_eq!(cx.find_least(300, |range| range.contains(&299).then_some(299)), Some(299));
+        }
     }
-    Some(team)
 }

@@ -27,8 +27,10 @@ pub enum ErrorKind {
     Io,
     /// Something does not fit in memory, or within the limit on it.
     Memory,
-    /// The progress callback asked to stop.
+    /// A callback asked to stop.
     Interrupted,
+    /// A run or a load took longer than its timeout.
+    TimedOut,
 }
 
 /// A refusal, whose message gives the value, its place and the rule that it breaks.

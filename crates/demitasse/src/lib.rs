@@ -34,12 +34,14 @@ mod limits;
 mod ops;
 mod progress;
 mod runtime;
+mod stop;
 mod tensor;
 #[cfg(test)]
 mod testing;
+mod threads;
 
 pub use compress::{CompressedLayer, Compressor};
-pub use context::{cpu_features, get_num_threads, instruction_set, set_num_threads};
+pub use context::{cpu_features, instruction_set};
 pub use error::{Error, ErrorKind, Result};
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode};
 pub use ops::elementwise::api::*;
@@ -57,3 +59,4 @@ pub use ops::scatter::{
 };
 pub use runtime::{Model, Options, Port, RunOptions, Step, Workspace};
 pub use tensor::{DType, Element, Numeric, Tensor, TensorView, TensorViewMut};
+pub use threads::{get_num_threads, set_num_threads};

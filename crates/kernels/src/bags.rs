@@ -6,10 +6,13 @@
 use std::ops::{AddAssign, Div, Mul, Range};
 
 use crate::indices::position;
-use crate::{Isa, Keys, prefetch_row};
+use crate::{Isa, Keys, Poll, prefetch_row};
 
 /// How many keys ahead a row is asked for.
 const AHEAD: usize = 32;
+
+/// The most columns that are summed between two polls. It is whole blocks.
+const SLICE: usize = 1024;
 
 /// The running sums of a dot product.
 const LANES: usize = 8;
@@ -50,20 +53,45 @@ impl Real for f64 {
 }
 
 impl<T: Real> Bags<'_, T> {
-    /// Writes a row of `out` for each bag. An empty bag gives zeros.
-    pub fn pool(&self, isa: Isa, table: &[T], out: &mut [T]) {
+    /// Writes a row of `out` for each bag. An empty bag gives zeros. The rest is left stale once
+    /// `poll` says to stop.
+    pub fn pool(&self, isa: Isa, poll: &Poll, table: &[T], out: &mut [T]) {
         match self.keys {
-            Keys::I32(keys) => self.pool_keys(isa, keys, table, out),
-            Keys::I64(keys) => self.pool_keys(isa, keys, table, out),
+            Keys::I32(keys) => self.pool_keys(isa, poll, keys, table, out),
+            Keys::I64(keys) => self.pool_keys(isa, poll, keys, table, out),
         }
     }
 
-    fn pool_keys<K: Copy + Into<i64>>(&self, isa: Isa, keys: &[K], table: &[T], out: &mut [T]) {
+    fn pool_keys<K: Copy + Into<i64>>(
+        &self,
+        isa: Isa,
+        poll: &Poll,
+        keys: &[K],
+        table: &[T],
+        out: &mut [T],
+    ) {
         isa.vectorize_narrow(
             #[inline(always)]
             move || {
                 for (bag, out) in self.ranges().zip(out.chunks_exact_mut(self.width)) {
-                    let done = self.pool_columns::<K, 64>(keys, table, &bag, 0, out);
+                    let mut done = 0;
+                    // A bag may have any number of keys, and its rows any width.
+                    while done + SLICE < self.width {
+                        if poll.stops(bag.len() * (SLICE / 16)) {
+                            return;
+                        }
+                        done = self.pool_columns::<K, 64>(
+                            keys,
+                            table,
+                            &bag,
+                            done,
+                            &mut out[..done + SLICE],
+                        );
+                    }
+                    if poll.stops(bag.len() * (1 + (self.width - done) / 16)) {
+                        return;
+                    }
+                    let done = self.pool_columns::<K, 64>(keys, table, &bag, done, out);
                     let done = self.pool_columns::<K, 16>(keys, table, &bag, done, out);
                     let done = self.pool_columns::<K, 4>(keys, table, &bag, done, out);
                     self.pool_columns::<K, 1>(keys, table, &bag, done, out);
@@ -219,7 +247,7 @@ mod tests {
         let mut draw =
             |len: usize| (0..len).map(|_| random.below(9) as f32 - 4.0).collect::<Vec<_>>();
         let keys: Vec<i32> = (0..30).map(|i| i * i % 7 % 5).collect();
-        for width in [1, 3, 4, 16, 23, 64, 149] {
+        for width in [1, 3, 4, 16, 23, 64, 149, 2 * SLICE + 21] {
             let (table, weights, grad) = (draw(rows * width), draw(30), draw(5 * width));
             let mut expected = [5 * width, rows * width, 30 * width, 30].map(|len| vec![0.0; len]);
             for (at, &key) in keys.iter().enumerate() {
@@ -236,7 +264,7 @@ mod tests {
             let bags = Bags { keys, offsets: &offsets, weights, mean: false, width };
             for isa in Isa::supported() {
                 let mut actual = expected.each_ref().map(|values| vec![f32::NAN; values.len()]);
-                bags.pool(isa, &table, &mut actual[0]);
+                bags.pool(isa, &Poll::never(), &table, &mut actual[0]);
                 actual[1].fill(0.0);
                 let (low, high) = actual[1].split_at_mut(2 * width);
                 bags.add_table_grad(isa, &grad, 0, low);

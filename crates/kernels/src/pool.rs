@@ -6,7 +6,10 @@
 
 use std::ops::Range;
 
-use crate::{Axis, Isa};
+use crate::{Axis, Isa, Poll};
+
+/// About how many values are read between two polls. A row may be of any length.
+const SLICE_READS: usize = 1 << 22;
 
 /// Where a window goes on a batch of images.
 #[derive(Clone, Copy, Debug)]
@@ -22,10 +25,11 @@ pub struct Pool {
 impl Pool {
     /// Fills whole rows of the output, from `first_row` of the batch. Each value is
     /// `finish(folded, size)`, where `folded` combines the window's elements, or is `empty` if it has none.
+    /// The rest is left stale once `poll` says to stop.
     #[inline]
     pub fn fold<T: Copy>(
         &self,
-        isa: Isa,
+        (isa, poll): (Isa, &Poll),
         images: &[T],
         (first_row, out): (usize, &mut [T]),
         empty: T,
@@ -34,6 +38,8 @@ impl Pool {
     ) {
         let [height, width] = self.axes;
         let row_len = width.input * self.channels;
+        let pixel_reads = self.channels * width.kernel.min(width.input).max(1);
+        let slice = SLICE_READS.div_ceil(pixel_reads);
         let mut merged = Vec::new();
         isa.vectorize(
             #[inline(always)]
@@ -53,13 +59,20 @@ impl Pool {
                         &merged
                     };
                     let finish = |folded, columns| finish(folded, rows * columns);
-                    match self.channels {
-                        64.. if size_of::<T>() == 1 => {
-                            self.fold_columns::<T, 64>(line, out, empty, combine, finish)
+                    let firsts = (0..).step_by(slice);
+                    for (first, out) in firsts.zip(out.chunks_mut(slice * self.channels)) {
+                        if poll.stops(out.len().saturating_mul(width.kernel) / 8) {
+                            return;
                         }
-                        32.. => self.fold_columns::<T, 32>(line, out, empty, combine, finish),
-                        8.. => self.fold_columns::<T, 8>(line, out, empty, combine, finish),
-                        _ => self.fold_columns::<T, 1>(line, out, empty, combine, finish),
+                        let out = (first, out);
+                        match self.channels {
+                            64.. if size_of::<T>() == 1 => {
+                                self.fold_columns::<T, 64>(line, out, empty, combine, finish)
+                            }
+                            32.. => self.fold_columns::<T, 32>(line, out, empty, combine, finish),
+                            8.. => self.fold_columns::<T, 8>(line, out, empty, combine, finish),
+                            _ => self.fold_columns::<T, 1>(line, out, empty, combine, finish),
+                        }
                     }
                 }
             },
@@ -70,13 +83,13 @@ impl Pool {
     fn fold_columns<T: Copy, const BLOCK: usize>(
         &self,
         line: &[T],
-        out: &mut [T],
+        (first_position, out): (usize, &mut [T]),
         empty: T,
         combine: impl Fn(T, T) -> T,
         finish: impl Fn(T, usize) -> T,
     ) {
         let (width, channels) = (self.axes[1], self.channels);
-        for (position, pixel) in out.chunks_exact_mut(channels).enumerate() {
+        for (position, pixel) in (first_position..).zip(out.chunks_exact_mut(channels)) {
             let (taps, columns) = self.taps(&width, position);
             for block in 0..channels.div_ceil(BLOCK) {
                 // The last block overlaps the one before it, which spares a scalar tail.

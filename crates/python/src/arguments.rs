@@ -1,4 +1,6 @@
-//! Counts and sizes, from a number or a sequence. The library checks the values.
+//! Counts, sizes and times, from a number or a sequence. The library checks the values.
+
+use std::time::Duration;
 
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
@@ -34,6 +36,20 @@ pub(crate) fn max_memory(object: &Bound<'_, PyAny>) -> PyResult<usize> {
     match size(object, "max_memory")? {
         0 => Err(PyValueError::new_err("max_memory is 0, but must be a positive number of bytes")),
         bytes => Ok(bytes),
+    }
+}
+
+pub(crate) fn threads(object: &Bound<'_, PyAny>) -> PyResult<usize> {
+    size(object, "threads")
+}
+
+pub(crate) fn timeout(object: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    match object.extract::<f64>() {
+        Ok(seconds @ 0.0..) => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        Ok(_) => Err(PyValueError::new_err(format!(
+            "timeout is {object}, but must be 0 or more seconds"
+        ))),
+        Err(_) => Err(wrong_type("timeout", object, "a number of seconds")),
     }
 }
 

@@ -1,12 +1,14 @@
 //! `compress` and its report.
 
+use std::ops::ControlFlow;
+
 use demitasse::{Compressor, Options};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyTuple};
 
 use crate::arguments;
 use crate::errors::OrRaise;
-use crate::interrupt::polling;
+use crate::interrupt::Signals;
 use crate::model::{File, Model, path_from};
 
 /// Write a smaller copy of an ONNX or QONNX model, and return a report on each tensor of weights.
@@ -50,15 +52,19 @@ pub(crate) fn compress(
     let views = views.collect::<PyResult<Vec<_>>>()?;
     let samples = arrays.is_some().then_some(views.as_slice());
 
-    let layers = polling(py, |poll| {
-        let compressor = bits.into_iter().fold(Compressor::new().progress(poll), Compressor::bits);
+    let signals = Signals::new();
+    let poll =
+        |_, _| if signals.poll() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+    let layers = py.detach(|| {
+        let compressor = bits.into_iter().fold(Compressor::new().progress(&poll), Compressor::bits);
         let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
         let compressor = samples.into_iter().fold(compressor, Compressor::calibrate);
         match file {
             File::At(path) => compressor.compress(path, output),
             File::Contents(bytes) => compressor.compress_bytes(bytes, output),
         }
-    })?;
+    });
+    let layers = signals.finish(layers)?;
     Ok(layers.into_iter().map(CompressedLayer).collect())
 }
 

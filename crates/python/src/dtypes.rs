@@ -3,7 +3,8 @@
 use demitasse::DType;
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
+
+use crate::once::Once;
 
 /// Each type with NumPy's letter for its kind.
 const KINDS: [(DType, u8); 12] = [
@@ -29,11 +30,10 @@ pub(crate) fn from_numpy(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
 
 /// NumPy's type, in the machine's byte order.
 pub(crate) fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
-    static CACHE: [PyOnceLock<Py<PyArrayDescr>>; KINDS.len()] =
-        [const { PyOnceLock::new() }; KINDS.len()];
+    static CACHE: [Once<PyArrayDescr>; KINDS.len()] = [const { Once::new() }; KINDS.len()];
     let by_name = || PyArrayDescr::new(py, dtype.to_string());
     let Some(index) = KINDS.iter().position(|&(known, _)| known == dtype) else {
         return by_name();
     };
-    Ok(CACHE[index].get_or_try_init(py, || by_name().map(Bound::unbind))?.bind(py).clone())
+    Ok(CACHE[index].get_or_make(py, by_name)?.clone())
 }

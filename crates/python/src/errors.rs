@@ -6,8 +6,8 @@ use std::io;
 
 use demitasse::{Error, ErrorKind};
 use pyo3::exceptions::{
-    PyIndexError, PyKeyboardInterrupt, PyMemoryError, PyOSError, PyTypeError, PyUserWarning,
-    PyValueError,
+    PyIndexError, PyKeyboardInterrupt, PyMemoryError, PyOSError, PyTimeoutError, PyTypeError,
+    PyUserWarning, PyValueError,
 };
 use pyo3::prelude::*;
 
@@ -30,6 +30,7 @@ fn exception(error: &Error) -> PyErr {
         ErrorKind::Type => PyTypeError::new_err(message),
         ErrorKind::Memory => PyMemoryError::new_err(message),
         ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(message),
+        ErrorKind::TimedOut => PyTimeoutError::new_err(message),
         ErrorKind::Io => match error.source().and_then(|cause| cause.downcast_ref::<io::Error>()) {
             Some(cause) => os_error(cause, message),
             None => PyOSError::new_err(message),

@@ -1,12 +1,12 @@
 //! Ctrl-C during a call that has released the GIL.
 
-use std::ops::ControlFlow;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
-use std::time::Instant;
+use std::sync::{Mutex, PoisonError};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use demitasse::RunOptions;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
@@ -15,34 +15,68 @@ use crate::errors::OrRaise;
 const POLL_MILLIS: u64 = 100;
 
 /// Calls `run` without the GIL. Its options run Python's signal handlers now and then, and end the
-/// run with the exception that a handler raises.
+/// run with the exception that a handler raises, or at the `timeout`.
 pub(crate) fn interruptible<T: Send>(
     py: Python<'_>,
+    timeout: Option<Duration>,
     run: impl FnOnce(RunOptions) -> demitasse::Result<T> + Send,
 ) -> PyResult<T> {
-    polling(py, |poll| run(RunOptions::new().progress(poll)))
+    let signals = Signals::new();
+    let poll = || signals.poll();
+    let options = timeout.into_iter().fold(RunOptions::new().stop_if(&poll), RunOptions::timeout);
+    signals.finish(py.detach(|| run(options)))
 }
 
-/// Like [`interruptible`], with a bare progress callback.
-pub(crate) fn polling<T: Send>(
-    py: Python<'_>,
-    run: impl FnOnce(&(dyn Fn(usize, usize) -> ControlFlow<()> + Sync)) -> demitasse::Result<T> + Send,
-) -> PyResult<T> {
-    let (caller, start) = (thread::current().id(), Instant::now());
-    let (next_poll, raised) = (AtomicU64::new(POLL_MILLIS), OnceLock::new());
-    let millis = || start.elapsed().as_millis() as u64;
-    let poll = |_, _| {
+/// The signals that arrive during one call.
+pub(crate) struct Signals {
+    caller: ThreadId,
+    start: Instant,
+    /// In milliseconds from the start.
+    next_poll: AtomicU64,
+    /// Only the caller's thread locks this.
+    raised: Mutex<Option<PyErr>>,
+}
+
+impl Signals {
+    pub(crate) fn new() -> Self {
+        Self {
+            caller: thread::current().id(),
+            start: Instant::now(),
+            next_poll: AtomicU64::new(POLL_MILLIS),
+            raised: Mutex::default(),
+        }
+    }
+
+    /// Runs the handlers, if it is time to. Tells whether one raised an exception.
+    pub(crate) fn poll(&self) -> bool {
+        let millis = || self.start.elapsed().as_millis() as u64;
         // Handlers run only on the main thread, which a helper thread never is.
-        if millis() < next_poll.load(Ordering::Relaxed) || thread::current().id() != caller {
-            return ControlFlow::Continue(());
+        if millis() < self.next_poll.load(Ordering::Relaxed)
+            || thread::current().id() != self.caller
+        {
+            return false;
         }
-        if let Some(Err(exception)) = Python::try_attach(|py| py.check_signals()) {
-            raised.get_or_init(|| exception);
-            return ControlFlow::Break(());
+        if let Some(Err(exception)) = Python::try_attach(run_handlers) {
+            *self.raised.lock().unwrap_or_else(PoisonError::into_inner) = Some(exception);
+            return true;
         }
-        next_poll.store(millis() + POLL_MILLIS, Ordering::Relaxed);
-        ControlFlow::Continue(())
-    };
-    let outcome = py.detach(|| run(&poll));
-    raised.into_inner().map_or_else(|| outcome.or_raise(), Err)
+        self.next_poll.store(millis() + POLL_MILLIS, Ordering::Relaxed);
+        false
+    }
+
+    /// The exception that a handler raised, or else the call's own outcome.
+    pub(crate) fn finish<T>(&self, outcome: demitasse::Result<T>) -> PyResult<T> {
+        let raised = self.raised.lock().unwrap_or_else(PoisonError::into_inner).take();
+        raised.map_or_else(|| outcome.or_raise(), Err)
+    }
+}
+
+fn run_handlers(py: Python<'_>) -> PyResult<()> {
+    let process = std::process::id();
+    py.check_signals()?;
+    if std::process::id() != process {
+        let message = "a signal handler forked during this call, and only the parent can finish it";
+        return Err(PyRuntimeError::new_err(message));
+    }
+    Ok(())
 }

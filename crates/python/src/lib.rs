@@ -16,6 +16,7 @@ mod errors;
 mod gil;
 mod interrupt;
 mod model;
+mod once;
 mod partition;
 mod qconv;
 mod scatter;
@@ -64,6 +65,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::elementwise::add_functions(module)?;
+        crate::once::fill_foreign_cells(module.py())?;
         // PyO3 lists the private names too.
         module.delattr("__all__")
     }

@@ -1,6 +1,7 @@
 //! `load`, `Model` and `Port`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use demitasse::{Options, Tensor};
 use numpy::PyArrayDescr;
@@ -13,7 +14,7 @@ use crate::arguments;
 use crate::arrays::{Input, into_numpy};
 use crate::dtypes;
 use crate::errors::{OrRaise, warn, wrong_type};
-use crate::interrupt::interruptible;
+use crate::interrupt::{Signals, interruptible};
 use crate::step::Step;
 
 /// Load an ONNX or QONNX model, or a Caffe2 net, from a path or from the bytes of a file.
@@ -35,10 +36,15 @@ use crate::step::Step;
 /// names those that each sample sees whole, as a gallery. By default an input is per-sample if the
 /// file calls that axis a batch, and otherwise shared, with a UserWarning if its size leaves doubt.
 ///
+/// `threads` gives the model threads of its own, so many with the caller's, which end when it is
+/// freed. By default it shares those that `set_num_threads` counts. A load that takes more than
+/// `timeout` seconds raises TimeoutError. Each run has its own timeout.
+///
 /// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
 /// demitasse does not implement.
 #[pyfunction]
-#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false, max_memory=None, per_sample=None, shared=None))]
+#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false, max_memory=None, per_sample=None, shared=None, threads=None, timeout=None))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub(crate) fn load(
     path_or_bytes: &Bound<'_, PyAny>,
     init: Option<&Bound<'_, PyAny>>,
@@ -47,11 +53,17 @@ pub(crate) fn load(
     max_memory: Option<&Bound<'_, PyAny>>,
     per_sample: Option<&Bound<'_, PyAny>>,
     shared: Option<&Bound<'_, PyAny>>,
+    threads: Option<&Bound<'_, PyAny>>,
+    timeout: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Model> {
     let (py, options) =
         (path_or_bytes.py(), Options::new().optimize(optimize).keep_codes(keep_codes));
     let max_memory = max_memory.map(arguments::max_memory).transpose()?;
     let options = max_memory.into_iter().fold(options, Options::max_memory);
+    let threads = threads.map(arguments::threads).transpose()?;
+    let options = threads.into_iter().fold(options, Options::threads);
+    let timeout = timeout.map(arguments::timeout).transpose()?;
+    let options = timeout.into_iter().fold(options, Options::timeout);
     let per_sample = per_sample.map(|names| names_from(names, "per_sample")).transpose()?;
     let options =
         per_sample.iter().flatten().map(|name| &**name).fold(options, Options::per_sample);
@@ -62,11 +74,14 @@ pub(crate) fn load(
         Some(File::At(path)) => options.init(path),
         Some(File::Contents(bytes)) => options.init_bytes(bytes),
     };
+    let signals = Arc::new(Signals::new());
+    let polled = Arc::clone(&signals);
+    let options = options.stop_if(move || polled.poll());
     let model = match File::new(path_or_bytes, "the model")? {
         File::At(path) => py.detach(|| options.load(path)),
         File::Contents(bytes) => py.detach(|| options.load_bytes(bytes)),
     };
-    let model = model.or_raise()?;
+    let model = signals.finish(model)?;
     warn(py, model.warnings())?;
     Ok(Model(model))
 }
@@ -130,13 +145,17 @@ impl Model {
     /// Floats of another width, such as NumPy's default float64, are rounded to the type that the
     /// model takes, and lists of numbers are converted to it. Any other mismatch raises TypeError:
     /// integer pixels given to a float input have usually missed their normalization.
-    #[pyo3(signature = (inputs, fetch=None))]
+    ///
+    /// A run that takes more than `timeout` seconds raises TimeoutError, even in the middle of an
+    /// operator. After that, or Ctrl-C, the model can be run again.
+    #[pyo3(signature = (inputs, fetch=None, *, timeout=None))]
     fn run<'py>(
         &self,
         inputs: &Bound<'py, PyAny>,
         fetch: Option<&Bound<'py, PyAny>>,
+        timeout: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let py = inputs.py();
+        let (py, timeout) = (inputs.py(), timeout.map(arguments::timeout).transpose()?);
         let arrays = self.named_arrays(inputs)?;
         let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view()?)));
         let views = views.collect::<PyResult<SmallVec<[_; 4]>>>()?;
@@ -145,7 +164,7 @@ impl Model {
         let fetch: Option<Vec<&str>> =
             fetch.as_ref().map(|names| names.iter().map(|name| &**name).collect());
 
-        let outputs = interruptible(py, |options| {
+        let outputs = interruptible(py, timeout, |options| {
             self.0.run_with(&views, fetch.as_ref().map_or(options, |names| options.fetch(names)))
         })?;
         let named = PyDict::new(py);

@@ -6,6 +6,8 @@ use pyo3::prelude::*;
 use crate::errors::OrRaise;
 
 /// Set how many threads a call may use, the caller's included. Results do not depend on it.
+///
+/// A model that was loaded with `threads` keeps its own number.
 #[pyfunction]
 #[pyo3(signature = (threads, /))]
 pub(crate) fn set_num_threads(threads: isize) -> PyResult<()> {

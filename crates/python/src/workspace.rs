@@ -1,11 +1,13 @@
 //! The compiled part of `Workspace`. `_workspace.py` makes it a mapping.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, ThreadId};
 
 use pyo3::exceptions::{PyKeyError, PyRuntimeError};
 use pyo3::prelude::*;
 
+use crate::arguments;
 use crate::arrays::{Input, into_numpy};
 use crate::errors::{OrRaise, warn};
 use crate::interrupt::interruptible;
@@ -17,6 +19,8 @@ pub(crate) struct Workspace {
     tensors: Mutex<demitasse::Workspace>,
     /// The thread that is running a net. A signal handler runs on it while it holds `tensors`.
     runner: Mutex<Option<ThreadId>>,
+    /// The last process to find `tensors` free. In any other, their holder was left behind by a fork.
+    process: AtomicU32,
 }
 
 #[pymethods]
@@ -46,15 +50,21 @@ impl Workspace {
         self.with(py, |tensors| tensors.iter().map(|(name, _)| name.to_owned()).collect())
     }
 
-    fn run(&self, py: Python<'_>, model: &Model) -> PyResult<()> {
-        self.refuse_reentry()?;
+    #[pyo3(signature = (model, timeout=None))]
+    fn run(
+        &self,
+        py: Python<'_>,
+        model: &Model,
+        timeout: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let timeout = timeout.map(arguments::timeout).transpose()?;
         let warnings = self.with(py, |tensors| {
             let names = model.0.inputs().iter().map(demitasse::Port::name);
             let inputs = names.filter_map(|name| Some((name, tensors.get(name)?.view())));
             model.0.input_warnings(&Vec::from_iter(inputs))
         })?;
         warn(py, &warnings)?;
-        interruptible(py, |options| {
+        interruptible(py, timeout, |options| {
             let mut tensors = lock(&self.tensors);
             *lock(&self.runner) = Some(thread::current().id());
             let outcome = tensors.run_with(&model.0, options);
@@ -81,16 +91,24 @@ impl Workspace {
         py: Python<'_>,
         access: impl FnOnce(&mut demitasse::Workspace) -> T + Send,
     ) -> PyResult<T> {
-        match self.tensors.try_lock() {
-            Ok(mut tensors) => Ok(access(&mut tensors)),
-            Err(_) => {
-                self.refuse_reentry()?;
-                Ok(py.detach(|| access(&mut lock(&self.tensors))))
+        let mut tensors = match self.tensors.try_lock() {
+            Ok(tensors) => tensors,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => {
+                self.refuse_endless_wait()?;
+                return Ok(py.detach(|| access(&mut lock(&self.tensors))));
             }
-        }
+        };
+        self.process.store(std::process::id(), Ordering::Relaxed);
+        Ok(access(&mut tensors))
     }
 
-    fn refuse_reentry(&self) -> PyResult<()> {
+    fn refuse_endless_wait(&self) -> PyResult<()> {
+        if self.process.load(Ordering::Relaxed) != std::process::id() {
+            return Err(PyRuntimeError::new_err(
+                "the workspace was in use when this process was forked, so it may be half updated",
+            ));
+        }
         if *lock(&self.runner) == Some(thread::current().id()) {
             return Err(PyRuntimeError::new_err("the workspace is in the middle of a run"));
         }

@@ -44,7 +44,7 @@ pub(crate) fn inspect(model: &Model, arguments: &Inspect, remarks: &mut Remarks)
 
 fn port_json(port: &Port) -> Value {
     let dtype = port.dtype().map(|dtype| dtype.to_string());
-    json!({ "name": port.name(), "dtype": dtype, "shape": port.shape() })
+    json!({ "name": port.name(), "dtype": dtype, "shape": port.shape(), "size_names": port.size_names() })
 }
 
 fn list(ports: &[Port]) -> String {

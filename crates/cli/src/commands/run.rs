@@ -10,8 +10,14 @@ use crate::budget::Budget;
 use crate::display::{self, Progress};
 use crate::inputs::Inputs;
 use crate::remarks::Remarks;
+use crate::watchdog::Watchdog;
 
-pub(crate) fn run(model: &Model, arguments: &Run, remarks: &mut Remarks) -> Result<String> {
+pub(crate) fn run(
+    model: &Model,
+    arguments: &Run,
+    watchdog: Watchdog,
+    remarks: &mut Remarks,
+) -> Result<String> {
     let fetches = !arguments.fetch.is_empty();
     let mut names: Vec<&str> = match fetches {
         true => arguments.fetch.iter().map(String::as_str).collect(),
@@ -35,6 +41,7 @@ pub(crate) fn run(model: &Model, arguments: &Run, remarks: &mut Remarks) -> Resu
         let options = RunOptions::new().progress(&report);
         model.run_with(&inputs.views(), if fetches { options.fetch(&names) } else { options })?
     };
+    drop(watchdog);
     // A graph may list an output twice, but an archive cannot.
     outputs.retain(|(name, _)| seen.remove(name.as_str()));
     // Many names may stand for one tensor, and each is written out.

@@ -4,6 +4,8 @@ mod progress;
 mod results;
 mod table;
 
+use std::io::{self, Write};
+
 pub(crate) use progress::Progress;
 pub(crate) use results::results;
 pub(crate) use table::{Align, Table};
@@ -34,4 +36,10 @@ pub(crate) fn json(value: &serde_json::Value) -> String {
 /// Control codes, and the marks that reverse the direction of text.
 fn is_obeyed(letter: char) -> bool {
     letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Prints one line on standard error.
+pub(crate) fn tell(kind: &str, message: &str) {
+    // If standard error is closed, there is nowhere left to report that.
+    let _ = writeln!(io::stderr(), "{kind}: {}", printable(message));
 }

@@ -30,7 +30,7 @@ impl Layer {
 }
 
 pub(super) struct Job<'a> {
-    pub cx: Context,
+    pub cx: Context<'a>,
     pub document: &'a Document,
     pub progress: &'a Progress<'a>,
 }

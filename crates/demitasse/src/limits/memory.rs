@@ -5,7 +5,8 @@
 //! a copy of the run's. A copy that goes out of scope has thereby given back what it took.
 
 use std::fmt::{self, Display};
-use std::sync::LazyLock;
+
+use once_cell::race::OnceBox;
 
 use super::machine;
 use crate::error::{Result, ensure};
@@ -28,9 +29,9 @@ impl Memory {
     /// The default limit is half of what the process may have, which leaves room for the inputs, and
     /// for a copy of the outputs.
     pub(crate) fn new(limit: Option<usize>) -> Self {
-        static DEFAULT: LazyLock<usize> =
-            LazyLock::new(|| machine::memory_bytes().unwrap_or(ASSUMED_BYTES) / 2);
-        Self { limit: limit.unwrap_or_else(|| *DEFAULT), used: 0 }
+        static DEFAULT: OnceBox<usize> = OnceBox::new();
+        let half = || Box::new(machine::memory_bytes().unwrap_or(ASSUMED_BYTES) / 2);
+        Self { limit: limit.unwrap_or_else(|| *DEFAULT.get_or_init(half)), used: 0 }
     }
 
     pub(crate) fn limit(self) -> usize {

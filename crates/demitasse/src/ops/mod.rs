@@ -39,6 +39,8 @@ pub(crate) trait Operator: Any + Debug + Send + Sync {
 
     /// Fills the outputs, which have the inferred types and hold stale values. Whatever `infer`
     /// could not check is checked here, before anything is written.
+    ///
+    /// After a stop, the outcome means nothing, so the caller has to [`Context::check_stop`].
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()>;
 
     /// What `inspect` calls the operator.
@@ -137,8 +139,9 @@ pub(crate) fn evaluate_as(
         _ => Tensor::zeros(output.dtype, &output.shape),
     });
     let mut outputs = outputs.collect::<Result<List<Tensor>>>()?;
-    op.run(cx, inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>())?;
-    Ok(outputs)
+    let outcome =
+        op.run(cx, inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>());
+    cx.check_stop().and(outcome).map(|()| outputs)
 }
 
 /// Like [`evaluate_one`], into a caller's tensor.
@@ -150,7 +153,8 @@ pub(crate) fn evaluate_into(
 ) -> Result<()> {
     let operands: List<Operand> = inputs.iter().map(|&input| input.into()).collect();
     check_out(&out, &op.infer(&operands)?[0])?;
-    op.run(cx, inputs, &mut [out])
+    let outcome = op.run(cx, inputs, &mut [out]);
+    cx.check_stop().and(outcome)
 }
 
 /// Checks that a caller's tensor has the type and shape of the result.

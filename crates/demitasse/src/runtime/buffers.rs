@@ -41,8 +41,7 @@ impl Buffers {
             }
             None => {
                 reserve(&mut self.memory, of.dtype, &of.shape)?;
-                let spare: usize = self.free.iter().map(|spare| spare.storage.bytes().len()).sum();
-                if spare > self.memory.room() {
+                if self.spare_bytes() > self.memory.room() {
                     self.free.clear();
                 }
                 Tensor::zeros(of.dtype, &of.shape)
@@ -57,6 +56,10 @@ impl Buffers {
                 self.free.push(Spare { storage, used_this_run: true });
             }
         }
+    }
+
+    pub(super) fn spare_bytes(&self) -> usize {
+        self.free.iter().map(|spare| spare.storage.bytes().len()).sum()
     }
 
     /// Frees what the run had no use for, so that one large batch does not hold memory for good.

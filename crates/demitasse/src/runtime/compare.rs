@@ -4,7 +4,6 @@ use super::checkpoints::checkpoints;
 use super::execute::Inputs;
 use super::program::Program;
 use super::{Model, RunOptions};
-use crate::context::Context;
 use crate::error::Result;
 use crate::tensor::{Tensor, TensorView};
 
@@ -22,7 +21,7 @@ impl Model {
         inputs: &[(&str, TensorView)],
         mut visit: impl FnMut(&str, &Tensor, &Tensor),
     ) -> Result<()> {
-        let cx = Context::current()?;
+        let cx = plain.runtime.context(None);
         let (program, batch) = plain.bind(cx, inputs)?;
         let mut graph = program.graph.clone();
         let checkpoints = checkpoints(&graph);

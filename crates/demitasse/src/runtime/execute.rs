@@ -26,6 +26,12 @@ pub(super) struct Scratch {
     buffers: Buffers,
 }
 
+impl Scratch {
+    pub(super) fn bytes(&self) -> usize {
+        self.buffers.spare_bytes()
+    }
+}
+
 #[derive(Default)]
 enum Slot {
     /// A constant, or a value that is not live.
@@ -72,7 +78,7 @@ pub(super) fn execute(
 }
 
 struct Run<'a, 'inputs> {
-    cx: Context,
+    cx: Context<'a>,
     graph: &'a Graph,
     inputs: &'a mut Inputs<'inputs>,
     slots: &'a mut [Slot],
@@ -98,7 +104,8 @@ impl Run<'_, '_> {
                 }
             }),
         };
-        outcome.map_err(|error| error.within(&node.origin))
+        // A stop comes first, since stale values may be what the operator refused.
+        self.cx.check_stop().and(outcome).map_err(|error| error.within(&node.origin))
     }
 
     fn compute(

@@ -6,6 +6,7 @@ mod cache;
 mod checkpoints;
 mod compare;
 mod execute;
+mod idle;
 mod journal;
 mod model;
 mod net;
@@ -14,6 +15,7 @@ mod pairing;
 mod plan;
 mod program;
 mod report;
+mod resources;
 mod workspace;
 
 pub use model::Model;

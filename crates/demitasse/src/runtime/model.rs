@@ -2,18 +2,20 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::batch::Batch;
-use super::execute::{Inputs, Scratch, execute};
+use super::execute::{Inputs, execute};
 use super::net::InitializedNet;
 use super::plan::Plan;
 use super::program::Program;
+use super::resources::Runtime;
 use super::{Options, Port, RunOptions, Step, pairing};
-use crate::context::{Context, lock};
+use crate::context::Context;
 use crate::error::{Result, Signal, ensure};
 use crate::graph::{Graph, Terminal};
+use crate::stop::Stop;
 use crate::tensor::{Tensor, TensorType, TensorView};
 
 /// A network that is ready to run. Several threads may run it at once.
@@ -21,7 +23,7 @@ pub struct Model {
     source: Source,
     optimize: bool,
     outputs: Vec<Port>,
-    idle_scratch: Mutex<Vec<Scratch>>,
+    pub(super) runtime: Runtime,
 }
 
 enum Source {
@@ -39,7 +41,13 @@ impl Model {
         Options::new().load(path)
     }
 
-    pub(super) fn from_graph(cx: Context, graph: Graph, optimize: bool) -> Result<Self> {
+    pub(super) fn from_graph(
+        runtime: Runtime,
+        stop: Option<&Stop>,
+        graph: Graph,
+        optimize: bool,
+    ) -> Result<Self> {
+        let cx = runtime.context(stop);
         let program = Arc::new(Program::new(cx, graph, optimize)?);
         let mut outputs = program.graph.outputs.clone();
         // Planning now reports a bad model at load, and corrects the declared outputs, which exporters get wrong.
@@ -56,17 +64,17 @@ impl Model {
             }
         }
         let inputs = program.graph.inputs.iter().map(Port::new).collect();
-        Ok(Self::new(Source::Fixed { program, inputs }, &outputs, optimize))
+        Ok(Self::new(runtime, Source::Fixed { program, inputs }, &outputs, optimize))
     }
 
-    pub(super) fn from_net(net: InitializedNet, optimize: bool) -> Self {
+    pub(super) fn from_net(runtime: Runtime, net: InitializedNet, optimize: bool) -> Self {
         let outputs = net.net.graph.outputs.clone();
-        Self::new(Source::Net(Box::new(net)), &outputs, optimize)
+        Self::new(runtime, Source::Net(Box::new(net)), &outputs, optimize)
     }
 
-    fn new(source: Source, outputs: &[Terminal], optimize: bool) -> Self {
+    fn new(runtime: Runtime, source: Source, outputs: &[Terminal], optimize: bool) -> Self {
         let outputs = outputs.iter().map(Port::new).collect();
-        Self { source, optimize, outputs, idle_scratch: Mutex::default() }
+        Self { source, optimize, outputs, runtime }
     }
 
     /// The inputs that a run needs. For a Caffe2 net, those are the blobs that its init net does not
@@ -112,7 +120,7 @@ impl Model {
         self.run_with(inputs, RunOptions::new())
     }
 
-    /// Like [`run`](Self::run), with a choice of outputs or a progress callback.
+    /// Like [`run`](Self::run), with a choice of outputs, a timeout or callbacks.
     pub fn run_with(
         &self,
         inputs: &[(&str, TensorView)],
@@ -123,10 +131,11 @@ impl Model {
         {
             return Ok(weights);
         }
-        let cx = Context::current()?;
+        let stop = options.stop();
+        let cx = self.runtime.context(stop.as_ref());
         let (program, batch) = self.bind(cx, inputs)?;
         let plan = program.plan(cx, &batch.types, options.fetch, self.optimize)?;
-        let run = |cx, inputs: &[TensorView], options: RunOptions| {
+        let run = |cx: Context, inputs: &[TensorView], options: RunOptions| {
             self.run_plan(cx, &program, &plan, &mut Inputs::Borrowed(inputs), options)
         };
         let outputs = match batch.samples {
@@ -139,7 +148,7 @@ impl Model {
 
     /// The steps that would run for inputs of these types and shapes.
     pub fn steps(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Step>> {
-        let cx = Context::current()?;
+        let cx = self.runtime.context(None);
         let (program, batch) = self.bind(cx, inputs)?;
         Ok(steps_of(&*program.plan(cx, &batch.types, None, self.optimize)?))
     }
@@ -147,7 +156,7 @@ impl Model {
     /// Runs the model once, and returns its steps with the time that each took. Where samples run
     /// one by one, only the first does. If a NaN makes the run fall back on float, so do the steps.
     pub fn profile(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Step>> {
-        let cx = Context::current()?;
+        let cx = self.runtime.context(None);
         let (program, batch) = self.bind(cx, inputs)?;
         ensure!(batch.samples > 0, Value, "the batch is empty, so there is nothing to time");
         let (plan, sample) =
@@ -225,9 +234,9 @@ impl Model {
         inputs: &mut Inputs,
         after_step: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<Vec<Tensor>> {
-        let mut scratch = lock(&self.idle_scratch).pop().unwrap_or_default();
+        let mut scratch = self.runtime.idle.take();
         let outputs = execute(cx, plan, inputs, &mut scratch, after_step);
-        lock(&self.idle_scratch).push(scratch);
+        self.runtime.idle.give(scratch);
         outputs
     }
 }

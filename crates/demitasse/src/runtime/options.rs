@@ -1,12 +1,16 @@
 //! Settings for loading and for running.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use demitasse_kernels::trim_heap;
 
 use super::net::{self, Blobs, InitializedNet};
+use super::resources::Runtime;
 use super::{Model, pairing};
 use crate::context::Context;
 use crate::error::{Error, Result, bail};
@@ -14,6 +18,7 @@ use crate::formats::{Imported, Net, read_file, read_model};
 use crate::graph::{Pairing, passes};
 use crate::limits::Memory;
 use crate::progress::{self, Callback};
+use crate::stop::{Condition, Stop};
 
 /// How to load a model.
 ///
@@ -30,7 +35,14 @@ pub struct Options {
     max_memory: Option<usize>,
     init: Option<File>,
     pairings: Vec<(String, Pairing)>,
+    threads: Option<usize>,
+    timeout: Option<Duration>,
+    stop_if: Option<OwnedCondition>,
 }
+
+/// The assertion keeps [`Options`] unwind-safe.
+#[derive(Clone)]
+struct OwnedCondition(Arc<AssertUnwindSafe<Box<dyn Fn() -> bool + Send + Sync>>>);
 
 #[derive(Clone)]
 enum File {
@@ -47,6 +59,9 @@ impl Options {
             max_memory: None,
             init: None,
             pairings: Vec::new(),
+            threads: None,
+            timeout: None,
+            stop_if: None,
         }
     }
 
@@ -71,6 +86,27 @@ impl Options {
     /// On Linux, the default is half of the memory that the process may have. Elsewhere it is 16 GiB.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = Some(bytes);
+        self
+    }
+
+    /// Gives the model threads of its own, so many with the caller's, which end when it is dropped.
+    /// By default it shares those of the process, whose number [`set_num_threads`](crate::set_num_threads)
+    /// sets. Results do not depend on it.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Ends a load that takes longer with [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut). Each
+    /// run has its own [`RunOptions::timeout`].
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Like [`RunOptions::stop_if`], for the load.
+    pub fn stop_if(mut self, condition: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.stop_if = Some(OwnedCondition(Arc::new(AssertUnwindSafe(Box::new(condition)))));
         self
     }
 
@@ -112,18 +148,25 @@ impl Options {
     }
 
     fn load_file(&self, file: &File) -> Result<Model> {
-        self.prepare(file).inspect(|_| trim_heap())
+        let condition = self.stop_if.as_ref().map(|condition| &*condition.0.0 as Condition);
+        let stop = Stop::new(self.timeout, condition);
+        let model = self.prepare(file, stop.as_ref())?;
+        // A pass may take a stop for a reason to leave the graph as it is.
+        model.runtime.context(stop.as_ref()).check_stop().map_err(|error| file.blame(error))?;
+        trim_heap();
+        Ok(model)
     }
 
-    fn prepare(&self, file: &File) -> Result<Model> {
-        let (cx, optimize) = (Context::current()?, self.optimize);
+    fn prepare(&self, file: &File, stop: Option<&Stop>) -> Result<Model> {
+        let runtime = Runtime::new(self.threads)?;
+        let (cx, optimize) = (runtime.context(stop), self.optimize);
         match (file.import(Memory::new(self.max_memory))?, &self.init) {
             (Imported::Onnx(mut graph), None) => {
                 pairing::declare(&mut graph.inputs, &self.pairings)?;
                 if self.keep_codes {
                     passes::keep_codes(cx, &mut graph).map_err(|error| file.blame(error))?;
                 }
-                Model::from_graph(cx, graph, optimize).map_err(|error| file.blame(error))
+                Model::from_graph(runtime, stop, graph, optimize).map_err(|error| file.blame(error))
             }
             (Imported::Onnx(_), Some(_)) => {
                 bail!(Value, "an init net is given, but the model is ONNX, not a Caffe2 net")
@@ -138,6 +181,7 @@ impl Options {
                 }
                 let blobs = init.as_ref().map(|init| init.initialize(cx, &mut net)).transpose()?;
                 Ok(Model::from_net(
+                    runtime,
                     InitializedNet::new(net, blobs.unwrap_or_default(), optimize),
                     optimize,
                 ))
@@ -182,6 +226,12 @@ impl fmt::Debug for File {
     }
 }
 
+impl fmt::Debug for OwnedCondition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a condition")
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self::new()
@@ -194,6 +244,8 @@ impl Default for Options {
 pub struct RunOptions<'a> {
     pub(super) fetch: Option<&'a [&'a str]>,
     progress: Option<Callback<'a>>,
+    timeout: Option<Duration>,
+    stop_if: Option<Condition<'a>>,
 }
 
 impl<'a> RunOptions<'a> {
@@ -216,6 +268,26 @@ impl<'a> RunOptions<'a> {
         self
     }
 
+    /// Ends a run that takes longer with [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut), even in
+    /// the middle of an operator. The model and any workspace stay usable.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Asks `condition` after each step, and every few milliseconds within a long one, from the
+    /// calling thread and from others. Once it holds, the run ends with
+    /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
+    pub fn stop_if(mut self, condition: &'a (dyn Fn() -> bool + Sync)) -> Self {
+        self.stop_if = Some(condition);
+        self
+    }
+
+    /// Starts the run's clock.
+    pub(super) fn stop(&self) -> Option<Stop<'a>> {
+        Stop::new(self.timeout, self.stop_if)
+    }
+
     /// The same options, without the progress callback.
     pub(super) fn silent(self) -> Self {
         Self { progress: None, ..self }
@@ -228,6 +300,9 @@ impl<'a> RunOptions<'a> {
 
 impl fmt::Debug for RunOptions<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RunOptions").field("fetch", &self.fetch).finish_non_exhaustive()
+        f.debug_struct("RunOptions")
+            .field("fetch", &self.fetch)
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
     }
 }

@@ -7,7 +7,6 @@ use super::execute::Inputs;
 use super::journal::Journal;
 use super::net::{Blobs, InitializedNet};
 use super::{Model, RunOptions};
-use crate::context::Context;
 use crate::error::{Result, bail};
 use crate::tensor::{Tensor, TensorView};
 
@@ -60,12 +59,13 @@ impl Workspace {
 
     /// Runs a model on the tensors that have the names of its inputs, and stores every blob that a
     /// Caffe2 net writes, or the outputs of an ONNX model. A blob that the workspace lacks comes
-    /// from the model's init net. After an error, the workspace is as it was.
+    /// from the model's init net. After an error, the workspace is as it was. The run uses the
+    /// model's threads.
     pub fn run(&mut self, model: &Model) -> Result<()> {
         self.run_with(model, RunOptions::new())
     }
 
-    /// Like [`run`](Self::run), with a progress callback, or storing only the values to fetch.
+    /// Like [`run`](Self::run), with a timeout or callbacks, or storing only the values to fetch.
     pub fn run_with(&mut self, model: &Model, options: RunOptions) -> Result<()> {
         if let Some(port) = (model.inputs().iter())
             .find(|port| port.default_value().is_none() && self.get(port.name()).is_none())
@@ -87,7 +87,8 @@ impl Workspace {
         net: &InitializedNet,
         options: RunOptions,
     ) -> Result<Blobs> {
-        let cx = Context::current()?;
+        let stop = options.stop();
+        let cx = model.runtime.context(stop.as_ref());
         let given = self.views(net.net.graph.inputs.iter().map(|input| input.name.as_str()));
         let program = net.program(cx, given.iter().map(|given| given.0))?;
         let types = Batch::new(&program.graph.inputs, &given)?.types;
@@ -111,6 +112,7 @@ impl Workspace {
 #[cfg(test)]
 mod tests {
     use std::ops::ControlFlow;
+    use std::sync::atomic::{AtomicUsize, Ordering};
 
     use super::*;
     use crate::{ErrorKind, Options};
@@ -156,6 +158,23 @@ mod tests {
         workspace.run(&step).unwrap();
         assert_eq!(floats(&earlier, "table"), [1.0, 2.0, 3.0]);
         assert_eq!(floats(&workspace, "found"), [63.0]);
+    }
+
+    #[test]
+    fn a_stop_at_any_poll_leaves_the_workspace_as_it_was() {
+        let (step, mut workspace) = (Options::new().load_bytes(STEP).unwrap(), workspace(2));
+        for allowed in 0.. {
+            let polls = AtomicUsize::new(0);
+            let condition = || polls.fetch_add(1, Ordering::Relaxed) == allowed;
+            let Err(error) = workspace.run_with(&step, RunOptions::new().stop_if(&condition))
+            else {
+                assert!(allowed >= 4);
+                break;
+            };
+            assert_eq!(error.kind(), ErrorKind::Interrupted);
+            assert_eq!(floats(&workspace, "table"), [1.0, 2.0, 3.0]);
+        }
+        assert_eq!(floats(&workspace, "table"), [1.0, 2.0, 63.0]);
     }
 
     #[test]

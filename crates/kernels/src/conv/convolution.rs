@@ -1,6 +1,5 @@
 //! Walking a share of the output, one band at a time.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use super::band::{Band, in_band};
@@ -14,6 +13,13 @@ use crate::cpu::Features;
 use crate::gemm::driver::{self, PackedWeights, Windows};
 use crate::gemm::epilogue::{Epilogue, Output};
 use crate::gemm::tile::CHUNK;
+use crate::poll::Poll;
+
+const CYCLES_IN_A_NANOSECOND: f32 = 2.5;
+
+/// The most work on a band between two polls. Each slice reads all the weights again, so this is
+/// more than the band of any usual layer takes.
+const SLICE_NANOS: f32 = 2e7;
 
 /// A convolution of a batch of images.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +43,9 @@ struct Part<'a> {
     pixels: Range<usize>,
     panels: Range<usize>,
     out: Output<'a>,
+    poll: &'a Poll<'a>,
+    /// Roughly how long a pixel's products take.
+    pixel_nanos: f32,
 }
 
 impl<'a> Convolution<'a> {
@@ -60,15 +69,23 @@ impl<'a> Convolution<'a> {
     }
 
     /// Computes a share. Returns whether a NaN was given a level.
-    pub fn run(&self, Share { mut first_pixel, panels, mut out }: Share) -> bool {
-        thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+    pub fn run(&self, share: Share) -> bool {
+        self.run_until(share, &Poll::never())
+    }
 
+    /// Like [`run`](Self::run), but leaves the rest of the share stale once `poll` says to stop.
+    pub fn run_until(
+        &self,
+        Share { mut first_pixel, panels, mut out }: Share,
+        poll: &Poll,
+    ) -> bool {
+        let pixel_nanos = self.work().multiply / CYCLES_IN_A_NANOSECOND;
         let ([height, width], shape) = (self.axes, self.filters.shape);
         let (image_pixels, band_rows) = (height.output * width.output, self.band_rows());
         let image_len = height.input * width.input * shape.groups * shape.channels;
         let mut saw_nan = false;
-        SCRATCH.with_borrow_mut(|scratch| {
-            while out.pixels() > 0 {
+        Scratch::with(|scratch| {
+            while out.pixels() > 0 && !poll.stops(0) {
                 let (image, start) = (first_pixel / image_pixels, first_pixel % image_pixels);
                 let most = band_rows * width.output - start % width.output;
                 let count = most.min(image_pixels - start).min(out.pixels());
@@ -77,6 +94,8 @@ impl<'a> Convolution<'a> {
                     pixels: start..start + count,
                     panels: panels.clone(),
                     out: out.split_off_pixels(count),
+                    poll,
+                    pixel_nanos,
                 };
                 saw_nan |= match &self.filters.packing {
                     Packing::Direct(weights) => self.run_direct(weights, part, scratch),
@@ -90,8 +109,6 @@ impl<'a> Convolution<'a> {
 
     /// Roughly how long so many output pixels take on one thread.
     pub fn nanos(&self, pixels: usize) -> usize {
-        const CYCLES_IN_A_NANOSECOND: f32 = 2.5;
-
         (self.work().cycles(Size { pixels, panels: 1 }, 1) / CYCLES_IN_A_NANOSECOND) as usize
     }
 
@@ -150,7 +167,7 @@ impl<'a> Convolution<'a> {
         height.output.div_ceil(height.output.div_ceil(most))
     }
 
-    fn run_direct(&self, weights: &PackedWeights, part: Part, scratch: &mut Scratch) -> bool {
+    fn run_direct(&self, weights: &PackedWeights, mut part: Part, scratch: &mut Scratch) -> bool {
         let (Filters { isa, shape, border, .. }, layout) = (self.filters, &weights.layout);
         let (axes @ [_, width], Scratch { band: buffer, packed, places, sums }) =
             (self.axes.map(in_band), scratch);
@@ -164,40 +181,55 @@ impl<'a> Convolution<'a> {
         places.add_up_windows(&packed.cell_terms);
 
         let (live, row_bytes) = (band.live_rows(*border), band.columns * layout.pixel_bytes());
-        let windows = Windows {
-            input: packed.bytes(bytes),
-            starts: &places.starts,
-            steps: &places.steps,
-            live: live.start * row_bytes..live.end * row_bytes,
-            terms: &places.window_terms,
-            segment: packed.segment,
-        };
-        driver::multiply(&windows, weights, part.panels, sums, part.out)
+        // Under a dilated kernel, staging the band can take longer than the products.
+        if part.poll.stops(band.pixels() * layout.pixel_bytes() / 8) {
+            return false;
+        }
+        // A band has at least a whole row, which may be of any length.
+        let slice = ((SLICE_NANOS / part.pixel_nanos) as usize).min(places.starts.len());
+        let mut saw_nan = false;
+        for starts in places.starts.chunks(slice.max(1).next_multiple_of(CHUNK)) {
+            let windows = Windows {
+                input: packed.bytes(bytes),
+                starts,
+                steps: &places.steps,
+                live: live.start * row_bytes..live.end * row_bytes,
+                terms: &places.window_terms,
+                segment: packed.segment,
+            };
+            let out = part.out.split_off_pixels(starts.len());
+            saw_nan |= driver::multiply(&windows, weights, part.panels.clone(), sums, out);
+            if part.poll.stops((starts.len() as f32 * part.pixel_nanos) as usize) {
+                break;
+            }
+        }
+        saw_nan
     }
 
-    fn run_winograd(&self, winograd: &Winograd, part: Part, scratch: &mut Scratch) -> bool {
+    fn run_winograd(&self, winograd: &Winograd, mut part: Part, scratch: &mut Scratch) -> bool {
         let (Filters { isa, border, .. }, axes @ [height, width]) =
             (self.filters, self.axes.map(in_band));
         let (top, first) = (part.pixels.start / width.output, part.pixels.start % width.output);
         // Every phase has all of its rows, even if its weights do not.
         let band = Band::new(self.axes, top..top + winograd::ROWS, winograd::ROWS * height.stride);
-        let rows = winograd::Rows {
-            band: band.stage(
-                *isa,
-                part.image,
-                *border,
-                &winograd.points[0].layout,
-                &mut scratch.band,
-            ),
-            axes,
-            pixels: first..first + part.pixels.len(),
-            panels: part.panels,
-        };
-        winograd.run(
-            *isa,
-            rows,
-            (&mut scratch.packed, &mut scratch.places, &mut scratch.sums),
-            part.out,
-        )
+        let layout = &winograd.points[0].layout;
+        let band = band.stage(*isa, part.image, *border, layout, &mut scratch.band);
+        // The rows are computed whole, so very long ones are sliced by filters.
+        let pixels = winograd::ROWS * width.output;
+        let panel_nanos = pixels as f32 * part.pixel_nanos / layout.panels() as f32;
+        let slice = ((SLICE_NANOS / panel_nanos) as usize).min(part.panels.len()).max(1);
+        let mut saw_nan = false;
+        for start in part.panels.clone().step_by(slice) {
+            let panels = start..part.panels.end.min(start + slice);
+            if part.poll.stops((panels.len() as f32 * panel_nanos) as usize) {
+                break;
+            }
+            let out = part.out.split_off_channels(layout.panel(panels.end - 1).filters.end);
+            let rows =
+                winograd::Rows { band, axes, pixels: first..first + part.pixels.len(), panels };
+            let buffers = (&mut scratch.packed, &mut scratch.places, &mut scratch.sums);
+            saw_nan |= winograd.run(*isa, rows, buffers, out);
+        }
+        saw_nan
     }
 }

@@ -1,5 +1,6 @@
 //! A thread's buffers, and the lists in them that lead each window through a band.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use crate::axis::Axis;
@@ -7,12 +8,39 @@ use crate::gemm::kernel::{Buffer, PackedInput};
 use crate::gemm::layout::Layout;
 use crate::gemm::tile::Steps;
 
+/// The most that a thread keeps for its next layer. A band is sized for the second-level cache, so
+/// only very long rows need more, and those take far longer than allocating does.
+const MAX_KEPT_BYTES: usize = 8 << 20;
+
 #[derive(Default)]
 pub(super) struct Scratch {
     pub band: Buffer,
     pub packed: PackedInput,
     pub places: Places,
     pub sums: Buffer,
+}
+
+impl Scratch {
+    /// Lends this thread's scratch. Calls may nest, since a poll can run any code.
+    pub(super) fn with<R>(work: impl FnOnce(&mut Self) -> R) -> R {
+        thread_local!(static KEPT: Cell<Option<Box<Scratch>>> = const { Cell::new(None) });
+
+        let mut scratch = KEPT.take().unwrap_or_default();
+        let result = work(&mut scratch);
+        if scratch.bytes() <= MAX_KEPT_BYTES {
+            KEPT.set(Some(scratch));
+        }
+        result
+    }
+
+    /// About how much memory it has, if the last band is what made it grow.
+    fn bytes(&self) -> usize {
+        let Places { starts, window_terms, taps, .. } = &self.places;
+        let buffers = [self.band.bytes(), self.packed.bytes(&[]), self.sums.bytes()];
+        buffers.map(<[u8]>::len).iter().sum::<usize>()
+            + (starts.capacity() + taps.capacity()) * size_of::<usize>()
+            + (window_terms.capacity() + self.packed.cell_terms.capacity()) * size_of::<i32>()
+    }
 }
 
 /// Where the windows lie in a band. Positions are counted in cells.

@@ -4,10 +4,10 @@ use std::fmt::Display;
 
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyException, PyTypeError};
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::{NdArray, call_numpy, data, is_writable};
+use crate::once::intern;
 
 /// A copy of a PyTorch tensor that has yet to be negated or conjugated, with that done. DLPack would
 /// show the memory of such a view, which is not its values.

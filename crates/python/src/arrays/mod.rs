@@ -17,9 +17,7 @@ use demitasse::{DType, Tensor, TensorView, TensorViewMut};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use smallvec::SmallVec;
 
@@ -28,6 +26,7 @@ pub(crate) use self::small::write_out_if_small;
 use crate::dtypes;
 use crate::errors::OrRaise;
 use crate::gil::detach_if_long;
+use crate::once::{Once, intern};
 
 type NdArray<'py> = Bound<'py, PyUntypedArray>;
 
@@ -184,9 +183,12 @@ impl Unshared<'_> {
 
 /// A new array, whose bytes are initialized but arbitrary.
 fn allocate<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> PyResult<NdArray<'py>> {
-    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static EMPTY: Once<PyAny> = Once::new();
     let arguments = (PyTuple::new(py, shape)?, dtypes::to_numpy(py, dtype)?);
-    let array: NdArray = EMPTY.import(py, "numpy", "empty")?.call1(arguments)?.cast_into()?;
+    let array: NdArray = EMPTY
+        .get_or_make(py, || py.import("numpy")?.getattr("empty"))?
+        .call1(arguments)?
+        .cast_into()?;
     // SAFETY: the array is new, contiguous and of this size.
     unsafe { initialize(data(&array), array.len() * array.dtype().itemsize()) };
     Ok(array)
@@ -285,8 +287,11 @@ fn as_array<'py>(object: &Bound<'py, PyAny>, name: &dyn Display) -> PyResult<NdA
             return shared;
         }
     }
-    static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    Ok(AS_ARRAY.import(py, "numpy", "asarray")?.call1((object,))?.cast_into()?)
+    static AS_ARRAY: Once<PyAny> = Once::new();
+    Ok(AS_ARRAY
+        .get_or_make(py, || py.import("numpy")?.getattr("asarray"))?
+        .call1((object,))?
+        .cast_into()?)
 }
 
 /// Whether `object` is made of Python's integers, which `guess` does not hold well enough to give

@@ -5,7 +5,6 @@ use std::{array, slice};
 use demitasse::{DType, TensorView, TensorViewMut};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
@@ -15,6 +14,7 @@ use super::{
 };
 use crate::errors::{OrRaise, wrong_type};
 use crate::gil::detach_if_long;
+use crate::once::intern;
 
 /// Has `fill` write a result to `out`, as if every input had been copied first, and returns `out`.
 ///

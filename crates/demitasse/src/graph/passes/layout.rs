@@ -56,7 +56,7 @@ pub(super) fn layout(cx: Context, graph: &mut Graph) -> Result<()> {
 }
 
 struct Mover<'a> {
-    cx: Context,
+    cx: Context<'a>,
     graph: &'a mut Graph,
     origin: &'a Arc<Origin>,
     /// The transposes that have been added, by input and axes, for other readers to share.

@@ -138,7 +138,7 @@ impl<'a> Link<'a> {
 }
 
 struct Chain<'a> {
-    cx: Context,
+    cx: Context<'a>,
     graph: &'a Graph,
     /// From the last to run.
     links: &'a [Link<'a>],

@@ -185,11 +185,16 @@ impl<'a> Tiling<'a> {
 
 /// Lends `count` buffers, which hold stale values. Calls may nest.
 pub(super) fn with_buffers<R>(count: usize, work: impl FnOnce(&mut [Buffer]) -> R) -> R {
+    /// More than all but the widest chains need.
+    const MAX_IDLE: usize = 16;
     thread_local!(static SPARE: RefCell<Vec<Vec<Buffer>>> = const { RefCell::new(Vec::new()) });
 
     let mut buffers = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
     if buffers.len() < count {
         buffers.resize(count, Buffer::zeroed());
+    } else if buffers.len() > count.max(MAX_IDLE) {
+        buffers.truncate(count.max(MAX_IDLE));
+        buffers.shrink_to_fit();
     }
     let result = work(&mut buffers[..count]);
     SPARE.with_borrow_mut(|spare| spare.push(buffers));

@@ -161,7 +161,7 @@ impl Operator for LengthsSum {
 }
 
 /// A context sized for visiting the row of every key.
-pub(super) fn sized_for_rows<T>(cx: Context, bags: &Bags<T>) -> Context {
+pub(super) fn sized_for_rows<'a, T>(cx: Context<'a>, bags: &Bags<T>) -> Context<'a> {
     cx.sized_for(bags.offsets[bags.offsets.len() - 1].saturating_mul(1 + bags.width / 16))
 }
 
@@ -173,7 +173,7 @@ fn pool<T: Real + Send + Sync>(cx: Context, bags: Bags<T>, table: &[T], mut out:
     let tasks = lengths::runs(bags.offsets, cx.threads).map_while(|(_, offsets)| {
         Some((Bags { offsets, ..bags }, out.split_off_mut(..(offsets.len() - 1) * bags.width)?))
     });
-    cx.for_each(tasks, |(bags, out)| bags.pool(cx.isa, table, out));
+    cx.for_each(tasks, |(bags, out)| cx.polling(|poll| bags.pool(cx.isa, poll, table, out)));
 }
 
 #[cfg(test)]

@@ -102,7 +102,7 @@ impl EmbeddingBagGradient {
             });
         } else {
             // Each thread reads every key and adds only to its own rows, in the order of the keys.
-            cx.for_each_share(rows, bags.width, |first_row, share| {
+            cx.uncut().for_each_share(rows, bags.width, |first_row, share| {
                 share.fill(T::zeroed());
                 bags.add_table_grad(cx.isa, grad, first_row, share);
             });

@@ -108,7 +108,7 @@ pub(super) fn convolve(
         _ => ActivationsMut::Levels(out.values()),
     };
     cx.for_each(conv.shares(cx.threads, 0, out), |share| {
-        if conv.run(share) {
+        if cx.polling(|poll| conv.run_until(share, poll)) {
             saw_nan.store(true, Ordering::Relaxed);
         }
     });

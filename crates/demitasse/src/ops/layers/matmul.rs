@@ -2,7 +2,7 @@
 //! `Layer` takes their place.
 
 use demitasse_kernels::{
-    Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters,
+    Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters, Poll,
 };
 
 use crate::context::Context;
@@ -68,11 +68,13 @@ impl Operator for MatMul {
         let cx =
             cx.with_scratch(Filters::packed_bytes(cx.isa, shape), "packing the right operand")?;
         let epilogue = Epilogue::identity(columns);
-        cx.sized_for(out.len().saturating_mul(inner) / 32).for_each_share(
+        cx.sized_for(out.len().saturating_mul(inner) / 32).uncut().for_each_share(
             out,
             columns,
             |mut row, mut out| {
-                while !out.is_empty() {
+                let is_stopped = || cx.is_stopped();
+                let poll = Poll::new(&is_stopped);
+                while !out.is_empty() && !poll.stops(0) {
                     let (index, first) = (row / rows, row % rows);
                     let left =
                         &a.values::<f32>()[batch_index(a_batch, &batch, index) * rows * inner..];
@@ -82,6 +84,9 @@ impl Operator for MatMul {
                         axes: [rows, 1].map(Axis::pointwise),
                         input: Activations::Floats(left),
                         filters: &Filters::from_floats(cx.isa, shape, 0.0, &|column, out| {
+                            if poll.stops(inner) {
+                                return;
+                            }
                             let rows = right.chunks_exact(columns);
                             out.iter_mut().zip(rows).for_each(|(out, row)| *out = row[column]);
                         }),
@@ -91,7 +96,7 @@ impl Operator for MatMul {
                     let (product, rest) = out.split_at_mut(out.len().min((rows - first) * columns));
                     row += product.len() / columns;
                     for share in conv.shares(1, first, ActivationsMut::Floats(product)) {
-                        conv.run(share);
+                        conv.run_until(share, &poll);
                     }
                     out = rest;
                 }

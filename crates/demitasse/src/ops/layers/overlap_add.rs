@@ -122,7 +122,10 @@ impl Operator for OverlapAdd {
         let ([height, width], shape) = self.place(&[inputs[0].into(), inputs[1].into()])?;
         let (patches, filters) = (inputs[0].values::<f32>(), shape[shape.len() - 1]);
         let (taps, in_group) = (height.kernel * width.kernel, filters / self.groups);
-        let cx = cx.sized_for(patches.len() / 4);
+        // Each position tries every tap along an axis, though the stride rules most of them out.
+        let positions = shape[..shape.len() - 1].iter().product::<usize>();
+        let tries = positions.saturating_mul(height.kernel + width.kernel);
+        let cx = cx.sized_for(tries.saturating_add(patches.len() / 4));
         cx.for_each_share(outputs[0].values::<f32>(), filters, |first, share| {
             share.fill(0.0);
             for (position, out) in (first..).zip(share.chunks_mut(filters)) {

@@ -30,7 +30,9 @@ impl Operator for MaxPool {
         let (cx, pool, row_len) = prepare(cx, x, &self.window, &self.kernel, false)?;
         match_dtype!(x.dtype(), T in [I8 i8, U8 u8, F32 f32, F64 f64] => {
             cx.for_each_share(outputs[0].values(), row_len, |first, out| {
-                pool.fold(cx.isa, x.values(), (first, out), T::LOWEST, T::larger, |max, _| max);
+                cx.polling(|poll| {
+                    pool.fold((cx.isa, poll), x.values(), (first, out), T::LOWEST, T::larger, |max, _| max);
+                });
             });
         });
         Ok(())
@@ -61,7 +63,10 @@ impl Operator for AveragePool {
         let (cx, pool, row_len) = prepare(cx, x, &self.window, &self.kernel, self.counts_padding)?;
         match_dtype!(x.dtype(), T in floats => {
             cx.for_each_share(outputs[0].values::<T>(), row_len, |first, out| {
-                pool.fold(cx.isa, x.values(), (first, out), 0.0, |a, b| a + b, |sum, size| sum / size as T);
+                let mean = |sum, size| sum / size as T;
+                cx.polling(|poll| {
+                    pool.fold((cx.isa, poll), x.values(), (first, out), 0.0, |a, b| a + b, mean);
+                });
             });
         });
         Ok(())
@@ -105,13 +110,13 @@ fn has_empty_window(axis: &Axis) -> bool {
 }
 
 /// The threads that the work deserves, the kernel, and the length of a row of the output.
-fn prepare(
-    cx: Context,
+fn prepare<'a>(
+    cx: Context<'a>,
     x: TensorView,
     window: &Window,
     kernel: &[usize],
     counts_padding: bool,
-) -> Result<(Context, Pool, usize)> {
+) -> Result<(Context<'a>, Pool, usize)> {
     let (axes, channels) = (window.place(x.shape(), kernel)?, x.shape()[x.shape().len() - 1]);
     let passes = axes[0].kernel.div_ceil(axes[0].stride) + axes[1].kernel.div_ceil(axes[1].stride);
     let cx = cx.sized_for((x.as_bytes().len() / 64).saturating_mul(passes));

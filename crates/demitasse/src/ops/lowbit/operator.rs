@@ -1,11 +1,12 @@
 //! [`QConv`] as a node of a graph, whose weights may change from one run to the next.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use arc_swap::ArcSwapOption;
 use demitasse_kernels::Filters;
 
 use super::QConv;
-use crate::context::{Context, lock};
+use crate::context::Context;
 use crate::error::{Result, bail};
 use crate::limits::Memory;
 use crate::ops::layers::{Conv, Report};
@@ -17,7 +18,7 @@ use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut};
 #[derive(Debug)]
 pub(crate) struct QConvOperator {
     conv: Conv,
-    latest: Mutex<Option<Arc<Packed>>>,
+    latest: ArcSwapOption<Packed>,
 }
 
 #[derive(Debug)]
@@ -29,7 +30,7 @@ struct Packed {
 
 impl QConvOperator {
     pub(crate) fn new(conv: Conv) -> Self {
-        Self { conv, latest: Mutex::default() }
+        Self { conv, latest: ArcSwapOption::empty() }
     }
 
     /// Packs the inputs that follow the image.
@@ -54,8 +55,7 @@ impl QConvOperator {
         let is_same = |(kept, given): (&Tensor, &TensorView)| {
             kept.view().tensor_type() == given.tensor_type() && kept.as_bytes() == given.as_bytes()
         };
-        let latest = lock(&self.latest).clone();
-        if let Some(latest) = latest
+        if let Some(latest) = self.latest.load_full()
             && latest.parameters.iter().zip(parameters).all(is_same)
         {
             return Ok(latest);
@@ -64,7 +64,7 @@ impl QConvOperator {
             conv: self.pack(&mut memory, parameters)?,
             parameters: parameters.iter().map(TensorView::to_tensor).collect::<Result<_>>()?,
         });
-        *lock(&self.latest) = Some(Arc::clone(&packed));
+        self.latest.store(Some(Arc::clone(&packed)));
         Ok(packed)
     }
 }

@@ -1,5 +1,7 @@
 //! Local response normalization.
 
+use demitasse_kernels::Poll;
+
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::limits::MAX_OVERLAP;
@@ -20,9 +22,12 @@ pub(crate) struct Lrn {
 
 impl Lrn {
     #[inline(always)]
-    fn normalize(&self, x: &[f32], out: &mut [f32]) {
+    fn normalize(&self, x: &[f32], out: &mut [f32], poll: &Poll) {
         let add_squares = |sums: &mut [f32], x: &[f32]| {
-            sums.iter_mut().zip(x).for_each(|(sum, x)| *sum += x * x);
+            // One pixel may have any number of channels.
+            if !poll.stops(x.len() / 4) {
+                sums.iter_mut().zip(x).for_each(|(sum, x)| *sum += x * x);
+            }
         };
         out.fill(0.0);
         for back in (1..=((self.size - 1) / 2).min(x.len())).rev() {
@@ -65,14 +70,16 @@ impl Operator for Lrn {
         let cx = cx.sized_for(x.len().saturating_mul(1 + self.size.min(channels) / 4));
         cx.for_each_share(outputs[0].values(), channels, |first, share| {
             let pixels = x.values()[first * channels..].chunks(channels);
-            cx.isa.vectorize_narrow(
-                #[inline(always)]
-                || {
-                    for (x, out) in pixels.zip(share.chunks_mut(channels)) {
-                        self.normalize(x, out);
-                    }
-                },
-            );
+            cx.polling(|poll| {
+                cx.isa.vectorize_narrow(
+                    #[inline(always)]
+                    || {
+                        for (x, out) in pixels.zip(share.chunks_mut(channels)) {
+                            self.normalize(x, out, poll);
+                        }
+                    },
+                )
+            });
         });
         Ok(())
     }

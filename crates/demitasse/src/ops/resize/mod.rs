@@ -239,7 +239,7 @@ impl Resize {
         out: &mut TensorViewMut,
     ) {
         let [_, len, inner] = around_axis(x.shape(), axis);
-        let cx = cx.sized_for(out.as_bytes_mut().len() / 4);
+        let cx = cx.sized_for(out.as_bytes_mut().len().max(x.as_bytes().len()) / 4);
         match_dtype!(x.dtype(), T in floats => cx.for_each_share(out.values::<T>(), inner, |first, share| {
             let (mut taps, rows) = (Vec::new(), share.len() / inner);
             // Rows that are a whole axis apart have the same taps.

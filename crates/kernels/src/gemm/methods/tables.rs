@@ -8,9 +8,9 @@
 //! and `[b, _]` by `0x0101` and `0x0100` gives all four sums of two terms: `[a, a + b, 0, b]`.
 
 use std::fmt::Debug;
-use std::sync::LazyLock;
 
 use bytemuck::Pod;
+use once_cell::race::OnceBox;
 
 use crate::gemm::arch::vector::{Line, Target, Vector};
 use crate::strided::first_bytes;
@@ -87,14 +87,17 @@ impl<T: Target> Tables<T> for Tables16 {
     #[inline(always)]
     fn patterns(target: T, bits: usize) -> Self::Patterns {
         // A shuffle stays within 16 bytes, so a table's halves go where the table will be.
-        static PAIRS: LazyLock<[Terms; 2]> = LazyLock::new(|| {
-            [1, 2].map(|bits| Terms::pairs(bits, |byte| byte / 16 * 4 + byte % 8 / 4 * 2))
+        static PAIRS: OnceBox<[Terms; 2]> = OnceBox::new();
+        static SPREAD: OnceBox<[Line; 2]> = OnceBox::new();
+        let pairs = PAIRS.get_or_init(|| {
+            [1, 2].map(|bits| Terms::pairs(bits, |byte| byte / 16 * 4 + byte % 8 / 4 * 2)).into()
         });
-        static SPREAD: LazyLock<[Line; 2]> =
-            LazyLock::new(|| [line(|byte| PLACE[byte % 4]), line(|byte| 4 + PLACE[byte / 4 % 4])]);
+        let spread = SPREAD.get_or_init(|| {
+            [line(|byte| PLACE[byte % 4]), line(|byte| 4 + PLACE[byte / 4 % 4])].into()
+        });
 
         let ([picks, factors], [low, high]) =
-            (PAIRS[bits - 1].load(target), target.load_each(&SPREAD));
+            (pairs[bits - 1].load(target), target.load_each(spread));
         [picks, factors, low, high]
     }
 
@@ -160,25 +163,32 @@ impl<T: crate::gemm::arch::vector::Permute> Tables<T> for Tables64 {
     fn patterns(target: T, bits: usize) -> Self::Patterns {
         // A half has eight bytes: the sums of a pair of terms, and then the same with a third. The
         // first half has terms 0, 1 and 2, and the second 4, 5 and 3, so no pair splits a weight.
-        static TERMS: LazyLock<[[Terms; 2]; 2]> = LazyLock::new(|| {
-            [1, 2].map(|bits| {
-                let third = |byte: usize| byte / 16 * 6 + 2 + byte / 8 % 2;
-                let factor =
-                    |byte| if matches!(byte % 8, 4 | 6) { 1 << (third(byte) % bits) } else { 0 };
-                let thirds =
-                    Terms { picks: line(|byte| third(byte) / bits), factors: line(factor) };
-                [Terms::pairs(bits, |byte| byte / 16 * 6 + byte / 8 % 2 * 4), thirds]
-            })
+        static TERMS: OnceBox<[[Terms; 2]; 2]> = OnceBox::new();
+        static SPREAD: OnceBox<[[Line; 2]; 4]> = OnceBox::new();
+        let terms = TERMS.get_or_init(|| {
+            [1, 2]
+                .map(|bits| {
+                    let third = |byte: usize| byte / 16 * 6 + 2 + byte / 8 % 2;
+                    let factor = |byte| {
+                        if matches!(byte % 8, 4 | 6) { 1 << (third(byte) % bits) } else { 0 }
+                    };
+                    let thirds =
+                        Terms { picks: line(|byte| third(byte) / bits), factors: line(factor) };
+                    [Terms::pairs(bits, |byte| byte / 16 * 6 + byte / 8 % 2 * 4), thirds]
+                })
+                .into()
         });
-        static SPREAD: LazyLock<[[Line; 2]; 4]> = LazyLock::new(|| {
-            [0, 16, 32, 48].map(|start| {
-                let low = line(|entry| start + PLACE[entry % 4] + entry / 4 % 2 * 4);
-                [low, line(|entry| start + 8 + PLACE[entry / 16] + entry / 8 % 2 * 4)]
-            })
+        let spread = SPREAD.get_or_init(|| {
+            [0, 16, 32, 48]
+                .map(|start| {
+                    let low = line(|entry| start + PLACE[entry % 4] + entry / 4 % 2 * 4);
+                    [low, line(|entry| start + 8 + PLACE[entry / 16] + entry / 8 % 2 * 4)]
+                })
+                .into()
         });
 
         let ([pairs, thirds], spread) =
-            (&TERMS[bits - 1], bytemuck::cast_ref::<_, [Line; 8]>(&*SPREAD));
+            (&terms[bits - 1], bytemuck::cast_ref::<_, [Line; 8]>(spread));
         ([pairs.load(target), thirds.load(target)], target.load_each(spread))
     }
 
