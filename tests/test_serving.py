@@ -410,6 +410,8 @@ def test_memory_returns_after_a_burst(filters, width):
     done = subprocess.run(
         [sys.executable, "-c", BURST, str(width)],
         input=open_model(nodes, {"x": 3}, constants),
+        # Otherwise glibc keeps some of what each thread has freed.
+        env=os.environ | {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)},
         capture_output=True,
         check=True,
     )

@@ -68,6 +68,18 @@ impl Operator for MatMul {
         let cx =
             cx.with_scratch(Filters::packed_bytes(cx.isa, shape), "packing the right operand")?;
         let epilogue = Epilogue::identity(columns);
+        let pack = |index: usize, poll: &Poll| {
+            let right = &b.values::<f32>()[batch_index(b_batch, &batch, index) * inner * columns..];
+            Filters::from_floats(cx.isa, shape, 0.0, &|column, out| {
+                if !poll.stops(inner) {
+                    let rows = right.chunks_exact(columns);
+                    out.iter_mut().zip(rows).for_each(|(out, row)| *out = row[column]);
+                }
+            })
+        };
+        // A stop cannot skip all of the packing, so it is not repeated on each thread.
+        let shared = (b.len() == inner * columns).then(|| cx.polling(|poll| pack(0, poll)));
+        cx.check_stop()?;
         cx.sized_for(out.len().saturating_mul(inner) / 32).uncut().for_each_share(
             out,
             columns,
@@ -78,18 +90,18 @@ impl Operator for MatMul {
                     let (index, first) = (row / rows, row % rows);
                     let left =
                         &a.values::<f32>()[batch_index(a_batch, &batch, index) * rows * inner..];
-                    let right =
-                        &b.values::<f32>()[batch_index(b_batch, &batch, index) * inner * columns..];
+                    let own;
+                    let filters = match &shared {
+                        Some(shared) => shared,
+                        None => {
+                            own = pack(index, &poll);
+                            &own
+                        }
+                    };
                     let conv = Convolution {
                         axes: [rows, 1].map(Axis::pointwise),
                         input: Activations::Floats(left),
-                        filters: &Filters::from_floats(cx.isa, shape, 0.0, &|column, out| {
-                            if poll.stops(inner) {
-                                return;
-                            }
-                            let rows = right.chunks_exact(columns);
-                            out.iter_mut().zip(rows).for_each(|(out, row)| *out = row[column]);
-                        }),
+                        filters,
                         epilogue: &epilogue,
                         residual: None,
                     };
