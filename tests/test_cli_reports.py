@@ -18,7 +18,8 @@ def report(command, *arguments):
 def test_inspect_lists_ports_and_steps(command, batch):
     command.model(NODES, {"x": ("f4", [batch, 3])})
     found = report(command, "inspect")
-    assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": [batch, 3]}]
+    port = {"name": "x", "dtype": "float32", "shape": [batch, 3], "size_names": [None, None]}
+    assert found["inputs"] == [port]
     assert [output["name"] for output in found["outputs"]] == ["y"]
     steps = [(step["name"], step["operator"], step["shape"]) for step in found["steps"]]
     assert steps == [("double", "Add", [1, 3]), ("scale", "Softmax", [1, 3])]
