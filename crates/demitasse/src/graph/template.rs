@@ -11,8 +11,8 @@ use super::sizes::{SizeMap, Sizes};
 use super::{Graph, Terminal, Value, passes};
 use crate::context::Context;
 use crate::error::Result;
-use crate::ops::Role;
 use crate::ops::shape::ReshapeTo;
+use crate::ops::{Kind, Role};
 use crate::tensor::{Tensor, TensorType};
 
 /// What open sizes are changed to, or multiplied by. Any further ones are taken as fixed.
@@ -76,7 +76,7 @@ impl Template {
     }
 
     /// The graph for sizes that the template serves, with its types known and its weights packed.
-    pub(crate) fn instantiate(&self, source: &Graph, sizes: &Sizes) -> Result<Graph> {
+    pub(crate) fn instantiate(&self, cx: Context, source: &Graph, sizes: &Sizes) -> Result<Graph> {
         let map = self.map_to(source, sizes).expect("the template serves these sizes");
         let mut graph = self.graph.clone();
         graph.open_sizes.clear();
@@ -92,14 +92,12 @@ impl Template {
         for mut node in graph.take_nodes() {
             graph.infer(&node)?;
             // A plan that only stands in after a NaN is not worth memory for good.
-            if self.is_optimized {
-                let (mut memory, input) =
-                    (graph.memory, node.inputs.first().and_then(|&input| graph.shape_of(input)));
-                let prepared = node
-                    .op
-                    .prepared(&mut memory, input)
-                    .map_err(|error| error.within(&node.origin))?;
-                (graph.memory, node.op) = (memory, prepared.unwrap_or(node.op));
+            if let (Kind::Layer(layer), true) = (node.op.kind(), self.is_optimized) {
+                cx.check_stop()?;
+                let mut memory = graph.memory;
+                let packed = layer.prepare(&mut memory, graph.shape_of(node.inputs[0]));
+                node.op = Arc::new(packed.map_err(|error| error.within(&node.origin))?);
+                graph.memory = memory;
             }
             graph.push(node);
         }

@@ -45,6 +45,8 @@ pub(crate) trait Operator: Debug + Send + Sync + 'static {
 
     /// Fills the outputs, which have the inferred types and hold stale values. Whatever `infer`
     /// could not check is checked here, before anything is written.
+    ///
+    /// After a stop, the outcome means nothing, so the caller has to [`Context::check_stop`].
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()>;
 
     /// What `inspect` calls the operator.
@@ -70,16 +72,6 @@ pub(crate) trait Operator: Debug + Send + Sync + 'static {
     /// constants are the inputs that are known.
     fn before_transpose(&self, _axes: &[usize], _constants: &[Option<&Tensor>]) -> Option<Hoisted> {
         None
-    }
-
-    /// A copy that is ready for inputs of this shape, if it is known, with any weights packed. What
-    /// that holds counts against `memory`.
-    fn prepared(
-        &self,
-        _memory: &mut Memory,
-        _input: Option<&[usize]>,
-    ) -> Result<Option<Arc<dyn Operator>>> {
-        Ok(None)
     }
 
     /// What the graph passes may assume about the operator.
@@ -196,8 +188,9 @@ pub(crate) fn evaluate_as(
         _ => Tensor::zeros(output.dtype, &output.shape),
     });
     let mut outputs = outputs.collect::<Result<List<Tensor>>>()?;
-    op.run(cx, inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>())?;
-    Ok(outputs)
+    let outcome =
+        op.run(cx, inputs, &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>());
+    cx.check_stop().and(outcome).map(|()| outputs)
 }
 
 /// Like [`evaluate_one`], into a caller's tensor.
@@ -209,7 +202,8 @@ pub(crate) fn evaluate_into(
 ) -> Result<()> {
     let operands: List<Operand> = inputs.iter().map(|&input| input.into()).collect();
     check_out(&out, &op.infer(&operands)?[0])?;
-    op.run(cx, inputs, &mut [out])
+    let outcome = op.run(cx, inputs, &mut [out]);
+    cx.check_stop().and(outcome)
 }
 
 /// Checks that a caller's tensor has the type and shape of the result.

@@ -56,7 +56,7 @@ impl Program {
                 |template| template.serves(&job.graph, &sizes),
                 || Template::new(cx, &job.graph, inputs, &sizes, optimize),
             )?;
-            Plan::new(template.instantiate(&job.graph, &sizes)?, inputs, optimize)
+            Plan::new(template.instantiate(cx, &job.graph, &sizes)?, inputs, optimize)
         })
     }
 

@@ -28,7 +28,7 @@ pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<
     }
     codes::restore_names(graph, tables)?;
     graph.prune();
-    Ok(())
+    cx.check_stop()
 }
 
 /// The work that is done for each [`Template`](super::Template), once the values have their types.
@@ -40,6 +40,8 @@ pub(super) fn optimize(cx: Context, graph: &mut Graph, optimize: bool) -> Result
     for pass in &PASSES[..if optimize { PASSES.len() } else { 1 }] {
         graph.prune();
         pass(cx.with_memory(graph.memory), graph)?;
+        // A pass takes a probe that was stopped for one that failed, and would settle for less.
+        cx.check_stop()?;
     }
     graph.prune();
     Ok(())

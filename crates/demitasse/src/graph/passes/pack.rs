@@ -28,6 +28,7 @@ pub(super) fn pack(cx: Context, graph: &mut Graph, take: Take) -> Result<()> {
         if let (Kind::QConv(op), Take::Floats) = (node.op.kind(), take) {
             return pack_qconv(graph, node, op);
         }
+        cx.check_stop()?;
         let mut memory = graph.memory;
         let made = layer(cx.with_memory(memory), &mut memory, graph, node, take);
         let Some((layer, input)) = made.map_err(|error| error.within(&node.origin))? else {

@@ -1,9 +1,11 @@
 //! Decoding on the first run only.
 
-use std::sync::Mutex;
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
 
 use super::Decode;
-use crate::context::{Context, lock};
+use crate::context::Context;
 use crate::error::Result;
 use crate::ops::{List, Operand, Operator, evaluate_as};
 use crate::tensor::{Shape, Tensor, TensorType, TensorView, TensorViewMut};
@@ -25,7 +27,7 @@ use crate::tensor::{Shape, Tensor, TensorType, TensorView, TensorViewMut};
 /// ```
 #[derive(Debug, Default)]
 pub struct DecodeOnce {
-    kept: Mutex<Option<Decoded>>,
+    kept: ArcSwapOption<Decoded>,
 }
 
 #[derive(Debug)]
@@ -48,13 +50,16 @@ impl DecodeOnce {
     fn outputs(&self, cx: Context, inputs: &[TensorView]) -> Result<List<Tensor>> {
         let types = Decode.infer(&inputs.iter().map(|&input| input.into()).collect::<List<_>>())?;
         let input_shapes: List<Shape> = inputs.iter().map(|input| input.shape().into()).collect();
-        let mut kept = lock(&self.kept);
+        let kept = self.kept.load_full();
         if let Some(decoded) = kept.as_ref().filter(|kept| kept.input_shapes == input_shapes) {
             return Ok(decoded.outputs.clone());
         }
         let outputs = evaluate_as(cx, &Decode, inputs, &types)?;
-        *kept = Some(Decoded { input_shapes, outputs: outputs.clone() });
-        Ok(outputs)
+        let decoded = Arc::new(Decoded { input_shapes, outputs });
+        // Of threads that decode at once, the first to finish gives every one of them its result.
+        let current = self.kept.compare_and_swap(&kept, Some(Arc::clone(&decoded)));
+        let first = current.as_ref().filter(|first| first.input_shapes == decoded.input_shapes);
+        Ok(first.unwrap_or(&decoded).outputs.clone())
     }
 }
 

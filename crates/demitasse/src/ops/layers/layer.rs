@@ -316,14 +316,6 @@ impl Operator for Layer {
         Kind::Layer(self)
     }
 
-    fn prepared(
-        &self,
-        memory: &mut Memory,
-        input: Option<&[usize]>,
-    ) -> Result<Option<Arc<dyn Operator>>> {
-        Ok(Some(Arc::new(self.prepare(memory, input)?)))
-    }
-
     fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
         let (weights, weight_bits) = (&self.weights, self.weights.bits());
         Some(match &self.input {

@@ -2,7 +2,7 @@
 //! `Layer` takes their place.
 
 use demitasse_kernels::{
-    Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters,
+    Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters, Poll,
 };
 
 use super::report::{Report, WhyFloat};
@@ -120,29 +120,34 @@ fn multiply(
     let shape = FilterShape::dense(columns, inner);
     let cx = cx.with_scratch(Filters::packed_bytes(cx.isa, shape), "packing the right operand")?;
     let epilogue = Epilogue::identity(columns);
-    cx.sized_for(out.len().saturating_mul(inner) / 32).for_each_share(
-        out,
-        columns,
-        |mut row, mut out| {
-            while !out.is_empty() {
-                let (index, first) = (row / rows, row % rows);
-                let left = &a.values::<f32>()[matrix_start(a_batch, &a_strides, &batch, index)..];
-                let right = &b[matrix_start(b_batch, b_strides, &batch, index)..];
-                let conv = Convolution {
-                    axes: [rows, 1].map(Axis::pointwise),
-                    input: Activations::Floats(left),
-                    filters: &Filters::from_matrix(cx.isa, shape, right, matrix_strides),
-                    epilogue: &epilogue,
-                    residual: None,
-                };
-                let (product, rest) = out.split_at_mut(out.len().min((rows - first) * columns));
-                row += product.len() / columns;
-                for share in conv.shares(1, first, ActivationsMut::Floats(product)) {
-                    conv.run(share);
-                }
-                out = rest;
+    let pack = |index: usize| {
+        let right = &b[matrix_start(b_batch, b_strides, &batch, index)..];
+        Filters::from_matrix(cx.isa, shape, right, matrix_strides)
+    };
+    let shared = (b.len() == inner * columns).then(|| pack(0));
+    let share = |mut row: usize, mut out: &mut [f32], poll: &Poll| {
+        while !out.is_empty() && !poll.stops(inner * columns) {
+            let (index, first) = (row / rows, row % rows);
+            let own = shared.is_none().then(|| pack(index));
+            let conv = Convolution {
+                axes: [rows, 1].map(Axis::pointwise),
+                input: Activations::Floats(
+                    &a.values()[matrix_start(a_batch, &a_strides, &batch, index)..],
+                ),
+                filters: own.as_ref().or(shared.as_ref()).expect("one of them is packed"),
+                epilogue: &epilogue,
+                residual: None,
+            };
+            let (product, rest) = out.split_at_mut(out.len().min((rows - first) * columns));
+            row += product.len() / columns;
+            for share in conv.shares(1, first, ActivationsMut::Floats(product)) {
+                conv.run_until(share, poll);
             }
-        },
-    );
+            out = rest;
+        }
+    };
+    // Each share packs the matrices that it meets, so shares stay few.
+    let cx = cx.sized_for(out.len().saturating_mul(inner) / 32).uncut();
+    cx.for_each_share(out, columns, |row, out| cx.polling(|poll| share(row, out, poll)));
     Ok(())
 }

@@ -22,6 +22,7 @@ pub(super) fn convolve_unpacked(
     let FilterShape { filters, groups, .. } = weights.shape;
     let (out, width) = (out.values::<f32>(), if groups == 1 { PANEL } else { filters });
     for first in (0..filters).step_by(width) {
+        cx.check_stop()?;
         let (mut cx, shape) =
             (cx, FilterShape { filters: width.min(filters - first), ..weights.shape });
         cx.memory.take(Filters::packed_bytes(cx.isa, shape), "packing the weights")?;

@@ -2,6 +2,8 @@
 
 use std::cmp::Ordering;
 
+use demitasse_kernels::Poll;
+
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::elementwise::Number;
@@ -97,6 +99,7 @@ impl TopK {
         [len, k, inner]: [usize; 3],
         top: &mut [T],
         positions: &mut [i64],
+        poll: &Poll,
     ) {
         let mut order = Vec::new();
         for at in 0..top.len() / k {
@@ -106,15 +109,33 @@ impl TopK {
                 let ascending = compare(value(*a), value(*b));
                 if self.largest { ascending.reverse() } else { ascending }.then(a.cmp(b))
             };
+            if poll.stops(4 * len) {
+                return;
+            }
             order.clear();
             order.extend(0..len);
-            order.select_nth_unstable_by(k - 1, rank).0.sort_unstable_by(rank);
+            sort_until(order.select_nth_unstable_by(k - 1, rank).0, &rank, poll);
             for (place, &position) in order[..k].iter().enumerate() {
                 let out = (slab * k + place) * inner + column;
                 (top[out], positions[out]) = (value(position), position as i64);
             }
         }
     }
+}
+
+/// Sorts by halves, each of which takes linear time to split, so that a long sort can be stopped.
+fn sort_until(order: &mut [usize], rank: &impl Fn(&usize, &usize) -> Ordering, poll: &Poll) {
+    const MAX_AT_ONCE: usize = 1 << 18;
+
+    if poll.stops(16 * order.len()) {
+        return;
+    }
+    if order.len() <= MAX_AT_ONCE {
+        return order.sort_unstable_by(rank);
+    }
+    let (low, _, high) = order.select_nth_unstable_by(order.len() / 2, rank);
+    sort_until(low, rank, poll);
+    sort_until(high, rank, poll);
 }
 
 impl Operator for TopK {
@@ -144,7 +165,7 @@ impl Operator for TopK {
         match_dtype!(x.dtype(), T in numbers => {
             let outs = top.values::<T>().chunks_mut(share * k).zip(positions.values().chunks_mut(share * k));
             cx.for_each(x.values().chunks(share * len).zip(outs), |(x, (top, positions))| {
-                self.select(x, [len, k, inner], top, positions);
+                cx.polling(|poll| self.select(x, [len, k, inner], top, positions, poll));
             });
         });
         Ok(())

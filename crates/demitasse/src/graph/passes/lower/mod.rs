@@ -54,8 +54,8 @@ pub(super) fn lower(cx: Context, graph: &mut Graph) -> Result<()> {
     })
 }
 
-struct Lowering {
-    cx: Context,
+struct Lowering<'a> {
+    cx: Context<'a>,
     demands: HashMap<Value, Demand>,
     staircases: HashMap<Value, Staircase>,
     tables: Tables,
@@ -63,7 +63,7 @@ struct Lowering {
     lowered: HashMap<Value, Value>,
 }
 
-impl Lowering {
+impl Lowering<'_> {
     fn visit(&mut self, graph: &mut Graph, node: &Node) -> Result<List<Value>> {
         if let Kind::Layer(layer) = node.op.kind() {
             return layers::lower(graph, node, layer).map(List::from_iter);

@@ -53,7 +53,7 @@ impl<'a> Link<'a> {
 }
 
 pub(super) struct Chain<'a> {
-    pub cx: Context,
+    pub cx: Context<'a>,
     pub graph: &'a Graph,
     /// From the last to run.
     pub links: &'a [Link<'a>],
