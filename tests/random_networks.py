@@ -38,8 +38,19 @@ class Network:
         attributes |= {"signed": signed, "narrow": narrow, "domain": QONNX}
         return self.add("Quant", x, scale, zero_point, bits, **attributes)
 
-    def serialize(self, inputs, outputs=None):
-        return make_model(self.nodes, inputs, outputs, self.constants).SerializeToString()
+    def qdq(self, x, scale, zero_point):
+        """An 8-bit quantizer, as ONNX Runtime writes it."""
+        return self.add(
+            "DequantizeLinear", self.add("QuantizeLinear", x, scale, zero_point), scale, zero_point
+        )
+
+    def split(self, x, sizes, axis):
+        first = self.add("Split", x, np.int64(sizes), axis=axis)
+        self.nodes[-1].output.extend(f"{first}.{index}" for index in range(1, len(sizes)))
+        return list(self.nodes[-1].output)
+
+    def serialize(self, inputs, outputs=None, opset=17):
+        return make_model(self.nodes, inputs, outputs, self.constants, opset).SerializeToString()
 
 
 class RandomNetwork(Network):
@@ -53,7 +64,15 @@ class RandomNetwork(Network):
 
         x, self.outputs = self.activation("x"), []
         for _ in range(self.rng.integers(1, 5)):
-            x = self.pick(self.plain, self.plain, self.residual, self.pooled, self.joined)(x)
+            blocks = (
+                self.residual,
+                self.pooled,
+                self.joined,
+                self.gated,
+                self.averaged,
+                self.shuffled,
+            )
+            x = self.pick(self.plain, self.plain, *blocks)(x)
             if self.rng.random() < 0.15:
                 self.outputs.append(x)
         self.outputs.append(self.classifier(x))
@@ -63,7 +82,7 @@ class RandomNetwork(Network):
 
     def activation(self, x):
         """One of the quantizers that files use, with whatever usually surrounds it."""
-        scale, style = self.pick(0.25, 0.5, 1.0), self.rng.integers(8)
+        scale, style = self.pick(0.25, 0.5, 1.0), self.rng.integers(12)
         if style == 0:
             return self.add("BipolarQuant", x, scale, domain=QONNX)
         if style == 1:
@@ -82,21 +101,54 @@ class RandomNetwork(Network):
             return self.quant(
                 x, self.per_channel(2.0 ** -self.rng.integers(0, 2, self.channels)), 2
             )
+        if style == 6:
+            return self.bytes(x)
+        if style == 7:
+            return self.bytes(self.function(self.bytes(x)))
+        if style == 8:
+            codes = self.add("Round", self.add("Div", x, scale))
+            codes = self.add("Where", self.add("Greater", codes, 3), 3, codes)
+            codes = self.add("Where", self.add("GreaterOrEqual", codes, -2), codes, -2)
+            return self.add("Mul", codes, scale)
+        if style == 9:
+            return self.add(
+                "Where", self.add(self.pick("GreaterOrEqual", "Less"), x, 0), scale, -scale
+            )
         rows = self.rng.integers(-6, 7, (self.pick(1, self.channels), self.pick(1, 3, 7))) / 2
         layout = "NCHW" if self.rank == 2 else "NCW"
         counts = self.add("MultiThreshold", x, rows, domain=QONNX, data_layout=layout)
         return self.add("Mul", self.add("Add", counts, self.pick(0, -1)), self.pick(scale, -scale))
 
+    def bytes(self, x):
+        zero_point = self.pick(np.uint8(0), np.uint8(131), np.int8(0), np.int8(-100))
+        return self.qdq(x, self.pick(1 / 4, 1 / 16), zero_point)
+
+    def function(self, x):
+        """What a model has between two quantizers."""
+        style = self.rng.integers(4)
+        if style == 0:
+            return self.add("Mul", x, self.bytes(self.add("Sigmoid", x)))
+        if style == 1:
+            return self.add("LeakyRelu", x, alpha=0.3)
+        return self.add(self.pick("HardSwish", "Tanh", "Abs", "Relu"), x)
+
     def weights(self, shape):
         latent = self.rng.normal(size=shape)
         scale = 2.0 ** -self.rng.integers(2, 4, (shape[0], *[1] * (len(shape) - 1)))
-        style = self.rng.integers(5)
+        style = self.rng.integers(7)
         if style <= 1:
             return self.add("BipolarQuant", latent, scale, domain=QONNX)
         if style == 2:
             return self.quant(latent / 4, scale, 2, signed=1, narrow=self.pick(0, 1))
         if style == 3:
             return self.quant(latent / 4, scale / 4, self.pick(3, 4, 8), signed=1)
+        if style == 4:
+            codes, zero_points = (
+                self.rng.integers(256, size=size, dtype=np.uint8) for size in (shape, shape[0])
+            )
+            return self.add("DequantizeLinear", codes, scale.ravel() / 32, zero_points, axis=0)
+        if style == 5:
+            return self.quant(latent / 4, scale / 64, 8, zero_point=101)
         return self.add("Identity", np.clip(latent.round(), -1, 1) / 4)
 
     def conv(self, x, keeps_shape=False):
@@ -156,6 +208,33 @@ class RandomNetwork(Network):
         self.size += 1
         pads = np.int64([0, 0, *[1] * self.rank, 0, 0, *[0] * self.rank])
         return self.add("Pad", other, pads, mode=self.pick("constant", "edge"))
+
+    def gated(self, x):
+        """Squeeze and excite."""
+        x = self.bytes(self.conv(x))
+        pooled = self.pick(
+            lambda: self.add("GlobalAveragePool", x),
+            lambda: self.add("ReduceMean", x, axes=range(2, 2 + self.rank)),
+            lambda: self.add("ReduceMax", x, axes=range(2, 2 + self.rank)),
+        )()
+        gate = self.bytes(self.add("HardSigmoid", self.bytes(pooled)))
+        return self.bytes(self.add("Mul", *self.pick((x, gate), (gate, x))))
+
+    def averaged(self, x):
+        self.size = self.size // 2 + 1
+        window = {"kernel_shape": [2] * self.rank, "strides": [2] * self.rank}
+        mean = self.add("AveragePool", x, pads=[1] * 2 * self.rank, count_include_pad=1, **window)
+        return self.pick(
+            lambda: mean,
+            lambda: self.add("Trunc", mean, 1 / 64, 0, 8, 4, domain=QONNX),
+            lambda: self.add("Trunc", mean, 1 / 64, 0, 8, 1 / 4, 3, domain=QONNX),
+        )()
+
+    def shuffled(self, x):
+        x = self.plain(x)
+        if self.channels == 1:
+            return x
+        return self.add("Concat", *reversed(self.split(x, [1, self.channels - 1], axis=1)), axis=1)
 
     def classifier(self, x):
         weights = self.weights((5, self.channels * self.size**self.rank))

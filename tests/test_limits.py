@@ -14,7 +14,6 @@ from caffe2_nets import net, op
 from onnx import TensorProto, helper, numpy_helper
 from onnx_models import make_model, node
 from PIL import Image
-from random_networks import Network
 
 import demitasse as dt
 
@@ -353,5 +352,3 @@ def test_empty_inputs_and_unreachable_taps_take_no_time():
 def test_a_long_graph_runs():
     model = load(chain("Neg", 20_001), max_memory=None)
     assert model.run({"x": ONE})["v20001"].item() == -1
-
-
