@@ -91,7 +91,8 @@ def test_a_transformer_takes_sizes_that_equal_each_other_and_its_own(first):
     )
     plans = [operators(model.steps(given)) for given in inputs]
     assert all(plan == plans[0] for plan in plans)
-    assert [plans[0].count(name) for name in ("LayerNorm", "Gelu", "Transpose")] == [2, 1, 2]
+    names = "LayerNorm", "GeluByErf", "Attention", "Transpose"
+    assert [plans[0].count(name) for name in names] == [2, 1, 1, 2]
 
 
 def test_a_residual_that_starts_to_broadcast_leaves_the_epilogue():

@@ -49,7 +49,11 @@ def test_codes_with_a_scale_for_each_block(block, transposes):
         block_size=block,
     )
     net.add(
-        "Gemm", net.quant("x", 1 / 32, 8, signed=1), weights, np.arange(20.0), transB=int(transposes)
+        "Gemm",
+        net.quant("x", 1 / 32, 8, signed=1),
+        weights,
+        np.arange(20.0),
+        transB=int(transposes),
     )
     layer = check(net, image(11, 128))[-1]
     assert (layer.kernel, layer.microkernel.split("-")[0]) == ("integer", "blocks")

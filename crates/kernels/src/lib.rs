@@ -33,6 +33,7 @@ mod team;
 #[cfg(test)]
 mod testing;
 mod transcendental;
+mod transformer;
 mod translate;
 mod vectorizer;
 
@@ -62,4 +63,5 @@ pub use stream::{Stores, Stream};
 pub use sum::Summand;
 pub use team::Team;
 pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};
+pub use transformer::{ScoresToWeights, spelled_gelu};
 pub use translate::translate;

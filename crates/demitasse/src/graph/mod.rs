@@ -355,6 +355,26 @@ impl Graph {
         }
     }
 
+    /// Forgets the values that nothing uses, which makes the graph quick to copy. Gives the number that
+    /// each of the others had.
+    pub(crate) fn renumber(&mut self) -> Vec<Value> {
+        let (mut numbers, mut old) = (HashMap::new(), Vec::new());
+        let terminals =
+            self.inputs.iter_mut().chain(&mut self.outputs).map(|terminal| &mut terminal.value);
+        let in_nodes =
+            self.nodes.iter_mut().flat_map(|node| node.inputs.iter_mut().chain(&mut node.outputs));
+        for value in terminals.chain(in_nodes).chain(self.names.values_mut()) {
+            *value = *numbers.entry(*value).or_insert_with(|| {
+                old.push(*value);
+                Value(old.len() - 1)
+            });
+        }
+        let renumbered = |(value, grid)| Some((*numbers.get(&value)?, grid));
+        self.whole_inputs = self.whole_inputs.drain().filter_map(renumbered).collect();
+        self.facts = old.iter().map(|value| std::mem::take(&mut self.facts[value.0])).collect();
+        old
+    }
+
     fn take_nodes(&mut self) -> Vec<Node> {
         self.facts.iter_mut().for_each(|facts| facts.producer = None);
         self.memory.give_back(self.nodes.iter().map(|node| node.op.own_bytes()).sum());

@@ -1,7 +1,5 @@
 //! What follows from the shapes of a graph's inputs alone.
 
-use std::collections::HashMap;
-
 use super::{Graph, Value};
 use crate::context::Context;
 use crate::error::{Result, Signal};
@@ -16,23 +14,61 @@ const MAX_LEN: usize = 64;
 pub(crate) struct Sizes {
     pub(super) types: Vec<Option<TensorType>>,
     /// The small values that follow from shapes, such as the arguments of reshapes.
-    pub(super) values: HashMap<Value, Tensor>,
+    pub(super) values: Vec<Option<Tensor>>,
 }
 
-/// From the sizes of axes for some inputs to their sizes for others.
-pub(super) type SizeMap = HashMap<usize, usize>;
+/// From the sizes of axes for some inputs to their sizes for others. It is sorted.
+#[derive(Clone, Debug, Default)]
+pub(super) struct SizeMap(Vec<[usize; 2]>);
+
+impl SizeMap {
+    /// Keeps 1, and the sizes of the graph's constants.
+    pub(super) fn of_constants(graph: &Graph) -> Self {
+        let constants = graph.facts.iter().filter_map(|facts| facts.constant.as_ref());
+        let mut pairs: Vec<_> =
+            constants.flat_map(Tensor::shape).chain([&1]).map(|&size| [size; 2]).collect();
+        pairs.sort_unstable();
+        pairs.dedup();
+        Self(pairs)
+    }
+
+    pub(super) fn get(&self, size: usize) -> usize {
+        self.find(size).map_or(size, |place| self.0[place][1])
+    }
+
+    /// The sizes that become others.
+    pub(super) fn changed(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().filter(|[from, to]| from != to).map(|pair| pair[0])
+    }
+
+    fn find(&self, size: usize) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&size, |pair| pair[0])
+    }
+
+    /// Tells whether `from` becomes nothing else.
+    fn insert(&mut self, from: usize, to: usize) -> bool {
+        match self.find(from) {
+            Ok(place) => self.0[place][1] == to,
+            Err(place) => {
+                self.0.insert(place, [from, to]);
+                true
+            }
+        }
+    }
+}
 
 impl Sizes {
     /// Checks every node of `graph` against inputs of these types.
     pub(crate) fn infer(cx: Context, graph: &Graph, inputs: &[TensorType]) -> Result<Self> {
-        let mut sizes = Self { types: vec![None; graph.value_count()], values: HashMap::new() };
+        let count = graph.value_count();
+        let mut sizes = Self { types: vec![None; count], values: vec![None; count] };
         for (input, given) in graph.inputs.iter().zip(inputs) {
             given.check().map_err(|error| error.within(format_args!("input {:?}", input.name)))?;
             sizes.types[input.value.0] = Some(given.clone());
         }
         for node in graph.nodes() {
             let known = |&input: &Value| {
-                graph.constant(input).or(sizes.values.get(&input)).map(Tensor::view)
+                graph.constant(input).or(sizes.values[input.0].as_ref()).map(Tensor::view)
             };
             let typed = |input: &Value| sizes.types[input.0].as_ref().or(graph.type_of(*input));
             let operand =
@@ -61,7 +97,9 @@ impl Sizes {
                 .map(|views| evaluate_as(cx.with_memory(graph.memory), &*node.op, &views, &types));
             let computed = computed.transpose().map_err(|error| error.within(&node.origin))?;
             drop(operands);
-            sizes.values.extend(node.outputs.iter().copied().zip(computed.into_iter().flatten()));
+            for (output, tensor) in node.outputs.iter().zip(computed.into_iter().flatten()) {
+                sizes.values[output.0] = Some(tensor);
+            }
             node.outputs
                 .iter()
                 .zip(types)
@@ -70,13 +108,9 @@ impl Sizes {
         Ok(sizes)
     }
 
-    /// What each size becomes in `other`, if axes that have one size here also have one there, and a
-    /// size of 1 or of a constant of `graph` stays as it is. So whatever a pass has concluded from
-    /// equal sizes holds there too. No axis may become empty.
-    pub(super) fn map_to(&self, other: &Self, graph: &Graph) -> Option<SizeMap> {
-        let constants = graph.facts.iter().filter_map(|facts| facts.constant.as_ref());
-        let mut map: SizeMap =
-            constants.flat_map(Tensor::shape).chain([&1]).map(|&size| (size, size)).collect();
+    /// Extends `map` by what each size becomes in `other`, if axes that have one size here also have one
+    /// there. So whatever a pass has concluded from equal sizes holds there too. No axis may become empty.
+    pub(super) fn map_to(&self, other: &Self, mut map: SizeMap) -> Option<SizeMap> {
         for pair in self.types.iter().zip(&other.types) {
             let (own, other) = match pair {
                 (None, None) => continue,
@@ -88,7 +122,7 @@ impl Sizes {
                 _ => return None,
             };
             for (&from, &to) in own.shape.iter().zip(&other.shape) {
-                if *map.entry(from).or_insert(to) != to || (from == 0) != (to == 0) {
+                if !map.insert(from, to) || (from == 0) != (to == 0) {
                     return None;
                 }
             }

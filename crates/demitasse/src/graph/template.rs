@@ -4,11 +4,10 @@
 //! equals no other size by chance. The result then holds for any inputs whose sizes are equal wherever
 //! the example's are, which [`Template::serves`] checks. Making it theirs takes only shape inference.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::sizes::{SizeMap, Sizes};
-use super::{Graph, Terminal, Value, passes};
+use super::{Graph, Node, Terminal, Value, passes};
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::shape::ReshapeTo;
@@ -20,9 +19,13 @@ const PRIMES: [usize; 12] = [37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83];
 
 pub(crate) struct Template {
     graph: Graph,
+    /// For each value of `graph`, the value of the source that it was, or a number beyond those.
+    sources: Vec<Value>,
     example: Sizes,
     /// The values of the example that the passes took for constants.
     fixed_values: Vec<Value>,
+    /// The sizes that no input changes.
+    constant_sizes: SizeMap,
     is_optimized: bool,
 }
 
@@ -36,60 +39,70 @@ impl Template {
         optimize: bool,
     ) -> Result<Self> {
         let mut example = Sizes::infer(cx, source, &example_inputs(cx, source, inputs, given))?;
-        // One that grows with an open size may be too large to follow from other shapes.
-        example.values.retain(|value, own| {
-            given.values.get(value).is_some_and(|given| given.shape() == own.shape())
-        });
-        let map = example.map_to(given, source).expect("the example was chosen so");
-        let mut graph = source.clone();
-        graph.open_sizes =
-            map.into_iter().filter(|(from, to)| from != to).map(|(from, _)| from).collect();
+        let (mut graph, constant_sizes) = (source.clone(), SizeMap::of_constants(source));
+        let map = example.map_to(given, constant_sizes.clone()).expect("the example was chosen so");
+        graph.open_sizes = map.changed().collect();
         for (index, known) in example.types.iter().enumerate() {
             known.iter().for_each(|known| graph.set_type(Value(index), known.clone()));
         }
         let mut fixed_values = Vec::new();
-        for (&value, tensor) in &example.values {
-            let producer = source.producer(value).expect("it was computed");
-            if !producer.outputs.iter().all(|output| example.values.contains_key(output)) {
+        for node in graph.take_nodes() {
+            // A value that grows with an open size may be too large to follow from other shapes.
+            let pair = |output: &Value| {
+                example.values[output.0].as_ref().zip(given.values[output.0].as_ref())
+            };
+            if !node
+                .outputs
+                .iter()
+                .all(|output| pair(output).is_some_and(|(own, given)| own.shape() == given.shape()))
+            {
+                node.outputs.iter().for_each(|output| example.values[output.0] = None);
+                graph.push(node);
                 continue;
             }
-            if are_equal(&given.values[&value], tensor) {
-                graph.set_constant(value, tensor.clone());
-                fixed_values.push(value);
-            } else {
-                graph.facts[value.0].example = Some(tensor.clone());
+            for (&output, (own, given)) in
+                node.outputs.iter().zip(node.outputs.iter().filter_map(pair))
+            {
+                if are_equal(own, given) {
+                    graph.set_constant(output, own.clone());
+                    fixed_values.push(output);
+                } else {
+                    graph.facts[output.0].example = Some(own.clone());
+                }
             }
         }
         for node in graph.take_nodes() {
-            if !node.outputs.iter().all(|output| example.values.contains_key(output)) {
-                graph.push(node);
-            }
+            graph.push(with_fixed_shape(&graph, node, &SizeMap::default()));
         }
-        fix_reshapes(&mut graph, &HashMap::new());
         passes::optimize(cx, &mut graph, optimize)?;
-        Ok(Self { graph, example, fixed_values, is_optimized: optimize })
+        let sources = graph.renumber();
+        Ok(Self { graph, sources, example, fixed_values, constant_sizes, is_optimized: optimize })
     }
 
-    /// Whether the template is right for these sizes of its `source`.
-    pub(crate) fn serves(&self, source: &Graph, sizes: &Sizes) -> bool {
-        self.map_to(source, sizes).is_some()
+    /// Whether the template is right for these sizes of its source.
+    pub(crate) fn serves(&self, sizes: &Sizes) -> bool {
+        self.map_to(sizes).is_some()
     }
 
     /// The graph for sizes that the template serves, with its types known and its weights packed.
-    pub(crate) fn instantiate(&self, cx: Context, source: &Graph, sizes: &Sizes) -> Result<Graph> {
-        let map = self.map_to(source, sizes).expect("the template serves these sizes");
+    pub(crate) fn instantiate(&self, cx: Context, sizes: &Sizes) -> Result<Graph> {
+        let map = self.map_to(sizes).expect("the template serves these sizes");
         let mut graph = self.graph.clone();
         graph.open_sizes.clear();
-        fix_reshapes(&mut graph, &map);
-        for index in 0..graph.value_count() {
+        let nodes = graph.take_nodes();
+        for (index, source) in self.sources.iter().enumerate() {
             let facts = &mut graph.facts[index];
             if facts.example.take().is_some() {
-                graph.set_constant(Value(index), sizes.values[&Value(index)].clone());
+                graph.set_constant(
+                    Value(index),
+                    sizes.values[source.0].clone().expect("it is served"),
+                );
             } else if facts.constant.is_none() {
-                facts.known_type = sizes.types.get(index).cloned().flatten();
+                facts.known_type = sizes.types.get(source.0).cloned().flatten();
             }
         }
-        for mut node in graph.take_nodes() {
+        for node in nodes {
+            let mut node = with_fixed_shape(&self.graph, node, &map);
             graph.infer(&node)?;
             // A plan that only stands in after a NaN is not worth memory for good.
             if let (Kind::Layer(layer), true) = (node.op.kind(), self.is_optimized) {
@@ -104,16 +117,15 @@ impl Template {
         Ok(graph)
     }
 
-    fn map_to(&self, source: &Graph, sizes: &Sizes) -> Option<SizeMap> {
-        let is_kept = |value| {
-            sizes.values.get(value).is_some_and(|own| are_equal(own, &self.example.values[value]))
+    fn map_to(&self, sizes: &Sizes) -> Option<SizeMap> {
+        let (own, other) = (&self.example.values, &sizes.values);
+        let has_values = own.iter().zip(other).all(|(own, other)| own.is_none() || other.is_some());
+        let is_kept = |value: &Value| {
+            own[value.0].as_ref().zip(other[value.0].as_ref()).is_some_and(|(a, b)| are_equal(a, b))
         };
-        let has_values = self.example.values.keys().all(|value| sizes.values.contains_key(value));
-        let map = self
-            .example
-            .map_to(sizes, source)
-            .filter(|_| has_values && self.fixed_values.iter().all(is_kept))?;
-        map.iter().all(|(&from, &to)| from == to || !self.graph.is_fixed(from)).then_some(map)
+        let map = (has_values && self.fixed_values.iter().all(is_kept))
+            .then(|| self.example.map_to(sizes, self.constant_sizes.clone()))?;
+        map.filter(|map| map.changed().all(|size| !self.graph.is_fixed(size)))
     }
 }
 
@@ -121,19 +133,15 @@ fn are_equal(a: &Tensor, b: &Tensor) -> bool {
     a.shape() == b.shape() && a.as_bytes() == b.as_bytes()
 }
 
-/// Gives each reshape whose result is known that shape, with its sizes changed by `map`.
-fn fix_reshapes(graph: &mut Graph, map: &SizeMap) {
-    for mut node in graph.take_nodes() {
-        if let Role::Reshape = node.op.role()
-            && let Some(shape) = graph.shape_of(node.outputs[0])
-        {
-            node.op = Arc::new(ReshapeTo(
-                shape.iter().map(|size| *map.get(size).unwrap_or(size)).collect(),
-            ));
-            node.inputs.truncate(1);
-        }
-        graph.push(node);
+/// Gives a reshape whose result is known in `graph` that shape, with its sizes changed by `map`.
+fn with_fixed_shape(graph: &Graph, mut node: Node, map: &SizeMap) -> Node {
+    if let Role::Reshape = node.op.role()
+        && let Some(shape) = graph.shape_of(node.outputs[0])
+    {
+        node.op = Arc::new(ReshapeTo(shape.iter().map(|&size| map.get(size)).collect()));
+        node.inputs.truncate(1);
     }
+    node
 }
 
 /// `inputs`, with as many of their open sizes changed as the graph takes.
@@ -146,7 +154,8 @@ fn example_inputs(
     let mut example = inputs.to_vec();
     let mut primes = PRIMES.into_iter().filter(|&prime| !given.has_size(prime)).peekable();
     let is_general = |example: &[TensorType]| {
-        Sizes::infer(cx, graph, example).is_ok_and(|sizes| sizes.map_to(given, graph).is_some())
+        Sizes::infer(cx, graph, example)
+            .is_ok_and(|sizes| sizes.map_to(given, SizeMap::of_constants(graph)).is_some())
     };
     // Axes with different names are free to differ, unless the file has named them carelessly.
     for heeds_names in [true, false] {

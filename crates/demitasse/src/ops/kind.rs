@@ -6,6 +6,7 @@ use super::layers::{AveragePool, Conv, Im2Col, Layer};
 use super::levels::{Grid, SumLevels, Thresholds};
 use super::lowbit::QConvOperator;
 use super::matrix::StoredTensor;
+use super::normalize::Softmax;
 use super::quantize::RepeatOverBlocks;
 use super::reduce::{Reduce, Reduction};
 use super::shape::{Pad, Transpose};
@@ -49,6 +50,7 @@ pub(crate) enum Kind<'a> {
     AveragePool(&'a AveragePool),
     GlobalPool(Reduction),
     Reduce(&'a Reduce),
+    Softmax(&'a Softmax),
     LayerNorm {
         axis: i64,
     },

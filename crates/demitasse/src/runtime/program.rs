@@ -53,10 +53,10 @@ impl Program {
             let job = self.jobs.find_or_make(serves, || self.job(fetch, optimize))?;
             let sizes = Sizes::infer(cx, &job.graph, inputs)?;
             let template = job.templates.find_or_make(
-                |template| template.serves(&job.graph, &sizes),
+                |template| template.serves(&sizes),
                 || Template::new(cx, &job.graph, inputs, &sizes, optimize),
             )?;
-            Plan::new(template.instantiate(cx, &job.graph, &sizes)?, inputs, optimize)
+            Plan::new(template.instantiate(cx, &sizes)?, inputs, optimize)
         })
     }
 
@@ -67,6 +67,7 @@ impl Program {
         }
         graph.names.clear();
         graph.prune();
+        graph.renumber();
         Ok(Job { graph, is_optimized: optimize, templates: Cache::new() })
     }
 

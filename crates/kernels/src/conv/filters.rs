@@ -66,6 +66,14 @@ impl Filters {
         Self { isa, shape, border, packing: Packing::Direct(weights) }
     }
 
+    /// Replaces weights from [`Self::from_matrix`] by others of their shape, without allocating.
+    pub fn refill(&mut self, values: &[f32], strides: [usize; 2]) {
+        let Packing::Direct(weights) = &mut self.packing else {
+            panic!("the weights are not a matrix")
+        };
+        weights.refill(values, strides);
+    }
+
     pub(super) fn kernel(&self) -> &dyn AnyKernel {
         match &self.packing {
             Packing::Direct(weights) => &*weights.kernel,

@@ -513,7 +513,8 @@ fn a_matrix_is_packed_from_either_order() {
             matrix[at / 9 * strides[0] + at % 9 * strides[1]] = weight.into();
         }
         for isa in Isa::supported() {
-            let filters = Filters::from_matrix(isa, case.shape, &matrix, strides);
+            let mut filters = Filters::from_matrix(isa, case.shape, &[7.0; 630], [9, 1]);
+            filters.refill(&matrix, strides);
             case.check(Activations::Floats(&floats), &filters, &case.reference(&levels, &weights));
         }
     }

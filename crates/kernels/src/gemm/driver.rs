@@ -86,6 +86,11 @@ impl PackedWeights {
         Self { centres, ..packed }
     }
 
+    /// Takes other float weights of the same shape, which are laid out as for [`Layout::copy_matrix`].
+    pub(crate) fn refill(&mut self, values: &[f32], strides: [usize; 2]) {
+        self.layout.copy_matrix(values, strides, &mut self.lines);
+    }
+
     /// Rewrites a band of some `cells` in the form that the kernel's steps read.
     pub(crate) fn pack_input(&self, isa: Isa, band: &[u8], cells: usize, packed: &mut PackedInput) {
         packed.clear();
@@ -226,6 +231,7 @@ pub(crate) fn sum_panel(
             depth: first..end,
             weights: &weights.lines[panel * steps * layout.step.lines..],
             upcoming,
+            rows: rows.len(),
             filter_terms: &weights.filter_terms[panel * layout.step.filters / LANES..],
             window_terms: windows.terms.get(group..).unwrap_or_default(),
             segment: windows.segment,

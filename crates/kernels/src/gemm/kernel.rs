@@ -31,6 +31,9 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
     type Target: Target;
     const NAME: &str;
     const METHOD: Method;
+    /// Whether up to five rows that are left over get one tile. That takes more code, and pays where
+    /// the weights are so large that each pass over them costs nearly as much as a whole tile.
+    const HAS_SHORT_TILES: bool = false;
 
     /// `None` if this kernel cannot do the problem exactly.
     fn new(target: Self::Target, problem: &Problem) -> Option<Self>;
@@ -216,6 +219,11 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
 
     fn multiply(&self, mut job: Job) {
         self.take_tiles::<MR>(&mut job);
+        if const { K::HAS_SHORT_TILES && MR > 5 } {
+            self.take_tiles::<5>(&mut job);
+            self.take_tiles::<4>(&mut job);
+            self.take_tiles::<3>(&mut job);
+        }
         if const { MR > 2 } {
             self.take_tiles::<2>(&mut job);
         }

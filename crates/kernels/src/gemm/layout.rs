@@ -243,26 +243,42 @@ impl Layout {
 
     /// Packs float weights, one of each filter in a step.
     pub(crate) fn pack_floats(&self, weights: Weights) -> Vec<Line> {
-        let Weights::Matrix(values, [across, down]) = weights else {
+        let Weights::Matrix(values, strides) = weights else {
             return self.pack(weights.floats(), 0.0, |filter| filter, |weights| weights[0]);
         };
         let mut lines = vec![Line::zeroed(); self.lines()];
-        let panels = lines.chunks_mut((self.steps() * self.step.lines).max(1));
-        for (index, lines) in panels.enumerate() {
-            let filters = self.panel(index).filters;
-            for (channel, step) in lines.chunks_exact_mut(self.step.lines).enumerate() {
-                let values = &values[filters.start * across + channel * down..];
-                let step = &mut bytemuck::cast_slice_mut(step)[..filters.len()];
-                match across {
-                    1 => step.copy_from_slice(&values[..filters.len()]),
-                    _ => step
-                        .iter_mut()
-                        .zip(values.chunks(across.max(1)))
-                        .for_each(|(out, values)| *out = values[0]),
+        self.copy_matrix(values, strides, &mut lines);
+        lines
+    }
+
+    /// Writes packed float weights, where that of a filter and a channel is at `filter * across +
+    /// channel * down`. What the places of filters that do not exist get does not matter.
+    pub(crate) fn copy_matrix(
+        &self,
+        values: &[f32],
+        [across, down]: [usize; 2],
+        lines: &mut [Line],
+    ) {
+        let (width, steps) = (self.step.filters, self.steps());
+        let panels = bytemuck::cast_slice_mut::<_, f32>(lines).chunks_mut((steps * width).max(1));
+        for (first, panel) in (0..).step_by(width).zip(panels) {
+            let (values, filters) =
+                (&values[first * across..], width.min(self.shape.filters - first));
+            if across == 1 {
+                for (channel, step) in panel.chunks_exact_mut(width).enumerate() {
+                    step[..filters].copy_from_slice(&values[channel * down..][..filters]);
+                }
+                continue;
+            }
+            // Four filters at a time make whole stores, and read few lines by turns.
+            for filter in (0..filters).step_by(4) {
+                let starts = [0, 1, 2, 3].map(|next| (filter + next).min(filters - 1) * across);
+                let rows = starts.map(|start| &values[start..][..(steps - 1) * down + 1]);
+                for (channel, step) in panel.chunks_exact_mut(width).enumerate() {
+                    step[filter..filter + 4].copy_from_slice(&rows.map(|row| row[channel * down]));
                 }
             }
         }
-        lines
     }
 
     /// Packs integer weights as signed bytes, `N` of each filter in a step.

@@ -76,6 +76,8 @@ pub(crate) struct Job<'a> {
     pub weights: &'a [Line],
     /// The weights that the tiles fetch as they go, since a network's seldom stay in the cache.
     pub upcoming: &'a [Line],
+    /// How many rows share that work.
+    pub rows: usize,
     /// What each filter's sum starts from.
     pub filter_terms: &'a [Line],
     /// If the kernel gave cells a term, that of the window at each cell.
@@ -125,6 +127,7 @@ impl Job<'_> {
                 window_terms,
                 segment,
                 upcoming,
+                rows: self.rows,
                 sums: sums.split_off_rows(MR),
             };
             body(&mut tile);
@@ -141,6 +144,7 @@ pub(crate) struct Tile<'a, const MR: usize> {
     left: Range<usize>,
     weights: &'a [Line],
     upcoming: *const u8,
+    rows: usize,
     is_first: bool,
     filter_terms: &'a [Line],
     windows: &'a [usize; MR],
@@ -166,11 +170,31 @@ impl<'a, const MR: usize> Tile<'a, MR> {
         self.take_steps(target, usize::MAX, step);
     }
 
+    /// Like [`Self::for_each_step`], for a step that has time to fetch two lines. A job of few rows then
+    /// still fetches all the upcoming weights, and does not wait for memory when it comes to them.
+    #[inline(always)]
+    pub(crate) fn for_each_long_step<T: Target, I: Pod, const LINES: usize>(
+        &mut self,
+        _: T,
+        step: impl FnMut([&'a I; MR], &'a [Line; LINES]),
+    ) {
+        self.walk::<T, I, LINES, true>(usize::MAX, step);
+    }
+
     /// Like [`Self::for_each_step`], for at most `count` steps.
     #[inline(always)]
     pub(crate) fn take_steps<T: Target, I: Pod, const LINES: usize>(
         &mut self,
         _: T,
+        count: usize,
+        step: impl FnMut([&'a I; MR], &'a [Line; LINES]),
+    ) {
+        self.walk::<T, I, LINES, false>(count, step);
+    }
+
+    #[inline(always)]
+    fn walk<T: Target, I: Pod, const LINES: usize, const IS_LONG: bool>(
+        &mut self,
         count: usize,
         mut step: impl FnMut([&'a I; MR], &'a [Line; LINES]),
     ) {
@@ -188,6 +212,11 @@ impl<'a, const MR: usize> Tile<'a, MR> {
             // `I` takes any bytes at any address.
             inputs.map(|input| unsafe { &*input.add(offset).cast::<I>() })
         };
+        let step_pace = if IS_LONG {
+            ((LINES * size_of::<Line>() * MR) as u32).div_ceil(self.rows as u32)
+        } else {
+            0
+        };
         let mut fetch = |weights: &[[Line; LINES]]| {
             /// A lone row takes each line once, so it asks for its own, a page ahead.
             const AHEAD: usize = 4096;
@@ -196,6 +225,11 @@ impl<'a, const MR: usize> Tile<'a, MR> {
                 for line in weights.as_flattened() {
                     prefetch_far(line.0.as_ptr().wrapping_add(AHEAD));
                 }
+            } else if IS_LONG {
+                let pace = (weights.len() * step_pace as usize).min(2 * size_of::<Line>());
+                prefetch_far(self.upcoming);
+                prefetch_far(self.upcoming.wrapping_add(pace / 2));
+                self.upcoming = self.upcoming.wrapping_add(pace);
             } else {
                 // At this pace, a chunk's tiles fetch as much as each of them reads.
                 prefetch_far(self.upcoming);

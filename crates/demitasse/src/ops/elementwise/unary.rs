@@ -108,6 +108,11 @@ formula!(
     float32: kernels::gelu
 );
 formula!(
+    /// [`Gelu`] as exporters spell it, whose sum cancels for negative numbers. That allows a quicker kernel.
+    GeluByErf, floats, |x| 0.5 * x * (1.0 + libm::Libm::<T>::erf(x * FRAC_1_SQRT_2 as T)),
+    float32: kernels::spelled_gelu
+);
+formula!(
     /// The usual approximation of [`Gelu`] by a hyperbolic tangent.
     GeluTanh, floats,
     |x| 0.5 * x * (1.0 + ((FRAC_2_SQRT_PI * FRAC_1_SQRT_2) as T * (x + 0.044_715 * x * x * x)).tanh()),

@@ -1,17 +1,16 @@
 //! Matrix products in float, as a file has them. Where the right operand is a constant matrix, a
 //! `Layer` takes their place.
 
-use demitasse_kernels::{
-    Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters, Poll,
-};
+use demitasse_kernels::{Filters, Poll};
 
+use super::product::{Matrices, Packed, permuted};
 use super::report::{Report, WhyFloat};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::limits::Memory;
 use crate::ops::elementwise::broadcast_shapes;
 use crate::ops::{Kind, List, Operand, Operator, exactly, single};
-use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, strides};
+use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 
 /// NumPy's `matmul`.
 #[derive(Debug)]
@@ -28,17 +27,6 @@ fn matrices(shape: &[usize], is_left: bool) -> (&[usize], usize, usize) {
         [len] if is_left => (&[], 1, len),
         _ => (&[], shape.iter().product(), 1),
     }
-}
-
-/// Where the matrix for an output batch `index` starts in an operand, with broadcasting. The operand's
-/// batch axes have these `sizes` and `strides`.
-fn matrix_start(sizes: &[usize], strides: &[usize], result: &[usize], mut index: usize) -> usize {
-    let mut start = 0;
-    for ((&own, &stride), &size) in sizes.iter().zip(strides).rev().zip(result.iter().rev()) {
-        start += index % size % own * stride;
-        index /= size;
-    }
-    start
 }
 
 impl Operator for MatMul {
@@ -64,7 +52,7 @@ impl Operator for MatMul {
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let [a, b] = exactly(inputs)?;
-        multiply(cx, a, (b.values(), b.shape(), &strides(b.shape())), outputs[0].values())
+        multiply(cx, a, &Matrices::new(b, None), outputs[0].values())
     }
 
     fn kind(&self) -> Kind<'_> {
@@ -76,22 +64,15 @@ impl Operator for MatMul {
     }
 }
 
-impl MatMulTransposed {
-    fn permuted(&self, list: &[usize]) -> Shape {
-        self.0.iter().map(|&axis| list[axis]).collect()
-    }
-}
-
 impl Operator for MatMulTransposed {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         let [a, b] = exactly(inputs)?;
-        MatMul.infer(&[a, (&b.with_shape(&self.permuted(b.shape))).into()])
+        MatMul.infer(&[a, (&b.with_shape(&permuted(b.shape, Some(&self.0)))).into()])
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let [a, b] = exactly(inputs)?;
-        let (shape, strides) = (self.permuted(b.shape()), self.permuted(&strides(b.shape())));
-        multiply(cx, a, (b.values(), &shape, &strides), outputs[0].values())
+        multiply(cx, a, &Matrices::new(b, Some(&self.0)), outputs[0].values())
     }
 
     fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
@@ -99,51 +80,30 @@ impl Operator for MatMulTransposed {
     }
 }
 
-/// The right operand is its values, its shape and its strides.
-fn multiply(
-    cx: Context,
-    a: TensorView,
-    (b, b_shape, b_strides): (&[f32], &[usize], &[usize]),
-    out: &mut [f32],
-) -> Result<()> {
+fn multiply(cx: Context, a: TensorView, b: &Matrices, out: &mut [f32]) -> Result<()> {
     let ((a_batch, rows, inner), (b_batch, _, columns)) =
-        (matrices(a.shape(), true), matrices(b_shape, false));
-    let (batch, a_strides) = (broadcast_shapes([a_batch, b_batch])?, strides(a.shape()));
+        (matrices(a.shape(), true), matrices(&b.shape, false));
+    let (batch, a) = (broadcast_shapes([a_batch, b_batch])?, Matrices::new(a, None));
     if out.is_empty() || inner == 0 {
         out.fill(0.0);
         return Ok(());
     }
-    let matrix_strides = match *b_strides {
-        [.., down, across] => [across, down],
-        _ => [0, 1],
-    };
-    let shape = FilterShape::dense(columns, inner);
-    let cx = cx.with_scratch(Filters::packed_bytes(cx.isa, shape), "packing the right operand")?;
-    let epilogue = Epilogue::identity(columns);
-    let pack = |index: usize| {
-        let right = &b[matrix_start(b_batch, b_strides, &batch, index)..];
-        Filters::from_matrix(cx.isa, shape, right, matrix_strides)
-    };
-    let shared = (b.len() == inner * columns).then(|| pack(0));
+    let cx = cx.with_scratch(
+        Filters::packed_bytes(cx.isa, b.as_filters().0),
+        "packing the right operand",
+    )?;
+    let is_shared = b_batch.iter().all(|&size| size == 1);
+    let shared = is_shared.then(|| Packed::new(cx.isa, b, b.at(&batch, 0)));
     let share = |mut row: usize, mut out: &mut [f32], poll: &Poll| {
+        let mut own = None;
         while !out.is_empty() && !poll.stops(inner * columns) {
             let (index, first) = (row / rows, row % rows);
-            let own = shared.is_none().then(|| pack(index));
-            let conv = Convolution {
-                axes: [rows, 1].map(Axis::pointwise),
-                input: Activations::Floats(
-                    &a.values()[matrix_start(a_batch, &a_strides, &batch, index)..],
-                ),
-                filters: own.as_ref().or(shared.as_ref()).expect("one of them is packed"),
-                epilogue: &epilogue,
-                residual: None,
-            };
+            let right = shared
+                .as_ref()
+                .unwrap_or_else(|| Packed::next(&mut own, cx.isa, b, b.at(&batch, index)));
             let (product, rest) = out.split_at_mut(out.len().min((rows - first) * columns));
-            row += product.len() / columns;
-            for share in conv.shares(1, first, ActivationsMut::Floats(product)) {
-                conv.run_until(share, poll);
-            }
-            out = rest;
+            right.multiply(&a.at(&batch, index)[first * inner..], product, poll);
+            (row, out) = (row + product.len() / columns, rest);
         }
     };
     // Each share packs the matrices that it meets, so shares stay few.

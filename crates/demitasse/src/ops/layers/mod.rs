@@ -1,6 +1,7 @@
 //! Convolutions, matrix products and pools. Images are `[batch, height, width, channels]`,
 //! or `[batch, width, channels]`.
 
+mod attention;
 mod conv;
 mod geometry;
 mod im2col;
@@ -8,11 +9,13 @@ mod layer;
 mod matmul;
 mod overlap_add;
 mod pool;
+mod product;
 mod report;
 mod unpacked;
 mod weights;
 mod window;
 
+pub(crate) use attention::Attention;
 pub(crate) use conv::Conv;
 pub(crate) use geometry::Geometry;
 pub(crate) use im2col::Im2Col;

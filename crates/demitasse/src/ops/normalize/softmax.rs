@@ -3,7 +3,7 @@
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::shape::around_axis;
-use crate::ops::{List, Operand, Operator, exactly, resolve_axis, single};
+use crate::ops::{Kind, List, Operand, Operator, exactly, resolve_axis, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 #[derive(Debug)]
@@ -44,6 +44,10 @@ impl Operator for Softmax {
             }
         });
         Ok(())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Softmax(self)
     }
 }
 

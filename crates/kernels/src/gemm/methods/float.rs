@@ -17,6 +17,7 @@ impl<T: Target, const NR: usize> Kernel for Float<T, NR> {
     type Target = T;
     const NAME: &str = "float";
     const METHOD: Method = Method::Float;
+    const HAS_SHORT_TILES: bool = true;
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
         let Operands::Floats = problem.operands else { return None };
@@ -39,7 +40,7 @@ impl<T: Target, const NR: usize> Kernel for Float<T, NR> {
     #[inline(always)]
     fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let mut sums = tile.resume::<T, NR>(target);
-        tile.for_each_step(
+        tile.for_each_long_step(
             target,
             #[inline(always)]
             |inputs: [&[u8; 4]; MR], weights: &[Line; NR]| {

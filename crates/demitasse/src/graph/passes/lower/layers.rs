@@ -16,8 +16,13 @@ use crate::ops::{Kind, resolve_axis};
 /// Each branch costs a pass over the output.
 const MAX_BRANCHES: usize = 8;
 
-/// Some levels, and the channels of a layer's input to which they add.
-type Branch = (Levels, Range<usize>);
+/// Levels that add to some channels of a layer's input, once they have been moved.
+struct Branch {
+    levels: Levels,
+    channels: Range<usize>,
+    /// From the last to run.
+    moves: Vec<Node>,
+}
 
 pub(super) fn lower(graph: &mut Graph, node: &Node, layer: &Layer) -> Result<Option<Value>> {
     if !layer.wants_levels() {
@@ -38,54 +43,78 @@ fn split(graph: &mut Graph, node: &Node, layer: &Layer) -> Result<Option<Value>>
     /// The estimate for floats leaves out making and joining them.
     const ALLOWANCE: f32 = 1.25;
 
-    let (mut branches, mut memory) = (Vec::new(), graph.memory);
-    let part = |(levels, channels): Branch| {
+    let Some(rank) = graph.shape_of(node.inputs[0]).map(<[usize]>::len) else { return Ok(None) };
+    let (mut search, mut memory) =
+        (Search { graph, moves: Vec::new(), branches: Vec::new() }, graph.memory);
+    let found = search.visit(node.inputs[0], rank - 1, 0, 0).map(|()| search.branches);
+    let part = |Branch { levels, channels, moves }| {
         Some((
             layer.for_channels(&mut memory, channels)?.on_levels(&levels.grid).ok()?,
             levels.value,
+            moves,
         ))
     };
-    let found = find_branches(graph, node.inputs[0], 0, 0, &mut branches);
-    let parts = found.and_then(|()| branches.into_iter().map(part).collect::<Option<Vec<_>>>());
-    let is_quicker = |parts: &Vec<(Layer, Value)>| {
-        parts.iter().map(|(part, _)| part.cycles()).sum::<f32>() <= ALLOWANCE * layer.cycles()
+    let parts =
+        found.and_then(|branches| branches.into_iter().map(part).collect::<Option<Vec<_>>>());
+    let is_quicker = |parts: &Vec<(Layer, _, _)>| {
+        parts.iter().map(|part| part.0.cycles()).sum::<f32>() <= ALLOWANCE * layer.cycles()
     };
     let Some(parts) = parts.filter(is_quicker) else { return Ok(None) };
     graph.memory = memory;
     let mut total = None;
-    for (part, levels) in parts {
+    for (part, mut levels, moves) in parts {
+        for step in moves.iter().rev() {
+            levels = graph.repeat(step, &[levels])?[0];
+        }
         let sums = graph.add(&node.origin, part, &[levels])?;
         total = Some(total.map_or(Ok(sums), |total| graph.add(&node.origin, Add, &[sums, total]))?);
     }
     Ok(total)
 }
 
-/// Lists the branches of `value`, whose channels start at `first`, if all of them are levels.
-fn find_branches(
-    graph: &Graph,
-    value: Value,
-    mut first: usize,
-    depth: usize,
-    branches: &mut Vec<Branch>,
-) -> Option<()> {
-    let channels =
-        |value| graph.shape_of(value)?.last().copied().filter(|&size| graph.is_fixed(size));
-    if depth.max(branches.len()) >= MAX_BRANCHES {
-        return None;
+struct Search<'a> {
+    graph: &'a Graph,
+    /// The transposes and pools between the value that is being visited and the layer.
+    moves: Vec<Node>,
+    branches: Vec<Branch>,
+}
+
+impl Search<'_> {
+    /// Lists the branches of `value`, if all of them are levels. Its `axis` has the layer's channels
+    /// from `first` on.
+    fn visit(&mut self, value: Value, axis: usize, mut first: usize, depth: usize) -> Option<()> {
+        let graph = self.graph;
+        let channels =
+            |value| Some(graph.shape_of(value)?[axis]).filter(|&size| graph.is_fixed(size));
+        let (rank, node) = (graph.shape_of(value)?.len(), graph.producer(value)?);
+        if depth.max(self.branches.len()) >= MAX_BRANCHES {
+            return None;
+        }
+        let is_pooled = self.moves.iter().any(|step| matches!(step.op.kind(), Kind::MaxPool));
+        let mut visit_before = |axis| {
+            self.moves.push(node.clone());
+            self.visit(node.inputs[0], axis, first, depth + 1)?;
+            self.moves.pop().map(drop)
+        };
+        let are_side_by_side = match node.op.kind() {
+            Kind::Transpose(transpose) => return visit_before(transpose.axes(rank).ok()?[axis]),
+            Kind::MaxPool if axis == rank - 1 => return visit_before(axis),
+            Kind::Add if !is_pooled && have_one_shape(graph, node.inputs[0], node.inputs[1]) => {
+                false
+            }
+            Kind::Concat { axis: joined } if resolve_axis(joined, rank).ok()? == axis => true,
+            _ => {
+                let levels =
+                    Levels::behind(graph, value).filter(|levels| levels.grid.steps.len() == 1)?;
+                let (channels, moves) = (first..first + channels(value)?, self.moves.clone());
+                self.branches.push(Branch { levels, channels, moves });
+                return Some(());
+            }
+        };
+        for &input in &node.inputs {
+            self.visit(input, axis, first, depth + 1)?;
+            first += if are_side_by_side { channels(input)? } else { 0 };
+        }
+        Some(())
     }
-    if let Some(levels) = Levels::behind(graph, value) {
-        branches.push((levels, first..first + channels(value)?));
-        return Some(());
-    }
-    let (rank, (kind, inputs)) = (graph.shape_of(value)?.len(), graph.source(value));
-    let are_side_by_side = match kind {
-        Kind::Add if have_one_shape(graph, inputs[0], inputs[1]) => false,
-        Kind::Concat { axis } if resolve_axis(axis, rank).ok()? == rank - 1 => true,
-        _ => return None,
-    };
-    for &input in inputs {
-        find_branches(graph, input, first, depth + 1, branches)?;
-        first += if are_side_by_side { channels(input)? } else { 0 };
-    }
-    Some(())
 }

@@ -1,0 +1,62 @@
+"""Attention that a file spells out runs as one step, with the operators' own results."""
+
+import numpy as np
+import pytest
+from plans import operators
+from random_networks import Network
+
+import demitasse as dt
+
+
+def run(net, inputs, outputs=None):
+    file = net.serialize(inputs, outputs)
+    plain, fast = dt.load(file, optimize=False), dt.load(file)
+    for actual, expected in zip(fast.run(inputs).values(), plain.run(inputs).values(), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+    return operators(fast.steps(inputs))
+
+
+def normal(net, **shapes):
+    return {name: net.rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("mask", [None, (70,), (2, 1, 1, 70), (101, 70), (2, 3, 101, 70)])
+@pytest.mark.parametrize("key_heads", [1, 3])
+def test_masks_and_shared_keys_broadcast(threads, mask, key_heads):
+    dt.set_num_threads(threads)
+    net = Network()
+    inputs = normal(net, q=(2, 3, 101, 9), k=(2, 70, key_heads, 9), v=(key_heads, 70, 5))
+    scores = net.add(
+        "Mul", 0.3, net.add("MatMul", "q", net.add("Transpose", "k", perm=[0, 2, 3, 1]))
+    )
+    if mask:
+        inputs["mask"] = net.rng.choice(np.float32([0, 0, -1, -np.inf, -3e38]), mask)
+        scores = net.add("Add", "mask", scores)
+    net.add("MatMul", net.add("Softmax", scores), "v")
+    assert run(net, inputs) == ["Attention"]
+
+
+def test_a_row_that_is_all_masked_is_nan_and_spoils_no_other():
+    net = Network()
+    inputs = normal(net, q=(3, 4), k=(4, 20), v=(20, 2), mask=(3, 20))
+    inputs["mask"][1] = -np.inf
+    net.add("MatMul", net.add("Softmax", net.add("Add", net.add("MatMul", "q", "k"), "mask")), "v")
+    assert run(net, inputs) == ["Attention"]
+
+
+@pytest.mark.parametrize(
+    "oddity", ["axis", "logarithm", "fetched", "larger mask", "mask of rows", "no keys"]
+)
+def test_anything_else_stays_as_it_is(oddity):
+    net, keys = Network(), 0 if oddity == "no keys" else 6
+    mask = {"larger mask": (2, 6, keys), "mask of rows": (6, 1)}.get(oddity, (keys,))
+    scores = net.add("Add", net.add("MatMul", "q", "k"), "mask")
+    weights = net.add(
+        "LogSoftmax" if oddity == "logarithm" else "Softmax",
+        scores,
+        axis=0 if oddity == "axis" else -1,
+    )
+    outputs = [net.add("MatMul", weights, "v"), *[weights] * (oddity == "fetched")]
+    inputs = normal(net, q=(6, 4), k=(4, keys), v=(keys, 2), mask=mask)
+    assert "Attention" not in run(net, inputs, outputs)
