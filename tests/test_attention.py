@@ -37,6 +37,17 @@ def test_masks_and_shared_keys_broadcast(threads, mask, key_heads):
     assert run(net, inputs) == ["Attention"]
 
 
+def test_quantizers_on_the_scores_and_the_weights_go_into_the_step():
+    net = Network()
+    inputs = {
+        name: np.float32(4 * x).round() / 4
+        for name, x in normal(net, q=(2, 60, 8), k=(2, 8, 40), v=(2, 40, 3)).items()
+    }
+    scores = net.qdq(net.add("MatMul", "q", "k"), 0.1313, np.uint8(128))
+    net.add("MatMul", net.qdq(net.add("Softmax", scores), 1 / 64, np.uint8(0)), "v")
+    assert run(net, inputs) == ["Attention"]
+
+
 def test_a_row_that_is_all_masked_is_nan_and_spoils_no_other():
     net = Network()
     inputs = normal(net, q=(3, 4), k=(4, 20), v=(20, 2), mask=(3, 20))

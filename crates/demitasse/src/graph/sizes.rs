@@ -67,12 +67,11 @@ impl Sizes {
             sizes.types[input.value.0] = Some(given.clone());
         }
         for node in graph.nodes() {
-            let known = |&input: &Value| {
-                graph.constant(input).or(sizes.values[input.0].as_ref()).map(Tensor::view)
-            };
+            let tensor = |input: &Value| graph.constant(*input).or(sizes.values[input.0].as_ref());
+            let known = |input| tensor(input).map(Tensor::view);
             let typed = |input: &Value| sizes.types[input.0].as_ref().or(graph.type_of(*input));
             let operand =
-                |input| known(input).map(Operand::from).or(typed(input).map(Operand::from));
+                |input| known(input).map(Operand::from).or_else(|| typed(input).map(Operand::from));
             let Some(operands) = node.inputs.iter().map(operand).collect::<Option<List<_>>>()
             else {
                 continue;
@@ -81,29 +80,29 @@ impl Sizes {
                 Err(error) if error.is(Signal::NeedsValues) => continue,
                 types => types?,
             };
-            let views: Option<List<TensorView>> = match node.op.role() {
-                Role::Measure => {
-                    node.inputs.iter().map(|input| typed(input).map(TensorView::hollow)).collect()
-                }
-                _ if types
-                    .iter()
-                    .any(|output| output.shape.iter().product::<usize>() > MAX_LEN) =>
-                {
-                    None
-                }
-                _ => node.inputs.iter().map(known).collect(),
+            let is_small = |output: &TensorType| output.shape.iter().product::<usize>() <= MAX_LEN;
+            let evaluate = |views: Option<List<TensorView>>| {
+                views.map(|views| {
+                    evaluate_as(cx.with_memory(graph.memory), &*node.op, &views, &types)
+                })
             };
-            let computed = views
-                .map(|views| evaluate_as(cx.with_memory(graph.memory), &*node.op, &views, &types));
+            let computed = match node.op.role() {
+                Role::Measure => evaluate(
+                    node.inputs.iter().map(|input| typed(input).map(TensorView::hollow)).collect(),
+                ),
+                _ if !types.iter().all(is_small) => None,
+                Role::Reshape => tensor(&node.inputs[0])
+                    .map(|x| types.iter().map(|output| x.reshape(&output.shape)).collect()),
+                _ => evaluate(node.inputs.iter().map(known).collect()),
+            };
             let computed = computed.transpose().map_err(|error| error.within(&node.origin))?;
             drop(operands);
             for (output, tensor) in node.outputs.iter().zip(computed.into_iter().flatten()) {
                 sizes.values[output.0] = Some(tensor);
             }
-            node.outputs
-                .iter()
-                .zip(types)
-                .for_each(|(output, known)| sizes.types[output.0] = Some(known));
+            for (output, known) in node.outputs.iter().zip(types) {
+                sizes.types[output.0] = Some(known);
+            }
         }
         Ok(sizes)
     }

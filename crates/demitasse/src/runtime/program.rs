@@ -13,7 +13,7 @@ pub(super) struct Program {
     pub graph: Graph,
     jobs: Cache<Job, 16>,
     /// A plan is quick to make from its template, so these only spare the latest shapes that.
-    plans: Cache<Plan, 64>,
+    plans: Cache<Plan, 16>,
 }
 
 /// The part of the graph that gives some outputs.

@@ -1,5 +1,6 @@
 //! Rewrites that keep a graph's results and make it faster.
 
+mod attention;
 mod chain;
 mod codes;
 mod fold;
@@ -34,8 +35,15 @@ pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<
 /// The work that is done for each [`Template`](super::Template), once the values have their types.
 pub(super) fn optimize(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
     type Pass = fn(Context, &mut Graph) -> Result<()>;
-    const PASSES: [Pass; 6] =
-        [fold::fold, recognize::recognize, layout::layout, lower::lower, fuse::fuse, chain::chain];
+    const PASSES: [Pass; 7] = [
+        fold::fold,
+        recognize::recognize,
+        layout::layout,
+        lower::lower,
+        attention::attention,
+        fuse::fuse,
+        chain::chain,
+    ];
 
     for pass in &PASSES[..if optimize { PASSES.len() } else { 1 }] {
         graph.prune();
@@ -72,4 +80,9 @@ fn per_channel(graph: &Graph, value: Value) -> Option<&Tensor> {
 /// Whether both values have one known shape.
 fn have_one_shape(graph: &Graph, a: Value, b: Value) -> bool {
     graph.type_of(a).zip(graph.type_of(b)).is_some_and(|(a, b)| a.shape == b.shape)
+}
+
+/// Two operands, in both orders.
+fn either_way(inputs: &[Value]) -> [[Value; 2]; 2] {
+    [[inputs[0], inputs[1]], [inputs[1], inputs[0]]]
 }

@@ -3,15 +3,14 @@
 use std::f32::consts::{FRAC_1_SQRT_2, SQRT_2};
 use std::sync::Arc;
 
-use super::{have_one_shape, scalar};
+use super::{either_way, have_one_shape, scalar};
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
 use crate::ops::elementwise::{Comparison, Fused, GeluByErf};
-use crate::ops::layers::Attention;
 use crate::ops::normalize::LayerNorm;
 use crate::ops::reduce::{Reduce, Reduction};
-use crate::ops::{Kind, List, Operator, resolve_axis};
+use crate::ops::{Kind, List, Operator};
 use crate::tensor::DType;
 
 /// An operator whose first output is the node's, its inputs, and how many outputs it has.
@@ -29,58 +28,9 @@ pub(super) fn recognize(_: Context, graph: &mut Graph) -> Result<()> {
         // A constant with more axes than the others would add them to the result.
         let keeps_shape =
             |(_, inputs, _): &Found| have_one_shape(graph, inputs[0], node.outputs[0]);
-        let found = found.filter(keeps_shape).or_else(|| attention(graph, node));
-        let Some((op, inputs, outputs)) = found else { return Ok(None) };
+        let Some((op, inputs, outputs)) = found.filter(keeps_shape) else { return Ok(None) };
         Ok(Some(graph.add_node(&node.origin, op, &inputs, outputs)?[0]))
     })
-}
-
-/// Two products with a softmax between them, and before that any scale and any mask.
-fn attention(graph: &Graph, node: &Node) -> Option<Found> {
-    let (Kind::MatMul, &[weights, values]) = (node.op.kind(), &node.inputs[..]) else {
-        return None;
-    };
-    let shape = graph.shape_of(weights).filter(|shape| shape.len() >= 2)?;
-    // Scores that something else reads, or that a step enlarges, must exist whole.
-    let source = |value| match graph.has_one_reader(value) && have_one_shape(graph, value, weights)
-    {
-        true => graph.source(value),
-        false => (Kind::Other, &[][..]),
-    };
-    let (Kind::Softmax(softmax), &[masked]) = source(weights) else { return None };
-    let product = |scores| {
-        let (product, scale) = match source(scores) {
-            (Kind::Div, &[product, divisor]) => (product, scalar(graph, divisor)?.recip()),
-            (Kind::Mul, factors) => either_way(factors)
-                .into_iter()
-                .find_map(|[product, factor]| Some((product, scalar(graph, factor)?)))?,
-            _ => (scores, 1.0),
-        };
-        let (Kind::MatMul, &[queries, keys]) = source(product) else { return None };
-        scale.is_normal().then_some((queries, keys, scale))
-    };
-    let ((queries, keys, scale), mask) = match source(masked) {
-        (Kind::Add, terms) => either_way(terms)
-            .into_iter()
-            .find_map(|[scores, mask]| Some((product(scores)?, Some(mask))))?,
-        _ => (product(masked)?, None),
-    };
-    let is_matrix =
-        |value| graph.shape_of(value).is_some_and(|shape| shape.len() >= 2 && !shape.contains(&0));
-    let fits = [queries, keys, values].into_iter().all(is_matrix)
-        && mask
-            .is_none_or(|mask| graph.shape_of(mask).is_some_and(|own| own.last() == shape.last()))
-        && resolve_axis(softmax.axis, shape.len()).ok()? == shape.len() - 1
-        && !softmax.gives_logarithm;
-    let untransposed = |value| match (graph.source(value), graph.shape_of(value)) {
-        ((Kind::Transpose(transpose), &[source]), Some(shape)) => {
-            Some((source, Some(transpose.axes(shape.len()).ok()?)))
-        }
-        _ => Some((value, None)),
-    };
-    let ((keys, key_axes), (values, value_axes)) = (untransposed(keys)?, untransposed(values)?);
-    let inputs = [queries, keys, values].into_iter().chain(mask).collect();
-    fits.then(|| (Arc::new(Attention { scale, axes: [key_axes, value_axes] }) as _, inputs, 1))
 }
 
 /// `Where(x > bound, bound, x)` and its kin, as one function that is known to be monotone.
@@ -176,9 +126,4 @@ fn averaged(graph: &Graph, value: Value) -> Option<Value> {
     let last = graph.shape_of(x)?.len() as i64 - 1;
     let axes = graph.constant(axes)?.view().to_integers("axes").ok()?;
     (axes == [-1] || axes == [last]).then_some(x)
-}
-
-/// Two operands, in both orders.
-fn either_way(inputs: &[Value]) -> [[Value; 2]; 2] {
-    [[inputs[0], inputs[1]], [inputs[1], inputs[0]]]
 }

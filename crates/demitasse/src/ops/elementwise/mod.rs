@@ -29,7 +29,7 @@ use bytemuck::Pod;
 use demitasse_kernels::Isa;
 
 pub(crate) use self::arithmetic::{Add, Div, Mod, Mul, Sub};
-use self::broadcast::Buffer;
+use self::broadcast::{Buffer, TILE};
 pub(crate) use self::broadcast::{Tiling, broadcast_shapes, for_each_tile};
 pub(crate) use self::cast::Cast;
 pub(crate) use self::clip::{Clip, Max, Min, PRelu, clamp};
@@ -157,6 +157,18 @@ impl<F: Function> Operator for F {
 
     fn role(&self) -> Role<'_> {
         Role::Pointwise(self)
+    }
+}
+
+/// Applies a function from float32 to float32, which is not partial, on this thread.
+pub(crate) fn map_floats(isa: Isa, function: &dyn Function, values: &[f32], out: &mut [f32]) {
+    for (values, out) in values.chunks(TILE).zip(out.chunks_mut(TILE)) {
+        let tile = Tile { dtype: DType::F32, bytes: bytemuck::cast_slice(values) };
+        function.apply(
+            isa,
+            &[tile],
+            TileMut { dtype: DType::F32, bytes: bytemuck::cast_slice_mut(out) },
+        );
     }
 }
 

@@ -6,6 +6,7 @@ use super::MatMul;
 use super::product::{Matrices, Packed, permuted};
 use crate::context::Context;
 use crate::error::Result;
+use crate::ops::elementwise::{Fused, map_floats};
 use crate::ops::{List, Operand, Operator};
 use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut};
 
@@ -19,6 +20,25 @@ pub(crate) struct Attention {
     pub scale: f32,
     /// The transposes that the keys and the values still need.
     pub axes: [Option<Shape>; 2],
+    /// Any function from floats to floats that follows the first product, and any that follows the softmax.
+    pub quantizers: [Option<Fused>; 2],
+}
+
+impl Attention {
+    /// Applies one of the quantizers to the first `len` of `values`. `spare` is as long as those are.
+    fn quantize(
+        &self,
+        cx: Context,
+        which: usize,
+        len: usize,
+        values: &mut Vec<f32>,
+        spare: &mut Vec<f32>,
+    ) {
+        if let Some(quantizer) = &self.quantizers[which] {
+            map_floats(cx.isa, quantizer, &values[..len], &mut spare[..len]);
+            std::mem::swap(values, spare);
+        }
+    }
 }
 
 impl Operator for Attention {
@@ -41,11 +61,16 @@ impl Operator for Attention {
         let (depth, len) = (by_key.channels, by_key.filters);
         let packed = [by_key, by_value].map(|shape| Filters::packed_bytes(cx.isa, shape));
         let scratch =
-            packed.into_iter().fold((ROWS + 2) * size_of::<f32>() * len, usize::saturating_add);
+            packed.into_iter().fold(2 * (ROWS + 1) * size_of::<f32>() * len, usize::saturating_add);
         let cx = cx.with_scratch(scratch, "packing the keys and the values")?;
 
         let share = |mut row: usize, mut out: &mut [f32], poll: &Poll| {
             let (mut scores, zeros) = (vec![0.0; ROWS.min(rows) * len], vec![0.0; len]);
+            let mut spare = if self.quantizers.iter().any(Option::is_some) {
+                scores.clone()
+            } else {
+                Vec::new()
+            };
             let (mut weights, mut last_keys, mut last_values) =
                 (ScoresToWeights::new(self.scale, len), None, None);
             while !out.is_empty() && !poll.stops(len * (depth + width)) {
@@ -59,12 +84,18 @@ impl Operator for Attention {
                 let (head, rest) = out.split_at_mut(out.len().min((rows - first) * width));
                 let blocks = (first..).step_by(ROWS).zip(head.chunks_mut(ROWS * width));
                 for (first, out) in blocks.take_while(|_| !poll.stops(ROWS * len)) {
-                    let scores = &mut scores[..out.len() / width * len];
-                    head_keys.multiply(&queries.at(batch, index)[first * depth..], scores, poll);
-                    for (row, scores) in (first..).zip(scores.chunks_mut(len)) {
+                    let count = out.len() / width * len;
+                    head_keys.multiply(
+                        &queries.at(batch, index)[first * depth..],
+                        &mut scores[..count],
+                        poll,
+                    );
+                    self.quantize(cx, 0, count, &mut scores, &mut spare);
+                    for (row, scores) in (first..).zip(scores[..count].chunks_mut(len)) {
                         weights.apply(cx.isa, scores, &masks[row * stride..][..len]);
                     }
-                    head_values.multiply(scores, out, poll);
+                    self.quantize(cx, 1, count, &mut scores, &mut spare);
+                    head_values.multiply(&scores[..count], out, poll);
                 }
                 (row, out) = (row + head.len() / width, rest);
             }

@@ -1,6 +1,6 @@
 //! The values that levels stand for, and recovering such a grid from the values alone.
 
-use demitasse_kernels::{Coding, Isa, map1, map2};
+use demitasse_kernels::{Coding, Isa, Scaled, map1, map2};
 
 use crate::error::Result;
 use crate::ops::Kind;
@@ -97,6 +97,7 @@ impl Function for Grid {
                     code(level) * step
                 })
             }
+            None if gap == 1.0 => Scaled { levels, first, step }.dequantize(isa, out.values()),
             None => map1(isa, levels, out.values(), move |level| code(level) * step),
         }
     }

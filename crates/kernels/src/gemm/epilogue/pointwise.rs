@@ -69,24 +69,75 @@ impl SharedQuantizer {
     }
 }
 
+impl Scaled<'_> {
+    /// Writes the floats.
+    pub fn dequantize(self, isa: Isa, out: &mut [f32]) {
+        assert_eq!(self.levels.len(), out.len());
+        dispatch(isa, Dequantize(self, out));
+    }
+}
+
+struct Dequantize<'a>(Scaled<'a>, &'a mut [f32]);
+
+impl Task for Dequantize<'_> {
+    type Output = ();
+
+    fn run<T: Target>(self, target: T) {
+        let Self(scaled, out) = self;
+        target.vectorize(
+            #[inline(always)]
+            move || {
+                let ((whole, rest), (levels, last)) =
+                    (out.as_chunks_mut::<LANES>(), scaled.levels.as_chunks::<LANES>());
+                for (out, levels) in whole.iter_mut().zip(levels) {
+                    *out = Scaled { levels, ..scaled }.load::<T, false>(target, 0).cast();
+                }
+                rest.iter_mut().zip(last).for_each(|(out, &level)| {
+                    *out = (f32::from(level) + scaled.first) * scaled.step
+                });
+            },
+        );
+    }
+}
+
 /// Floats that are made a vector at a time.
 trait Values: Copy {
+    /// Levels stand for finite floats, whose sum or product may overflow but is never NaN.
+    const MAY_BE_NAN: bool;
+
     /// Those from `first` on. With `IS_LAST`, the operands may end sooner, and zeros follow them.
     fn load<T: Target, const IS_LAST: bool>(self, target: T, first: usize) -> T::Vector;
+
+    /// The [`BLOCK`] from `first` on. Loads from that need no check of their bounds.
+    fn block(self, first: usize) -> Self;
 }
 
 impl Values for &[f32] {
+    const MAY_BE_NAN: bool = true;
+
     #[inline(always)]
     fn load<T: Target, const IS_LAST: bool>(self, target: T, first: usize) -> T::Vector {
         target.load(&lanes::<_, IS_LAST>(self, first))
     }
+
+    #[inline(always)]
+    fn block(self, first: usize) -> Self {
+        &self[first..first + BLOCK]
+    }
 }
 
 impl Values for Scaled<'_> {
+    const MAY_BE_NAN: bool = false;
+
     #[inline(always)]
     fn load<T: Target, const IS_LAST: bool>(self, target: T, first: usize) -> T::Vector {
         let levels = target.load_widened(&lanes::<_, IS_LAST>(self.levels, first)).i32_to_f32();
         levels.add_f32(target.splat(self.first)).mul_f32(target.splat(self.step))
+    }
+
+    #[inline(always)]
+    fn block(self, first: usize) -> Self {
+        Self { levels: &self.levels[first..first + BLOCK], ..self }
     }
 }
 
@@ -94,11 +145,18 @@ impl Values for Scaled<'_> {
 struct Binary<A, B, const MULTIPLIES: bool>(A, B);
 
 impl<A: Values, B: Values, const MULTIPLIES: bool> Values for Binary<A, B, MULTIPLIES> {
+    const MAY_BE_NAN: bool = A::MAY_BE_NAN || B::MAY_BE_NAN;
+
     #[inline(always)]
     fn load<T: Target, const IS_LAST: bool>(self, target: T, first: usize) -> T::Vector {
         let (a, b) =
             (self.0.load::<T, IS_LAST>(target, first), self.1.load::<T, IS_LAST>(target, first));
         if MULTIPLIES { a.mul_f32(b) } else { a.add_f32(b) }
+    }
+
+    #[inline(always)]
+    fn block(self, first: usize) -> Self {
+        Self(self.0.block(first), self.1.block(first))
     }
 }
 
@@ -154,15 +212,18 @@ impl<V: Values> Task for Job<'_, V> {
                 let Some(estimator) = estimator.filter(|_| quantizer.len() > FEW) else { return 0 };
                 let (estimator, blocks) =
                     (estimator.repeated::<4>(), out.as_chunks_mut::<BLOCK>().0);
-                for (block, out) in blocks.iter_mut().enumerate() {
+                for (first, out) in (0..).step_by(BLOCK).zip(&mut *blocks) {
+                    let block = values.block(first);
                     let (mut floats, mut largest) = ([target.zero(); 4], target.zero());
                     for (index, floats) in floats.iter_mut().enumerate() {
-                        *floats = values.load::<T, false>(target, block * BLOCK + index * LANES);
+                        *floats = block.load::<T, false>(target, index * LANES);
                         largest = largest.max_i32(floats.abs_f32());
                     }
                     match estimator.levels(floats, None) {
-                        Some(levels) if largest.all_finite_f32() => *out = levels.cast(),
-                        _ => exactly(block * BLOCK, out),
+                        Some(levels) if !V::MAY_BE_NAN || largest.all_finite_f32() => {
+                            *out = levels.cast()
+                        }
+                        _ => exactly(first, out),
                     }
                 }
                 blocks.len() * BLOCK
@@ -196,6 +257,11 @@ mod tests {
             let value = |scaled: Scaled, at: usize| {
                 (f32::from(scaled.levels[at]) + scaled.first) * scaled.step
             };
+            for isa in Isa::supported() {
+                let mut floats = vec![f32::NAN; len];
+                a.dequantize(isa, &mut floats);
+                assert!(floats.into_iter().eq((0..len).map(|at| value(a, at))), "{isa:?}");
+            }
             let cases: [(Expression, &dyn Fn(usize) -> f32); 5] = [
                 (Expression::Floats(&floats), &|at| floats[at]),
                 (Expression::Sum(a, b), &|at| value(a, at) + value(b, at)),
