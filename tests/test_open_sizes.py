@@ -60,8 +60,10 @@ def encoder(net, width=12, heads=3):
         )
 
     def reshape(x, *inner):
-        outer = net.add("Slice", net.add("Shape", x), np.int64([0]), np.int64([2]))
-        return net.add("Reshape", x, net.add("Concat", outer, np.int64(inner), axis=0))
+        batch = net.add("Gather", net.add("Shape", "x"), np.int64([0]))
+        length = net.add("Gather", net.add("Shape", x), np.int64(-2 if len(inner) == 2 else 1))
+        sizes = batch, net.add("Unsqueeze", length, np.int64([0])), np.int64(inner)
+        return net.add("Reshape", x, net.add("Concat", *sizes, axis=0))
 
     length = net.add("Gather", net.add("Shape", "x"), np.int64([1]))
     x = norm(

@@ -9,7 +9,7 @@ use super::matrix::StoredTensor;
 use super::normalize::Softmax;
 use super::quantize::RepeatOverBlocks;
 use super::reduce::{Reduce, Reduction};
-use super::shape::{Pad, Transpose};
+use super::shape::{Pad, Reshape, Transpose};
 
 /// Most operators are `Other`. What a whole class of them has in common is a [`Role`](super::Role).
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +36,10 @@ pub(crate) enum Kind<'a> {
     /// Any other function that rounds floats to a few floats.
     Rounding,
 
+    /// Of all the axes.
+    Shape,
+    Reshape(Reshape),
+    Unsqueeze,
     Transpose(&'a Transpose),
     Concat {
         axis: i64,

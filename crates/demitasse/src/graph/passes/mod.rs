@@ -9,6 +9,7 @@ mod layout;
 mod lower;
 mod pack;
 mod recognize;
+mod reshapes;
 
 use super::{Graph, Node, Value};
 use crate::context::Context;
@@ -26,6 +27,7 @@ pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<
     fold::fold_except(cx, graph, releases, |_, _| false)?;
     if optimize {
         pack::pack(cx, graph, pack::Take::Floats)?;
+        reshapes::read_sizes(graph)?;
     }
     codes::restore_names(graph, tables)?;
     graph.prune();

@@ -6,7 +6,7 @@ use super::integers;
 use crate::context::Context;
 use crate::error::{Result, bail};
 use crate::ops::elementwise::{broadcast_shapes, for_each_tile};
-use crate::ops::{List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_width};
 
 /// The sizes of the axes `start..end`, as int64. Negative bounds count from the end, and both are clamped.
@@ -42,6 +42,10 @@ impl Operator for ShapeOf {
 
     fn role(&self) -> Role<'_> {
         Role::Measure
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        if (self.start, self.end) == (0, i64::MAX) { Kind::Shape } else { Kind::Other }
     }
 }
 

@@ -25,7 +25,9 @@ pub(crate) use pad::{Pad, PadMode};
 pub(crate) use parameters::{around_axis, integers, listed_axes, marked_axes, with_optional};
 pub(crate) use range::Range;
 pub(crate) use rearrange::{Run, filler_from, rearrange};
-pub(crate) use reshape::{AlongAxis, Flatten, Reshape, ReshapeTo, Squeeze, Unsqueeze};
+pub(crate) use reshape::{
+    AlongAxis, Flatten, Reshape, ReshapeLike, ReshapeTo, Size, Squeeze, Unsqueeze,
+};
 pub(crate) use slice::Slice;
 pub(crate) use tile::Tile;
 pub(crate) use transpose::Transpose;

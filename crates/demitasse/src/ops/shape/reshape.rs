@@ -3,12 +3,16 @@
 use super::{integers, marked_axes, with_optional};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{List, Operand, Operator, Role, exactly, resolve_axis, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, exactly, resolve_axis, single};
 use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut};
 
 /// The rule by which an operator finds the new shape of its first input.
 trait Rule {
     fn shape(&self, inputs: &[Operand]) -> Result<Shape>;
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Other
+    }
 }
 
 macro_rules! reshapes {
@@ -27,11 +31,15 @@ macro_rules! reshapes {
             fn role(&self) -> Role<'_> {
                 Role::Reshape
             }
+
+            fn kind(&self) -> Kind<'_> {
+                Rule::kind(self)
+            }
         }
     )+};
 }
 
-reshapes!(ReshapeTo, Reshape, Flatten, Squeeze, Unsqueeze, AlongAxis);
+reshapes!(ReshapeTo, Reshape, ReshapeLike, Flatten, Squeeze, Unsqueeze, AlongAxis);
 
 /// Gives a fixed shape. Once shapes are known, the passes turn every reshape into this one.
 #[derive(Debug)]
@@ -52,7 +60,7 @@ impl Rule for ReshapeTo {
 }
 
 /// Inputs: `x`, and the new sizes. One of them may be -1, for whatever is left.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Reshape {
     /// Whether a size of 0 stands for the input's size on the same axis.
     pub zero_copies: bool,
@@ -61,7 +69,16 @@ pub(crate) struct Reshape {
 impl Rule for Reshape {
     fn shape(&self, inputs: &[Operand]) -> Result<Shape> {
         let [x, sizes] = exactly(inputs)?;
-        let sizes = integers(sizes, "the shape")?;
+        self.resolve(x, &integers(sizes, "the shape")?)
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Reshape(*self)
+    }
+}
+
+impl Reshape {
+    fn resolve(self, x: Operand, sizes: &[i64]) -> Result<Shape> {
         let resolved = || {
             let mut open = None;
             let size = |(axis, &size): (usize, &i64)| match size {
@@ -81,6 +98,32 @@ impl Rule for Reshape {
             Some(shape) => Ok(shape),
             None => bail!(Value, "shape {:?} cannot become {sizes:?}", x.shape),
         }
+    }
+}
+
+/// A [`Reshape`] whose new sizes are numbers, or are read from the shapes of its inputs.
+#[derive(Debug)]
+pub(crate) struct ReshapeLike {
+    pub reshape: Reshape,
+    pub sizes: Vec<Size>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Size {
+    Number(i64),
+    Of { input: usize, axis: i64 },
+}
+
+impl Rule for ReshapeLike {
+    fn shape(&self, inputs: &[Operand]) -> Result<Shape> {
+        let number = |&size: &Size| match size {
+            Size::Number(number) => Ok(number),
+            Size::Of { input, axis } => {
+                Ok(inputs[input].shape[resolve_axis(axis, inputs[input].rank())?] as i64)
+            }
+        };
+        self.reshape
+            .resolve(inputs[0], &self.sizes.iter().map(number).collect::<Result<List<_>>>()?)
     }
 }
 
@@ -132,6 +175,10 @@ impl Rule for Unsqueeze {
         let mut sizes = x.shape.iter().copied();
         let is_new = marked_axes(&axes, x.rank() + axes.len())?.into_iter();
         Ok(is_new.filter_map(|is_new| if is_new { Some(1) } else { sizes.next() }).collect())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Unsqueeze
     }
 }
 
