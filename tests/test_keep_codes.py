@@ -63,3 +63,11 @@ def test_any_other_reader_gets_decoded_weights(bits):
     net.add("Add", "x", coded(net, bits, (3, 5), 1))
     steps = steps_that_match_decoding_once(net, np.ones((3, 5), np.float32))
     assert [step.operator for step in steps] == ["Add"]
+
+
+def test_other_constants_keep_their_names_without_optimizing(bits):
+    net, x = Network(), np.ones((3, 5), np.float32)
+    spare = net.add("DequantizeLinear", np.int8([[1, 2]]), 0.5)
+    net.add("MatMul", "x", coded(net, bits, (5, 3), 1))
+    model = dt.load(net.serialize({"x": x}), optimize=False, keep_codes=True)
+    assert model.run({"x": x}, spare)[spare].tolist() == [[0.5, 1]]

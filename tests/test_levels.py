@@ -205,3 +205,10 @@ def test_a_clamp_by_where_keeps_its_treatment_of_nan():
     net.add("MatMul", codes, np.eye(4))
     assert widths(check(net, image(5, 4))[1]) == ["W1A3"]
     assert check(net, np.float32([[np.nan, -np.inf, 2.5, 9]]))[0].tolist() == [[3, -1, 2, 3]]
+
+
+def test_empty_axes_have_no_levels():
+    net, x = Network(), image(2, 0)
+    floats = net.qdq(net.add("Add", "x", np.zeros(0)), 0.5, ZERO)
+    outputs = [net.add(name, floats, axes=[1]) for name in ("ReduceMax", "ReduceMean")]
+    assert np.isnan(assert_passes_change_nothing(net.serialize({"x": x}, outputs), {"x": x})).all()

@@ -133,3 +133,23 @@ def test_planning_a_shape_holds_no_tensor_of_that_shape():
     net.add("Add", "x", net.add("ConstantOfShape", net.add("Shape", "x")))
     model = dt.load(net.serialize({"x": (np.float32, [None])}))
     assert len(model.steps({"x": image(1000)})) == 2
+
+
+def test_a_large_constant_that_follows_from_fixed_sizes_is_folded():
+    net = Network()
+    scale = net.add("Add", net.add("ConstantOfShape", net.add("Shape", "x", start=1)), 0.5)
+    net.add("MatMul", net.quant("x", scale, 2), signs(net, 128, 4))
+    inputs = [{"x": image(rows, 128)} for rows in (1, 3)]
+    model = assert_right_for_each(net, {"x": (np.float32, [None, 128])}, inputs)
+    assert widths(model.steps(inputs[0])) == ["W1A2"]
+
+
+def test_a_short_greatest_length_is_still_open():
+    """If it were taken as fixed, the positions would be folded into a constant for each length."""
+    net = Network()
+    net.add(
+        "Add", "x", net.add("Slice", image(20, 80), np.int64([0]), net.add("Shape", "x", end=1))
+    )
+    inputs = [{"x": image(length, 80)} for length in (1, 2, 20)]
+    model = assert_right_for_each(net, {"x": (np.float32, [None, 80])}, inputs)
+    assert [operators(model.steps(given)) for given in inputs] == [["Slice", "Add"]] * 3

@@ -14,8 +14,11 @@ use crate::ops::shape::ReshapeTo;
 use crate::ops::{Kind, Role};
 use crate::tensor::{Tensor, TensorType};
 
-/// What open sizes are changed to, or multiplied by. Any further ones are taken as fixed.
+/// What open sizes are changed to, or multiplied by. Any further open sizes are taken as fixed.
 const PRIMES: [usize; 12] = [37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83];
+
+/// For an axis that cannot be as long as those.
+const SMALL_PRIMES: [usize; 3] = [13, 7, 5];
 
 pub(crate) struct Template {
     graph: Graph,
@@ -152,7 +155,8 @@ fn example_inputs(
     given: &Sizes,
 ) -> Vec<TensorType> {
     let mut example = inputs.to_vec();
-    let mut primes = PRIMES.into_iter().filter(|&prime| !given.has_size(prime)).peekable();
+    let is_new = |prime: &usize| !given.has_size(*prime);
+    let mut used = Vec::new();
     let is_general = |example: &[TensorType]| {
         Sizes::infer(cx, graph, example)
             .is_ok_and(|sizes| sizes.map_to(given, SizeMap::of_constants(graph)).is_some())
@@ -160,21 +164,24 @@ fn example_inputs(
     // Axes with different names are free to differ, unless the file has named them carelessly.
     for heeds_names in [true, false] {
         for axes in open_axes(&graph.inputs, inputs, heeds_names) {
-            let (size, Some(&prime)) = (inputs[axes[0].0].shape[axes[0].1], primes.peek()) else {
-                break;
-            };
+            let size = inputs[axes[0].0].shape[axes[0].1];
             if axes.iter().any(|&(input, axis)| example[input].shape[axis] != size) {
                 continue;
             }
             // A sequence may have a greatest length, and an image's side may have to stay divisible.
-            let changed = [prime, size.saturating_mul(prime)].map(|size| {
+            let is_free = |prime: &usize| is_new(prime) && !used.contains(prime);
+            let large = PRIMES.into_iter().filter(is_free).take(2);
+            let large =
+                large.flat_map(|prime| [(prime, prime), (prime, size.saturating_mul(prime))]);
+            let small = SMALL_PRIMES.into_iter().filter(is_free).map(|prime| (prime, prime));
+            let with_size = |(prime, size)| {
                 let mut changed = example.clone();
                 axes.iter().for_each(|&(input, axis)| changed[input].shape[axis] = size);
-                changed
-            });
-            if let Some(changed) = changed.into_iter().find(|changed| is_general(changed)) {
+                is_general(&changed).then_some((prime, changed))
+            };
+            if let Some((prime, changed)) = large.chain(small).find_map(with_size) {
                 example = changed;
-                primes.next();
+                used.push(prime);
             }
         }
     }

@@ -31,12 +31,14 @@ pub(super) fn take_codes(
     takes_all: bool,
 ) -> Result<Vec<NamedTable>> {
     fold_except(cx, graph, takes_all, widens_codes)?;
-    let mut tables = HashMap::new();
+    let (mut tables, mut steps) = (HashMap::new(), HashSet::new());
     graph.rewrite(|graph, node| {
         if let Some(stored) = decoded(cx.with_memory(graph.memory), graph, node)
             .filter(|stored| takes_all || stored.has_codebook())
         {
-            return graph.add(&node.origin, stored, &[]).map(Some);
+            let value = graph.add(&node.origin, stored, &[])?;
+            steps.extend(node.inputs.iter().copied().chain([value]));
+            return Ok(Some(value));
         }
         let (Kind::Gather { axis: 0 }, &[table, indices]) = (node.op.kind(), &node.inputs[..])
         else {
@@ -65,7 +67,7 @@ pub(super) fn take_codes(
     let (named, unneeded) = (std::mem::take(&mut graph.names), decoded_for_nothing(graph));
     let mut named_tables = Vec::new();
     for (name, value) in named {
-        if !unneeded.contains(&value) {
+        if !(unneeded.contains(&value) && (takes_all || steps.contains(&value))) {
             graph.names.insert(name, value);
         } else if let Some((origin, table)) = tables.get(&value).cloned() {
             named_tables.push(NamedTable { name, origin, table });

@@ -9,10 +9,20 @@ use crate::ops::shape::ReshapeTo;
 use crate::ops::{List, Role, evaluate_as};
 use crate::tensor::{Tensor, TensorType, TensorView};
 
-/// With open sizes, types are only the example's, and all that they decide is already known.
+/// With open sizes, types are only the example's, so nothing may follow from them. Nor may a type become
+/// known here, since no new shape would be checked against it.
 pub(super) fn fold(cx: Context, graph: &mut Graph) -> Result<()> {
-    let is_example = !graph.open_sizes.is_empty();
-    if is_example { Ok(()) } else { fold_except(cx, graph, false, |_, _| false) }
+    let may_vary = |graph: &Graph, node: &Node| {
+        let sizes = node.outputs.iter().filter_map(|&output| graph.shape_of(output)).flatten();
+        matches!(node.op.role(), Role::Measure) || !sizes.copied().all(|size| graph.is_fixed(size))
+    };
+    let mut outputs = graph.nodes().iter().flat_map(|node| &node.outputs);
+    let is_typed = outputs.all(|&output| graph.type_of(output).is_some());
+    match graph.open_sizes.is_empty() {
+        true => fold_except(cx, graph, false, |_, _| false),
+        false if is_typed => fold_except(cx, graph, false, may_vary),
+        false => Ok(()),
+    }
 }
 
 /// Leaves the nodes that `waits` picks. With `releases`, it frees the constants that are no longer

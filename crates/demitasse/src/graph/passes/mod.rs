@@ -72,10 +72,11 @@ fn sole_variable(graph: &Graph, node: &Node) -> Option<usize> {
     variables.next().filter(|_| variables.next().is_none())
 }
 
-/// A constant that varies along the last axis, if at all.
+/// A constant that varies along the last axis, if at all, and is not empty.
 fn per_channel(graph: &Graph, value: Value) -> Option<&Tensor> {
     graph
         .constant(value)
+        .filter(|constant| !constant.is_empty())
         .filter(|constant| constant.shape().last().is_none_or(|&last| last == constant.len()))
 }
 

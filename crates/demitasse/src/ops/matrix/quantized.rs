@@ -108,7 +108,7 @@ impl QuantizedMatrix {
     }
 
     /// The same matrix with values that are whole numbers, if a kernel could sum those. Each tap of a
-    /// filter has so many `channels`. A row's values then span no more than a byte.
+    /// filter has so many `channels`. A block's values then span no more than a byte.
     pub(crate) fn into_whole(mut self, isa: Isa, channels: usize) -> Option<Self> {
         let has_even_blocks =
             self.block.is_multiple_of(Self::MIN_BLOCK) && channels.is_multiple_of(self.block);

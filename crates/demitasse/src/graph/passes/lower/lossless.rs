@@ -32,6 +32,10 @@ pub(super) fn sum_levels(graph: &mut Graph, node: &Node) -> Result<Option<Value>
     let Some(Levels { value, grid }) = levels.filter(|levels| levels.grid.steps.len() == 1) else {
         return Ok(None);
     };
+    // The mean of nothing is NaN, which levels do not give.
+    if graph.shape_of(value).is_none_or(|shape| shape.contains(&0)) {
+        return Ok(None);
+    }
     let mut inputs = node.inputs.clone();
     inputs[0] = value;
     let reduce = match (node.op.kind(), graph.shape_of(value)) {
