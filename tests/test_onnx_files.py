@@ -1,8 +1,13 @@
 """How ONNX files store tensors and graphs, and how bad ones are refused."""
 
+import io
+import pickle
+import zipfile
+
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 from onnx import TensorProto, helper, numpy_helper
 from onnx_models import make_model, node
 
@@ -118,6 +123,32 @@ def test_a_file_cut_anywhere_is_refused():
     for length in range(len(whole)):
         with pytest.raises(ValueError, match=r"cut off|empty"):
             dt.load(whole[:length])
+
+
+def zipped(*names):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, "{}")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        (b"GGUF\3\0\0\0", "a GGUF model"),
+        (b"\x1c\0\0\0TFL3\x14\0", "a TFLite model"),
+        (b"\x89HDF\r\n\x1a\n", "HDF5, as Keras"),
+        (zipped("metadata.json", "config.json"), "a Keras model"),
+        (zipped("archive/data.pkl"), "a PyTorch file"),
+        (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "a PyTorch file"),
+        (zipped("model.onnx"), "a zip archive"),
+        (safetensors.numpy.save({"w": np.zeros(3)}), "a safetensors file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_programs_file_is_named(file, name):
+    with pytest.raises(ValueError, match=f"the file is {name}"):
+        dt.load(file)
 
 
 def test_a_git_lfs_pointer_is_named():

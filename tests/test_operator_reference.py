@@ -9,6 +9,7 @@ ROOT = Path(__file__).resolve().parent.parent
 NAMES = r'((?:"\w+"(?:\s*\|\s*)?)+)'
 ROWS = {
     "ONNX": ("onnx", rf"\(Standard, {NAMES}\)"),
+    "ONNX Runtime": ("onnx", rf"\(Microsoft, {NAMES}\)"),
     "QONNX": ("onnx", rf"\(Qonnx, {NAMES}\)"),
     "QONNX, channels last": ("onnx", rf"\(ChannelsLast, {NAMES}\)"),
     "Caffe2": ("caffe2", rf"{NAMES} =>"),

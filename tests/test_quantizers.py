@@ -19,6 +19,7 @@ ROUNDINGS = {
     "FLOOR": np.floor,
     "UP": lambda t: np.sign(t) * np.ceil(abs(t)),
     "DOWN": np.trunc,
+    "ROUND_TO_ZERO": np.trunc,
 }
 
 # Eighths, so that ties are common.
@@ -107,7 +108,7 @@ def test_a_float64_constant_reaches_the_thresholds_that_it_equals():
     assert model.run(inputs)["y"].tolist() == [[2, 3, 1]]
 
 
-@pytest.mark.parametrize("domain", [QONNX, "onnx.brevitas", "finn.custom_op.general"])
+@pytest.mark.parametrize("domain", [QONNX, "onnx.brevitas", "finn.custom_op.general", "finn", ""])
 def test_bipolar_quant(domain):
     y = run("BipolarQuant", -X, SCALE, domain=domain)
     assert_array_equal(y, np.where(-X >= 0, SCALE, -SCALE), strict=True)

@@ -156,6 +156,22 @@ impl<'a, S> NodeBuilder<'a, S> {
         self.add(Transpose::CHANNELS_FIRST, &[result])
     }
 
+    /// Imports the node with a `build` that sees these `inputs` in place of the node's own.
+    pub(super) fn with_inputs(
+        &mut self,
+        inputs: &[Value],
+        build: impl FnOnce(&mut Self) -> Result<Value>,
+    ) -> Result<Value> {
+        let (own, read) = (
+            std::mem::replace(&mut self.inputs, inputs.iter().copied().map(Some).collect()),
+            self.inputs_read.get(),
+        );
+        let result = build(self);
+        self.inputs = own;
+        self.inputs_read.set(read);
+        result
+    }
+
     /// The value that `get` finds for an attribute that has no default.
     pub(super) fn required<T>(
         &self,

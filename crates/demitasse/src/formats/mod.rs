@@ -2,6 +2,7 @@
 
 mod builder;
 mod caffe2;
+mod foreign;
 mod normalization;
 mod onnx;
 mod size;
@@ -14,7 +15,7 @@ use bytes::Bytes;
 pub(crate) use self::caffe2::Net;
 pub(crate) use self::onnx::rewrite;
 pub(crate) use self::size::read_file;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::graph::Graph;
 use crate::limits::Memory;
 
@@ -33,7 +34,7 @@ pub(crate) fn read_model(bytes: Bytes, folder: Option<&Path>, memory: Memory) ->
     }
 }
 
-/// Explains the common ways in which a download fails.
+/// Explains the common ways in which a download fails, and names the formats of other programs.
 fn check_is_model(bytes: &[u8]) -> Result<()> {
     ensure!(!bytes.is_empty(), Format, "the file is empty");
     ensure!(
@@ -41,7 +42,12 @@ fn check_is_model(bytes: &[u8]) -> Result<()> {
         Format,
         "the file is a Git LFS pointer, not a model; `git lfs pull` fetches the model"
     );
-    Ok(())
+    match foreign::format(bytes) {
+        Some(format) => {
+            bail!(Unsupported, "the file is {format}, but must be ONNX or a Caffe2 net")
+        }
+        None => Ok(()),
+    }
 }
 
 /// Names all the unsupported operators at once, so that the user need not find them one by one.

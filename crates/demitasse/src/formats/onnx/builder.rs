@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::path::Path;
 
+use super::narrow::Narrow;
 use super::proto::{AttributeProto, NodeProto};
 use super::tensor;
 use crate::error::{Result, bail, ensure};
@@ -22,6 +23,8 @@ pub(super) type Builder<'a> = NodeBuilder<'a, Source<'a>>;
 pub(super) struct Source<'a> {
     /// The version of the standard operators that the model imports.
     pub opset: i64,
+    /// The type of the output, if the node is a quantizer to fewer bits than a byte.
+    pub narrow: Option<Narrow>,
     folder: Option<&'a Path>,
     proto: &'a NodeProto,
     attributes_read: Vec<Cell<bool>>,
@@ -33,9 +36,10 @@ impl<'a> Builder<'a> {
         proto: &'a NodeProto,
         opset: i64,
         folder: Option<&'a Path>,
+        narrow: Option<Narrow>,
     ) -> Self {
         let attributes_read = vec![Cell::new(false); proto.attribute.len()];
-        let source = Source { opset, folder, proto, attributes_read };
+        let source = Source { opset, narrow, folder, proto, attributes_read };
         Self::with_source(graph, origin(proto), &proto.input, source)
     }
 

@@ -78,8 +78,12 @@ fn add_bias(node: &mut Builder, sums: Value) -> Result<Value> {
 }
 
 pub(super) fn gemm(node: &mut Builder) -> Result<Value> {
-    let a = if node.opset < 29 { matrix(node, 0, "transA") } else { left_of_any_rank(node) }?;
-    let b = matrix(node, 1, "transB")?;
+    let a = if node.opset < 29 {
+        matrix(node, node.input(0)?, "transA")
+    } else {
+        left_of_any_rank(node)
+    }?;
+    let b = matrix(node, node.input(1)?, "transB")?;
     let product = node.add(MatMul, &[a, b])?;
     let product = scaled(node, product, "alpha")?;
     let beta = node.float("beta")?;
@@ -91,9 +95,9 @@ pub(super) fn gemm(node: &mut Builder) -> Result<Value> {
 }
 
 /// An input of Gemm. Even where it is not transposed, naming two axes checks its rank.
-fn matrix(node: &mut Builder, index: usize, transposed: &str) -> Result<Value> {
+pub(super) fn matrix(node: &mut Builder, input: Value, transposed: &str) -> Result<Value> {
     let axes = if node.int(transposed)?.unwrap_or(0) == 0 { [0, 1] } else { [1, 0] };
-    node.add(Transpose::Axes(axes[..].into()), &[node.input(index)?])
+    node.add(Transpose::Axes(axes[..].into()), &[input])
 }
 
 fn left_of_any_rank(node: &mut Builder) -> Result<Value> {
@@ -103,7 +107,7 @@ fn left_of_any_rank(node: &mut Builder) -> Result<Value> {
     }
 }
 
-fn scaled(node: &mut Builder, value: Value, factor: &str) -> Result<Value> {
+pub(super) fn scaled(node: &mut Builder, value: Value, factor: &str) -> Result<Value> {
     match node.float(factor)? {
         None | Some(1.0) => Ok(value),
         Some(factor) => {

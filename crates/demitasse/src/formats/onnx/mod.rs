@@ -9,8 +9,10 @@ mod builder;
 mod elementwise;
 mod indexing;
 mod linear;
+mod narrow;
 mod order;
 mod proto;
+mod qlinear;
 mod quantize;
 mod reduce;
 mod resize;
@@ -25,6 +27,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use self::builder::Builder;
+use self::narrow::{Narrow, NarrowValues};
 use self::proto::{DimensionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto};
 use self::table::Domain;
 use super::refuse_unsupported;
@@ -63,9 +66,15 @@ pub(super) fn read(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Resul
     }
     refuse_unsupported(proto.node.iter().filter(|node| table::find(node).is_none()).map(label))?;
 
-    let mut graph = Graph::new(memory);
+    let (mut graph, mut narrow_values) = (Graph::new(memory), NarrowValues::default());
     for dense in &proto.initializer {
-        let tensor = tensor::read(dense, folder, graph.memory);
+        let tensor = match Narrow::new(dense.data_type.into()) {
+            Some(narrow) => {
+                narrow_values.0.insert(&dense.name, narrow);
+                narrow.read(dense, folder, graph.memory)
+            }
+            None => tensor::read(dense, folder, graph.memory),
+        };
         add_initializer(&mut graph, &dense.name, tensor)?;
     }
     for sparse in &proto.sparse_initializer {
@@ -86,12 +95,15 @@ pub(super) fn read(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Resul
     graph.whole_inputs = annotation::whole_inputs(&graph.inputs, &proto.quantization_annotation);
     for node in order::sort(&proto.node, |name| graph.names.contains_key(name))? {
         let build = table::find(node).expect("unsupported operators were refused");
-        Builder::new(&mut graph, node, opset, folder).import(build)?;
+        let narrow =
+            narrow_values.follow(node).map_err(|error| error.within(builder::origin(node)))?;
+        Builder::new(&mut graph, node, opset, folder, narrow).import(build)?;
     }
     for output in &proto.output {
         let Some(&value) = graph.names.get(&output.name) else {
             bail!(Format, "nothing defines the output {:?}", output.name);
         };
+        narrow_values.refuse(&output.name)?;
         let place = format_args!("output {:?}", output.name);
         graph.outputs.push(terminal(output, value).map_err(|error| error.within(place))?);
     }

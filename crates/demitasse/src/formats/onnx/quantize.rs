@@ -6,7 +6,7 @@ use super::builder::Builder;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
-use crate::ops::elementwise::{Cast, Floor, Mul, Round};
+use crate::ops::elementwise::{Cast, Clip, Floor, Mul, Round};
 use crate::ops::layers::{AveragePool, Window};
 use crate::ops::quantize::{
     BipolarQuant, CodeRange, DequantizeLinear, FloatQuant, MultiThreshold, Overflow, Quant,
@@ -17,7 +17,7 @@ use crate::ops::shape::{AlongAxis, Transpose};
 use crate::ops::{Kind, List, evaluate_one};
 use crate::tensor::{DType, Shape, Tensor};
 
-const ROUNDING_MODES: [(&str, Rounding); 8] = [
+const ROUNDING_MODES: [(&str, Rounding); 9] = [
     ("ROUND", Rounding::HalfEven),
     ("HALF_EVEN", Rounding::HalfEven),
     ("HALF_UP", Rounding::HalfAwayFromZero),
@@ -26,6 +26,7 @@ const ROUNDING_MODES: [(&str, Rounding); 8] = [
     ("FLOOR", Rounding::Floor),
     ("UP", Rounding::AwayFromZero),
     ("DOWN", Rounding::TowardZero),
+    ("ROUND_TO_ZERO", Rounding::TowardZero),
 ];
 
 pub(super) fn quant(node: &mut Builder) -> Result<Value> {
@@ -139,13 +140,19 @@ pub(super) fn quantize_linear(node: &mut Builder) -> Result<Value> {
     // This concerns only the 8-bit floats.
     node.ignore(&["saturate"]);
     require_float32(node, "precision")?;
-    let declared = optional_dtype(node, "output_dtype")?;
+    let declared = match node.narrow {
+        Some(narrow) => node.int("output_dtype").map(|_| Some(narrow.dtype))?,
+        None => optional_dtype(node, "output_dtype")?,
+    };
     let given = node.optional_input(2).and_then(|zero_point| node.graph.type_of(zero_point));
     if let (Some(declared), Some(given)) = (declared, given.map(|given| given.dtype)) {
         ensure!(declared == given, Type, "the zero point is {given}, but must be {declared}");
     }
     let operands = linear_operands(node, declared.unwrap_or(DType::U8))?;
-    node.add(QuantizeLinear, &operands)
+    let codes = node.add(QuantizeLinear, &operands)?;
+    let Some(narrow) = node.narrow else { return Ok(codes) };
+    let [least, greatest] = narrow.bounds().map(|bound| node.constant(bound));
+    node.add(Clip, &[codes, least, greatest])
 }
 
 pub(super) fn dequantize_linear(node: &mut Builder) -> Result<Value> {

@@ -2,7 +2,7 @@
 
 use super::builder::Build;
 use super::proto::NodeProto;
-use super::{elementwise, indexing, linear, quantize, reduce, resize, shape};
+use super::{elementwise, indexing, linear, qlinear, quantize, reduce, resize, shape};
 use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::MatMul;
 use crate::ops::reduce::Reduction;
@@ -11,20 +11,23 @@ use crate::ops::shape::{Expand, Tile};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Domain {
     Standard,
-    /// The quantizers and FINN's operators, under any of the three names that they have had.
+    /// The quantizers and FINN's operators, under any of the names that they have had.
     Qonnx,
     /// Standard operators that take and give images with their channels last.
     ChannelsLast,
+    /// ONNX Runtime's own operators.
+    Microsoft,
 }
 
 impl Domain {
     pub(super) fn new(name: &str) -> Option<Self> {
         match name {
             "" | "ai.onnx" => Some(Self::Standard),
-            "qonnx.custom_op.general" | "onnx.brevitas" | "finn.custom_op.general" => {
+            "qonnx.custom_op.general" | "onnx.brevitas" | "finn.custom_op.general" | "finn" => {
                 Some(Self::Qonnx)
             }
             "qonnx.custom_op.channels_last" => Some(Self::ChannelsLast),
+            "com.microsoft" => Some(Self::Microsoft),
             _ => None,
         }
     }
@@ -32,9 +35,19 @@ impl Domain {
 
 /// The function that imports `node`, if its operator is supported.
 pub(super) fn find(node: &NodeProto) -> Option<Build> {
+    match Domain::new(&node.domain)? {
+        // The first exports of QONNX's operators name no domain.
+        Domain::Standard => {
+            row(Domain::Standard, &node.op_type).or_else(|| row(Domain::Qonnx, &node.op_type))
+        }
+        domain => row(domain, &node.op_type),
+    }
+}
+
+fn row(domain: Domain, operator: &str) -> Option<Build> {
     use Domain::*;
 
-    Some(match (Domain::new(&node.domain)?, node.op_type.as_str()) {
+    Some(match (domain, operator) {
         // Elementwise functions and quantizers.
         (Standard, "Abs") => |node| node.apply(function::Abs),
         (Standard, "Acos") => |node| node.apply(function::Acos),
@@ -112,6 +125,26 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
         (ChannelsLast, "Conv") => linear::channels_last_conv,
         (Qonnx, "Im2Col") => linear::im2col,
         (Qonnx, "XnorPopcountMatMul") => linear::xnor_popcount_matmul,
+
+        // Operators on 8-bit codes.
+        (Standard, "QLinearConv") => qlinear::conv,
+        (Standard, "QLinearMatMul") => qlinear::matmul,
+        (Microsoft, "DequantizeLinear") => quantize::dequantize_linear,
+        (Microsoft, "QGemm") => qlinear::gemm,
+        (Microsoft, "QLinearAdd") => qlinear::add,
+        (Microsoft, "QLinearAveragePool") => |node| qlinear::unary(node, qlinear::average_pool),
+        (Microsoft, "QLinearConcat") => qlinear::concat,
+        (Microsoft, "QLinearGlobalAveragePool") => {
+            |node| qlinear::unary(node, qlinear::global_average_pool)
+        }
+        (Microsoft, "QLinearLeakyRelu") => |node| qlinear::unary(node, elementwise::leaky_relu),
+        (Microsoft, "QLinearMul") => qlinear::mul,
+        (Microsoft, "QLinearSigmoid") => {
+            |node| qlinear::unary(node, |node| node.apply(function::Sigmoid))
+        }
+        (Microsoft, "QLinearSoftmax") => |node| qlinear::unary(node, qlinear::softmax),
+        (Microsoft, "QLinearWhere") => qlinear::choose,
+        (Microsoft, "QuantizeLinear") => quantize::quantize_linear,
 
         // Constants, shapes and moves.
         (Standard, "Concat") => shape::concat,

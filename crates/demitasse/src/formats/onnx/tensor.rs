@@ -100,7 +100,7 @@ pub(super) fn read_sparse(
     Ok(dense)
 }
 
-fn shape(dims: &[i64]) -> Result<Shape> {
+pub(super) fn shape(dims: &[i64]) -> Result<Shape> {
     match dims.iter().map(|&size| usize::try_from(size)).collect() {
         Ok(shape) => Ok(shape),
         Err(_) => bail!(Format, "the shape is {dims:?}, but sizes cannot be negative"),
