@@ -4,7 +4,7 @@
 //! quantizer takes a sum or a product of levels before it, or an image's transpose after it. A matrix
 //! product takes its right operand's transpose.
 
-use super::{have_one_shape, per_channel, scalar};
+use super::{either_way, have_one_shape, per_channel, scalar};
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
@@ -43,7 +43,7 @@ fn combine_levels(
     thresholds: &Thresholds,
 ) -> Result<Option<Value>> {
     let result = node.inputs[0];
-    let (kind @ (Kind::Add | Kind::Mul), &[a, b]) = graph.source(result) else { return Ok(None) };
+    let (kind @ (Kind::Add | Kind::Mul), operands) = graph.source(result) else { return Ok(None) };
     // A small operand is better turned into floats once than for each element that it meets.
     let levels = |floats| match graph.source(floats) {
         (Kind::FromLevels(grid), &[levels])
@@ -53,7 +53,7 @@ fn combine_levels(
         }
         _ => None,
     };
-    let combined = [[a, b], [b, a]].into_iter().find_map(|[left, right]| {
+    let combined = either_way(operands).into_iter().find_map(|[left, right]| {
         let ((grid, left), other) = (levels(left)?, levels(right));
         let op = CombineLevels::new(
             matches!(kind, Kind::Mul),

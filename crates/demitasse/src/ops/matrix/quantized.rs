@@ -181,19 +181,24 @@ pub(crate) fn largest_magnitude(values: &[f32]) -> f32 {
 pub(super) struct WholeSet([bool; Self::SIZE]);
 
 impl WholeSet {
-    const SIZE: usize = 2 * (QuantizedMatrix::MAX_WHOLE + 1);
+    pub(super) const SIZE: usize = 2 * (QuantizedMatrix::MAX_WHOLE + 1);
+
+    /// A value's own place in an array of [`Self::SIZE`].
+    pub(super) fn slot(value: i16) -> usize {
+        value as usize % Self::SIZE
+    }
 
     pub(super) fn new() -> Self {
         Self([false; Self::SIZE])
     }
 
     pub(super) fn extend(&mut self, values: &[i16]) {
-        values.iter().for_each(|&value| self.0[value as usize % Self::SIZE] = true);
+        values.iter().for_each(|&value| self.0[Self::slot(value)] = true);
     }
 
     /// From the least.
     pub(super) fn values(&self) -> Vec<i16> {
         let most = QuantizedMatrix::MAX_WHOLE as i16;
-        (-most..=most).filter(|&value| self.0[value as usize % Self::SIZE]).collect()
+        (-most..=most).filter(|&value| self.0[Self::slot(value)]).collect()
     }
 }

@@ -79,9 +79,11 @@ impl Survey {
         let (by_codebook, by_zero_points) =
             (width(self.used.len()), width(usize::from(self.span) + 1));
         let has_codebook = by_codebook <= by_zero_points.min(4);
-        let mut places = [0; 2 * QuantizedMatrix::MAX_WHOLE + 2];
-        let slot = |multiple: i16| multiple as usize % (2 * QuantizedMatrix::MAX_WHOLE + 2);
-        self.used.iter().zip(0..).for_each(|(&multiple, place)| places[slot(multiple)] = place);
+        let mut places = [0; WholeSet::SIZE];
+        self.used
+            .iter()
+            .zip(0..)
+            .for_each(|(&multiple, place)| places[WholeSet::slot(multiple)] = place);
 
         let (mut floats, mut multiples) = (vec![0.0; columns], vec![0; self.block]);
         let bits = if has_codebook { by_codebook } else { by_zero_points };
@@ -93,7 +95,9 @@ impl Survey {
                 divide(isa, floats, if step == 0.0 { 1.0 } else { step }, &mut multiples);
                 let pairs = out.iter_mut().zip(&multiples);
                 match has_codebook {
-                    true => pairs.for_each(|(out, &multiple)| *out = places[slot(multiple)]),
+                    true => {
+                        pairs.for_each(|(out, &multiple)| *out = places[WholeSet::slot(multiple)])
+                    }
                     false => pairs.for_each(|(out, multiple)| *out = (multiple - least) as u16),
                 }
             }
