@@ -2,7 +2,7 @@
 
 use super::builder::Build;
 use super::proto::NodeProto;
-use super::{elementwise, indexing, linear, qlinear, quantize, reduce, resize, shape};
+use super::{elementwise, indexing, linear, qdq, qlinear, qonnx, reduce, resize, shape};
 use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::MatMul;
 use crate::ops::reduce::Reduction;
@@ -66,7 +66,7 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "Clip") => elementwise::clip,
         (Standard, "Cos") => |node| node.apply(function::Cos),
         (Standard, "Cosh") => |node| node.apply(function::Cosh),
-        (Standard, "DequantizeLinear") => quantize::dequantize_linear,
+        (Standard, "DequantizeLinear") => qdq::dequantize_linear,
         (Standard, "Div") => |node| node.apply(function::Div),
         (Standard, "Elu") => elementwise::elu,
         (Standard, "Equal") => |node| node.apply(Comparison::Equal),
@@ -92,7 +92,7 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "Or") => |node| node.apply(function::Logical(Connective::Or)),
         (Standard, "PRelu") => elementwise::prelu,
         (Standard, "Pow") => |node| node.apply(function::Pow),
-        (Standard, "QuantizeLinear") => quantize::quantize_linear,
+        (Standard, "QuantizeLinear") => qdq::quantize_linear,
         (Standard, "Reciprocal") => |node| node.apply(function::Reciprocal),
         (Standard, "Relu") => |node| node.apply(function::Relu),
         (Standard, "Round") => |node| node.apply(function::Round),
@@ -109,13 +109,13 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "Where") => |node| node.apply(function::Where),
         (Standard, "Xor") => |node| node.apply(function::Logical(Connective::Xor)),
         (ChannelsLast, "BatchNormalization") => |node| elementwise::batch_normalization(node, -1),
-        (Qonnx, "BipolarQuant") => quantize::bipolar_quant,
-        (Qonnx, "DebugMarker") => quantize::debug_marker,
-        (Qonnx, "FloatQuant") => quantize::float_quant,
-        (Qonnx, "MultiThreshold") => quantize::multi_threshold,
-        (Qonnx, "Quant" | "IntQuant") => quantize::quant,
-        (Qonnx, "QuantAvgPool2d") => quantize::quant_avg_pool,
-        (Qonnx, "Trunc") => quantize::trunc,
+        (Qonnx, "BipolarQuant") => qonnx::bipolar_quant,
+        (Qonnx, "DebugMarker") => qonnx::debug_marker,
+        (Qonnx, "FloatQuant") => qonnx::float_quant,
+        (Qonnx, "MultiThreshold") => qonnx::multi_threshold,
+        (Qonnx, "Quant" | "IntQuant") => qonnx::quant,
+        (Qonnx, "QuantAvgPool2d") => qonnx::quant_avg_pool,
+        (Qonnx, "Trunc") => qonnx::trunc,
 
         // Convolutions and matrix products.
         (Standard, "Conv") => linear::conv,
@@ -129,7 +129,7 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         // Operators on 8-bit codes.
         (Standard, "QLinearConv") => qlinear::conv,
         (Standard, "QLinearMatMul") => qlinear::matmul,
-        (Microsoft, "DequantizeLinear") => quantize::dequantize_linear,
+        (Microsoft, "DequantizeLinear") => qdq::dequantize_linear,
         (Microsoft, "QGemm") => qlinear::gemm,
         (Microsoft, "QLinearAdd") => qlinear::add,
         (Microsoft, "QLinearAveragePool") => |node| qlinear::unary(node, qlinear::average_pool),
@@ -144,7 +144,7 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         }
         (Microsoft, "QLinearSoftmax") => |node| qlinear::unary(node, qlinear::softmax),
         (Microsoft, "QLinearWhere") => qlinear::choose,
-        (Microsoft, "QuantizeLinear") => quantize::quantize_linear,
+        (Microsoft, "QuantizeLinear") => qdq::quantize_linear,
 
         // Constants, shapes and moves.
         (Standard, "Concat") => shape::concat,
