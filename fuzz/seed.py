@@ -28,6 +28,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from caffe2_nets import NetDef, op  # noqa: E402
 from onnx_models import make_model, node  # noqa: E402
+from quantized_models import attention, attention_model, blocks, one_node  # noqa: E402
 from random_networks import Network, RandomNetwork  # noqa: E402
 
 MAX_BYTES = 16384
@@ -116,6 +117,33 @@ def networks() -> Iterator[bytes]:
         yield model.SerializeToString()
 
 
+def runtime_operators() -> Iterator[bytes]:
+    """ONNX Runtime's operators for 4-bit models and decoders, which ONNX's cases lack."""
+    x, ones = np.ones((2, 48), "f4"), np.ones(48, "f4")
+    models = []
+    for bits, zeros, level in itertools.product([2, 4, 8], [None, "packed", "floats"], [0, 4]):
+        groups = np.arange(48, dtype="i4") % 2 if zeros == "packed" and level == 0 else None
+        tensors, sizes, _ = blocks(3, 48, bits, 32, zeros, groups)
+        models.append(
+            one_node("MatMulNBits", {"x": x, **tensors}, "x", accuracy_level=level, **sizes)
+        )
+        arrays = {"codes": tensors["codes"].reshape(3, -1), "x": np.zeros(2, "i8")}
+        arrays |= {"scales": tensors["scales"], "zeros": tensors["zeros"]}
+        models.append(one_node("GatherBlockQuantized", arrays, "x", bits=bits, block_size=32))
+    arrays = {"x": x, "codes": np.arange(72, dtype="u1"), "scales": ones[:9]}
+    models.append(one_node("MatMulBnb4", arrays, "x", N=3, K=48, block_size=16, quant_type=1))
+    arrays = {"x": x, "w": np.ones((48, 3), "i1"), "scales": ones[:3]}
+    models.append(one_node("DynamicQuantizeMatMul", arrays, "x"))
+    for kind in "SkipLayerNormalization", "SkipSimplifiedLayerNormalization":
+        models.append(one_node(kind, {"x": x, "skip": x, "scale": ones}, "x", ["y", "", "", "sum"]))
+    arrays = {"x": x[None], "positions": np.zeros(1, "i8"), "cos": x[:, :8], "sin": x[:, :8]}
+    models.append(one_node("RotaryEmbedding", arrays, "x"))
+    for tokens, packed in itertools.product([1, 5], [False, True]):
+        arrays, settings = attention([7], tokens, 7 - tokens, packed=packed, do_rotary=1)
+        models.append(attention_model(arrays, settings | {"local_window_size": 3}, ["q"]))
+    return (model.SerializeToString() for model, _ in models)
+
+
 def array_files() -> Iterator[bytes]:
     for dtype, order in itertools.product(DTYPES, "<>"):
         array = np.arange(6).reshape(2, 3).astype(order + dtype, order="F" if order == ">" else "C")
@@ -149,7 +177,12 @@ def main() -> None:
         "arrays": array_files(),
         "compress": models,
         "images": image_files(),
-        "load_and_run": [*models, *onnx_cases(), *(net.SerializeToString() for net in nets)],
+        "load_and_run": [
+            *models,
+            *runtime_operators(),
+            *onnx_cases(),
+            *(net.SerializeToString() for net in nets),
+        ],
         "text_net": texts,
     }
     for target, files in corpora.items():

@@ -17,6 +17,7 @@ def load(
     *,
     optimize: bool = True,
     keep_codes: bool = False,
+    activations: int | None = None,
     max_memory: int | None = None,
     per_sample: str | Iterable[str] | None = None,
     shared: str | Iterable[str] | None = None,

@@ -130,6 +130,9 @@ pub(crate) struct ModelFile {
     /// Keep compressed weights as codes and decode them as they are used: smaller, but slower
     #[arg(long)]
     keep_codes: bool,
+    /// Let layers with quantized weights round their inputs to 8 bits: faster, and nearly the same
+    #[arg(long, value_name = "8")]
+    activations: Option<u32>,
     /// Where samples run one by one, give each its own row of this input; may be repeated
     #[arg(long, value_name = "NAME")]
     per_sample: Vec<String>,
@@ -143,7 +146,11 @@ pub(crate) struct ModelFile {
 
 impl ModelFile {
     pub(crate) fn load(&self, options: Options) -> demitasse::Result<Model> {
-        self.load_with(options.keep_codes(self.keep_codes))
+        self.load_with(
+            self.activations
+                .into_iter()
+                .fold(options.keep_codes(self.keep_codes), Options::activations),
+        )
     }
 
     pub(crate) fn load_with(&self, options: Options) -> demitasse::Result<Model> {

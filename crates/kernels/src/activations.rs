@@ -1,4 +1,4 @@
-//! The two forms in which values pass between layers.
+//! The forms in which values pass between layers.
 
 /// Channels-last activations.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +16,8 @@ pub enum ActivationsMut<'a> {
     Floats(&'a mut [f32]),
     /// For a quantizer.
     Levels(&'a mut [u8]),
+    /// For integer sums that are kept.
+    Integers(&'a mut [i32]),
 }
 
 impl<'a> Activations<'a> {

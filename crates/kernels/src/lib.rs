@@ -23,6 +23,7 @@ mod pool;
 mod prefetch;
 mod quad;
 mod reduce;
+mod rounding;
 mod scatter;
 mod shard;
 mod softmax;
@@ -43,6 +44,7 @@ pub use bags::{Bags, Real};
 pub use codebook::{decode, sum_by_code};
 pub use conv::{Convolution, Filters, Recipe, Share};
 pub use cpu::Isa;
+pub use gemm::block_matrix::{BlockMatrix, BlockShape, CodeValues};
 pub use gemm::epilogue::{
     Activation, Affine, Epilogue, Expression, Quantizer, Scaled, SharedQuantizer,
 };
@@ -56,6 +58,7 @@ pub use poll::Poll;
 pub use pool::Pool;
 pub use prefetch::{prefetch, prefetch_row};
 pub use reduce::reduce;
+pub use rounding::ROUNDER;
 pub use scatter::{Band, gather_rows};
 pub use shard::{ShardIds, ShardIdsMut, route};
 pub use softmax::Softmax;

@@ -8,6 +8,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 use crate::cpu::Isa;
 use crate::gemm::arch::vector::{LANES, Target, Vector};
 use crate::gemm::arch::{Task, dispatch};
+use crate::rounding::ROUNDER;
 
 /// Sets `out[i] = x[i] * (1 + erf(x[i] / √2)) / 2`.
 pub fn spelled_gelu(isa: Isa, x: &[f32], out: &mut [f32]) {
@@ -24,15 +25,16 @@ pub struct ScoresToWeights {
 }
 
 impl ScoresToWeights {
-    /// For rows of `len` scores.
+    /// For rows of up to `len` scores.
     pub fn new(scale: f32, len: usize) -> Self {
         Self { scale, row: vec![[0.0; LANES]; len.div_ceil(LANES)] }
     }
 
     /// Replaces a row. One with NaN or +∞, or with only -∞, becomes all NaN.
     pub fn apply(&mut self, isa: Isa, scores: &mut [f32], mask: &[f32]) {
-        assert!(scores.len() == mask.len() && scores.len().div_ceil(LANES) == self.row.len());
-        dispatch(isa, Row { scale: self.scale, row: &mut self.row, scores, mask });
+        assert_eq!(scores.len(), mask.len());
+        let row = &mut self.row[..scores.len().div_ceil(LANES)];
+        dispatch(isa, Row { scale: self.scale, row, scores, mask });
     }
 }
 
@@ -117,7 +119,7 @@ impl Task for Row<'_> {
                     (*out, largest) = (masked.cast(), largest.at_least_f32(masked));
                 }
                 // What this makes of NaN does not matter, since that score spoils the sum anyway.
-                let largest = target.splat(fold(largest, |a, b| if a > b { a } else { b }));
+                let largest = target.splat(largest.fold_f32(|a, b| if a > b { a } else { b }));
                 let mut sums = target.zero();
                 for terms in &mut *row {
                     let powers = exp2(
@@ -126,7 +128,7 @@ impl Task for Row<'_> {
                     );
                     (*terms, sums) = (powers.cast(), sums.add_f32(powers));
                 }
-                let factor = fold(sums, |a, b| a + b).recip();
+                let factor = sums.fold_f32(|a, b| a + b).recip();
                 for (out, terms) in whole.iter_mut().zip(&*row) {
                     *out = target.load(terms).mul_f32(target.splat(factor)).cast();
                 }
@@ -144,8 +146,6 @@ fn exp2<T: Target>(target: T, x: T::Vector) -> T::Vector {
     /// 2^r, for |r| ≤ 1/2.
     const CURVE: [f32; 6] = [0.0013264739, 0.009671517, 0.055507336, 0.24022242, LN_2, 1.0];
     const LEAST: f32 = -100.0;
-    /// Adding this rounds a small float to a whole number.
-    const ROUNDER: f32 = (3 << 22) as f32;
     /// One in the exponent of a float's bits, and what is added to that exponent.
     const UNIT: f32 = (1 << 23) as f32;
     const BIAS: f32 = 127.0;
@@ -169,15 +169,6 @@ fn polynomial<T: Target, const N: usize>(
         value = value.mul_add_f32(x, target.splat(coefficient));
     }
     value
-}
-
-/// Combines the lanes by halves.
-#[inline(always)]
-fn fold(vector: impl Vector, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    let [a, b, c, d]: [[f32; 4]; 4] = vector.cast();
-    let [a, b, c, d] =
-        std::array::from_fn(|lane| combine(combine(a[lane], c[lane]), combine(b[lane], d[lane])));
-    combine(combine(a, c), combine(b, d))
 }
 
 #[cfg(test)]

@@ -54,8 +54,16 @@ pub(crate) fn timeout(object: &Bound<'_, PyAny>) -> PyResult<Duration> {
 }
 
 pub(crate) fn bits(object: &Bound<'_, PyAny>) -> PyResult<u32> {
-    let too_large = |_| PyValueError::new_err(format!("bits is {object}, but that is too large"));
-    size(object, "bits")?.try_into().map_err(too_large)
+    width(object, "bits")
+}
+
+pub(crate) fn activations(object: &Bound<'_, PyAny>) -> PyResult<u32> {
+    width(object, "activations")
+}
+
+fn width(object: &Bound<'_, PyAny>, name: &str) -> PyResult<u32> {
+    let too_large = |_| PyValueError::new_err(format!("{name} is {object}, but that is too large"));
+    size(object, name)?.try_into().map_err(too_large)
 }
 
 /// A number, or a sequence that is repeated to fill `N` places.

@@ -27,6 +27,9 @@ use crate::step::Step;
 /// operator runs in float, as the file has it. With `keep_codes=True`, compressed weights stay as
 /// codes and are decoded as they are used, which takes less memory and more time.
 ///
+/// `activations=8` lets the layers that have quantized weights round a float input to 8 bits, with a
+/// scale for each 32 values. That is faster, and changes the results a little.
+///
 /// `max_memory` is the most bytes that the weights and the buffers of one run may take together, in
 /// a `Workspace` too. What would exceed it raises MemoryError before it is allocated. On Linux, the
 /// default is half of the memory that the process may have. Elsewhere it is 16 GiB.
@@ -43,13 +46,14 @@ use crate::step::Step;
 /// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
 /// demitasse does not implement.
 #[pyfunction]
-#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false, max_memory=None, per_sample=None, shared=None, threads=None, timeout=None))]
+#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false, activations=None, max_memory=None, per_sample=None, shared=None, threads=None, timeout=None))]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub(crate) fn load(
     path_or_bytes: &Bound<'_, PyAny>,
     init: Option<&Bound<'_, PyAny>>,
     optimize: bool,
     keep_codes: bool,
+    activations: Option<&Bound<'_, PyAny>>,
     max_memory: Option<&Bound<'_, PyAny>>,
     per_sample: Option<&Bound<'_, PyAny>>,
     shared: Option<&Bound<'_, PyAny>>,
@@ -58,6 +62,8 @@ pub(crate) fn load(
 ) -> PyResult<Model> {
     let (py, options) =
         (path_or_bytes.py(), Options::new().optimize(optimize).keep_codes(keep_codes));
+    let activations = activations.map(arguments::activations).transpose()?;
+    let options = activations.into_iter().fold(options, Options::activations);
     let max_memory = max_memory.map(arguments::max_memory).transpose()?;
     let options = max_memory.into_iter().fold(options, Options::max_memory);
     let threads = threads.map(arguments::threads).transpose()?;

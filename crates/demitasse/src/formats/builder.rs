@@ -112,6 +112,15 @@ impl<'a, S> NodeBuilder<'a, S> {
         self.optional_input(index).unwrap_or_else(|| self.constant(default))
     }
 
+    pub(super) fn input_or_absent(&mut self, index: usize) -> Value {
+        self.optional_input(index).unwrap_or_else(|| self.absent())
+    }
+
+    /// What [stands for](crate::ops::Operand::is_absent) an optional input that is left out.
+    pub(super) fn absent(&mut self) -> Value {
+        self.constant(Tensor::vector(Vec::<u8>::new()))
+    }
+
     pub(super) fn constant(&mut self, tensor: Tensor) -> Value {
         self.graph.add_constant(tensor)
     }

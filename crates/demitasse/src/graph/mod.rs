@@ -109,6 +109,8 @@ pub(crate) struct Graph {
     pub keeps_weights: bool,
     /// Whether weights that index a codebook stay so, and are decoded on every run.
     pub keeps_codes: bool,
+    /// Whether layers with quantized weights may round a float input to 8 bits.
+    pub rounds_activations: bool,
     /// The float inputs that the file declares to hold whole numbers, and which ones. A run may differ.
     pub whole_inputs: HashMap<Value, Grid>,
     /// Things that are legal but probably not what the author meant.
@@ -250,6 +252,13 @@ impl Graph {
                 self.free_constant(input);
             }
         }
+    }
+
+    /// The same, for a node whose work is now done by the producer of `replacement`.
+    fn release_inputs_except(&mut self, node: &Node, replacement: Value) {
+        let kept = List::from_slice(self.source(replacement).1);
+        kept.iter().for_each(|input| self.facts[input.0].readers += 1);
+        self.release_inputs(node);
     }
 
     fn push(&mut self, node: Node) {

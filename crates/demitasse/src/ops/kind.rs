@@ -1,8 +1,8 @@
 //! What an operator is, for the rewrites that look for particular ones.
 
 use super::elementwise::Comparison;
-use super::embedding::DecodeRows;
-use super::layers::{AveragePool, Conv, Im2Col, Layer};
+use super::embedding::{DecodeRows, GatherBlocks};
+use super::layers::{AveragePool, Conv, Im2Col, IntegerLayer, IntegerProduct, Layer, MatMulBlocks};
 use super::levels::{Grid, SumLevels, Thresholds};
 use super::lowbit::QConvOperator;
 use super::matrix::StoredTensor;
@@ -61,6 +61,9 @@ pub(crate) enum Kind<'a> {
 
     Conv(&'a Conv),
     MatMul,
+    MatMulBlocks(&'a MatMulBlocks),
+    GatherBlocks(&'a GatherBlocks),
+    IntegerProduct(&'a IntegerProduct),
     Im2Col(&'a Im2Col),
     QConv(&'a QConvOperator),
 
@@ -68,6 +71,7 @@ pub(crate) enum Kind<'a> {
     Stored(&'a StoredTensor),
     DecodeRows(&'a DecodeRows),
     Layer(&'a Layer),
+    IntegerLayer(&'a IntegerLayer),
     ToLevels(&'a Thresholds),
     FromLevels(&'a Grid),
     SumLevels(&'a SumLevels),

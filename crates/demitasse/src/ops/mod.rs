@@ -3,6 +3,7 @@
 //! Operators know nothing of file formats. Those that work on images take the channels last.
 
 pub(crate) mod codebook;
+pub(crate) mod decoder;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
 mod keys;

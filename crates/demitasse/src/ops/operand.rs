@@ -26,6 +26,11 @@ impl<'a> Operand<'a> {
         self.shape.iter().product()
     }
 
+    /// Whether it stands for an optional input that was left out: an empty vector does.
+    pub(crate) fn is_absent(&self) -> bool {
+        self.shape == [0]
+    }
+
     pub(crate) fn with_shape(&self, shape: &[usize]) -> TensorType {
         TensorType::new(self.dtype, shape)
     }

@@ -32,6 +32,7 @@ use crate::stop::{Condition, Stop};
 pub struct Options {
     optimize: bool,
     keep_codes: bool,
+    activations: Option<u32>,
     max_memory: Option<usize>,
     init: Option<File>,
     pairings: Vec<(String, Pairing)>,
@@ -56,6 +57,7 @@ impl Options {
         Self {
             optimize: true,
             keep_codes: false,
+            activations: None,
             max_memory: None,
             init: None,
             pairings: Vec::new(),
@@ -76,6 +78,14 @@ impl Options {
     /// on every run. That takes the least memory. By default they are decoded once, which is fastest.
     pub fn keep_codes(mut self, keep_codes: bool) -> Self {
         self.keep_codes = keep_codes;
+        self
+    }
+
+    /// Lets the layers of an ONNX model that have quantized weights round a float input to so many
+    /// `bits`, with a scale for each 32 values. That is faster, and changes the results a little. Any
+    /// number but 8 fails the load.
+    pub fn activations(mut self, bits: u32) -> Self {
+        self.activations = Some(bits);
         self
     }
 
@@ -158,12 +168,16 @@ impl Options {
     }
 
     fn prepare(&self, file: &File, stop: Option<&Stop>) -> Result<Model> {
+        if let Some(bits) = self.activations.filter(|&bits| bits != 8) {
+            bail!(Value, "activations is {bits}, but they can be rounded only to 8 bits");
+        }
         let runtime = Runtime::new(self.threads)?;
         let (cx, optimize) = (runtime.context(stop), self.optimize);
         match (file.import(Memory::new(self.max_memory))?, &self.init) {
             (Imported::Onnx(mut graph), None) => {
                 pairing::declare(&mut graph.inputs, &self.pairings)?;
                 graph.keeps_codes = self.keep_codes;
+                graph.rounds_activations = self.activations.is_some();
                 Model::from_graph(runtime, stop, graph, optimize).map_err(|error| file.blame(error))
             }
             (Imported::Onnx(_), Some(_)) => {

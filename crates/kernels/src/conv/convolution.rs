@@ -10,8 +10,10 @@ use super::winograd::{self, Winograd};
 use crate::activations::{Activations, ActivationsMut};
 use crate::axis::Axis;
 use crate::cpu::Features;
-use crate::gemm::driver::{self, PackedWeights, Windows};
+use crate::gemm::driver::{self, Windows};
 use crate::gemm::epilogue::{Epilogue, Output};
+use crate::gemm::kernel::Method;
+use crate::gemm::packed::PackedWeights;
 use crate::gemm::tile::CHUNK;
 use crate::poll::Poll;
 
@@ -112,22 +114,25 @@ impl<'a> Convolution<'a> {
         (self.work().cycles(Size { pixels, panels: 1 }, 1) / CYCLES_IN_A_NANOSECOND) as usize
     }
 
-    /// The most memory that a call of [`run`](Self::run) keeps its input in.
+    /// The most memory that a call of [`run`](Self::run) keeps its input and any decoded weights in.
     pub fn scratch_bytes(&self) -> usize {
         let ([height, width], shape) = (self.axes.map(in_band), self.filters.shape);
         if height.output == 0 || width.output == 0 {
             return 0;
         }
-        let rows = match self.filters.packing {
-            Packing::Direct(_) => height.span(self.band_rows()),
-            Packing::Winograd(_) => (2 * winograd::ROWS - 1) * height.stride,
+        let (rows, decoded) = match &self.filters.packing {
+            Packing::Direct(weights) => (height.span(self.band_rows()), weights.decoded_bytes()),
+            Packing::Winograd(_) => ((2 * winograd::ROWS - 1) * height.stride, 0),
         };
-        // Beside its packed form, a pixel may have a byte for each channel, two terms for each group,
-        // and the start of a window.
+        // Beside its packed form, a pixel may have a byte for each channel, or a float if those are
+        // rounded, two terms for each group, and the start of a window.
+        let channel_bytes = if self.filters.kernel().method() == Method::Rounded { 4 } else { 1 };
         let pixel_bytes = self.filters.kernel().layout().pixel_bytes()
-            + shape.groups * (shape.channels + 8)
+            + shape.groups * (channel_bytes * shape.channels + 8)
             + size_of::<usize>();
-        rows.saturating_mul(width.span(width.output)).saturating_mul(pixel_bytes)
+        rows.saturating_mul(width.span(width.output))
+            .saturating_mul(pixel_bytes)
+            .saturating_add(decoded)
     }
 
     fn work(&self) -> Work {
@@ -169,7 +174,7 @@ impl<'a> Convolution<'a> {
 
     fn run_direct(&self, weights: &PackedWeights, mut part: Part, scratch: &mut Scratch) -> bool {
         let (Filters { isa, shape, border, .. }, layout) = (self.filters, &weights.layout);
-        let (axes @ [_, width], Scratch { band: buffer, packed, places, sums }) =
+        let (axes @ [_, width], Scratch { band: buffer, packed, places, sums, decoded }) =
             (self.axes.map(in_band), scratch);
         let rows = part.pixels.start / width.output..part.pixels.end.div_ceil(width.output);
         let band = Band::new(self.axes, rows, shape.kernel[0]);
@@ -197,7 +202,8 @@ impl<'a> Convolution<'a> {
                 segment: packed.segment,
             };
             let out = part.out.split_off_pixels(starts.len());
-            saw_nan |= driver::multiply(&windows, weights, part.panels.clone(), sums, out);
+            saw_nan |=
+                driver::multiply(&windows, weights, part.panels.clone(), [sums, decoded], out);
             if part.poll.stops((starts.len() as f32 * part.pixel_nanos) as usize) {
                 break;
             }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::band::Border;
 use super::winograd::Winograd;
 use crate::cpu::Isa;
-use crate::gemm::driver::PackedWeights;
-use crate::gemm::kernel::AnyKernel;
+use crate::gemm::block_matrix::BlockMatrix;
+use crate::gemm::kernel::{AnyKernel, Method};
 use crate::gemm::layout::Weights;
 use crate::gemm::list::select;
+use crate::gemm::packed::PackedWeights;
 use crate::gemm::problem::{FilterShape, Operands, Problem};
 
 /// A layer's weights, ready for [`Convolution`](super::Convolution) on one instruction set.
@@ -20,6 +21,7 @@ pub struct Filters {
     pub(super) packing: Packing,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a layer has one")]
 pub(super) enum Packing {
     Direct(PackedWeights),
     Winograd(Winograd),
@@ -66,6 +68,23 @@ impl Filters {
         Self { isa, shape, border, packing: Packing::Direct(weights) }
     }
 
+    /// Takes weights of one group that stay as codes, and whether they are all finite, for a float input
+    /// that is padded with `pad`. If it `may_round`, that input is rounded to 8 bits wherever this CPU
+    /// has a kernel for that.
+    pub fn from_blocks(
+        isa: Isa,
+        shape: FilterShape,
+        pad: f32,
+        (matrix, are_finite): (Arc<BlockMatrix>, bool),
+        may_round: bool,
+    ) -> Self {
+        let rounded = || select(isa, Problem::rounded(shape, &matrix)?).map(|(kernel, _)| kernel);
+        let kernel = may_round.then(rounded).flatten().unwrap_or_else(|| float_kernel(isa, shape));
+        let adds_nothing = are_finite && pad == 0.0 && shape.kernel[0] > 1;
+        let packing = Packing::Direct(PackedWeights::of_codes(kernel, matrix));
+        Self { isa, shape, border: Border::Floats { pad, adds_nothing }, packing }
+    }
+
     /// Replaces weights from [`Self::from_matrix`] by others of their shape, without allocating.
     pub fn refill(&mut self, values: &[f32], strides: [usize; 2]) {
         let Packing::Direct(weights) = &mut self.packing else {
@@ -104,6 +123,19 @@ impl Filters {
     /// The shape of the weights, after any groups have been joined.
     pub fn shape(&self) -> FilterShape {
         self.shape
+    }
+
+    /// The family of the kernel.
+    pub fn method(&self) -> Method {
+        self.kernel().method()
+    }
+
+    /// The kernel of filters for a float input, named as by [`Recipe::name`](super::Recipe::name).
+    pub fn kernel_name(&self) -> String {
+        let decodes =
+            matches!(&self.packing, Packing::Direct(weights) if weights.decoded_bytes() > 0);
+        let prefix = if decodes && self.method() == Method::Float { "decoding-" } else { "" };
+        format!("{prefix}{}", self.kernel().name())
     }
 
     /// The kernel that float weights of this shape get, named as by [`Recipe::name`](super::Recipe::name).

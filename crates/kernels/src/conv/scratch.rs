@@ -18,6 +18,7 @@ pub(super) struct Scratch {
     pub packed: PackedInput,
     pub places: Places,
     pub sums: Buffer,
+    pub decoded: Buffer,
 }
 
 impl Scratch {
@@ -36,7 +37,8 @@ impl Scratch {
     /// About how much memory it has, if the last band is what made it grow.
     fn bytes(&self) -> usize {
         let Places { starts, window_terms, taps, .. } = &self.places;
-        let buffers = [self.band.bytes(), self.packed.bytes(&[]), self.sums.bytes()];
+        let buffers =
+            [self.band.bytes(), self.packed.bytes(&[]), self.sums.bytes(), self.decoded.bytes()];
         buffers.map(<[u8]>::len).iter().sum::<usize>()
             + (starts.capacity() + taps.capacity()) * size_of::<usize>()
             + (window_terms.capacity() + self.packed.cell_terms.capacity()) * size_of::<i32>()

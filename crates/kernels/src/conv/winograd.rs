@@ -24,10 +24,11 @@ use super::scratch::Places;
 use crate::axis::Axis;
 use crate::cpu::Isa;
 use crate::gemm::LANES;
-use crate::gemm::driver::{PackedWeights, Windows, sum_panel};
+use crate::gemm::driver::{Windows, sum_panel};
 use crate::gemm::epilogue::{Output, Sums};
 use crate::gemm::kernel::{AnyKernel, Buffer, PackedInput};
 use crate::gemm::layout::{self, Weights};
+use crate::gemm::packed::PackedWeights;
 use crate::gemm::problem::{FilterShape, Operands, Problem};
 use crate::gemm::tile::CHUNK;
 use crate::strided::{BlockMut, first_bytes};
@@ -190,7 +191,13 @@ impl Winograd {
             let mut block = BlockMut::new(bytes, stride);
             for (point, weights) in self.points.iter().enumerate() {
                 let sums = block.split_off_columns(panel_bytes);
-                sum_panel(&windows(point), columns.clone(), weights, panel, sums);
+                sum_panel(
+                    &windows(point),
+                    columns.clone(),
+                    (weights, weights.all_panels()),
+                    panel,
+                    sums,
+                );
             }
             let (terms, has_infinity) =
                 (&self.filter_terms[filters.start..], self.points.len() > INFINITY);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use super::arch::vector::{Line, Target, Vector};
+use super::block_matrix::BlockMatrix;
 use super::layout::{InputForm, Layout, Weights};
 use super::problem::Problem;
 use super::tile::{Job, Tile};
@@ -24,6 +25,8 @@ pub enum Method {
     Depthwise,
     /// Float multiplication.
     Float,
+    /// Integer multiplication, of floats that are rounded to 8 bits a block at a time.
+    Rounded,
 }
 
 /// One way to multiply, on one target. It owns its selection, its packing and its microkernel.
@@ -45,11 +48,26 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line>;
 
+    /// How this kernel reads weights that stay as codes, if it can.
+    fn decoder(&self, _target: Self::Target) -> Option<Box<dyn Decoder>> {
+        None
+    }
+
     /// Rewrites a band of `cells` cells in the form that the steps read, if that is not the band's own.
     fn pack_input(&self, _target: Self::Target, _band: &[u8], _cells: usize, _: &mut PackedInput) {}
 
     /// The microkernel. Mark it, and all that it calls, `#[inline(always)]`.
     fn tile<const MR: usize>(&self, target: Self::Target, tile: &mut Tile<MR>);
+}
+
+/// A kernel's two ways through a [`BlockMatrix`]. They give the same bits.
+pub(crate) trait Decoder: Send + Sync {
+    /// For many rows: writes one strip as the microkernel reads it. Each step's part of it is at the
+    /// start of the next `stride` lines of `out`.
+    fn decode(&self, matrix: &BlockMatrix, strip: usize, out: &mut [Line], stride: usize);
+
+    /// For one packed row: writes its sums with the strips from `first` on, decoding in registers.
+    fn multiply_row(&self, matrix: &BlockMatrix, first: usize, input: &[u8], sums: &mut [Line]);
 }
 
 /// The work for one row, in operations on vectors.
@@ -146,6 +164,10 @@ pub(crate) trait AnyKernel: Debug + Send + Sync {
     fn pack_weights(&self, weights: Weights) -> Vec<Line>;
     fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput);
     fn multiply(&self, job: Job);
+
+    fn decoder(&self) -> Option<Box<dyn Decoder>> {
+        None
+    }
 }
 
 /// A row in the list of kernels.
@@ -215,6 +237,10 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
 
     fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput) {
         self.kernel.pack_input(self.target, band, cells, packed);
+    }
+
+    fn decoder(&self) -> Option<Box<dyn Decoder>> {
+        self.kernel.decoder(self.target)
     }
 
     fn multiply(&self, mut job: Job) {

@@ -9,6 +9,7 @@ use super::methods::float::Float;
 use super::methods::int8::Int8;
 use super::methods::int16::{Int16, Int16FromBytes};
 use super::methods::lookup::Lookup;
+use super::methods::rounded::{InPairs, Rounded};
 use super::methods::tables::{PairedTables16, Tables16};
 use super::problem::Problem;
 use crate::cpu::Isa;
@@ -21,7 +22,9 @@ const KERNELS: &[Entry] = {
     use super::arch::x86::{Avx2, AvxVnni, Sse2, Sse42};
     use super::methods::blocks::ByDot;
     use super::methods::dot::DotProduct;
+    use super::methods::int8::Int8Widening;
     use super::methods::popcount::BitPlanes;
+    use super::methods::rounded::InDots;
     use super::methods::sliding::sliding;
     use super::methods::tables::Tables64;
     &[
@@ -40,16 +43,20 @@ const KERNELS: &[Entry] = {
         tiled::<DotProduct<Vnni, 1>, 12>(),
         tiled::<Blocks<ByDot<Vnni>, 8, 10>, 8>(),
         tiled::<Blocks<ByDot<Vnni>, 4, 6>, 8>(),
+        tiled::<Rounded<InDots<Vnni>, 2, 20>, 6>(),
         tiled::<Lookup<Avx512, Tables16, 2, 8>, 4>(),
         tiled::<Lookup<Avx512, Tables16, 1, 4>, 8>(),
         tiled::<Lookup<Avx512, PairedTables16, 1, 4>, 1>(),
         tiled::<Int8<Avx512, 4>, 6>(),
         tiled::<Int8<Avx512, 1>, 8>(),
+        tiled::<Int8Widening<Avx512, 4>, 6>(),
         tiled::<Int16<Avx512, 2>, 8>(),
         tiled::<Int16FromBytes<Avx512>, 1>(),
         tiled::<Blocks<ByPairs<Avx512, false>, 8, 10>, 8>(),
         tiled::<Blocks<ByPairs<Avx512, true>, 8, 10>, 8>(),
         tiled::<Blocks<ByPairs<Avx512, true>, 4, 6>, 8>(),
+        tiled::<Rounded<InPairs<Avx512, false>, 2, 20>, 6>(),
+        tiled::<Rounded<InPairs<Avx512, true>, 2, 20>, 6>(),
         tiled::<Float<Avx512, 4>, 6>(),
         tiled::<Float<Avx512, 2>, 8>(),
         tiled::<Float<Avx512, 1>, 12>(),
@@ -58,18 +65,24 @@ const KERNELS: &[Entry] = {
         tiled::<DepthwiseFloat<Avx512, 2>, 8>(),
         sliding::<AvxVnni, 3, 1>(),
         tiled::<DotProduct<AvxVnni, 1>, 6>(),
+        tiled::<Rounded<InDots<AvxVnni>, 1, 10>, 4>(),
         #[cfg(test)]
         sliding::<super::arch::x86::AvxVnniByEvex, 3, 1>(),
         #[cfg(test)]
         tiled::<DotProduct<super::arch::x86::AvxVnniByEvex, 1>, 6>(),
+        #[cfg(test)]
+        tiled::<Rounded<InDots<super::arch::x86::AvxVnniByEvex>, 1, 10>, 4>(),
         tiled::<Lookup<Avx2, Tables16, 1, 4>, 6>(),
         tiled::<Lookup<Avx2, PairedTables16, 1, 4>, 1>(),
         tiled::<Int8<Avx2, 1>, 6>(),
+        tiled::<Int8Widening<Avx2, 1>, 4>(),
         tiled::<Int16<Avx2, 1>, 6>(),
         tiled::<Int16FromBytes<Avx2>, 1>(),
         tiled::<Blocks<ByPairs<Avx2, false>, 8, 10>, 3>(),
         tiled::<Blocks<ByPairs<Avx2, true>, 8, 10>, 3>(),
         tiled::<Blocks<ByPairs<Avx2, true>, 4, 6>, 3>(),
+        tiled::<Rounded<InPairs<Avx2, false>, 1, 10>, 4>(),
+        tiled::<Rounded<InPairs<Avx2, true>, 1, 10>, 3>(),
         tiled::<Float<Avx2, 1>, 6>(),
         tiled::<DepthwiseInt16<Avx2, 1, 2>, 6>(),
         tiled::<DepthwiseFloat<Avx2, 1>, 6>(),
@@ -78,6 +91,7 @@ const KERNELS: &[Entry] = {
         tiled::<Int16<Sse2, 1>, 2>(),
         tiled::<Blocks<ByPairs<Sse2, true>, 8, 10>, 1>(),
         tiled::<Blocks<ByPairs<Sse2, true>, 4, 6>, 1>(),
+        tiled::<Rounded<InPairs<Sse2, true>, 1, 10>, 1>(),
         tiled::<Float<Sse2, 1>, 2>(),
         tiled::<DepthwiseInt16<Sse2, 1, 2>, 2>(),
         tiled::<DepthwiseFloat<Sse2, 1>, 2>(),
@@ -91,6 +105,7 @@ const KERNELS: &[Entry] = {
     use super::methods::dot::DotProduct;
     use super::methods::matrix::MatrixProduct;
     use super::methods::popcount::BitPlanes;
+    use super::methods::rounded::InDots;
     use super::methods::sliding::sliding;
     &[
         tiled::<MatrixProduct<I8mm>, 6>(),
@@ -98,6 +113,7 @@ const KERNELS: &[Entry] = {
         tiled::<DotProduct<DotProd, 1>, 6>(),
         tiled::<Blocks<ByDot<DotProd>, 8, 10>, 3>(),
         tiled::<Blocks<ByDot<DotProd>, 4, 6>, 3>(),
+        tiled::<Rounded<InDots<DotProd>, 1, 10>, 3>(),
         tiled::<BitPlanes<Neon, 2, 1, 1>, 4>(),
         tiled::<BitPlanes<Neon, 3, 2, 1>, 4>(),
         tiled::<BitPlanes<Neon, 4, 2, 1>, 4>(),
@@ -108,6 +124,7 @@ const KERNELS: &[Entry] = {
         tiled::<Int16FromBytes<Neon>, 1>(),
         tiled::<Blocks<ByPairs<Neon, true>, 8, 10>, 2>(),
         tiled::<Blocks<ByPairs<Neon, true>, 4, 6>, 2>(),
+        tiled::<Rounded<InPairs<Neon, true>, 1, 10>, 2>(),
         tiled::<Float<Neon, 1>, 6>(),
         tiled::<DepthwiseInt16<Neon, 1, 2>, 4>(),
         tiled::<DepthwiseFloat<Neon, 1>, 4>(),
@@ -125,6 +142,7 @@ const KERNELS: &[Entry] = {
         tiled::<Int16FromBytes<Plain>, 1>(),
         tiled::<Blocks<ByPairs<Plain, true>, 8, 10>, 1>(),
         tiled::<Blocks<ByPairs<Plain, true>, 4, 6>, 1>(),
+        tiled::<Rounded<InPairs<Plain, true>, 1, 10>, 1>(),
         tiled::<Float<Plain, 1>, 1>(),
         tiled::<DepthwiseInt16<Plain, 1, 2>, 1>(),
         tiled::<DepthwiseFloat<Plain, 1>, 1>(),

@@ -5,6 +5,8 @@
 //! the [`driver`] covers the product with tiles and hands their sums to the [`epilogue`].
 
 pub(crate) mod arch;
+pub(crate) mod block_matrix;
+pub(crate) mod byte_values;
 pub(crate) mod driver;
 pub(crate) mod encoding;
 pub(crate) mod epilogue;
@@ -12,6 +14,7 @@ pub(crate) mod kernel;
 pub(crate) mod layout;
 pub(crate) mod list;
 mod methods;
+pub(crate) mod packed;
 pub(crate) mod problem;
 pub(crate) mod tile;
 

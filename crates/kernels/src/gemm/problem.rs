@@ -1,5 +1,7 @@
 //! What is known about a layer before its weights are packed.
 
+use super::block_matrix::{BlockMatrix, STEP};
+use super::byte_values::ByteValues;
 use crate::axis::Axis;
 
 /// What a kernel is chosen for.
@@ -12,6 +14,15 @@ pub(crate) struct Problem {
 }
 
 impl Problem {
+    /// That of rounding floats to multiply them by `matrix`. `None` if some step would lie in two blocks
+    /// or in two taps, or if the matrix's values are not bytes.
+    pub(crate) fn rounded(shape: FilterShape, matrix: &BlockMatrix) -> Option<Self> {
+        let has_whole_steps = matrix.shape().block.is_multiple_of(STEP)
+            && (shape.taps() == 1 || shape.channels.is_multiple_of(STEP));
+        let values = ByteValues::new(matrix).filter(|_| has_whole_steps)?;
+        Some(Self { shape, operands: Operands::Rounded(values), is_one_row: false })
+    }
+
     /// Roughly how many pixels of the input are packed for each one of the output.
     pub(crate) fn input_pixels(&self) -> f32 {
         let FilterShape { kernel, stride, .. } = self.shape;
@@ -30,6 +41,8 @@ pub(crate) enum Operands {
     Levels(Coding, WeightRange),
     /// Levels against signed bytes, with a scale for each block of so many channels. Sums are floats.
     Blocks(Coding, WeightRange, usize),
+    /// Floats that may be rounded to bytes, against weights that stay as codes. Sums are floats.
+    Rounded(ByteValues),
     /// 16-bit integers on both sides, with sums modulo 2³². The caller packs the input.
     Words,
 }

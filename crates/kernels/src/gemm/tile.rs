@@ -237,7 +237,7 @@ impl<'a, const MR: usize> Tile<'a, MR> {
                 self.upcoming = self.upcoming.wrapping_add(pace);
             }
         };
-        if const { T::Vector::UNROLLS && MR > 2 } {
+        if const { T::Vector::UNROLLS && MR > 2 && LINES < 6 } {
             let (turns, other_turns);
             ((turns, offsets), (other_turns, weights)) = (offsets.as_chunks(), weights.as_chunks());
             for (&[a, b, c, d], turn @ [e, f, g, h]) in turns.iter().zip(other_turns) {

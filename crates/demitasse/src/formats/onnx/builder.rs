@@ -23,7 +23,8 @@ pub(super) type Builder<'a> = NodeBuilder<'a, Source<'a>>;
 pub(super) struct Source<'a> {
     /// The version of the standard operators that the model imports.
     pub opset: i64,
-    /// The type of the output, if the node is a quantizer to fewer bits than a byte.
+    /// The type of the output, if the node is a quantizer to fewer bits than a byte, or of a lookup's
+    /// table of such codes.
     pub narrow: Option<Narrow>,
     folder: Option<&'a Path>,
     proto: &'a NodeProto,
@@ -61,6 +62,15 @@ impl<'a> Builder<'a> {
 impl Builder<'_> {
     pub(super) fn output_count(&self) -> usize {
         self.proto.output.len()
+    }
+
+    /// Fails if the node names any of these outputs.
+    pub(super) fn refuse_outputs(&self, indices: std::ops::Range<usize>) -> Result<()> {
+        let mut outputs = self.proto.output.iter().enumerate();
+        match outputs.find(|(index, name)| indices.contains(index) && !name.is_empty()) {
+            Some((index, name)) => bail!(Unsupported, "output {index}, {name:?}, is not supported"),
+            None => Ok(()),
+        }
     }
 
     /// A list of integers that older opsets hold in the attribute `name`, and newer ones in an input.
@@ -154,6 +164,17 @@ impl<'a> Builder<'a> {
             _ => bail!(Format, "attribute {name:?} must be a tensor"),
         };
         self.attribute(name).map(read).transpose()
+    }
+
+    /// Accepts an integer only at its default.
+    pub(super) fn require_default(&self, name: &str, default: i64) -> Result<()> {
+        let given = self.int(name)?.unwrap_or(default);
+        ensure!(
+            given == default,
+            Unsupported,
+            "attribute {name:?} is {given}, but must be {default}"
+        );
+        Ok(())
     }
 
     /// Accepts attributes that cannot change the result.

@@ -5,7 +5,10 @@
 //! attribute to an input between opsets becomes an input.
 
 mod annotation;
+mod blocks;
 mod builder;
+mod decoder;
+mod dynamic;
 mod elementwise;
 mod indexing;
 mod linear;

@@ -75,7 +75,7 @@ pub(super) struct NarrowValues<'a>(pub HashMap<&'a str, Narrow>);
 
 impl<'a> NarrowValues<'a> {
     /// Checks that `node` reads narrow values only as codes or zero points. Gives the type of its
-    /// output, if that is narrow too.
+    /// output, if that is narrow too, or of the table that it looks rows up in.
     pub(super) fn follow(&mut self, node: &'a NodeProto) -> Result<Option<Narrow>> {
         let is_onnx =
             matches!(Domain::new(&node.domain), Some(Domain::Standard | Domain::Microsoft));
@@ -83,6 +83,12 @@ impl<'a> NarrowValues<'a> {
             is_onnx && node.op_type == "QuantizeLinear",
             is_onnx && node.op_type == "DequantizeLinear",
         );
+        if Domain::new(&node.domain) == Some(Domain::Microsoft)
+            && node.op_type == "GatherBlockQuantized"
+        {
+            node.input.iter().skip(1).take(2).try_for_each(|name| self.refuse(name))?;
+            return Ok(node.input.first().and_then(|codes| self.0.get(codes.as_str()).copied()));
+        }
         for (position, name) in node.input.iter().enumerate() {
             if !matches!((position, quantizes, dequantizes), (0 | 2, _, true) | (2, true, _)) {
                 self.refuse(name)?;

@@ -2,7 +2,10 @@
 
 use super::builder::Build;
 use super::proto::NodeProto;
-use super::{elementwise, indexing, linear, qdq, qlinear, qonnx, reduce, resize, shape};
+use super::{
+    blocks, decoder, dynamic, elementwise, indexing, linear, qdq, qlinear, qonnx, reduce, resize,
+    shape,
+};
 use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::MatMul;
 use crate::ops::reduce::Reduction;
@@ -145,6 +148,26 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Microsoft, "QLinearSoftmax") => |node| qlinear::unary(node, qlinear::softmax),
         (Microsoft, "QLinearWhere") => qlinear::choose,
         (Microsoft, "QuantizeLinear") => qdq::quantize_linear,
+
+        // Dynamic int8, and weights in blocks.
+        (Standard, "ConvInteger") => dynamic::conv,
+        (Standard, "DynamicQuantizeLinear") => dynamic::quantize,
+        (Standard, "MatMulInteger") => dynamic::matmul,
+        (Microsoft, "DynamicQuantizeMatMul") => dynamic::quantize_and_matmul,
+        (Microsoft, "GatherBlockQuantized") => blocks::gather_block_quantized,
+        (Microsoft, "MatMulBnb4") => blocks::matmul_bnb4,
+        (Microsoft, "MatMulIntegerToFloat") => dynamic::matmul_to_float,
+        (Microsoft, "MatMulNBits") => blocks::matmul_nbits,
+
+        // Decoders.
+        (Standard, "RMSNormalization" | "SimplifiedLayerNormalization") => {
+            decoder::rms_normalization
+        }
+        (Standard, "RotaryEmbedding") => decoder::rotary_embedding,
+        (Microsoft, "GroupQueryAttention") => decoder::group_query_attention,
+        (Microsoft, "RotaryEmbedding") => decoder::microsoft_rotary_embedding,
+        (Microsoft, "SkipLayerNormalization") => decoder::skip_layer_normalization,
+        (Microsoft, "SkipSimplifiedLayerNormalization") => decoder::skip_rms_normalization,
 
         // Constants, shapes and moves.
         (Standard, "Concat") => shape::concat,

@@ -4,14 +4,17 @@
 //! quantizer takes a sum or a product of levels before it, or an image's transpose after it. A matrix
 //! product takes its right operand's transpose.
 
+use std::sync::Arc;
+
 use super::{either_way, have_one_shape, per_channel, scalar};
 use crate::context::Context;
 use crate::error::Result;
-use crate::graph::{Graph, Node, Value};
-use crate::ops::Kind;
-use crate::ops::layers::{Finish, Layer, MatMulTransposed};
+use crate::graph::{Graph, Node, Origin, Value};
+use crate::ops::layers::{Finish, IntegerLayer, Layer, MatMulTransposed, Stage};
 use crate::ops::levels::{CombineLevels, ImageToLevels, Thresholds};
 use crate::ops::shape::Transpose;
+use crate::ops::{Kind, List};
+use crate::tensor::DType;
 
 pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
     graph.rewrite(|graph, node| {
@@ -27,6 +30,11 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
                 return graph.add(&origin, fused, &inputs).map(Some);
             }
         }
+        if let Some((layer, origin, inputs)) =
+            (0..node.inputs.len()).find_map(|position| next_stage(graph, node, position))
+        {
+            return graph.add(&origin, layer, &inputs).map(Some);
+        }
         match node.op.kind() {
             Kind::Transpose(Transpose::Axes(axes)) => quantize_image(graph, node, axes),
             Kind::ToLevels(thresholds) => combine_levels(graph, node, thresholds),
@@ -34,6 +42,40 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
             _ => Ok(None),
         }
     })
+}
+
+/// The integer layer that also does `node`, whose input at `position` it is, with its origin and inputs.
+fn next_stage(
+    graph: &Graph,
+    node: &Node,
+    position: usize,
+) -> Option<(IntegerLayer, Arc<Origin>, List<Value>)> {
+    let (sums, &[output]) = (node.inputs[position], &node.outputs[..]) else { return None };
+    let source = graph
+        .producer(sums)
+        .filter(|_| graph.has_one_reader(sums) && have_one_shape(graph, sums, output))?;
+    let Kind::IntegerLayer(layer) = source.op.kind() else { return None };
+    let other = node.inputs.get(usize::from(position == 0)).copied();
+    let varies_by_filter = |value| {
+        graph.shape_of(value).is_some_and(|shape| shape.iter().rev().skip(1).all(|&size| size == 1))
+    };
+    let has_one_zero_point = graph.shape_of(source.inputs[1])?.iter().product::<usize>() <= 1;
+    let stage = match (layer.stage, node.op.kind()) {
+        (Stage::Integers, Kind::Cast)
+            if has_one_zero_point && graph.has_dtype(output, DType::F32) =>
+        {
+            Stage::Floats
+        }
+        (Stage::Floats, Kind::Mul) if varies_by_filter(other?) => Stage::Scaled,
+        (Stage::Scaled, Kind::Add) if varies_by_filter(other?) => Stage::Biased,
+        (Stage::Biased, Kind::Add) if have_one_shape(graph, other?, output) => Stage::Added,
+        _ => return None,
+    };
+    Some((
+        layer.at(stage),
+        Arc::clone(&source.origin),
+        source.inputs.iter().copied().chain(other).collect(),
+    ))
 }
 
 /// Replaces a quantizer of a sum or a product of levels by a step that reads those.

@@ -1,6 +1,7 @@
 //! Rewrites that keep a graph's results and make it faster.
 
 mod attention;
+mod blocks;
 mod chain;
 mod codes;
 mod fold;

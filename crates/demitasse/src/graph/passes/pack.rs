@@ -1,14 +1,16 @@
 //! Turns each convolution and matrix product with constant weights into a [`Layer`].
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use demitasse_kernels::FilterShape;
 
+use super::blocks::Matrices;
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
 use crate::limits::Memory;
-use crate::ops::layers::{Conv, Geometry, Im2Col, Layer, Weights};
+use crate::ops::layers::{Conv, Geometry, Im2Col, IntegerProduct, Layer, Weights};
 use crate::ops::lowbit::QConvOperator;
 use crate::ops::matrix::{QuantizedMatrix, StoredTensor};
 use crate::ops::shape::Transpose;
@@ -24,21 +26,20 @@ pub(super) enum Take {
 
 pub(super) fn pack(cx: Context, graph: &mut Graph, take: Take) -> Result<()> {
     let releases = take == Take::Floats && !graph.keeps_weights;
+    let mut matrices = Matrices::default();
     graph.rewrite(|graph, node| {
-        if let (Kind::QConv(op), Take::Floats) = (node.op.kind(), take) {
-            return pack_qconv(graph, node, op);
-        }
         cx.check_stop()?;
-        let mut memory = graph.memory;
-        let made = layer(cx.with_memory(memory), &mut memory, graph, node, take);
-        let Some((layer, input)) = made.map_err(|error| error.within(&node.origin))? else {
-            return Ok(None);
+        let packed = match (node.op.kind(), take) {
+            (Kind::QConv(op), Take::Floats) => return pack_qconv(graph, node, op),
+            (Kind::MatMulBlocks(op), Take::Floats) => matrices.product(cx.isa, graph, node, op)?,
+            (Kind::GatherBlocks(op), Take::Floats) => matrices.lookup(graph, node, op)?,
+            (Kind::IntegerProduct(op), Take::Floats) => pack_integers(cx, graph, node, op)?,
+            _ => pack_layer(cx, graph, node, take)?,
         };
-        graph.memory = memory;
-        if releases {
-            graph.release_inputs(node);
+        if let Some(packed) = packed.filter(|_| releases) {
+            graph.release_inputs_except(node, packed);
         }
-        graph.add(&node.origin, layer, &[input]).map(Some)
+        Ok(packed)
     })?;
     if releases {
         forget_unused(graph);
@@ -52,6 +53,34 @@ pub(super) fn forget_unused(graph: &mut Graph) {
     let terminals = graph.inputs.iter().chain(&graph.outputs).map(|terminal| &terminal.value);
     let in_use: HashSet<Value> = in_nodes.chain(terminals).copied().collect();
     graph.names.retain(|_, value| in_use.contains(value));
+}
+
+fn pack_layer(cx: Context, graph: &mut Graph, node: &Node, take: Take) -> Result<Option<Value>> {
+    let mut memory = graph.memory;
+    let made = layer(cx.with_memory(memory), &mut memory, graph, node, take);
+    let Some((layer, input)) = made.map_err(|error| error.within(&node.origin))? else {
+        return Ok(None);
+    };
+    graph.memory = memory;
+    graph.add(&node.origin, layer, &[input]).map(Some)
+}
+
+fn pack_integers(
+    cx: Context,
+    graph: &mut Graph,
+    node: &Node,
+    op: &IntegerProduct,
+) -> Result<Option<Value>> {
+    let (Some(weights), Some(zero_points)) =
+        (graph.constant(node.inputs[2]), graph.constant(node.inputs[3]))
+    else {
+        return Ok(None);
+    };
+    let mut memory = graph.memory;
+    let packed = op.pack(cx.isa, &mut memory, weights.view(), zero_points.view());
+    let Some(layer) = packed.map_err(|error| error.within(&node.origin))? else { return Ok(None) };
+    graph.memory = memory;
+    graph.add(&node.origin, layer, &node.inputs[..2]).map(Some)
 }
 
 fn pack_qconv(graph: &mut Graph, node: &Node, op: &QConvOperator) -> Result<Option<Value>> {
@@ -131,8 +160,7 @@ fn layer(
         }
         _ => return Ok(None),
     };
-    let weights =
-        weights_of(cx, memory, &source, shape, geometry.pad().unwrap_or(0.0), graph.keeps_codes)?;
+    let weights = weights_of(cx, memory, &source, shape, geometry.pad().unwrap_or(0.0), graph)?;
     Ok(Some((Layer::new(geometry, weights), input)))
 }
 
@@ -142,28 +170,43 @@ fn weights_of(
     source: &Source,
     shape: FilterShape,
     pad: f32,
-    keeps_codes: bool,
+    graph: &Graph,
 ) -> Result<Weights> {
-    let mut hold = |matrix: &QuantizedMatrix| memory.take(matrix.bytes(), "packing the weights");
-    let stored = match source {
+    const PACKING: &str = "packing the weights";
+
+    let (isa, may_round) = (cx.isa, graph.rounds_activations);
+    let (stored, keeps_codes) = match source {
         Source::Codes(stored) => {
-            stored.to_matrix(shape.filters).map(|matrix| (matrix, stored.has_codebook()))
+            (stored.to_matrix(shape.filters), graph.keeps_codes && stored.has_codebook())
         }
-        Source::Floats(_) => None,
+        Source::Floats(_) => (None, false),
     };
-    let whole = match stored {
-        Some((matrix, true)) if keeps_codes => {
-            return hold(&matrix).map(|()| Weights::coded(cx.isa, shape, pad, matrix));
-        }
-        stored => stored.and_then(|(matrix, _)| matrix.into_whole(cx.isa, shape.channels)),
-    };
+    // A layer with blocks is usually large, and its codes are then much of a model's memory.
+    let stored = stored.map(|matrix| if matrix.blocks() > 1 { matrix.narrowed() } else { matrix });
+    let blocks = stored
+        .as_ref()
+        .and_then(|matrix| Some((matrix, matrix.block_shape()?)))
+        .filter(|_| shape.groups == 1);
+    if let (Some(matrix), None, true) = (&stored, blocks, keeps_codes) {
+        memory.take(matrix.bytes(), PACKING)?;
+        return Ok(Weights::coded(isa, shape, pad, matrix.clone()));
+    }
     let row = |filter, out: &mut [f32]| source.row(filter, out);
-    let search = || {
-        QuantizedMatrix::search(cx.isa, [shape.filters, shape.filter_len()], shape.channels, &row)
-    };
-    match whole.or_else(search) {
-        Some(matrix) => hold(&matrix).map(|()| Weights::whole(cx.isa, shape, pad, matrix)),
-        None => Weights::floats(cx.isa, memory, shape, pad, &row),
+    let search =
+        || QuantizedMatrix::search(isa, [shape.filters, shape.filter_len()], shape.channels, &row);
+    let whole = stored.clone().and_then(|matrix| matrix.into_whole(isa, shape.channels));
+    match (whole.or_else(search), blocks) {
+        (Some(matrix), _) => {
+            memory.take(matrix.bytes(), PACKING)?;
+            Ok(Weights::whole(isa, shape, pad, matrix).rounding(may_round))
+        }
+        (None, Some((matrix, blocks))) => {
+            memory.check(blocks.bytes(), PACKING)?;
+            let packed = Arc::new(matrix.to_blocks(blocks));
+            memory.add(packed.bytes());
+            Ok(Weights::blocks(isa, (shape, pad), (packed, matrix.bound()), may_round))
+        }
+        (None, None) => Weights::floats(isa, memory, shape, pad, &row),
     }
 }
 

@@ -36,28 +36,37 @@ impl Operator for DecodeRows {
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        let (matrix, indices) = (&*self.matrix, inputs[0].to_integers("indices")?);
-        check_indices(&indices, 0, matrix.rows, true)?;
-        let rows = |first: usize| {
-            indices[first..].iter().map(|index| index.rem_euclid(matrix.rows as i64) as usize)
-        };
-        let (cx, len) = (cx.sized_for(indices.len() * matrix.columns), matrix.columns);
+        let (matrix, out) = (&*self.matrix, &mut outputs[0]);
+        let shape = [matrix.rows, matrix.columns];
         match self.table.dtype {
-            DType::F32 => cx.for_each_share(outputs[0].values(), len, |first, out| {
-                out.chunks_mut(len)
-                    .zip(rows(first))
-                    .for_each(|(out, row)| matrix.decode_row(row, out));
+            DType::F32 => gather_rows(cx, shape, inputs[0], out.values(), |row, out| {
+                matrix.decode_row(row, out)
             }),
-            _ => cx.for_each_share(outputs[0].as_bytes_mut(), len, |first, out| {
-                for (out, row) in out.chunks_mut(len).zip(rows(first)) {
-                    matrix.codes.read(row * len, 1, out, |out, code| *out = code as u8);
-                }
+            _ => gather_rows(cx, shape, inputs[0], out.as_bytes_mut(), |row, out| {
+                matrix.codes.read(row * matrix.columns, 1, out, |out, code| *out = code as u8);
             }),
         }
-        Ok(())
     }
 
     fn kind(&self) -> Kind<'_> {
         Kind::DecodeRows(self)
     }
+}
+
+/// Calls `write` with the row that each of the `indices` names, and its place in `out`.
+pub(super) fn gather_rows<T: Send>(
+    cx: Context,
+    [rows, len]: [usize; 2],
+    indices: TensorView,
+    out: &mut [T],
+    write: impl Fn(usize, &mut [T]) + Sync,
+) -> Result<()> {
+    let indices = indices.to_integers("indices")?;
+    check_indices(&indices, 0, rows, true)?;
+    cx.sized_for(out.len()).for_each_share(out, len, |first, out| {
+        for (out, index) in out.chunks_mut(len).zip(&indices[first..]) {
+            write(index.rem_euclid(rows as i64) as usize, out);
+        }
+    });
+    Ok(())
 }

@@ -86,7 +86,7 @@ impl Geometry {
     }
 }
 
-/// Computes a convolution's whole output, of floats or of levels. Tells whether a NaN was given a level.
+/// Computes a convolution's whole output, of floats, integers or levels. Tells whether a NaN was given a level.
 pub(super) fn convolve(
     cx: Context,
     conv: Convolution,
@@ -100,6 +100,7 @@ pub(super) fn convolve(
     let cx = cx.with_scratch(conv.scratch_bytes(), "the padded input")?;
     let out = match out.dtype() {
         DType::F32 => ActivationsMut::Floats(out.values()),
+        DType::I32 => ActivationsMut::Integers(out.values()),
         _ => ActivationsMut::Levels(out.values()),
     };
     cx.for_each(conv.shares(cx.threads, 0, out), |share| {

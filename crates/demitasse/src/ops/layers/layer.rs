@@ -56,7 +56,7 @@ impl Layer {
     pub(crate) fn new(geometry: Geometry, weights: Weights) -> Self {
         let input = Input::Floats(match weights.form {
             Form::Floats(_) => WhyFloat::Weights,
-            Form::Whole { .. } => WhyFloat::Input,
+            Form::Whole { .. } | Form::Blocks { .. } => WhyFloat::Input,
             Form::Coded(_) => WhyFloat::Decoded,
         });
         let terms: Arc<[_]> = vec![[1.0, 0.0, 0.0]; weights.shape.filters].into();
@@ -293,7 +293,9 @@ impl Operator for Layer {
             |matrix| convolve_unpacked(cx, (&self.weights, matrix), (axes, input), &mut outputs[0]);
         // Nothing is fused into a layer that will not be packed.
         let filters = match (&self.filters, &self.weights.form) {
-            (Some(filters), _) | (None, Form::Floats(filters)) => filters,
+            (Some(filters), _) | (None, Form::Floats(filters) | Form::Blocks { filters, .. }) => {
+                filters
+            }
             (None, Form::Whole { matrix, .. }) => return unpacked(matrix),
             (None, Form::Coded(matrix)) => return unpacked(matrix),
         };
@@ -322,10 +324,15 @@ impl Operator for Layer {
             Input::Floats(WhyFloat::Decoded) => {
                 Report { weight_bits, ..Report::float(WhyFloat::Decoded) }
             }
-            &Input::Floats(why) => {
-                let microkernel = Some(Filters::float_kernel_name(weights.isa, weights.shape));
-                Report { microkernel, weight_bits, ..Report::float(why) }
-            }
+            &Input::Floats(why) => match (&self.filters, &weights.form) {
+                (Some(filters), _) | (_, Form::Blocks { filters, .. }) => {
+                    Report::of_floats(filters, weight_bits, why)
+                }
+                _ => {
+                    let microkernel = Some(Filters::float_kernel_name(weights.isa, weights.shape));
+                    Report { microkernel, weight_bits, ..Report::float(why) }
+                }
+            },
             Input::Levels { bits, recipe, .. } => Report {
                 kernel: family(recipe.method()),
                 microkernel: Some(recipe.name()),

@@ -2,9 +2,12 @@
 //! or `[batch, width, channels]`.
 
 mod attention;
+mod block_product;
 mod conv;
 mod geometry;
 mod im2col;
+mod integer_layer;
+mod integer_product;
 mod layer;
 mod matmul;
 mod overlap_add;
@@ -16,13 +19,17 @@ mod weights;
 mod window;
 
 pub(crate) use attention::Attention;
+pub(crate) use block_product::MatMulBlocks;
 pub(crate) use conv::Conv;
 pub(crate) use geometry::Geometry;
 pub(crate) use im2col::Im2Col;
+pub(crate) use integer_layer::{IntegerLayer, Stage};
+pub(crate) use integer_product::IntegerProduct;
 pub(crate) use layer::{Finish, Layer};
 pub(crate) use matmul::{MatMul, MatMulTransposed};
 pub(crate) use overlap_add::OverlapAdd;
 pub(crate) use pool::{AveragePool, MaxPool};
+pub(crate) use product::Packed;
 pub(crate) use report::Report;
 pub(crate) use weights::Weights;
 pub(crate) use window::{Padding, Window};

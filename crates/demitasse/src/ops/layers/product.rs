@@ -55,7 +55,7 @@ pub(super) fn permuted(list: &[usize], axes: Option<&Shape>) -> Shape {
 }
 
 /// A right operand that is packed, and not empty.
-pub(super) struct Packed {
+pub(crate) struct Packed {
     filters: Filters,
     strides: [usize; 2],
     epilogue: Epilogue,
@@ -65,6 +65,11 @@ impl Packed {
     /// Packs the matrix of `matrices` that starts with `values`.
     pub(super) fn new(isa: Isa, matrices: &Matrices, values: &[f32]) -> Self {
         let (shape, strides) = matrices.as_filters();
+        Self::of(isa, shape, values, strides)
+    }
+
+    /// The `strides` are the distances between filters and between channels.
+    pub(crate) fn of(isa: Isa, shape: FilterShape, values: &[f32], strides: [usize; 2]) -> Self {
         Self {
             filters: Filters::from_matrix(isa, shape, values, strides),
             strides,
@@ -86,7 +91,7 @@ impl Packed {
     }
 
     /// Fills `out` with the products of as many rows of `left` as it has.
-    pub(super) fn multiply(&self, left: &[f32], out: &mut [f32], poll: &Poll) {
+    pub(crate) fn multiply(&self, left: &[f32], out: &mut [f32], poll: &Poll) {
         let Self { filters, epilogue, .. } = self;
         let axes = [out.len() / filters.shape().filters, 1].map(Axis::pointwise);
         let conv = Convolution {

@@ -1,6 +1,6 @@
 //! How a layer runs, for `inspect`.
 
-use demitasse_kernels::Method;
+use demitasse_kernels::{Filters, Method};
 
 pub(crate) struct Report {
     pub kernel: &'static str,
@@ -11,6 +11,18 @@ pub(crate) struct Report {
 }
 
 impl Report {
+    /// For packed filters whose input is floats.
+    pub(super) fn of_floats(filters: &Filters, weight_bits: Option<u32>, why: WhyFloat) -> Self {
+        let is_rounded = filters.method() == Method::Rounded;
+        Self {
+            kernel: family(filters.method()),
+            microkernel: Some(filters.kernel_name()),
+            weight_bits,
+            activation_bits: is_rounded.then_some(8),
+            why_float: (!is_rounded).then(|| why.describe()),
+        }
+    }
+
     pub(super) fn float(why: WhyFloat) -> Self {
         let why_float = Some(why.describe());
         Self {
@@ -27,7 +39,7 @@ pub(super) fn family(method: Method) -> &'static str {
     match method {
         Method::Lookup => "low-bit lookup",
         Method::Popcount => "low-bit popcount",
-        Method::Integer => "integer",
+        Method::Integer | Method::Rounded => "integer",
         Method::Depthwise => "depthwise",
         Method::Float => "float",
     }

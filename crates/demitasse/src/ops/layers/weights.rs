@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use demitasse_kernels::{Coding, FilterShape, Filters, Isa, Outputs, Recipe, WeightRange};
+use demitasse_kernels::{
+    BlockMatrix, Coding, FilterShape, Filters, Isa, Outputs, Recipe, WeightRange,
+};
 
 use crate::error::Result;
 use crate::limits::Memory;
@@ -21,6 +23,8 @@ pub(crate) struct Weights {
     /// No weight has a larger magnitude.
     pub(super) bound: f32,
     pub(super) form: Form,
+    /// Whether a float input may be rounded to 8 bits.
+    may_round: bool,
     /// What plans have needed of a whole matrix. No thread waits for another to pack, since a forked
     /// process would wait forever.
     packings: ArcSwap<Vec<Packing>>,
@@ -32,6 +36,8 @@ pub(super) enum Form {
     Floats(Arc<Filters>),
     /// Whole numbers times scales, which are packed when a plan shows what their input is.
     Whole { matrix: Arc<QuantizedMatrix>, range: WeightRange, bits: u32 },
+    /// Codes that a kernel decodes as it goes, against floats.
+    Blocks { filters: Arc<Filters>, bits: u32 },
     /// Codes that are never packed, to save memory.
     Coded(QuantizedMatrix),
 }
@@ -73,12 +79,30 @@ impl Weights {
         Self::new(isa, shape, pad, bound, Form::Whole { matrix: Arc::new(matrix), range, bits })
     }
 
+    /// For one group. No weight's magnitude is above `bound`.
+    pub(crate) fn blocks(
+        isa: Isa,
+        (shape, pad): (FilterShape, f32),
+        (matrix, bound): (Arc<BlockMatrix>, f32),
+        may_round: bool,
+    ) -> Self {
+        let bits = matrix.shape().bits as u32;
+        let filters =
+            Arc::new(Filters::from_blocks(isa, shape, pad, (matrix, bound.is_finite()), may_round));
+        Self::new(isa, shape, pad, bound, Form::Blocks { filters, bits })
+    }
+
+    /// Lets whole weights round an input that stays floats.
+    pub(crate) fn rounding(self, may_round: bool) -> Self {
+        Self { may_round, ..self }
+    }
+
     pub(crate) fn coded(isa: Isa, shape: FilterShape, pad: f32, matrix: QuantizedMatrix) -> Self {
         Self::new(isa, shape, pad, matrix.bound(), Form::Coded(matrix))
     }
 
     fn new(isa: Isa, shape: FilterShape, pad: f32, bound: f32, form: Form) -> Self {
-        Self { shape, isa, pad, bound, form, packings: ArcSwap::default() }
+        Self { shape, isa, pad, bound, form, may_round: false, packings: ArcSwap::default() }
     }
 
     /// Whole weights for only some of the input's channels, to be packed apart from these.
@@ -99,7 +123,7 @@ impl Weights {
     pub(super) fn bits(&self) -> Option<u32> {
         match &self.form {
             Form::Floats(_) => None,
-            &Form::Whole { bits, .. } => Some(bits),
+            &Form::Whole { bits, .. } | &Form::Blocks { bits, .. } => Some(bits),
             Form::Coded(matrix) => Some(matrix.codes.bits()),
         }
     }
@@ -128,6 +152,8 @@ impl Weights {
     ) -> Result<Option<Arc<Filters>>> {
         /// Only a quantizer that changes with the input's shape could need more.
         const MAX_PACKINGS: usize = 4;
+        /// Fewer weights than this stay in the cache as floats, and are not worth decoding on each run.
+        const MIN_DECODED: usize = 1 << 16;
 
         let Form::Whole { matrix, .. } = &self.form else { return Ok(None) };
         let (key, known) =
@@ -136,20 +162,28 @@ impl Weights {
         if let Some(packing) = known.iter().find(|packing| packing.key == key) {
             return Ok(Some(Arc::clone(&packing.filters)));
         }
-        let bytes = levels.map_or_else(
-            || Filters::packed_bytes(self.isa, self.shape),
-            |(_, recipe)| recipe.bytes(),
-        );
+        let is_large = matrix.rows * matrix.columns >= MIN_DECODED;
+        let blocks =
+            matrix.block_shape().filter(|_| self.shape.groups == 1 && (is_large || self.may_round));
+        let bytes = match (levels, blocks) {
+            (Some((_, recipe)), _) => recipe.bytes(),
+            (None, Some(blocks)) => blocks.bytes(),
+            (None, None) => Filters::packed_bytes(self.isa, self.shape),
+        };
         memory.take(bytes, PACKING)?;
-        let filters = Arc::new(match levels {
-            Some((_, recipe)) => {
+        let filters = Arc::new(match (levels, blocks) {
+            (Some((_, recipe)), _) => {
                 recipe.pack(&|filter, out| matrix.whole_row(filter, out), &|filter, out| {
                     out.iter_mut()
                         .enumerate()
                         .for_each(|(block, out)| *out = matrix.scale(filter, block));
                 })
             }
-            None => self.pack_floats(matrix, self.shape, 0),
+            (None, Some(blocks)) => {
+                let matrix = (Arc::new(matrix.to_blocks(blocks)), true);
+                Filters::from_blocks(self.isa, self.shape, self.pad, matrix, self.may_round)
+            }
+            (None, None) => self.pack_floats(matrix, self.shape, 0),
         });
         let packing = Packing { key, filters: Arc::clone(&filters), bytes };
         self.packings.rcu(|known| {

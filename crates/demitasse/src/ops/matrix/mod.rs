@@ -2,14 +2,16 @@
 //!
 //! A [`StoredTensor`] is a view of a file's codes, which follows whatever the file does to them. A
 //! layer or a lookup takes it as a [`QuantizedMatrix`]. For a file that stores only floats,
-//! [`QuantizedMatrix::search`] finds the codes.
+//! [`QuantizedMatrix::search`] finds the codes. ONNX Runtime's 4-bit operators have a [`BlockFormat`].
 
 mod bits;
+mod block_format;
 mod quantized;
 mod search;
 mod stored;
 mod strides;
 
 pub(crate) use self::bits::PackedBits;
-pub(crate) use self::quantized::{QuantizedMatrix, largest_magnitude};
+pub(crate) use self::block_format::{BlockCodes, BlockFormat, Packing};
+pub(crate) use self::quantized::{QuantizedMatrix, WholeSet, largest_magnitude};
 pub(crate) use self::stored::{Parameter, StoredTensor};

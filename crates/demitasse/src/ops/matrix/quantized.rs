@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use demitasse_kernels::Isa;
+use demitasse_kernels::{BlockMatrix, BlockShape, CodeValues, Isa, ROUNDER};
 
 use super::PackedBits;
 use crate::ops::levels::{find_step, whole_multiple};
@@ -90,10 +90,7 @@ impl QuantizedMatrix {
 
     /// A row before its scales, if the matrix [is whole](Self::into_whole).
     pub(crate) fn whole_row(&self, row: usize, out: &mut [i16]) {
-        /// Adding this leaves a small whole number in the low bits. Unlike a cast, that vectorizes.
-        const TO_LOW_BITS: f32 = (3 << 22) as f32;
-
-        self.map_row(row, out, |value, _| (value + TO_LOW_BITS).to_bits() as i16);
+        self.map_row(row, out, |value, _| (value + ROUNDER).to_bits() as i16);
     }
 
     /// What each code stands for, if that is the same everywhere and the codes fit a byte.
@@ -145,6 +142,72 @@ impl QuantizedMatrix {
         Some(Self { columns, codes, block: columns, ..self.clone() })
     }
 
+    /// The same matrix with codes of 4 or 2 bits, if they are bytes that span no more than that.
+    pub(crate) fn narrowed(self) -> Self {
+        let (&Values::Affine { is_signed, ref zero_points }, 8) = (&self.values, self.codes.bits())
+        else {
+            return self;
+        };
+        // With its top bit flipped, a signed byte is 128 more as an unsigned one.
+        let flip = if is_signed { 0x80 } else { 0 };
+        let bytes = &self.codes.bytes()[..self.rows * self.columns];
+        let (least, most) = bytes.iter().fold((u8::MAX, 0), |(least, most), byte| {
+            (least.min(byte ^ flip), most.max(byte ^ flip))
+        });
+        let Some(bits) = [2, 4].into_iter().find(|bits| (most - least) >> bits == 0) else {
+            return self;
+        };
+        let codes = PackedBits::from_rows(bits, [self.rows, self.columns], |row, out| {
+            let bytes = &bytes[row * self.columns..];
+            out.iter_mut().zip(bytes).for_each(|(out, byte)| *out = ((byte ^ flip) - least).into());
+        });
+        let moved = |zero_point: &i16| zero_point + i16::from(flip) - i16::from(least);
+        let values = Values::Affine {
+            is_signed: false,
+            zero_points: zero_points.iter().map(moved).collect(),
+        };
+        Self { codes, values, ..self }
+    }
+
+    /// The shape of [`Self::to_blocks`], if a kernel can decode these codes.
+    pub(crate) fn block_shape(&self) -> Option<BlockShape> {
+        let Self { rows, columns, block, .. } = *self;
+        let bits = self.codes.bits().max(2) as usize;
+        Some(BlockShape { rows, columns, bits, block }).filter(|shape| shape.is_valid())
+    }
+
+    /// Takes the [`Self::block_shape`].
+    pub(crate) fn to_blocks(&self, shape: BlockShape) -> BlockMatrix {
+        let flip =
+            if matches!(self.values, Values::Affine { is_signed: true, .. }) { 0x80 } else { 0 };
+        let (row_bits, blocks) = (self.columns * self.codes.bits() as usize, self.blocks());
+        let codes = |row: usize, out: &mut [u8]| {
+            if row_bits == 8 * out.len() {
+                let bytes = &self.codes.bytes()[row * out.len()..];
+                return out.iter_mut().zip(bytes).for_each(|(out, byte)| *out = byte ^ flip);
+            }
+            out.fill(0);
+            let mut at = 0;
+            self.codes.read(row * self.columns, 1, &mut vec![(); self.columns], |(), code| {
+                out[at / 8] |= (code as u8) << (at % 8);
+                at += shape.bits;
+            });
+        };
+        let scale = |row, block| self.scale(row, block);
+        match &self.values {
+            Values::Codebook(entries) => {
+                BlockMatrix::new(shape, &codes, &scale, CodeValues::Codebook(entries))
+            }
+            Values::Affine { zero_points, .. } => {
+                let zero_point = |row: usize, block: usize| {
+                    f32::from(zero_points[(row * blocks + block) % zero_points.len()])
+                        + f32::from(flip)
+                };
+                BlockMatrix::new(shape, &codes, &scale, CodeValues::Even(&zero_point))
+            }
+        }
+    }
+
     /// Writes a function of each element's value and its scale.
     #[inline(always)]
     fn map_row<T>(&self, row: usize, out: &mut [T], function: impl Fn(f32, f32) -> T) {
@@ -178,7 +241,7 @@ pub(crate) fn largest_magnitude(values: &[f32]) -> f32 {
 }
 
 /// A set of whole values.
-pub(super) struct WholeSet([bool; Self::SIZE]);
+pub(crate) struct WholeSet([bool; Self::SIZE]);
 
 impl WholeSet {
     pub(super) const SIZE: usize = 2 * (QuantizedMatrix::MAX_WHOLE + 1);
@@ -188,16 +251,16 @@ impl WholeSet {
         value as usize % Self::SIZE
     }
 
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self([false; Self::SIZE])
     }
 
-    pub(super) fn extend(&mut self, values: &[i16]) {
+    pub(crate) fn extend(&mut self, values: &[i16]) {
         values.iter().for_each(|&value| self.0[Self::slot(value)] = true);
     }
 
     /// From the least.
-    pub(super) fn values(&self) -> Vec<i16> {
+    pub(crate) fn values(&self) -> Vec<i16> {
         let most = QuantizedMatrix::MAX_WHOLE as i16;
         (-most..=most).filter(|&value| self.0[Self::slot(value)]).collect()
     }

@@ -77,7 +77,7 @@ impl Operator for LayerNorm {
 
 /// The mean of `term` over `values`, summed in an order that no instruction set changes.
 #[inline(always)]
-fn average<T: Copy + Into<f64>>(values: &[T], term: impl Fn(f64) -> f64) -> f64 {
+pub(super) fn average<T: Copy + Into<f64>>(values: &[T], term: impl Fn(f64) -> f64) -> f64 {
     let (blocks, tail) = values.as_chunks::<LANES>();
     let mut sums = [0.0; LANES];
     for block in blocks {

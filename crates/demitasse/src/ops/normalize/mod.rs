@@ -2,8 +2,10 @@
 
 mod layer_norm;
 mod lrn;
+mod rms_norm;
 mod softmax;
 
 pub(crate) use layer_norm::LayerNorm;
 pub(crate) use lrn::Lrn;
+pub(crate) use rms_norm::RmsNorm;
 pub(crate) use softmax::Softmax;

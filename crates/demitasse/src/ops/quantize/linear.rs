@@ -1,7 +1,7 @@
 //! Conversions between floats and integer codes.
 
 use bytemuck::Pod;
-use demitasse_kernels::{Isa, map3};
+use demitasse_kernels::{Isa, ROUNDER, map3};
 
 use crate::error::{Result, ensure};
 use crate::ops::Kind;
@@ -24,15 +24,11 @@ impl Function for QuantizeLinear {
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        /// Adding this leaves a small whole number in the mantissa's low bits. Unlike a saturating
-        /// cast, that vectorizes.
-        const TO_LOW_BITS: f32 = (3 << 22) as f32;
-
         let (x, scale) = (operands[0].values::<f32>(), operands[1].values::<f32>());
         match_dtype!(out.dtype, T in [I8 i8, U8 u8, I16 i16, U16 u16] => {
             map3(isa, x, scale, operands[2].values(), out.values(), |x, scale, zero_point: T| {
                 let code = (x / scale).round_ties_even() + f32::from(zero_point);
-                (code.max(T::MIN.into()).min(T::MAX.into()) + TO_LOW_BITS).to_bits() as T
+                (code.max(T::MIN.into()).min(T::MAX.into()) + ROUNDER).to_bits() as T
             })
         });
     }

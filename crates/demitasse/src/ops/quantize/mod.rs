@@ -5,6 +5,7 @@
 //! framework put it.
 
 mod blocks;
+mod dynamic;
 mod float;
 mod grid;
 mod integer;
@@ -21,3 +22,4 @@ pub(crate) use self::linear::{DequantizeLinear, QuantizeLinear};
 pub(crate) use self::multi_threshold::MultiThreshold;
 pub(crate) use self::truncate::{Trunc, TruncToScale};
 pub(crate) use self::wide::{RoundUpToFloat32, is_wide};
+pub(crate) use dynamic::DynamicRange;

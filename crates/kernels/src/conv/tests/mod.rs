@@ -1,6 +1,7 @@
 //! Every kernel that this CPU can run, against a plain loop.
 
 mod case;
+mod codes;
 
 use std::collections::BTreeSet;
 
@@ -83,6 +84,7 @@ fn every_kernel_is_right_at_sizes_around_its_tile() {
             tested.extend(case.check_blocks(&levels, &weights, block));
         }
     }
+    tested.extend(codes::check_every_form());
     assert_eq!(tested.len(), runnable(best()).count(), "some kernel took no case: {tested:?}");
 }
 
@@ -97,6 +99,8 @@ fn the_largest_operands_overflow_no_partial_sum() {
         (16, [-2, 1], 600),
         (16, [-8, 7], 100),
         (256, [-16, 15], 90),
+        (256, [-64, 64], 50),
+        (256, [-65, 64], 50),
         (256, [-128, 127], 50),
     ] {
         let side = axis(3, 3, 1, 1, [0, 0]);
@@ -346,5 +350,23 @@ fn check_epilogue(case: &Case, outputs: Outputs, gap: f32, steps: usize) {
             }
             assert_eq!(actual, expected, "{isa:?}");
         }
+    }
+}
+
+#[test]
+fn integer_sums_are_kept_whole_with_their_offsets() {
+    let (shape, offsets) = (FilterShape::dense(19, 600), (0..19).map(|filter| 7 * filter - 60));
+    let weights: Vec<i16> = (0..19 * 600).map(|at| 127 - at / 600).collect();
+    let epilogue = &Epilogue::new(&[Affine::IDENTITY; 19], Activation::KeepInteger)
+        .with_offsets(offsets.clone());
+    for isa in Isa::supported() {
+        let (filters, _) = &chosen(isa, shape, &weights, unsigned(256), Outputs::Any).unwrap();
+        let (axes, input) = ([axis(1, 1, 1, 1, [0, 0]); 2], Activations::Levels(&[255; 600]));
+        let (conv, mut out) =
+            (Convolution { axes, input, filters, epilogue, residual: None }, [0; 19]);
+        conv.shares(1, 0, ActivationsMut::Integers(&mut out)).for_each(|share| _ = conv.run(share));
+        let expected =
+            (0..).zip(offsets.clone()).map(|(filter, offset)| 255 * 600 * (127 - filter) + offset);
+        assert!(out.into_iter().eq(expected), "{isa:?}");
     }
 }

@@ -61,6 +61,7 @@ macro_rules! shifts {
 impl Vector for Zmm {
     const CYCLES: f32 = 0.5;
     const REGISTERS: usize = 32;
+    const HAS_LOOKUP_32: bool = true;
 
     #[inline(always)]
     unsafe fn load(bytes: &[u8; 64]) -> Self {
@@ -102,6 +103,8 @@ impl Vector for Zmm {
         max_i32(a, b) = _mm512_max_epi32(a, b);
         shuffle(table, indices) = _mm512_shuffle_epi8(table, indices);
         select_by_top_bit(bits, set, clear) = _mm512_mask_blend_epi8(_mm512_movepi8_mask(bits), clear, set);
+        lookup_32(table, indices) = _mm512_permutexvar_epi32(indices, table);
+        dot_i8(a, b) = _mm512_maddubs_epi16(a, b);
         dot_i16(a, b) = _mm512_madd_epi16(a, b);
         accumulate_i8(sums, terms) = _mm512_add_epi8(sums, terms);
         accumulate_i16(sums, terms) = _mm512_add_epi16(sums, terms);
@@ -125,6 +128,12 @@ impl Vector for Zmm {
         shl_i16 = _mm512_sll_epi16;
         shr_i16 = _mm512_sra_epi16;
         shr_u16 = _mm512_srl_epi16;
+    }
+
+    #[inline(always)]
+    fn shr_u32(self, bits: u32) -> Self {
+        // SAFETY: `self` exists, so the CPU has AVX-512.
+        Self(unsafe { _mm512_srlv_epi32(self.0, _mm512_set1_epi32(bits as i32)) })
     }
 
     #[inline(always)]

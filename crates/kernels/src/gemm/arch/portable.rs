@@ -46,6 +46,13 @@ pub(crate) trait Backend: Simd {
         a.bitcast::<i16x32<Self>>().pairwise_dot_product(b.bitcast::<i16x32<Self>>())
     }
 
+    /// As [`Vector::lookup_32`].
+    #[inline(always)]
+    fn lookup_32(table: u8x64<Self>, indices: u8x64<Self>) -> u8x64<Self> {
+        let first_bytes = (indices.bitcast::<u32x16<Self>>() & 15) * 0x0404_0404;
+        table.swizzle_dyn((first_bytes + 0x0302_0100).bitcast::<u8x64<Self>>())
+    }
+
     /// Half of [`Vector::narrow`].
     #[inline(always)]
     fn narrow(low: i32x16<Self>, high: i32x16<Self>) -> fearless_simd::u8x32<Self> {
@@ -116,6 +123,8 @@ impl<S: Backend> Vector for Portable<S> {
         add_i32(a, b: i32x16) = a + b;
         max_i32(a, b: i32x16) = a.max(b);
         shuffle(a, b: u8x64) = a.swizzle_dyn_within_blocks(b);
+        lookup_32(a, b: u8x64) = S::lookup_32(a, b);
+        dot_i8(a, b: u8x64) = S::dot_i8(a, b);
         dot_i16(a, b: i16x32) = a.pairwise_dot_product(b);
         accumulate_i8(a, b: u8x64) = S::accumulate(a, b);
         accumulate_i16(a, b: i16x32) = S::accumulate(a.to_bytes(), b);
@@ -139,6 +148,11 @@ impl<S: Backend> Vector for Portable<S> {
     #[inline(always)]
     fn shr_u16(self, bits: u32) -> Self {
         Self((self.0.bitcast::<u16x32<S>>() >> bits).bitcast())
+    }
+
+    #[inline(always)]
+    fn shr_u32(self, bits: u32) -> Self {
+        Self((self.0.bitcast::<u32x16<S>>() >> bits).bitcast())
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use crate::cpu::{Features, Isa};
 pub(crate) const LANES: usize = 16;
 
 /// A vector in memory, on a cache line of its own.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct Line(pub [u8; 64]);
 
@@ -120,6 +120,8 @@ pub(crate) trait Vector: Copy {
     const REGISTERS: usize;
     /// The operations in [`Self::accumulate_dot_i8`].
     const DOT_I8_OPS: f32 = 2.0;
+    /// Whether [`Self::lookup_32`] is one instruction.
+    const HAS_LOOKUP_32: bool = false;
     /// Whether inner loops must take four steps in a turn to keep the arithmetic units busy.
     const UNROLLS: bool = false;
 
@@ -143,13 +145,18 @@ pub(crate) trait Vector: Copy {
     fn shr_u16(self, bits: u32) -> Self;
     fn add_i32(self, other: Self) -> Self;
     fn max_i32(self, other: Self) -> Self;
+    fn shr_u32(self, bits: u32) -> Self;
 
     /// Looks each of `indices`, which are below 16, up in its own 16 bytes of `self`.
     fn shuffle(self, indices: Self) -> Self;
+    /// The 32-bit lanes of `self` that the low four bits of each lane of `indices` name.
+    fn lookup_32(self, indices: Self) -> Self;
     /// The bytes of `set` where those of `self` have their top bit set, and elsewhere those of `clear`.
     fn select_by_top_bit(self, set: Self, clear: Self) -> Self;
     /// The sum of the bytes.
     fn sum_u8(self) -> u32;
+    /// The sum of the two products in each 16-bit lane, which must fit. `self` is unsigned.
+    fn dot_i8(self, signed: Self) -> Self;
     /// The sum of the two 16-bit products in each 32-bit lane.
     fn dot_i16(self, other: Self) -> Self;
     /// The first half of the 16-bit lanes and the second, as 32-bit lanes.
@@ -193,6 +200,16 @@ pub(crate) trait Vector: Copy {
     fn all_finite_f32(self) -> bool {
         // SAFETY: `self` exists.
         self.abs_f32().all_below_f32(unsafe { Self::splat(f32::INFINITY.to_bits()) })
+    }
+
+    /// Combines the floats by halves.
+    #[inline(always)]
+    fn fold_f32(self, combine: impl Fn(f32, f32) -> f32) -> f32 {
+        let [a, b, c, d]: [[f32; 4]; 4] = self.cast();
+        let [a, b, c, d] = std::array::from_fn(|lane| {
+            combine(combine(a[lane], c[lane]), combine(b[lane], d[lane]))
+        });
+        combine(combine(a, c), combine(b, d))
     }
 
     #[inline(always)]

@@ -89,6 +89,12 @@ impl Backend for simd::Avx2 {
     }
 
     #[inline(always)]
+    fn lookup_32(table: u8x64<Self>, indices: u8x64<Self>) -> u8x64<Self> {
+        let (token, table, [low, high]) = (table.simd, halves(table), halves(indices));
+        join(token, [lookup_words(token, table, low), lookup_words(token, table, high)])
+    }
+
+    #[inline(always)]
     fn narrow(low: i32x16<Self>, high: i32x16<Self>) -> u8x32<Self> {
         pack(low.simd, halves(low.bitcast()), halves(high.bitcast())).simd_into(low.simd)
     }
@@ -119,6 +125,16 @@ simd::kernel!(
         let bytes = _mm256_packus_epi16(low, _mm256_packs_epi32(high[0], high[1]));
         // The packs work within 128-bit blocks.
         _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+    }
+);
+
+simd::kernel!(
+    #[inline(always)]
+    fn lookup_words(_token: Avx2, table: [__m256i; 2], indices: __m256i) -> __m256i {
+        let low = _mm256_castsi256_ps(_mm256_permutevar8x32_epi32(table[0], indices));
+        let high = _mm256_castsi256_ps(_mm256_permutevar8x32_epi32(table[1], indices));
+        let is_high = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(indices));
+        _mm256_castps_si256(_mm256_blendv_ps(low, high, is_high))
     }
 );
 

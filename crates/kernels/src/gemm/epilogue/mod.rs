@@ -3,10 +3,11 @@
 //! For a sum `s` of channel `c`, with `r` the matching element of an optional residual:
 //!
 //! ```text
-//! v = s * scale[c] + bias[c] + r * residual_scale[c]
+//! v = (s + offset[c]) * scale[c] + bias[c] + r * residual_scale[c]
 //! ```
 //!
 //! Then `v` is either clamped and stored as a float, or stored as its level on a [`Quantizer`].
+//! Only integer sums have an offset, which is usually 0.
 //! No product here is fused with an addition, so every instruction set gives the same bits.
 
 mod estimate;

@@ -235,12 +235,13 @@ impl Patch<'_> {
         let (epilogue, sums, stride, first) =
             (*epilogue, *sums, *residual_stride, self.channels.start);
         let (scale, bias) = (epilogue.scale.load(target, first), epilogue.bias.load(target, first));
-        let residual_scale = epilogue.residual_scale.load(target, first);
+        let (offset, residual_scale) =
+            (epilogue.offset.load(target, first), epilogue.residual_scale.load(target, first));
         let pixels = rows(sums.bytes, sums.stride, count).zip(self.out.iter_mut(size_of::<R>()));
         macro_rules! for_each_pixel {
             ($residuals:expr, |$v:ident, $residual:pat_param| $value:expr) => {
                 for ((row, out), $residual) in pixels.zip($residuals) {
-                    let $v = sums.floats(target, row).mul_f32(scale).add_f32(bias);
+                    let $v = sums.offset_floats(target, row, offset).mul_f32(scale).add_f32(bias);
                     out.copy_from_slice(bytemuck::bytes_of(&activate($value)));
                 }
             };
@@ -296,11 +297,16 @@ fn exact_row<T: Target>(
 impl Sums<'_> {
     #[inline(always)]
     fn floats<T: Target>(&self, target: T, row: &[u8; 64]) -> T::Vector {
+        self.offset_floats(target, row, target.zero())
+    }
+
+    #[inline(always)]
+    fn offset_floats<T: Target>(&self, target: T, row: &[u8; 64], offset: T::Vector) -> T::Vector {
         /// Floats may be a whole tensor, which comes from memory.
         const AHEAD: usize = 4096;
 
         if self.are_integers {
-            return target.load(row).i32_to_f32();
+            return target.load(row).add_i32(offset).i32_to_f32();
         }
         prefetch_far(row.as_ptr().wrapping_add(AHEAD));
         target.load(row)
@@ -324,6 +330,22 @@ impl Task for &mut Patch<'_> {
                             #[inline(always)]
                             |v| v.at_least_f32(low).at_most_f32(high).cast::<[u8; 64]>(),
                         );
+                        self.advance(LANES);
+                    }
+                },
+            ),
+            Activation::KeepInteger => target.vectorize(
+                #[inline(always)]
+                || {
+                    while self.channels.len() >= LANES {
+                        let offset = epilogue.offset.load(target, self.channels.start);
+                        let sums =
+                            rows::<[u8; 64]>(self.sums.bytes, self.sums.stride, self.out.rows());
+                        for (row, out) in sums.zip(self.out.iter_mut(size_of::<[i32; LANES]>())) {
+                            out.copy_from_slice(
+                                &target.load(row).add_i32(offset).cast::<[u8; 64]>(),
+                            );
+                        }
                         self.advance(LANES);
                     }
                 },

@@ -1,18 +1,20 @@
 //! One number for each channel, to be loaded a vector at a time.
 
+use bytemuck::Pod;
+
 use crate::gemm::arch::vector::{LANES, Target};
 
 #[derive(Clone, Debug)]
-pub(super) struct PerChannel {
-    values: Vec<f32>,
+pub(super) struct PerChannel<N = f32> {
+    values: Vec<N>,
     /// Zero if all channels share one number, and otherwise all ones.
     mask: usize,
 }
 
-impl PerChannel {
+impl<N: Pod> PerChannel<N> {
     /// A lone value serves any number of channels. Otherwise, the spare values at the end let a whole
     /// vector be loaded from any channel.
-    pub(super) fn new(values: impl IntoIterator<Item = f32>, spare: f32) -> Self {
+    pub(super) fn new(values: impl IntoIterator<Item = N>, spare: N) -> Self {
         let mut values = Vec::from_iter(values);
         let (spare, mask) = if let [only] = values[..] { (only, 0) } else { (spare, usize::MAX) };
         values.extend_from_slice(&[spare; LANES]);
@@ -20,7 +22,7 @@ impl PerChannel {
         Self { values, mask }
     }
 
-    pub(super) fn get(&self, channel: usize) -> f32 {
+    pub(super) fn get(&self, channel: usize) -> N {
         self.values[channel & self.mask]
     }
 

@@ -28,6 +28,8 @@ pub enum Activation {
     Clamp(f32, f32),
     /// Replaces a value by its level. NaN gets level 0.
     Quantize(Quantizer),
+    /// Stores an integer sum and its offset as they are, in place of the value.
+    KeepInteger,
 }
 
 impl Activation {
@@ -39,6 +41,7 @@ impl Activation {
 #[derive(Clone, Debug)]
 pub struct Epilogue {
     pub(super) channels: usize,
+    pub(super) offset: PerChannel<i32>,
     pub(super) scale: PerChannel,
     pub(super) bias: PerChannel,
     pub(super) residual_scale: PerChannel,
@@ -54,12 +57,19 @@ impl Epilogue {
         let field = |get: fn(&Affine) -> f32| PerChannel::new(channels.iter().map(get), 0.0);
         Self {
             channels: channels.len(),
+            offset: PerChannel::new([0], 0),
             scale: field(|terms| terms.scale),
             bias: field(|terms| terms.bias),
             residual_scale: field(|terms| terms.residual_scale),
             activation,
             lines: OnceBox::new(),
         }
+    }
+
+    /// First adds a number to each channel's sums, which are integers. No quantizer may follow.
+    pub fn with_offsets(self, offsets: impl IntoIterator<Item = i32>) -> Self {
+        assert!(!matches!(self.activation, Activation::Quantize(_)));
+        Self { offset: PerChannel::new(offsets, 0), ..self }
     }
 
     /// Stores the sums of so many channels as they are.
@@ -79,7 +89,7 @@ impl Epilogue {
     /// The size of one value of the output.
     pub(super) fn value_bytes(&self) -> usize {
         match self.activation {
-            Activation::Clamp(..) => size_of::<f32>(),
+            Activation::Clamp(..) | Activation::KeepInteger => size_of::<f32>(),
             Activation::Quantize(_) => 1,
         }
     }
@@ -88,6 +98,9 @@ impl Epilogue {
         match (&self.activation, out) {
             (Activation::Clamp(..), ActivationsMut::Floats(out)) => bytemuck::cast_slice_mut(out),
             (Activation::Quantize(_), ActivationsMut::Levels(out)) => out,
+            (Activation::KeepInteger, ActivationsMut::Integers(out)) => {
+                bytemuck::cast_slice_mut(out)
+            }
             _ => panic!("the output does not match the activation"),
         }
     }

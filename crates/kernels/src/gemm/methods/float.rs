@@ -4,8 +4,9 @@
 
 use std::marker::PhantomData;
 
+use super::to_floats::ToFloats;
 use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
-use crate::gemm::kernel::{Cost, Kernel, Method};
+use crate::gemm::kernel::{Cost, Decoder, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
@@ -35,6 +36,10 @@ impl<T: Target, const NR: usize> Kernel for Float<T, NR> {
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line> {
         self.0.pack_floats(weights)
+    }
+
+    fn decoder(&self, target: T) -> Option<Box<dyn Decoder>> {
+        Some(Box::new(ToFloats(target)))
     }
 
     #[inline(always)]

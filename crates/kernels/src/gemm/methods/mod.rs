@@ -9,6 +9,7 @@
 //! | [`int8`] | products that can be summed in 16 bits | 64 | 2 |
 //! | [`int16`] | up to 8 bits each | 32 | 2 |
 //! | [`blocks`] | the same bytes, with a scale for each block of weights | 64 | 1 or 2, and 3 for a block |
+//! | [`rounded`] | codes in blocks, and floats that it rounds to bytes | 64 | 1 or 2, and 4 for a block |
 //! | [`float`] | anything | 16 | 1 |
 //! | [`sliding`] | up to 8 bits each, one filter for each channel | 48 | 1, and a share of a shuffle |
 //! | [`depthwise`] | anything, one filter for each channel | 32 or 16 | 2 or 1 |
@@ -24,6 +25,10 @@ mod low_bit;
 #[cfg(target_arch = "aarch64")]
 pub(super) mod matrix;
 pub(super) mod popcount;
+mod round_input;
+pub(super) mod rounded;
 pub(super) mod sliding;
 pub(super) mod tables;
+mod to_bytes;
+mod to_floats;
 mod widen;

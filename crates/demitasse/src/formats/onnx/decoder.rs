@@ -1,0 +1,116 @@
+//! Imports the operators of decoders: rotary embeddings, attention with a cache, and their norms.
+
+use super::builder::Builder;
+use crate::error::{Result, ensure};
+use crate::graph::Value;
+use crate::ops::decoder::{CachedAttention, Heads, Pairs, Rotary};
+use crate::ops::elementwise::{Add, Mul};
+use crate::ops::normalize::{LayerNorm, RmsNorm};
+
+pub(super) fn rms_normalization(node: &mut Builder) -> Result<Value> {
+    // The sums are always in double precision.
+    node.ignore(&["stash_type"]);
+    let norm = RmsNorm {
+        axis: node.int("axis")?.unwrap_or(-1),
+        epsilon: node.float("epsilon")?.unwrap_or(1e-5),
+    };
+    let normalized = node.add(norm, &[node.input(0)?])?;
+    node.add(Mul, &[normalized, node.input(1)?])
+}
+
+pub(super) fn skip_rms_normalization(node: &mut Builder) -> Result<Value> {
+    after_skip(node, 3, |node, sum, epsilon| {
+        let normalized = node.add(RmsNorm { axis: -1, epsilon }, &[sum])?;
+        node.add(Mul, &[normalized, node.input(2)?])
+    })
+}
+
+pub(super) fn skip_layer_normalization(node: &mut Builder) -> Result<Value> {
+    after_skip(node, 4, |node, sum, epsilon| {
+        let inputs =
+            Vec::from_iter([sum, node.input(2)?].into_iter().chain(node.optional_input(3)));
+        Ok(node.add_several(LayerNorm { axis: -1, epsilon }, &inputs, 3)?[0])
+    })
+}
+
+/// Normalizes the sum of the first two inputs and any `bias`. That sum is the fourth output.
+fn after_skip(
+    node: &mut Builder,
+    bias: usize,
+    normalize: fn(&mut Builder, Value, f32) -> Result<Value>,
+) -> Result<Value> {
+    let mut sum = node.add(Add, &[node.input(0)?, node.input(1)?])?;
+    if let Some(bias) = node.optional_input(bias) {
+        sum = node.add(Add, &[sum, bias])?;
+    }
+    let result = normalize(node, sum, node.float("epsilon")?.unwrap_or(1e-12))?;
+    node.refuse_outputs(1..3)?;
+    node.outputs(&[result, result, result, sum])
+}
+
+pub(super) fn rotary_embedding(node: &mut Builder) -> Result<Value> {
+    let inputs = [node.input(0)?, node.input(1)?, node.input(2)?, node.input_or_absent(3)];
+    node.add(rotary(node)?, &inputs)
+}
+
+/// ONNX Runtime's has the positions second.
+pub(super) fn microsoft_rotary_embedding(node: &mut Builder) -> Result<Value> {
+    node.require_default("is_packed_batching", 0)?;
+    let scale = node.float("scale")?.unwrap_or(1.0);
+    ensure!(scale == 1.0, Unsupported, "attribute \"scale\" is {scale}, but must be 1");
+    node.add(rotary(node)?, &[node.input(0)?, node.input(2)?, node.input(3)?, node.input(1)?])
+}
+
+fn rotary(node: &Builder) -> Result<Rotary> {
+    let count = |name| node.size(name).map(|count| count.filter(|&count| count > 0));
+    Ok(Rotary {
+        pairing: pairing(node, "interleaved")?,
+        heads: count("num_heads")?,
+        channels: count("rotary_embedding_dim")?,
+    })
+}
+
+fn pairing(node: &Builder, attribute: &str) -> Result<Pairs> {
+    Ok(if node.flag(attribute)?.unwrap_or(false) { Pairs::Neighbours } else { Pairs::Halves })
+}
+
+pub(super) fn group_query_attention(node: &mut Builder) -> Result<Value> {
+    let [queries, keys] =
+        [node.required("num_heads", Builder::size)?, node.required("kv_num_heads", Builder::size)?];
+    ensure!(
+        queries > 0 && queries.is_multiple_of(keys),
+        Value,
+        "num_heads is {queries}, but must be a positive multiple of kv_num_heads, which is {keys}"
+    );
+    for (name, default) in [("causal", 1), ("qk_output", 0), ("sliding_window_cache", 0)] {
+        node.require_default(name, default)?;
+    }
+    ensure!(
+        node.int("smooth_softmax")? != Some(1),
+        Unsupported,
+        "attribute \"smooth_softmax\" is not supported"
+    );
+    let window = node.int("local_window_size")?.unwrap_or(-1);
+    ensure!(
+        window == -1 || window > 0,
+        Value,
+        "local_window_size is {window}, but must be positive or -1"
+    );
+    let attention = CachedAttention {
+        heads: Heads { queries, keys },
+        scale: node.float("scale")?.filter(|&scale| scale != 0.0),
+        cap: node.float("softcap")?.filter(|&cap| cap > 0.0),
+        window: usize::try_from(window).unwrap_or(usize::MAX),
+        pairing: pairing(node, "rotary_interleaved")?,
+    };
+    let mut inputs = Vec::from_iter((0..11).map(|index| node.input_or_absent(index)));
+    let rotates = node.flag("do_rotary")?.unwrap_or(false);
+    for index in [0, 5, 6].into_iter().chain(if rotates { 7..9 } else { 0..0 }) {
+        node.input(index)?;
+    }
+    if !rotates {
+        inputs[7..10].fill(node.absent());
+    }
+    let outputs = node.add_several(attention, &inputs, 3)?;
+    node.outputs(&outputs)
+}

@@ -1,0 +1,177 @@
+//! A matrix of weights in the form that its kernel reads.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::arch::vector::{LANES, Line};
+use super::block_matrix::BlockMatrix;
+use super::kernel::{AnyKernel, Buffer, Decoder, PackedInput};
+use super::layout::{Layout, Rows, Weights};
+use crate::cpu::Isa;
+
+/// The filters whose levels fill a cache line.
+pub(super) const BLOCK: usize = 64;
+
+/// A kernel, and a matrix of weights that is packed for it.
+pub(crate) struct PackedWeights {
+    pub kernel: Arc<dyn AnyKernel>,
+    pub layout: Layout,
+    /// The layout's, which take too many divisions to find for each chunk.
+    pub(super) steps: usize,
+    pub(super) depth: usize,
+    pub(super) cell_bytes: usize,
+    pub(super) store: Store,
+    /// For each panel, what the encoding's shift takes from each filter's sum.
+    pub(super) filter_terms: Vec<Line>,
+    /// What was taken from all of each filter's weights, so that they fit bytes. It is empty if they did.
+    pub(super) centres: Vec<i32>,
+}
+
+pub(super) enum Store {
+    /// As the microkernel reads them.
+    Lines(Vec<Line>),
+    /// Each block of filters is decoded when its turn comes.
+    Codes(Arc<BlockMatrix>, Box<dyn Decoder>),
+}
+
+impl PackedWeights {
+    pub(crate) fn new(kernel: Arc<dyn AnyKernel>, weights: Weights) -> Self {
+        let store = Store::Lines(kernel.pack_weights(weights));
+        let mut packed = Self::with_store(kernel, store);
+        let layout = packed.layout;
+        if let Some(encoding) =
+            layout.encoding.filter(|encoding| encoding.shift != 0 && !layout.has_scales)
+        {
+            let mut row = vec![0; layout.shape.filter_len()];
+            let panels =
+                bytemuck::cast_slice_mut(&mut packed.filter_terms).chunks_mut(layout.step.filters);
+            for (index, terms) in panels.enumerate() {
+                for (term, filter) in terms.iter_mut().zip(layout.panel(index).filters) {
+                    weights.integers()(filter, &mut row);
+                    *term = encoding.shift.wrapping_mul(row.iter().copied().map(i32::from).sum());
+                }
+            }
+        }
+        packed
+    }
+
+    /// Weights that stay as codes, for a kernel that has a decoder. They have one group.
+    pub(crate) fn of_codes(kernel: Arc<dyn AnyKernel>, matrix: Arc<BlockMatrix>) -> Self {
+        let (shape, sizes) = (kernel.layout().shape, matrix.shape());
+        assert_eq!(
+            [shape.groups, shape.filters, shape.filter_len()],
+            [1, sizes.rows, sizes.columns]
+        );
+        let store = Store::Codes(matrix, kernel.decoder().expect("the kernel takes codes"));
+        Self::with_store(kernel, store)
+    }
+
+    fn with_store(kernel: Arc<dyn AnyKernel>, store: Store) -> Self {
+        let layout = kernel.layout();
+        Self {
+            store,
+            kernel,
+            layout,
+            steps: layout.steps(),
+            depth: layout.depth(),
+            cell_bytes: layout.cell_bytes(),
+            filter_terms: vec![Line([0; 64]); layout.panels() * layout.step.filters / LANES],
+            centres: Vec::new(),
+        }
+    }
+
+    /// The memory that a thread decodes a block of filters into.
+    pub(crate) fn decoded_bytes(&self) -> usize {
+        match self.store {
+            Store::Lines(_) => 0,
+            Store::Codes(..) => (BLOCK / self.layout.step.filters * size_of::<Line>())
+                .saturating_mul(self.panel_lines()),
+        }
+    }
+
+    fn panel_lines(&self) -> usize {
+        self.steps * self.layout.step.lines
+    }
+
+    /// For weights that are not codes.
+    pub(crate) fn all_panels(&self) -> Panels<'_> {
+        let Store::Lines(lines) = &self.store else { panic!("the weights must be decoded") };
+        Panels { lines, first: 0, next_codes: None }
+    }
+
+    /// The weights of some `panels`, which are decoded into `buffer` if they are codes.
+    pub(crate) fn panels<'a>(&'a self, panels: Range<usize>, buffer: &'a mut Buffer) -> Panels<'a> {
+        let Store::Codes(matrix, decoder) = &self.store else { return self.all_panels() };
+        let (step, len) = (self.layout.step, self.panel_lines());
+        let (lines, strips) = (buffer.reserve(panels.len() * len), step.filters / LANES);
+        for (panel, lines) in panels.clone().zip(lines.chunks_mut(len)) {
+            for strip in 0..strips {
+                let out = &mut lines[strip * step.lines / strips..];
+                decoder.decode(matrix, panel * strips + strip, out, step.lines);
+            }
+        }
+        Panels {
+            lines,
+            first: panels.start,
+            next_codes: Some(matrix.strip(panels.end * strips).codes),
+        }
+    }
+
+    /// Packs weights that a zero point has moved out of a byte's range, for a kernel that gives cells
+    /// no term. Each filter is moved back, and its sums gain that distance times the window's sum.
+    pub(crate) fn centred(kernel: Arc<dyn AnyKernel>, rows: Rows<i16>) -> Self {
+        let centre = |row: &[i16]| row.iter().min().map_or(0, |least| least - i16::from(i8::MIN));
+        let shape = kernel.layout().shape;
+        let mut row = vec![0; shape.filter_len()];
+        let centre_of = |filter| {
+            rows(filter, &mut row);
+            centre(&row).into()
+        };
+        let centres: Vec<i32> = (0..shape.filters).map(centre_of).collect();
+        let centred = |filter, out: &mut [i16]| {
+            rows(filter, out);
+            out.iter_mut().for_each(|weight| *weight -= centres[filter] as i16);
+        };
+        let packed = Self::new(kernel, Weights::Integers(&centred));
+        Self { centres, ..packed }
+    }
+
+    /// Takes other float weights of the same shape, which are laid out as for [`Layout::copy_matrix`].
+    pub(crate) fn refill(&mut self, values: &[f32], strides: [usize; 2]) {
+        let Store::Lines(lines) = &mut self.store else { panic!("the weights are not a matrix") };
+        self.layout.copy_matrix(values, strides, lines);
+    }
+
+    /// Rewrites a band of some `cells` in the form that the kernel's steps read.
+    pub(crate) fn pack_input(&self, isa: Isa, band: &[u8], cells: usize, packed: &mut PackedInput) {
+        packed.clear();
+        self.kernel.pack_input(band, cells, packed);
+        let Some(encoding) = self.layout.encoding.filter(|_| !self.centres.is_empty()) else {
+            return;
+        };
+        let channels = self.layout.shape.channels;
+        // With its top bit flipped, a signed byte is 128 more as an unsigned one.
+        let flip = if encoding.is_signed { 0x80 } else { 0 };
+        let shifted =
+            (encoding.shift - i32::from(flip) * encoding.unit).wrapping_mul(channels as i32);
+        packed.cell_terms.resize(cells, 0);
+        isa.vectorize_narrow(
+            #[inline(always)]
+            || {
+                for (term, cell) in packed.cell_terms.iter_mut().zip(band.chunks(channels)) {
+                    let bytes: i32 = cell.iter().map(|&byte| i32::from(byte ^ flip)).sum();
+                    *term = bytes * encoding.unit + shifted;
+                }
+            },
+        );
+    }
+}
+
+/// Neighbouring panels, as the microkernel reads them.
+#[derive(Clone, Copy)]
+pub(crate) struct Panels<'a> {
+    pub(super) lines: &'a [Line],
+    pub(super) first: usize,
+    /// If they were decoded, the start of the codes that will be next.
+    pub(super) next_codes: Option<&'a [Line]>,
+}
