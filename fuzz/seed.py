@@ -29,6 +29,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 from caffe2_nets import NetDef, op  # noqa: E402
 from onnx_models import make_model, node  # noqa: E402
 from random_networks import Network, RandomNetwork  # noqa: E402
+from test_recurrent import BATCH, FEATURES, quant_lstm  # noqa: E402
 
 MAX_BYTES = 16384
 # In the order in which src/model.rs numbers them.
@@ -95,8 +96,10 @@ def networks() -> Iterator[bytes]:
         levels = layer.quant("x", 1 / 64, bits)
         layer.add("Conv", levels, values / 128, pads=[kernel // 2] * 4, strides=[stride] * 2)
         yield layer.serialize({"x": ("f4", (1, channels, 15 * stride, 7 * stride))})
+    yield quant_lstm(np.zeros((2, BATCH, FEATURES), "f4"))[0]
     rng = np.random.default_rng(0)
     for kind, x, w in [
+        ("Conv", (1, 2, 3, 3, 3), (4, 2, 2, 2, 2)),
         ("Conv", (1, 4, 4, 4), (4, 4, 3, 3)),
         ("Gemm", (1, 40), (40, 4)),
         ("MatMul", (1, 40), (40, 4)),

@@ -88,7 +88,7 @@ def test_a_quantized_conv_transpose_runs_on_a_low_bit_kernel():
         ((1, 4, 3), (4, 2, 2), {"strides": [0]}, "strides is"),
         ((1, 4, 3), (4, 2, 2), {"pads": [3, 2]}, "only 4 positions to crop"),
         ((1, 4, 3), (4, 2, 2), {"output_shape": [4, 4]}, "output_shape is"),
-        ((1, 4, 3, 3, 3), (4, 2, 2, 2, 2), {}, "1-D or 2-D"),
+        ((1, 4, 3, 3, 3, 3), (4, 2, 2, 2, 2, 2), {}, "have rank 6"),
     ],
 )
 def test_a_bad_conv_transpose_is_refused(image, weights, attributes, message):
@@ -162,7 +162,7 @@ def test_matmul(shapes):
         ((2, 1, 3, 3), {"group": 3}, "2 filters cannot be split into 3 groups"),
         ((2, 3, 9, 9), {}, "the kernel spans 9 along spatial axis 0"),
         ((2, 3, 3, 3), {"strides": [0, 1]}, r"strides is \[0, 1\]"),
-        ((2, 3, 3, 3, 3), {}, "the weights have rank 5"),
+        ((2, 3, 3, 3, 3), {}, r"the kernel is \[3, 3, 3\], but the image is 2-D"),
     ],
 )
 def test_a_bad_convolution_is_refused_at_load(shape, attributes, message):

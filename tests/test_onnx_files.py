@@ -167,11 +167,11 @@ def test_exporters_quirks():
 
 def test_every_unsupported_operator_is_listed_once():
     nodes = [
-        node("LSTM", ["x"], ["a"]),
+        node("Det", ["x"], ["a"]),
         node("Add", ["a", "a"], ["b"], domain="com.example"),
-        node("LSTM", ["b"], ["y"]),
+        node("Det", ["b"], ["y"]),
     ]
-    with pytest.raises(ValueError, match=r"not supported: LSTM, com\.example\.Add$"):
+    with pytest.raises(ValueError, match=r"not supported: Det, com\.example\.Add$"):
         load(make_model(nodes, {"x": X}))
 
 

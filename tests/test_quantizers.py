@@ -20,6 +20,8 @@ ROUNDINGS = {
     "UP": lambda t: np.sign(t) * np.ceil(abs(t)),
     "DOWN": np.trunc,
     "ROUND_TO_ZERO": np.trunc,
+    "DPU": lambda t: np.where(t < 0, np.floor(t + 0.5), np.round(t)),
+    "STOCHASTIC_ROUND": np.round,
 }
 
 # Eighths, so that ties are common.
@@ -62,6 +64,24 @@ def test_quant(mode, signed, narrow, scale, zero_point):
         options = {"signed": signed, "narrow": narrow, "rounding_mode": mode}
         y = run("Quant", X, scale, zero_point, bits, **options)
         assert_array_equal(y, np.float32((codes - 1) * scale), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (41,), X.shape])
+@pytest.mark.parametrize("scale", [SCALE, WIDE_SCALE], ids=["float32", "wide"])
+@pytest.mark.parametrize(
+    ("op", "before", "after"),
+    [
+        ("Quant", [1], []),
+        ("Trunc", [1, 8], []),
+        ("Trunc", [1, 8, 2], []),
+        ("FloatQuant", [3], [3, 99]),
+    ],
+)
+def test_each_element_may_have_its_own_width(shape, scale, op, before, after):
+    bits = np.random.default_rng(1).integers(1, 5, shape)
+    each = [run(op, X, scale, *np.float32(before), width, *after) for width in range(1, 5)]
+    y = run(op, X, scale, *np.float32(before), bits, *after)
+    assert_array_equal(y, np.choose(bits - 1, each), strict=True)
 
 
 # Divided by 0.1, each is a tie in float32, and in float64 falls on the side of the odd code.
@@ -108,7 +128,9 @@ def test_a_float64_constant_reaches_the_thresholds_that_it_equals():
     assert model.run(inputs)["y"].tolist() == [[2, 3, 1]]
 
 
-@pytest.mark.parametrize("domain", [QONNX, "onnx.brevitas", "finn.custom_op.general", "finn", ""])
+@pytest.mark.parametrize(
+    "domain", [QONNX, "onnx.brevitas", "brevitas.onnx", "finn.custom_op.general", "finn", ""]
+)
 def test_bipolar_quant(domain):
     y = run("BipolarQuant", -X, SCALE, domain=domain)
     assert_array_equal(y, np.where(-X >= 0, SCALE, -SCALE), strict=True)
@@ -205,7 +227,7 @@ def test_batch_normalization_rounds_as_onnx_runtime_does():
     [
         ("Quant", [1, 0, 0], {}, "the bit width is 0"),
         ("Quant", [1, 0, 2.5], {}, "the bit width is 2.5"),
-        ("Quant", [1, 0, [2, 3]], {}, "must be the same everywhere"),
+        ("Quant", [1, 0, [2, 0]], {}, "the bit width is 0 at element 1"),
         ("Quant", [1, 0], {}, "input 3 is missing"),
         ("Quant", [1, 0, 2], {"rounding_mode": "DITHER"}, "DITHER"),
         ("Trunc", [1, 0, 8, -1], {}, "the bit width is -1"),

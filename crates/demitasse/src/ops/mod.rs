@@ -16,6 +16,7 @@ pub(crate) mod normalize;
 mod operand;
 pub(crate) mod partition;
 pub(crate) mod quantize;
+pub(crate) mod recurrent;
 pub(crate) mod reduce;
 pub(crate) mod resize;
 pub(crate) mod scatter;

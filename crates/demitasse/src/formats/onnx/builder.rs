@@ -109,6 +109,15 @@ impl<'a> Builder<'a> {
         }
     }
 
+    pub(super) fn strings(&self, name: &str) -> Result<Option<Vec<&'a str>>> {
+        let found = self.typed(name, AttributeProto::STRINGS, "a list of strings")?;
+        let texts = found.map(|found| found.strings.iter().map(|s| str::from_utf8(s)).collect());
+        match texts.transpose() {
+            Ok(texts) => Ok(texts),
+            Err(_) => bail!(Format, "attribute {name:?} is not UTF-8"),
+        }
+    }
+
     /// A string that names one of `choices`. The first is the default.
     pub(super) fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
         let given = self.string(name)?.unwrap_or(choices[0].0);

@@ -5,8 +5,8 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::Operator;
 use crate::ops::elementwise::{
-    Add, Cast, Class, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, LeakyRelu, Mod, PRelu,
-    ShiftLeft, ShiftRight,
+    Add, Cast, Class, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, IsInf, LeakyRelu, Mod,
+    PRelu, ShiftLeft, ShiftRight,
 };
 use crate::ops::shape::MeasureBy;
 use crate::tensor::{Tensor, match_dtype};
@@ -56,6 +56,13 @@ pub(super) fn gelu(node: &mut Builder) -> Result<Value> {
 pub(super) fn hard_sigmoid(node: &mut Builder) -> Result<Value> {
     let (alpha, beta) = (node.float("alpha")?.unwrap_or(0.2), node.float("beta")?.unwrap_or(0.5));
     node.apply(HardSigmoid { alpha, beta })
+}
+
+pub(super) fn is_inf(node: &mut Builder) -> Result<Value> {
+    node.apply(IsInf {
+        negative: node.flag("detect_negative")?.unwrap_or(true),
+        positive: node.flag("detect_positive")?.unwrap_or(true),
+    })
 }
 
 pub(super) fn leaky_relu(node: &mut Builder) -> Result<Value> {

@@ -2,6 +2,7 @@
 //! fold back in with whatever else follows the layer.
 
 use super::builder::Builder;
+use super::volume;
 use crate::error::{Result, bail};
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Mul, Sub};
@@ -23,6 +24,9 @@ fn convolve(node: &mut Builder, weights: Value) -> Result<Value> {
     // The weights' own shape is what counts.
     node.ignore(&["kernel_shape"]);
     let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
+    if volume::is_3d(node)? {
+        return volume::convolve(node, conv, weights, add_bias);
+    }
     let sums = node.add(conv, &[node.input(0)?, weights])?;
     add_bias(node, sums)
 }
@@ -36,19 +40,28 @@ pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
         output_padding: node.sizes("output_padding")?.unwrap_or_default(),
         output_sizes: node.sizes("output_shape")?.unwrap_or_default(),
     };
-    let filters = filter_for_each_tap(node, groups)?;
+    let is_3d = volume::is_3d(node)?;
+    let filters = filter_for_each_tap(node, groups, is_3d)?;
     let kernel = node.add(ShapeOf { start: 2, ..ShapeOf::WHOLE }, &[node.input(1)?])?;
     node.with_channels_last(|node| {
         let pointwise = Conv { window: Window::default(), groups };
-        let patches = node.add(pointwise, &[node.input(0)?, filters])?;
+        let x = node.input(0)?;
+        let patches = if is_3d {
+            // Each pixel is taken alone, so the planes can be one tall image.
+            let image = volume::merge_axes(node, x, 1)?;
+            let patches = node.add(pointwise, &[image, filters])?;
+            volume::split_axis(node, patches, 1, x)
+        } else {
+            node.add(pointwise, &[x, filters])
+        }?;
         let sums = node.add(overlap_add, &[patches, kernel])?;
         add_bias(node, sums)
     })
 }
 
 /// Turns the weights `[channels, filters / groups, kernel..]` of a transposed convolution into those
-/// of a pointwise one, in the order that [`OverlapAdd`] takes.
-fn filter_for_each_tap(node: &mut Builder, groups: usize) -> Result<Value> {
+/// of a pointwise one, which is 2-D for a 3-D layer, in the order that [`OverlapAdd`] takes.
+fn filter_for_each_tap(node: &mut Builder, groups: usize, is_3d: bool) -> Result<Value> {
     let by_group = ReshapeBy::new(move |weights| match *weights[0].shape {
         [channels, filters, ref kernel @ ..] if groups > 0 && channels.is_multiple_of(groups) => {
             Ok([groups, channels / groups, filters, kernel.iter().product()][..].into())
@@ -58,8 +71,8 @@ fn filter_for_each_tap(node: &mut Builder, groups: usize) -> Result<Value> {
             "the weights have shape {shape:?}, but must start with channels that split into {groups} groups"
         ),
     });
-    let pointwise = ReshapeBy::new(|inputs| {
-        let (by_tap, rank) = (inputs[0].shape, inputs[1].rank());
+    let pointwise = ReshapeBy::new(move |inputs| {
+        let (by_tap, rank) = (inputs[0].shape, if is_3d { 4 } else { inputs[1].rank() });
         let mut shape = Shape::from_elem(1, rank);
         (shape[0], shape[rank - 1]) = (by_tap[..3].iter().product(), by_tap[3]);
         Ok(shape)

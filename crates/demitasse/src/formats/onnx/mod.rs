@@ -4,9 +4,11 @@
 //! often stale. Whatever depends on them is left to the operators. A parameter that moved from an
 //! attribute to an input between opsets becomes an input.
 
+mod activations;
 mod annotation;
 mod builder;
 mod elementwise;
+mod group_norm;
 mod indexing;
 mod linear;
 mod narrow;
@@ -15,12 +17,15 @@ mod proto;
 mod qdq;
 mod qlinear;
 mod qonnx;
+mod quant_lstm;
+mod recurrent;
 mod reduce;
 mod resize;
 pub(crate) mod rewrite;
 mod shape;
 mod table;
 mod tensor;
+mod volume;
 
 use std::path::Path;
 

@@ -100,6 +100,8 @@ pub(super) struct AttributeProto {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub strings: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
     #[prost(message, optional, boxed, tag = "22")]
@@ -114,6 +116,7 @@ impl AttributeProto {
     pub(super) const TENSOR: i32 = 4;
     pub(super) const FLOATS: i32 = 6;
     pub(super) const INTS: i32 = 7;
+    pub(super) const STRINGS: i32 = 8;
     pub(super) const SPARSE_TENSOR: i32 = 11;
 }
 

@@ -14,7 +14,8 @@ use crate::ops::shape::Transpose;
 use crate::ops::{Kind, List, evaluate_one};
 use crate::tensor::{DType, Shape, Tensor};
 
-const ROUNDING_MODES: [(&str, Rounding); 9] = [
+/// The first is Quant's default.
+pub(super) const ROUNDING_MODES: [(&str, Rounding); 11] = [
     ("ROUND", Rounding::HalfEven),
     ("HALF_EVEN", Rounding::HalfEven),
     ("HALF_UP", Rounding::HalfAwayFromZero),
@@ -24,6 +25,9 @@ const ROUNDING_MODES: [(&str, Rounding); 9] = [
     ("UP", Rounding::AwayFromZero),
     ("DOWN", Rounding::TowardZero),
     ("ROUND_TO_ZERO", Rounding::TowardZero),
+    ("DPU", Rounding::Dpu),
+    // Brevitas draws random numbers only in training.
+    ("STOCHASTIC_ROUND", Rounding::HalfEven),
 ];
 
 pub(super) fn quant(node: &mut Builder) -> Result<Value> {
@@ -148,7 +152,7 @@ fn rounding(node: &Builder, default: Rounding) -> Result<Rounding> {
 }
 
 /// An input as float32. Some exporters store bit widths as integers.
-fn float_input(node: &mut Builder, index: usize) -> Result<Value> {
+pub(super) fn float_input(node: &mut Builder, index: usize) -> Result<Value> {
     let input = node.input(index)?;
     let is_float32 = node.graph.type_of(input).map(|known| known.dtype == DType::F32);
     // The data's type is often unknown here, and a needless cast of it would not fold away.
@@ -166,8 +170,8 @@ fn operands(node: &mut Builder, numbers: &[usize], format: &[usize]) -> Result<L
     numbers.iter().chain(format).map(operand).collect()
 }
 
-/// The bit width in an input, if it is a constant. A senseless one is refused before any run.
-fn bit_width(node: &Builder, index: usize) -> Result<Option<f32>> {
+/// The largest bit width in an input, if it is a constant. A senseless one is refused before any run.
+pub(super) fn bit_width(node: &Builder, index: usize) -> Result<Option<f32>> {
     let Some(stored) = node.graph.constant(node.input(index)?) else {
         return Ok(None);
     };
@@ -177,7 +181,7 @@ fn bit_width(node: &Builder, index: usize) -> Result<Option<f32>> {
         &[stored.view()],
     )?;
     check_bits("the bit width", bits.view())?;
-    Ok(bits.as_slice()?.first().copied())
+    Ok(bits.as_slice()?.iter().copied().reduce(f32::max))
 }
 
 fn warn_if_after_relu(node: &mut Builder) -> Result<()> {

@@ -2,31 +2,35 @@
 
 use super::builder::Builder;
 use super::shape::input_and_list;
+use super::volume;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
-use crate::ops::elementwise::{Add, Mul};
-use crate::ops::layers::{AveragePool, MaxPool};
+use crate::ops::Operator;
+use crate::ops::elementwise::{Abs, Add, Exp, FiniteOrZero, Log, Mul, Sqrt, Square, Sub};
+use crate::ops::layers::{AveragePool, MaxPool, Window};
 use crate::ops::normalize::{LayerNorm, Lrn, Softmax};
-use crate::ops::reduce::{ArgMax, CumSum, GlobalPool, Reduce, Reduction, TopK};
-use crate::tensor::{DType, Tensor};
+use crate::ops::reduce::{ArgExtreme, CumSum, GlobalPool, Reduce, Reduction, TopK};
+use crate::tensor::{DType, Shape, Tensor};
 
 /// For an image with its channels last.
 pub(super) fn max_pool(node: &mut Builder) -> Result<Value> {
     // It bears only on the second output, the indices, which is refused.
     node.ignore(&["storage_order"]);
-    node.apply(MaxPool {
-        kernel: node.required("kernel_shape", Builder::sizes)?,
-        window: node.window()?,
-    })
+    pool(node, |kernel, window| MaxPool { kernel, window })
 }
 
 /// For an image with its channels last.
 pub(super) fn average_pool(node: &mut Builder) -> Result<Value> {
-    node.apply(AveragePool {
-        kernel: node.required("kernel_shape", Builder::sizes)?,
-        window: node.window()?,
-        counts_padding: node.flag("count_include_pad")?.unwrap_or(false),
-    })
+    let counts_padding = node.flag("count_include_pad")?.unwrap_or(false);
+    pool(node, |kernel, window| AveragePool { kernel, window, counts_padding })
+}
+
+fn pool<T: Operator>(node: &mut Builder, make: impl Fn(Shape, Window) -> T) -> Result<Value> {
+    let (kernel, window) = (node.required("kernel_shape", Builder::sizes)?, node.window()?);
+    match *kernel {
+        [depth, height, width] => volume::pool(node, [depth, height, width], window, make),
+        _ => node.apply(make(kernel, window)),
+    }
 }
 
 /// For an image with its channels last.
@@ -45,10 +49,58 @@ pub(super) fn global_pool(node: &mut Builder, reduction: Reduction) -> Result<Va
 }
 
 pub(super) fn reduce(node: &mut Builder, reduction: Reduction) -> Result<Value> {
+    over_axes(node, stated(node, reduction)?, node.input(0)?)
+}
+
+pub(super) fn l1_norm(node: &mut Builder) -> Result<Value> {
+    sum_of(node, Abs, node.input(0)?)
+}
+
+pub(super) fn l2_norm(node: &mut Builder) -> Result<Value> {
+    let sum = sum_of_squares(node)?;
+    node.add(Sqrt, &[sum])
+}
+
+pub(super) fn sum_of_squares(node: &mut Builder) -> Result<Value> {
+    sum_of(node, Square, node.input(0)?)
+}
+
+pub(super) fn log_sum(node: &mut Builder) -> Result<Value> {
+    let sum = reduce(node, Reduction::Sum)?;
+    node.add(Log, &[sum])
+}
+
+/// The maximum is taken out first and put back last, so that no power overflows.
+pub(super) fn log_sum_exp(node: &mut Builder) -> Result<Value> {
+    let (x, max) = (node.input(0)?, stated(node, Reduction::Max)?);
+    let largest = over_axes(node, Reduce { keeps_axes: true, ..max }, x)?;
+    // An infinity less itself would be NaN.
+    let shift = node.add(FiniteOrZero, &[largest])?;
+    let shifted = node.add(Sub, &[x, shift])?;
+    let sum = sum_of(node, Exp, shifted)?;
+    let logarithm = node.add(Log, &[sum])?;
+    // The axes have size 1 by now, so this only drops them if the node says to.
+    let shift = over_axes(node, max, shift)?;
+    node.add(Add, &[logarithm, shift])
+}
+
+fn sum_of(node: &mut Builder, function: impl Operator, x: Value) -> Result<Value> {
+    let terms = node.add(function, &[x])?;
+    over_axes(node, stated(node, Reduction::Sum)?, terms)
+}
+
+/// The operator that the node's attributes describe.
+fn stated(node: &Builder, reduction: Reduction) -> Result<Reduce> {
     let keeps_axes = node.flag("keepdims")?.unwrap_or(true);
     let defaults_to_all = !node.flag("noop_with_empty_axes")?.unwrap_or(false);
-    let inputs = input_and_list(node, "axes")?;
-    node.add(Reduce { reduction, keeps_axes, defaults_to_all }, &inputs)
+    Ok(Reduce { reduction, keeps_axes, defaults_to_all })
+}
+
+/// Reduces `x` over the node's axes.
+fn over_axes(node: &mut Builder, op: Reduce, x: Value) -> Result<Value> {
+    let mut inputs = input_and_list(node, "axes")?;
+    inputs[0] = x;
+    node.add(op, &inputs)
 }
 
 pub(super) fn cumulative_sum(node: &mut Builder) -> Result<Value> {
@@ -59,7 +111,16 @@ pub(super) fn cumulative_sum(node: &mut Builder) -> Result<Value> {
 }
 
 pub(super) fn arg_max(node: &mut Builder) -> Result<Value> {
-    node.apply(ArgMax {
+    node.apply(ArgExtreme { largest: true, ..arg_min_of(node)? })
+}
+
+pub(super) fn arg_min(node: &mut Builder) -> Result<Value> {
+    node.apply(arg_min_of(node)?)
+}
+
+fn arg_min_of(node: &Builder) -> Result<ArgExtreme> {
+    Ok(ArgExtreme {
+        largest: false,
         axis: node.int("axis")?.unwrap_or(0),
         keeps_axis: node.flag("keepdims")?.unwrap_or(true),
         last_tie_wins: node.flag("select_last_index")?.unwrap_or(false),

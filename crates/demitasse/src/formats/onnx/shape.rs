@@ -5,8 +5,8 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::List;
 use crate::ops::shape::{
-    Blocks, Concat, DepthToSpace, Expand, Flatten, Gather, Pad, PadMode, Range, Reshape, ShapeOf,
-    Slice, SpaceToDepth, Split, Squeeze, Transpose, Unsqueeze,
+    Blocks, Concat, DepthToSpace, Expand, Flatten, Gather, MeasureBy, Pad, PadMode, Range, Reshape,
+    ShapeOf, Slice, SpaceToDepth, Split, Squeeze, Transpose, Triangle, Unsqueeze,
 };
 use crate::tensor::Tensor;
 
@@ -87,6 +87,10 @@ pub(super) fn shape_of(node: &mut Builder) -> Result<Value> {
     node.apply(ShapeOf { start, end })
 }
 
+pub(super) fn size(node: &mut Builder) -> Result<Value> {
+    node.add(MeasureBy::new(|x| Ok(Tensor::scalar(x[0].len() as i64))), &[node.input(0)?])
+}
+
 pub(super) fn concat(node: &mut Builder) -> Result<Value> {
     node.apply(Concat { axis: node.required("axis", Builder::int)? })
 }
@@ -128,6 +132,11 @@ pub(super) fn pad(node: &mut Builder) -> Result<Value> {
     let constant = if mode == Constant { given } else { node.constant(nothing()) };
     let axes = node.input_or(3, nothing());
     node.add(Pad { mode }, &[node.input(0)?, pads, constant, axes])
+}
+
+pub(super) fn trilu(node: &mut Builder) -> Result<Value> {
+    let k = node.input_or(1, Tensor::scalar(0i64));
+    node.add(Triangle { is_upper: node.flag("upper")?.unwrap_or(true) }, &[node.input(0)?, k])
 }
 
 pub(super) fn depth_to_space(node: &mut Builder) -> Result<Value> {

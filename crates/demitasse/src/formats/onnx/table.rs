@@ -2,7 +2,10 @@
 
 use super::builder::Build;
 use super::proto::NodeProto;
-use super::{elementwise, indexing, linear, qdq, qlinear, qonnx, reduce, resize, shape};
+use super::{
+    activations, elementwise, group_norm, indexing, linear, qdq, qlinear, qonnx, quant_lstm,
+    recurrent, reduce, resize, shape,
+};
 use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::MatMul;
 use crate::ops::reduce::Reduction;
@@ -23,9 +26,11 @@ impl Domain {
     pub(super) fn new(name: &str) -> Option<Self> {
         match name {
             "" | "ai.onnx" => Some(Self::Standard),
-            "qonnx.custom_op.general" | "onnx.brevitas" | "finn.custom_op.general" | "finn" => {
-                Some(Self::Qonnx)
-            }
+            "qonnx.custom_op.general"
+            | "onnx.brevitas"
+            | "brevitas.onnx"
+            | "finn.custom_op.general"
+            | "finn" => Some(Self::Qonnx),
             "qonnx.custom_op.channels_last" => Some(Self::ChannelsLast),
             "com.microsoft" => Some(Self::Microsoft),
             _ => None,
@@ -51,10 +56,13 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         // Elementwise functions and quantizers.
         (Standard, "Abs") => |node| node.apply(function::Abs),
         (Standard, "Acos") => |node| node.apply(function::Acos),
+        (Standard, "Acosh") => |node| node.apply(function::Acosh),
         (Standard, "Add") => |node| node.apply(function::Add),
         (Standard, "And") => |node| node.apply(function::Logical(Connective::And)),
         (Standard, "Asin") => |node| node.apply(function::Asin),
+        (Standard, "Asinh") => |node| node.apply(function::Asinh),
         (Standard, "Atan") => |node| node.apply(function::Atan),
+        (Standard, "Atanh") => |node| node.apply(function::Atanh),
         (Standard, "BatchNormalization") => |node| elementwise::batch_normalization(node, 1),
         (Standard, "BitShift") => elementwise::bit_shift,
         (Standard, "BitwiseAnd") => |node| node.apply(function::Bitwise(Connective::And)),
@@ -63,6 +71,7 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "BitwiseXor") => |node| node.apply(function::Bitwise(Connective::Xor)),
         (Standard, "Cast") => elementwise::cast,
         (Standard, "Ceil") => |node| node.apply(function::Ceil),
+        (Standard, "Celu") => activations::celu,
         (Standard, "Clip") => elementwise::clip,
         (Standard, "Cos") => |node| node.apply(function::Cos),
         (Standard, "Cosh") => |node| node.apply(function::Cosh),
@@ -72,19 +81,24 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "Equal") => |node| node.apply(Comparison::Equal),
         (Standard, "Erf") => |node| node.apply(function::Erf),
         (Standard, "Exp") => |node| node.apply(function::Exp),
+        (Standard, "Expm1") => |node| node.apply(function::Expm1),
         (Standard, "Floor") => |node| node.apply(function::Floor),
         (Standard, "Gelu") => elementwise::gelu,
         (Standard, "Greater") => |node| node.apply(Comparison::Greater),
         (Standard, "GreaterOrEqual") => |node| node.apply(Comparison::GreaterOrEqual),
         (Standard, "HardSigmoid") => elementwise::hard_sigmoid,
         (Standard, "HardSwish") => |node| node.apply(function::HardSwish),
+        (Standard, "IsInf") => elementwise::is_inf,
+        (Standard, "IsNaN") => |node| node.apply(function::IsNan),
         (Standard, "LeakyRelu") => elementwise::leaky_relu,
         (Standard, "Less") => |node| node.apply(Comparison::Less),
         (Standard, "LessOrEqual") => |node| node.apply(Comparison::LessOrEqual),
         (Standard, "Log") => |node| node.apply(function::Log),
+        (Standard, "Log1p") => |node| node.apply(function::Log1p),
         (Standard, "Max") => |node| elementwise::variadic(node, function::Max),
         (Standard, "Mean") => elementwise::mean,
         (Standard, "Min") => |node| elementwise::variadic(node, function::Min),
+        (Standard, "Mish") => activations::mish,
         (Standard, "Mod") => elementwise::modulo,
         (Standard, "Mul") => |node| node.apply(function::Mul),
         (Standard, "Neg") => |node| node.apply(function::Neg),
@@ -96,16 +110,21 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "Reciprocal") => |node| node.apply(function::Reciprocal),
         (Standard, "Relu") => |node| node.apply(function::Relu),
         (Standard, "Round") => |node| node.apply(function::Round),
+        (Standard, "Selu") => activations::selu,
+        (Standard, "Shrink") => activations::shrink,
         (Standard, "Sigmoid") => |node| node.apply(function::Sigmoid),
         (Standard, "Sign") => |node| node.apply(function::Sign),
         (Standard, "Sin") => |node| node.apply(function::Sin),
         (Standard, "Sinh") => |node| node.apply(function::Sinh),
+        (Standard, "Softplus") => |node| node.apply(function::Softplus),
         (Standard, "Softsign") => |node| node.apply(function::Softsign),
         (Standard, "Sqrt") => |node| node.apply(function::Sqrt),
         (Standard, "Sub") => |node| node.apply(function::Sub),
         (Standard, "Sum") => |node| elementwise::variadic(node, function::Add),
+        (Standard, "Swish") => activations::swish,
         (Standard, "Tan") => |node| node.apply(function::Tan),
         (Standard, "Tanh") => |node| node.apply(function::Tanh),
+        (Standard, "ThresholdedRelu") => activations::thresholded_relu,
         (Standard, "Where") => |node| node.apply(function::Where),
         (Standard, "Xor") => |node| node.apply(function::Logical(Connective::Xor)),
         (ChannelsLast, "BatchNormalization") => |node| elementwise::batch_normalization(node, -1),
@@ -125,6 +144,12 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (ChannelsLast, "Conv") => linear::channels_last_conv,
         (Qonnx, "Im2Col") => linear::im2col,
         (Qonnx, "XnorPopcountMatMul") => linear::xnor_popcount_matmul,
+
+        // Recurrent layers.
+        (Standard, "GRU") => recurrent::gru,
+        (Standard, "LSTM") => recurrent::lstm,
+        (Standard, "RNN") => recurrent::rnn,
+        (Qonnx, "QuantLSTMCell") => quant_lstm::quant_lstm_cell,
 
         // Operators on 8-bit codes.
         (Standard, "QLinearConv") => qlinear::conv,
@@ -160,12 +185,14 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "Range") => shape::range,
         (Standard, "Reshape") => shape::reshape,
         (Standard, "Shape") => shape::shape_of,
+        (Standard, "Size") => shape::size,
         (Standard, "Slice") => shape::slice,
         (Standard, "SpaceToDepth") => shape::space_to_depth,
         (Standard, "Split") => shape::split,
         (Standard, "Squeeze") => shape::squeeze,
         (Standard, "Tile") => |node| node.apply(Tile),
         (Standard, "Transpose") => shape::transpose,
+        (Standard, "Trilu") => shape::trilu,
         (Standard, "Unsqueeze") => shape::unsqueeze,
 
         // Reads and writes by coordinates.
@@ -176,18 +203,28 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
 
         // Pools, reductions and resizes.
         (Standard, "ArgMax") => reduce::arg_max,
+        (Standard, "ArgMin") => reduce::arg_min,
         (Standard, "AveragePool") => |node| node.with_channels_last(reduce::average_pool),
         (Standard, "CumSum") => reduce::cumulative_sum,
         (Standard, "GlobalAveragePool") => |node| reduce::global_pool(node, Reduction::Mean),
         (Standard, "GlobalMaxPool") => |node| reduce::global_pool(node, Reduction::Max),
+        (Standard, "GroupNormalization") => group_norm::group_normalization,
+        (Standard, "InstanceNormalization") => group_norm::instance_normalization,
         (Standard, "LRN") => |node| node.with_channels_last(reduce::lrn),
         (Standard, "LayerNormalization") => reduce::layer_normalization,
         (Standard, "LogSoftmax") => reduce::log_softmax,
         (Standard, "MaxPool") => |node| node.with_channels_last(reduce::max_pool),
         (ChannelsLast, "MaxPool") | (Qonnx, "MaxPoolNHWC") => reduce::max_pool,
+        (Standard, "ReduceL1") => reduce::l1_norm,
+        (Standard, "ReduceL2") => reduce::l2_norm,
+        (Standard, "ReduceLogSum") => reduce::log_sum,
+        (Standard, "ReduceLogSumExp") => reduce::log_sum_exp,
         (Standard, "ReduceMax") => |node| reduce::reduce(node, Reduction::Max),
         (Standard, "ReduceMean") => |node| reduce::reduce(node, Reduction::Mean),
+        (Standard, "ReduceMin") => |node| reduce::reduce(node, Reduction::Min),
+        (Standard, "ReduceProd") => |node| reduce::reduce(node, Reduction::Product),
         (Standard, "ReduceSum") => |node| reduce::reduce(node, Reduction::Sum),
+        (Standard, "ReduceSumSquare") => reduce::sum_of_squares,
         (Standard, "Resize" | "Upsample") => |node| node.with_channels_last(resize::resize),
         (Standard, "Softmax") => reduce::softmax,
         (Standard, "TopK") => reduce::top_k,

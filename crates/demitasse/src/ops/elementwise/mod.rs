@@ -7,6 +7,7 @@ pub(crate) mod api;
 mod arithmetic;
 mod broadcast;
 mod cast;
+mod classify;
 mod clip;
 mod compare;
 mod fit;
@@ -24,6 +25,7 @@ mod unary;
 
 use std::borrow::Cow;
 use std::fmt::Debug;
+use std::ops::Range;
 
 use bytemuck::Pod;
 use demitasse_kernels::Isa;
@@ -32,6 +34,7 @@ pub(crate) use self::arithmetic::{Add, Div, Mod, Mul, Sub};
 use self::broadcast::{Buffer, TILE};
 pub(crate) use self::broadcast::{Tiling, broadcast_shapes, for_each_tile};
 pub(crate) use self::cast::Cast;
+pub(crate) use self::classify::{IsInf, IsNan};
 pub(crate) use self::clip::{Clip, Max, Min, PRelu, clamp};
 pub(crate) use self::compare::{Comparison, Where};
 pub(crate) use self::fit::Fit;
@@ -111,6 +114,11 @@ impl<'a> Tile<'a> {
         Self { dtype, bytes: &bytemuck::bytes_of(buffer)[..len * dtype.size()] }
     }
 
+    pub(crate) fn part(self, range: Range<usize>) -> Self {
+        let size = self.dtype.size();
+        Self { bytes: &self.bytes[range.start * size..range.end * size], ..self }
+    }
+
     /// The elements as a type that matches `dtype`. Bools are `u8`, and true is anything but 0.
     pub(crate) fn values<T: Pod>(self) -> &'a [T] {
         debug_assert_eq!(size_of::<T>(), self.dtype.size());
@@ -126,6 +134,11 @@ impl<'a> TileMut<'a> {
 
     fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
+    }
+
+    pub(crate) fn part(&mut self, range: Range<usize>) -> TileMut<'_> {
+        let size = self.dtype.size();
+        TileMut { dtype: self.dtype, bytes: &mut self.bytes[range.start * size..range.end * size] }
     }
 
     pub(crate) fn values<T: Pod>(self) -> &'a mut [T] {

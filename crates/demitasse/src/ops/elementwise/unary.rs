@@ -20,6 +20,9 @@ formula!(Sign, numbers, |x| x.sign(), kind: Rounding, monotone: |_, _| true);
 formula!(Scale { factor }, floats, |x| x * factor, monotone: |_, _| true);
 formula!(DivideBy { divisor }, floats, |x| x / divisor, monotone: |_, _| true);
 
+formula!(Affine { alpha, beta }, floats, |x| alpha * x + beta);
+formula!(FiniteOrZero, floats, |x| if x.is_finite() { x } else { 0.0 });
+
 formula!(Ceil, floats, |x| x.ceil(), kind: Rounding, monotone: |_, _| true);
 formula!(Floor, floats, |x| x.floor(), kind: Rounding, monotone: |_, _| true);
 formula!(Round, floats, |x| x.round_ties_even(), kind: Rounding, monotone: |_, _| true);
@@ -36,6 +39,7 @@ formula!(Rsqrt, floats, |x| x.sqrt().recip(), gradient: RsqrtGradient |dy, _, y|
 formula!(Cbrt, floats, |x| x.cbrt(), gradient: CbrtGradient |dy, _, y| dy / (3.0 * y * y));
 formula!(Reciprocal, floats, |x| x.recip(), gradient: ReciprocalGradient |dy, _, y| -dy * y * y);
 formula!(Exp, floats, |x| x.exp(), float32: kernels::exp, gradient: ExpGradient |dy, _, y| dy * y);
+formula!(Expm1, floats, |x| x.exp_m1());
 formula!(Log, floats, |x| x.ln(), float32: kernels::log, gradient: LogGradient |dy, x, _| dy / x);
 formula!(Log1p, floats, |x| x.ln_1p(), gradient: Log1pGradient |dy, x, _| dy / (1.0 + x));
 
@@ -49,6 +53,9 @@ formula!(Acos, floats, |x| x.acos(), gradient: AcosGradient |dy, x, _| -dy / ((1
 formula!(Atan, floats, |x| x.atan(), gradient: AtanGradient |dy, x, _| dy / (1.0 + x * x));
 formula!(Sinh, floats, |x| x.sinh(), gradient: SinhGradient |dy, x, _| dy * x.cosh());
 formula!(Cosh, floats, |x| x.cosh(), gradient: CoshGradient |dy, x, _| dy * x.sinh());
+formula!(Asinh, floats, |x| libm::Libm::<T>::asinh(x));
+formula!(Acosh, floats, |x| if x < 1.0 { T::NAN } else { libm::Libm::<T>::acosh(x) });
+formula!(Atanh, floats, |x| libm::Libm::<T>::atanh(x));
 formula!(
     Tanh, floats, |x| x.tanh(),
     float32: kernels::tanh,
@@ -77,6 +84,20 @@ formula!(
     float32: kernels::elu,
     gradient: EluGradient |dy, x, y| if x < 0.0 { dy * (y + alpha) } else { dy }
 );
+formula!(Celu { alpha }, floats, |x| if x < 0.0 { alpha * (x / alpha).exp_m1() } else { x });
+formula!(ThresholdedRelu { alpha }, floats, |x| if x > alpha { x } else { 0.0 });
+formula!(Shrink { threshold, bias }, floats, |x| if x < -threshold {
+    x + bias
+} else if x > threshold {
+    x - bias
+} else {
+    0.0
+});
+formula!(
+    /// `ln(1 + exp(x))`, in a form whose power cannot overflow.
+    Softplus, floats, |x| x.max(0.0) + (-x.abs()).exp().ln_1p()
+);
+formula!(ScaledTanh { alpha, beta }, floats, |x| alpha * (beta * x).tanh());
 formula!(
     Sigmoid, floats, |x| 1.0 / (1.0 + (-x).exp()),
     float32: kernels::sigmoid,

@@ -31,7 +31,8 @@ impl Conv {
             [filters, height, width, channels] => (filters, [height, width], channels),
             _ => bail!(
                 Value,
-                "the weights have rank {}, but those of a 1-D or 2-D convolution have rank 3 or 4",
+                "the weights have rank {}, but those of a 1-D or 2-D convolution have rank 3 or 4; \
+                 a 3-D one must be ONNX's, and state its kernel_shape if its weights are computed",
                 weights.rank()
             ),
         };

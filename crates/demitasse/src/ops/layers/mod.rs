@@ -1,5 +1,5 @@
 //! Convolutions, matrix products and pools. Images are `[batch, height, width, channels]`,
-//! or `[batch, width, channels]`.
+//! or `[batch, width, channels]`. An importer reduces a 3-D layer to these.
 
 mod attention;
 mod conv;
@@ -11,6 +11,7 @@ mod overlap_add;
 mod pool;
 mod product;
 mod report;
+mod stack_depth;
 mod unpacked;
 mod weights;
 mod window;
@@ -23,6 +24,8 @@ pub(crate) use layer::{Finish, Layer};
 pub(crate) use matmul::{MatMul, MatMulTransposed};
 pub(crate) use overlap_add::OverlapAdd;
 pub(crate) use pool::{AveragePool, MaxPool};
+pub(super) use product::{Matrices, Packed};
 pub(crate) use report::Report;
+pub(crate) use stack_depth::{DepthPads, StackDepth};
 pub(crate) use weights::Weights;
 pub(crate) use window::{Padding, Window};

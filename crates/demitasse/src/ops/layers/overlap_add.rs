@@ -51,15 +51,15 @@ impl Spread {
 }
 
 impl OverlapAdd {
-    /// The height and the width, of which a 1-D image has only the second, and the result's shape.
-    fn place(&self, inputs: &[Operand]) -> Result<([Spread; 2], Shape)> {
+    /// The depth, the height and the width, of which an image may have only the last, and the result's shape.
+    fn place(&self, inputs: &[Operand]) -> Result<([Spread; 3], Shape)> {
         let [patches, kernel] = exactly(inputs)?;
         let kernel: Shape = integers(kernel, "the kernel")?.iter().map(|&k| k as usize).collect();
         let (rank, given) = (kernel.len(), &self.output_sizes);
         ensure!(
-            matches!(rank, 1 | 2) && patches.rank() == rank + 2,
+            matches!(rank, 1..=3) && patches.rank() == rank + 2,
             Value,
-            "the input has rank {} and the kernel is {kernel:?}, but both must be 1-D or both 2-D",
+            "the input has rank {} and the kernel is {kernel:?}, but both must be 1-D, 2-D or 3-D alike",
             patches.rank()
         );
         ensure!(
@@ -72,8 +72,8 @@ impl OverlapAdd {
         let dilations = settings("dilations", &self.window.dilations, rank, 1)?;
         let added = settings("output_padding", &self.output_padding, rank, 0)?;
 
-        let (mut axes, mut shape) = ([Spread::NONE; 2], Shape::from_slice(patches.shape));
-        for (index, axis) in axes[2 - rank..].iter_mut().enumerate() {
+        let (mut axes, mut shape) = ([Spread::NONE; 3], Shape::from_slice(patches.shape));
+        for (index, axis) in axes[3 - rank..].iter_mut().enumerate() {
             let (input, kernel, stride, dilation) =
                 (shape[1 + index], kernel[index], strides[index], dilations[index]);
             let Some(scaled @ 1..) = input.checked_mul(stride).filter(|&size| size <= MAX_SIZE)
@@ -119,21 +119,29 @@ impl Operator for OverlapAdd {
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        let ([height, width], shape) = self.place(&[inputs[0].into(), inputs[1].into()])?;
+        let ([depth, height, width], shape) = self.place(&[inputs[0].into(), inputs[1].into()])?;
         let (patches, filters) = (inputs[0].values::<f32>(), shape[shape.len() - 1]);
-        let (taps, in_group) = (height.kernel * width.kernel, filters / self.groups);
+        let (taps, in_group) = (depth.kernel * height.kernel * width.kernel, filters / self.groups);
         // Each position tries every tap along an axis, though the stride rules most of them out.
         let positions = shape[..shape.len() - 1].iter().product::<usize>();
-        let tries = positions.saturating_mul(height.kernel + width.kernel);
+        let tries = positions.saturating_mul(depth.kernel * (height.kernel + width.kernel));
         let cx = cx.sized_for(tries.saturating_add(patches.len() / 4));
         cx.for_each_share(outputs[0].values::<f32>(), filters, |first, share| {
             share.fill(0.0);
             for (position, out) in (first..).zip(share.chunks_mut(filters)) {
                 let (line, x) = (position / width.output, position % width.output);
-                let (image, y) = (line / height.output, line % height.output);
-                for (row, i) in height.sources(y) {
+                let (plane, y) = (line / height.output, line % height.output);
+                let (image, z) = (plane / depth.output, plane % depth.output);
+                // Rows of the input, and of the kernel, are counted on from one plane to the next.
+                let rows = depth.sources(z).flat_map(|(plane, tap)| {
+                    let first_row = (image * depth.input + plane) * height.input;
+                    height
+                        .sources(y)
+                        .map(move |(row, i)| (first_row + row, tap * height.kernel + i))
+                });
+                rows.for_each(|(row, i)| {
                     for (column, j) in width.sources(x) {
-                        let pixel = (image * height.input + row) * width.input + column;
+                        let pixel = row * width.input + column;
                         let patch = &patches[pixel * taps * filters..];
                         let groups =
                             patch[(i * width.kernel + j) * in_group..].chunks(taps * in_group);
@@ -141,7 +149,7 @@ impl Operator for OverlapAdd {
                             sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
                         }
                     }
-                }
+                });
             }
         });
         Ok(())

@@ -1,4 +1,4 @@
-//! One float matrix after another against rows, which is what `MatMul` and attention share.
+//! One float matrix after another against rows, for `MatMul`, attention and recurrent layers.
 
 use demitasse_kernels::{
     Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters, Isa, Poll,
@@ -7,7 +7,7 @@ use demitasse_kernels::{
 use crate::tensor::{Shape, TensorView, strides};
 
 /// A batch of matrices, in any order in memory.
-pub(super) struct Matrices<'a> {
+pub(in crate::ops) struct Matrices<'a> {
     values: &'a [f32],
     pub shape: Shape,
     strides: Shape,
@@ -15,7 +15,7 @@ pub(super) struct Matrices<'a> {
 
 impl<'a> Matrices<'a> {
     /// A tensor, as it would be after any transpose by `axes`.
-    pub(super) fn new(tensor: TensorView<'a>, axes: Option<&Shape>) -> Self {
+    pub(in crate::ops) fn new(tensor: TensorView<'a>, axes: Option<&Shape>) -> Self {
         let (shape, strides) =
             (permuted(tensor.shape(), axes), permuted(&strides(tensor.shape()), axes));
         Self { values: tensor.values(), shape, strides }
@@ -55,7 +55,7 @@ pub(super) fn permuted(list: &[usize], axes: Option<&Shape>) -> Shape {
 }
 
 /// A right operand that is packed, and not empty.
-pub(super) struct Packed {
+pub(in crate::ops) struct Packed {
     filters: Filters,
     strides: [usize; 2],
     epilogue: Epilogue,
@@ -63,7 +63,7 @@ pub(super) struct Packed {
 
 impl Packed {
     /// Packs the matrix of `matrices` that starts with `values`.
-    pub(super) fn new(isa: Isa, matrices: &Matrices, values: &[f32]) -> Self {
+    pub(in crate::ops) fn new(isa: Isa, matrices: &Matrices, values: &[f32]) -> Self {
         let (shape, strides) = matrices.as_filters();
         Self {
             filters: Filters::from_matrix(isa, shape, values, strides),
@@ -86,7 +86,7 @@ impl Packed {
     }
 
     /// Fills `out` with the products of as many rows of `left` as it has.
-    pub(super) fn multiply(&self, left: &[f32], out: &mut [f32], poll: &Poll) {
+    pub(in crate::ops) fn multiply(&self, left: &[f32], out: &mut [f32], poll: &Poll) {
         let Self { filters, epilogue, .. } = self;
         let axes = [out.len() / filters.shape().filters, 1].map(Axis::pointwise);
         let conv = Convolution {

@@ -55,22 +55,31 @@ impl Window {
     /// Places a `kernel` on the spatial axes of the channels-last `image`, as a height and a width.
     /// A 1-D image is one row.
     pub(crate) fn place(&self, image: &[usize], kernel: &[usize]) -> Result<[Axis; 2]> {
-        let spatial = match image {
-            [_, spatial @ .., _] if matches!(spatial.len(), 1 | 2) => spatial,
-            _ => bail!(
-                Value,
-                "the input has rank {}, but windows slide over 1-D and 2-D images, of rank 3 or 4",
-                image.len()
-            ),
+        self.place_up_to(image, kernel)
+    }
+
+    /// Like [`Self::place`], for an image of up to `N` dimensions.
+    pub(crate) fn place_up_to<const N: usize>(
+        &self,
+        image: &[usize],
+        kernel: &[usize],
+    ) -> Result<[Axis; N]> {
+        let [_, spatial @ .., _] = image else {
+            bail!(Value, "the image has shape {image:?}, but needs a batch and channels");
         };
         let rank = spatial.len();
         ensure!(kernel.len() == rank, Value, "the kernel is {kernel:?}, but the image is {rank}-D");
+        ensure!(
+            (1..=N).contains(&rank),
+            Value,
+            "the image is {rank}-D, but this window slides over at least 1 axis and at most {N}"
+        );
         let kernel = settings("kernel", kernel, rank, 1)?;
         let strides = settings("strides", &self.strides, rank, 1)?;
         let dilations = settings("dilations", &self.dilations, rank, 1)?;
 
-        let mut axes = [Axis::pointwise(1); 2];
-        for (index, axis) in axes[2 - rank..].iter_mut().enumerate() {
+        let mut axes = [Axis::pointwise(1); N];
+        for (index, axis) in axes[N - rank..].iter_mut().enumerate() {
             let (input, kernel, stride, dilation) =
                 (spatial[index], kernel[index], strides[index], dilations[index]);
             let extent = (kernel - 1) * dilation + 1;
@@ -120,6 +129,25 @@ impl Window {
         settings("strides", &self.strides, rank, 1)?;
         settings("dilations", &self.dilations, rank, 1)?;
         settings("pads", self.padding.stated(), 2 * rank, 0).map(drop)
+    }
+
+    /// How a 3-D window moves along two of its axes. For `None`, it takes each position alone.
+    /// The window must have passed [`Self::check`].
+    pub(crate) fn along(&self, axes: [Option<usize>; 2]) -> Self {
+        let pick = |list: &[usize], first: usize, default: usize| {
+            axes.map(|axis| axis.and_then(|axis| list.get(first + axis)).map_or(default, |&it| it))
+        };
+        let sides = |pads: &[usize]| [pick(pads, 0, 0), pick(pads, 3, 0)].as_flattened().into();
+        Self {
+            strides: pick(&self.strides, 0, 1)[..].into(),
+            dilations: pick(&self.dilations, 0, 1)[..].into(),
+            padding: match &self.padding {
+                Padding::Explicit(pads) => Padding::Explicit(sides(pads)),
+                Padding::RoundingUp(pads) => Padding::RoundingUp(sides(pads)),
+                same @ Padding::Same { .. } => same.clone(),
+            },
+            rounds_up: self.rounds_up,
+        }
     }
 
     /// The shape of the result of [`Self::place`], with `channels` values at each position.

@@ -3,7 +3,8 @@
 use demitasse_kernels::{Isa, map2};
 
 use super::grid::{
-    Rounding, check_uniform, check_whole, match_rounding, power_of_two, quantizer_type, uniform,
+    Rounding, check_numbers, check_whole, for_each_format, match_rounding, power_of_two,
+    quantizer_type,
 };
 use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
@@ -40,43 +41,44 @@ impl Function for FloatQuant {
     fn check(&self, _cx: Context, operands: &[TensorView]) -> Result<()> {
         check_whole("the exponent's bit width", operands[2], 0.0..=64.0)?;
         check_whole("the mantissa's bit width", operands[3], 0.0..=64.0)?;
-        check_uniform("the exponent's bias", operands[4])?;
-        check_uniform("the largest value", operands[5]).map(drop)
+        check_numbers("the exponent's bias", operands[4])?;
+        check_numbers("the largest value", operands[5])
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let [exponent_bits, mantissa_bits, bias, max_value] =
-            [2, 3, 4, 5].map(|at| uniform(operands[at]));
-        let epsilon = power_of_two(-mantissa_bits);
-        let least_step = power_of_two(1.0 - bias - mantissa_bits);
-        let top_binade = power_of_two(power_of_two(exponent_bits) - 1.0 - bias);
-        let limit = max_value.min((2.0 - epsilon) * top_binade);
-        let beyond = match self.overflow {
-            Overflow::Saturate => limit,
-            Overflow::Infinity => f32::INFINITY,
-            Overflow::Nan => f32::NAN,
-        };
-        if !are_float32(operands) {
-            let [epsilon, least_step, limit, beyond] =
-                [epsilon, least_step, limit, beyond].map(f64::from);
-            let round = |t: f64| {
-                let binade = f64::from_bits(
-                    (t.abs() + f64::MIN_POSITIVE).to_bits() & f64::INFINITY.to_bits(),
-                );
-                let step = (binade * epsilon).max(least_step);
-                let rounded = step * self.rounding.round(t / step);
-                if rounded.abs() > limit { beyond.copysign(t) } else { rounded }
+        for_each_format(operands, out, |format, operands, out| {
+            let [exponent_bits, mantissa_bits, bias, max_value] = format;
+            let epsilon = power_of_two(-mantissa_bits);
+            let least_step = power_of_two(1.0 - bias - mantissa_bits);
+            let top_binade = power_of_two(power_of_two(exponent_bits) - 1.0 - bias);
+            let limit = max_value.min((2.0 - epsilon) * top_binade);
+            let beyond = match self.overflow {
+                Overflow::Saturate => limit,
+                Overflow::Infinity => f32::INFINITY,
+                Overflow::Nan => f32::NAN,
             };
-            return map_promoted(operands, out, |[x, scale]| (x / scale).map(round) * scale);
-        }
-        let [x, scale] = [0, 1].map(|at| operands[at].values::<f32>());
-        match_rounding!(self.rounding, round => {
-            map2(isa, x, scale, out.values(), move |x, scale| {
-                let t = x / scale;
-                let step = (binade(t.abs() + f32::MIN_POSITIVE) * epsilon).max(least_step);
-                let rounded = step * round(t / step);
-                scale * if rounded.abs() > limit { beyond.copysign(t) } else { rounded }
-            })
+            if !are_float32(operands) {
+                let [epsilon, least_step, limit, beyond] =
+                    [epsilon, least_step, limit, beyond].map(f64::from);
+                let round = |t: f64| {
+                    let binade = f64::from_bits(
+                        (t.abs() + f64::MIN_POSITIVE).to_bits() & f64::INFINITY.to_bits(),
+                    );
+                    let step = (binade * epsilon).max(least_step);
+                    let rounded = step * self.rounding.round(t / step);
+                    if rounded.abs() > limit { beyond.copysign(t) } else { rounded }
+                };
+                return map_promoted(operands, out, |[x, scale]| (x / scale).map(round) * scale);
+            }
+            let [x, scale] = [0, 1].map(|at| operands[at].values::<f32>());
+            match_rounding!(self.rounding, round => {
+                map2(isa, x, scale, out.values(), move |x, scale| {
+                    let t = x / scale;
+                    let step = (binade(t.abs() + f32::MIN_POSITIVE) * epsilon).max(least_step);
+                    let rounded = step * round(t / step);
+                    scale * if rounded.abs() > limit { beyond.copysign(t) } else { rounded }
+                })
+            });
         });
     }
 

@@ -1,9 +1,11 @@
 //! What the quantizers share: ways to round, ranges of codes, and checks of their parameters.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use crate::error::{Result, bail, ensure};
-use crate::ops::elementwise::Tile;
+use crate::ops::List;
+use crate::ops::elementwise::{Tile, TileMut};
 use crate::tensor::{DType, TensorView};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +13,8 @@ pub(crate) enum Rounding {
     HalfEven,
     HalfAwayFromZero,
     HalfTowardZero,
+    /// Positive ties go to even and negative ones toward zero, as on AMD's DPU.
+    Dpu,
     Ceil,
     Floor,
     AwayFromZero,
@@ -24,6 +28,7 @@ macro_rules! match_rounding {
             HalfEven: f32::round_ties_even,
             HalfAwayFromZero: f32::round,
             HalfTowardZero: |t: f32| if t.fract().abs() == 0.5 { t.trunc() } else { t.round_ties_even() },
+            Dpu: |t: f32| if t.fract() == -0.5 { t.trunc() } else { t.round_ties_even() },
             Ceil: f32::ceil,
             Floor: f32::floor,
             AwayFromZero: |t: f32| t.abs().ceil().copysign(t),
@@ -47,7 +52,8 @@ impl Rounding {
     pub(super) fn round(self, t: f64) -> f64 {
         match self {
             Self::HalfTowardZero if t.fract().abs() == 0.5 => t.trunc(),
-            Self::HalfEven | Self::HalfTowardZero => t.round_ties_even(),
+            Self::Dpu if t.fract() == -0.5 => t.trunc(),
+            Self::HalfEven | Self::HalfTowardZero | Self::Dpu => t.round_ties_even(),
             Self::HalfAwayFromZero => t.round(),
             Self::Ceil => t.ceil(),
             Self::Floor => t.floor(),
@@ -94,42 +100,66 @@ pub(super) fn quantizer_type(free: usize, count: usize, operands: &[DType]) -> R
     Ok(DType::F32)
 }
 
-/// The value of a parameter that must be the same for every element.
-pub(super) fn check_uniform(name: &str, parameter: TensorView) -> Result<f32> {
-    let Some((&first, rest)) = parameter.values::<f32>().split_first() else {
-        bail!(Value, "{name} is empty, but must hold a number");
-    };
-    ensure!(!first.is_nan(), Value, "{name} is NaN, but must be a number");
-    if let Some(other) = rest.iter().find(|&&other| other != first) {
-        bail!(Unsupported, "{name} holds {first} and {other}, but must be the same everywhere");
-    }
-    Ok(first)
+/// Checks a parameter that describes a format, which may differ from element to element.
+pub(super) fn check_numbers(name: &str, parameter: TensorView) -> Result<()> {
+    ensure!(!parameter.is_empty(), Value, "{name} is empty, but must hold a number");
+    check_each(name, parameter, |value| !value.is_nan(), "a number")
 }
 
-/// Like [`check_uniform`], for a whole number in a range.
+/// Like [`check_numbers`], for whole numbers in a range.
 pub(super) fn check_whole(
     name: &str,
     parameter: TensorView,
     range: RangeInclusive<f32>,
 ) -> Result<()> {
-    let value = check_uniform(name, parameter)?;
-    ensure!(
-        range.contains(&value) && value.fract() == 0.0,
-        Value,
-        "{name} is {value}, but must be a whole number from {} to {}",
-        range.start(),
-        range.end()
-    );
-    Ok(())
+    check_numbers(name, parameter)?;
+    let rule = format_args!("a whole number from {} to {}", range.start(), range.end());
+    check_each(name, parameter, |value| range.contains(&value) && value.fract() == 0.0, rule)
 }
 
 pub(crate) fn check_bits(name: &str, bits: TensorView) -> Result<()> {
     check_whole(name, bits, 1.0..=64.0)
 }
 
-/// The value of a parameter that has passed [`check_uniform`].
-pub(super) fn uniform(parameter: Tile) -> f32 {
-    parameter.values()[0]
+fn check_each(
+    name: &str,
+    parameter: TensorView,
+    is_valid: impl Fn(f32) -> bool,
+    rule: impl Display,
+) -> Result<()> {
+    let values = parameter.values::<f32>();
+    match values.iter().position(|&value| !is_valid(value)) {
+        None => Ok(()),
+        Some(_) if values.len() == 1 => bail!(Value, "{name} is {}, but must be {rule}", values[0]),
+        Some(at) => bail!(Value, "{name} is {} at element {at}, but must be {rule}", values[at]),
+    }
+}
+
+/// Cuts a tile into runs of elements that have one format, which the last `N` operands describe.
+/// `quantize` gets each run's format, its other operands and its part of the result.
+pub(super) fn for_each_format<const N: usize>(
+    operands: &[Tile],
+    out: TileMut,
+    quantize: impl Fn([f32; N], &[Tile], TileMut),
+) {
+    let (numbers, formats) = operands.split_last_chunk::<N>().expect("the operands were counted");
+    let format_at = |at: usize| formats.map(|parameter| parameter.values::<f32>()[at]);
+    // Nearly every file has one format for a tensor, and comparing bytes is the quick way to tell.
+    let is_uniform = |parameter: &Tile| {
+        let words = parameter.values::<u32>();
+        words[1..] == words[..words.len() - 1]
+    };
+    if formats.iter().all(is_uniform) {
+        return quantize(format_at(0), numbers, out);
+    }
+    let (mut out, mut start, len) = (out, 0, formats[0].values::<f32>().len());
+    while start < len {
+        let format = format_at(start);
+        let end = (start + 1..len).find(|&at| format_at(at) != format).unwrap_or(len);
+        let run: List<Tile> = numbers.iter().map(|operand| operand.part(start..end)).collect();
+        quantize(format, &run, out.part(start..end));
+        start = end;
+    }
 }
 
 #[cfg(test)]
@@ -142,6 +172,7 @@ mod tests {
             (Rounding::HalfEven, [2.0, -2.0, 1.0, -1.0, 4.0]),
             (Rounding::HalfAwayFromZero, [3.0, -3.0, 1.0, -1.0, 4.0]),
             (Rounding::HalfTowardZero, [2.0, -2.0, 1.0, -1.0, 3.0]),
+            (Rounding::Dpu, [2.0, -2.0, 1.0, -1.0, 4.0]),
             (Rounding::Ceil, [3.0, -2.0, 2.0, -1.0, 4.0]),
             (Rounding::Floor, [2.0, -3.0, 1.0, -2.0, 3.0]),
             (Rounding::AwayFromZero, [3.0, -3.0, 2.0, -2.0, 4.0]),

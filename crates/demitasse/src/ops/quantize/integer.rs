@@ -2,7 +2,9 @@
 
 use demitasse_kernels::{Isa, map2, map3};
 
-use super::grid::{CodeRange, Rounding, check_bits, match_rounding, quantizer_type, uniform};
+use super::grid::{
+    CodeRange, Rounding, check_bits, for_each_format, match_rounding, quantizer_type,
+};
 use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
 use crate::error::Result;
@@ -12,7 +14,7 @@ use crate::tensor::{DType, TensorView};
 
 /// `(round(clamp(x / scale + zero_point)) - zero_point) * scale`. With one signed bit the codes are
 /// -1 and +1, by the sign alone. Operands: `x`, `scale`, `zero_point`, `bits`.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Quant {
     pub range: CodeRange,
     pub rounding: Rounding,
@@ -32,21 +34,23 @@ impl Function for Quant {
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let bits = uniform(operands[3]);
-        let (is_bipolar, (lo, hi)) = (self.range.is_signed && bits == 1.0, self.range.bounds(bits));
-        if !are_float32(operands) {
-            let code = |t| match is_bipolar {
-                true => wide_sign(t),
-                false => self.rounding.round(clamp(t, lo.into(), hi.into())),
-            };
-            return map_promoted(operands, out, |[x, scale, zero_point]| {
-                ((x / scale + zero_point).map(code) - zero_point) * scale
-            });
-        }
-        if is_bipolar {
-            return quantize(isa, operands, out, sign);
-        }
-        match_rounding!(self.rounding, round => quantize(isa, operands, out, move |t| round(clamp(t, lo, hi))));
+        for_each_format(operands, out, |[bits], operands, out| {
+            let (is_bipolar, (lo, hi)) =
+                (self.range.is_signed && bits == 1.0, self.range.bounds(bits));
+            if !are_float32(operands) {
+                let code = |t| match is_bipolar {
+                    true => wide_sign(t),
+                    false => self.rounding.round(clamp(t, lo.into(), hi.into())),
+                };
+                return map_promoted(operands, out, |[x, scale, zero_point]| {
+                    ((x / scale + zero_point).map(code) - zero_point) * scale
+                });
+            }
+            if is_bipolar {
+                return quantize(isa, operands, out, sign);
+            }
+            match_rounding!(self.rounding, round => quantize(isa, operands, out, move |t| round(clamp(t, lo, hi))));
+        });
     }
 
     fn is_monotone_in(&self, operand: usize, _dtype: DType) -> bool {
@@ -129,7 +133,7 @@ mod tests {
 
     #[test]
     fn senseless_widths_are_refused() {
-        for bits in [&[0.0][..], &[-1.0], &[2.5], &[65.0], &[NAN], &[], &[2.0, 3.0]] {
+        for bits in [&[0.0][..], &[-1.0], &[2.5], &[65.0], &[NAN], &[], &[2.0, 0.0]] {
             let error = apply::<f32>(&quant(true), &vectors(&[&[1.0], &[1.0], &[0.0], bits]));
             assert!(error.unwrap_err().to_string().starts_with("the bit width "), "{bits:?}");
         }

@@ -5,7 +5,7 @@
 use demitasse_kernels::{Isa, map3, map4};
 
 use super::grid::{
-    CodeRange, Rounding, check_bits, match_rounding, power_of_two, quantizer_type, uniform,
+    CodeRange, Rounding, check_bits, for_each_format, match_rounding, power_of_two, quantizer_type,
 };
 use super::wide::{are_float32, map_promoted};
 use crate::context::Context;
@@ -36,18 +36,20 @@ impl Function for Trunc {
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let shrink = power_of_two(uniform(operands[4]) - uniform(operands[3]));
-        if !are_float32(operands) {
-            let shorten = |t: f64| self.rounding.round(t.round_ties_even() * f64::from(shrink));
-            return map_promoted(operands, out, |[x, scale, zero_point]| {
-                ((x / scale + zero_point).map(shorten) - zero_point) * scale
+        for_each_format(operands, out, |[in_bits, out_bits], operands, out| {
+            let shrink = power_of_two(out_bits - in_bits);
+            if !are_float32(operands) {
+                let shorten = |t: f64| self.rounding.round(t.round_ties_even() * f64::from(shrink));
+                return map_promoted(operands, out, |[x, scale, zero_point]| {
+                    ((x / scale + zero_point).map(shorten) - zero_point) * scale
+                });
+            }
+            let [x, scale, zero_point] = [0, 1, 2].map(|at| operands[at].values::<f32>());
+            match_rounding!(self.rounding, round => {
+                map3(isa, x, scale, zero_point, out.values(), move |x, scale, zero_point| {
+                    (round(code(x, scale, zero_point) * shrink) - zero_point) * scale
+                })
             });
-        }
-        let [x, scale, zero_point] = [0, 1, 2].map(|at| operands[at].values::<f32>());
-        match_rounding!(self.rounding, round => {
-            map3(isa, x, scale, zero_point, out.values(), move |x, scale, zero_point| {
-                (round(code(x, scale, zero_point) * shrink) - zero_point) * scale
-            })
         });
     }
 
@@ -82,21 +84,23 @@ impl Function for TruncToScale {
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        let (lo, hi) = self.range.bounds(uniform(operands[4]));
-        if !are_float32(operands) {
-            let shorten = |t| self.rounding.round(clamp(t, lo.into(), hi.into()));
-            return map_promoted(operands, out, |[x, scale, zero_point, out_scale]| {
-                let k = (out_scale / scale).map(|ratio| ratio.log2().round_ties_even().exp2());
-                let code = (x / scale + zero_point).map(f64::round_ties_even);
-                ((code / k).map(shorten) - zero_point / k) * out_scale
+        for_each_format(operands, out, |[out_bits], operands, out| {
+            let (lo, hi) = self.range.bounds(out_bits);
+            if !are_float32(operands) {
+                let shorten = |t| self.rounding.round(clamp(t, lo.into(), hi.into()));
+                return map_promoted(operands, out, |[x, scale, zero_point, out_scale]| {
+                    let k = (out_scale / scale).map(|ratio| ratio.log2().round_ties_even().exp2());
+                    let code = (x / scale + zero_point).map(f64::round_ties_even);
+                    ((code / k).map(shorten) - zero_point / k) * out_scale
+                });
+            }
+            let inputs = [0, 1, 2, 3].map(|at| operands[at].values::<f32>());
+            match_rounding!(self.rounding, round => {
+                map4(isa, inputs, out.values(), move |x, scale, zero_point, out_scale| {
+                    let k = nearest_power_of_two(out_scale / scale);
+                    (round(clamp(code(x, scale, zero_point) / k, lo, hi)) - zero_point / k) * out_scale
+                })
             });
-        }
-        let inputs = [0, 1, 2, 3].map(|at| operands[at].values::<f32>());
-        match_rounding!(self.rounding, round => {
-            map4(isa, inputs, out.values(), move |x, scale, zero_point, out_scale| {
-                let k = nearest_power_of_two(out_scale / scale);
-                (round(clamp(code(x, scale, zero_point) / k, lo, hi)) - zero_point / k) * out_scale
-            })
         });
     }
 

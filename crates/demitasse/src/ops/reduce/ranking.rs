@@ -1,4 +1,4 @@
-//! Finding the largest elements along an axis. NaN ranks above every number.
+//! Finding the largest or the smallest elements along an axis.
 
 use std::cmp::Ordering;
 
@@ -14,19 +14,23 @@ use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype};
 pub(crate) trait Ranked: Number {
     /// The value that loses to every other.
     const LOWEST: Self;
+    /// The value that beats every other.
+    const HIGHEST: Self;
 }
 
 macro_rules! ranked {
-    ($lowest:ident: $($type:ty),+) => {$(
+    ($lowest:ident, $highest:ident: $($type:ty),+) => {$(
         impl Ranked for $type {
             const LOWEST: Self = Self::$lowest;
+            const HIGHEST: Self = Self::$highest;
         }
     )+};
 }
 
-ranked!(MIN: i8, u8, i16, u16, i32, u32, i64, u64);
-ranked!(NEG_INFINITY: f32, f64);
+ranked!(MIN, MAX: i8, u8, i16, u16, i32, u32, i64, u64);
+ranked!(NEG_INFINITY, INFINITY: f32, f64);
 
+/// NaN ranks above every number.
 fn compare<T: Ranked>(a: T, b: T) -> Ordering {
     a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
 }
@@ -41,21 +45,34 @@ pub(super) fn require_numbers(x: Operand) -> Result<()> {
     Ok(())
 }
 
-/// The position of the largest element along `axis`, as int64.
+/// The position of the largest or the smallest element along `axis`, as int64. A NaN counts as
+/// either, as in NumPy.
 #[derive(Debug)]
-pub(crate) struct ArgMax {
+pub(crate) struct ArgExtreme {
     pub axis: i64,
+    pub largest: bool,
     /// Whether the axis stays, with size 1.
     pub keeps_axis: bool,
     pub last_tie_wins: bool,
 }
 
-impl Operator for ArgMax {
+impl ArgExtreme {
+    fn rank<T: Ranked>(&self, a: T, b: T) -> Ordering {
+        if self.largest || a.is_nan() || b.is_nan() { compare(a, b) } else { compare(b, a) }
+    }
+}
+
+impl Operator for ArgExtreme {
+    fn name(&self) -> &'static str {
+        if self.largest { "ArgMax" } else { "ArgMin" }
+    }
+
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         let [x] = exactly(inputs)?;
         require_numbers(x)?;
         let axis = resolve_axis(self.axis, x.rank())?;
-        ensure!(x.shape[axis] > 0, Value, "axis {axis} is empty, so it has no largest element");
+        let extreme = if self.largest { "largest" } else { "smallest" };
+        ensure!(x.shape[axis] > 0, Value, "axis {axis} is empty, so it has no {extreme} element");
         let mut positions = TensorType::new(DType::I64, x.shape);
         positions.shape[axis] = 1;
         if !self.keeps_axis {
@@ -74,7 +91,7 @@ impl Operator for ArgMax {
                 let mut best = lane[0];
                 *out = 0;
                 for position in 1..len {
-                    if compare(lane[position * inner], best) >= needed {
+                    if self.rank(lane[position * inner], best) >= needed {
                         (best, *out) = (lane[position * inner], position as i64);
                     }
                 }
@@ -190,7 +207,10 @@ mod tests {
         let top = |largest| positions(TopK { axis: 0, largest }, &[x.view(), k.view()]);
         assert_eq!((top(true), top(false)), (vec![1, 5, 2, 4, 0], vec![0, 3, 2, 4, 1]));
         let max = |last_tie_wins| {
-            positions(ArgMax { axis: 0, keeps_axis: false, last_tie_wins }, &[x.view()])
+            positions(
+                ArgExtreme { axis: 0, largest: true, keeps_axis: false, last_tie_wins },
+                &[x.view()],
+            )
         };
         assert_eq!((max(false), max(true)), (vec![1], vec![5]));
     }

@@ -1,4 +1,4 @@
-//! Sums, means and maxima over whole axes.
+//! Sums, means, products and extremes over whole axes.
 //!
 //! Floats are summed as float64 and integers as 128 bits, so that a long sum does not drift and a
 //! mean does not overflow.
@@ -21,11 +21,25 @@ pub(crate) enum Reduction {
     Mean,
     /// A NaN wins. The maximum of nothing is the type's lowest value.
     Max,
+    /// A NaN wins. The minimum of nothing is the type's highest value.
+    Min,
+    /// Integers wrap.
+    Product,
 }
 
 impl Reduction {
+    /// Whether the result is a sum, or a sum over its number of terms.
+    pub(crate) fn adds(self) -> bool {
+        matches!(self, Self::Sum | Self::Mean)
+    }
+
+    /// Whether the result is one of the elements.
+    fn selects(self) -> bool {
+        matches!(self, Self::Max | Self::Min)
+    }
+
     fn check(self, x: Operand, len: usize) -> Result<()> {
-        if (self, x.dtype) != (Self::Max, DType::Bool) {
+        if !(self.selects() && x.dtype == DType::Bool) {
             require_numbers(x)?;
         }
         let is_defined = len > 0 || self != Self::Mean || x.dtype.is_float();
@@ -47,6 +61,13 @@ impl Reduction {
         }
         match self {
             Self::Max => fold!(numbers, T => T::LOWEST, |x| x, T::larger, |max| max),
+            // The highest byte is not the usual spelling of true.
+            Self::Min if x.dtype() == DType::Bool && len == 0 => out.as_bytes_mut().fill(1),
+            Self::Min => fold!(numbers, T => T::HIGHEST, |x| x, T::smaller, |min| min),
+            Self::Product if dtype.is_float() => {
+                fold!(floats, T => 1.0, f64::from, |a, b| a * b, |product| product as T);
+            }
+            Self::Product => fold!(integers, T => T::ONE, |x| x, T::times, |product| product),
             _ if dtype.is_float() => {
                 fold!(floats, T => 0.0, f64::from, |a, b| a + b, |sum| (sum / divisor as f64) as T);
             }
@@ -150,7 +171,7 @@ impl Operator for Reduce {
     }
 
     fn role(&self) -> Role<'_> {
-        if self.reduction == Reduction::Max { Role::Select } else { Role::General }
+        if self.reduction.selects() { Role::Select } else { Role::General }
     }
 }
 
@@ -188,7 +209,7 @@ impl Operator for GlobalPool {
     }
 
     fn role(&self) -> Role<'_> {
-        if self.0 == Reduction::Max { Role::Select } else { Role::General }
+        if self.0.selects() { Role::Select } else { Role::General }
     }
 
     fn kind(&self) -> Kind<'_> {

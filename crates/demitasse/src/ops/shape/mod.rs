@@ -14,6 +14,7 @@ mod reshape;
 mod slice;
 mod tile;
 mod transpose;
+mod triangle;
 
 pub(crate) use blocks::{Blocks, DepthToSpace, SpaceToDepth};
 pub(crate) use by_rule::{MeasureBy, ReshapeBy};
@@ -31,3 +32,4 @@ pub(crate) use reshape::{
 pub(crate) use slice::Slice;
 pub(crate) use tile::Tile;
 pub(crate) use transpose::Transpose;
+pub(crate) use triangle::Triangle;

@@ -39,8 +39,8 @@ pub(super) fn sum_levels(graph: &mut Graph, node: &Node) -> Result<Option<Value>
     let mut inputs = node.inputs.clone();
     inputs[0] = value;
     let reduce = match (node.op.kind(), graph.shape_of(value)) {
-        (Kind::Reduce(&reduce), _) if reduce.reduction != Reduction::Max => reduce,
-        (Kind::GlobalPool(reduction), Some(shape)) if reduction != Reduction::Max => {
+        (Kind::Reduce(&reduce), _) if reduce.reduction.adds() => reduce,
+        (Kind::GlobalPool(reduction), Some(shape)) if reduction.adds() => {
             let axes = Tensor::vector((1..shape.len() as i64 - 1).collect());
             inputs.push(graph.add_constant(axes));
             Reduce { reduction, keeps_axes: true, defaults_to_all: false }
@@ -132,7 +132,7 @@ fn sums(
     let divisor = match reduction {
         Reduction::Sum => 1.0,
         Reduction::Mean => terms as f32,
-        Reduction::Max => return None,
+        Reduction::Max | Reduction::Min | Reduction::Product => return None,
     };
     let value = |above: usize| {
         (least * terms as i32 + gap * above as i32) as f32 * (grid.step(0) / divisor)
