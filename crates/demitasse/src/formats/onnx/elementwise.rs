@@ -5,8 +5,8 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::Operator;
 use crate::ops::elementwise::{
-    Add, Cast, Class, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, LeakyRelu, Mod, PRelu,
-    ShiftLeft, ShiftRight,
+    Add, Cast, CastLike, Class, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, LeakyRelu, Mod,
+    PRelu, ShiftLeft, ShiftRight,
 };
 use crate::ops::shape::MeasureBy;
 use crate::tensor::{Tensor, match_dtype};
@@ -23,6 +23,17 @@ pub(super) fn cast(node: &mut Builder) -> Result<Value> {
     // These concern only the 8-bit floats.
     node.ignore(&["saturate", "round_mode"]);
     node.apply(Cast(node.required("to", Builder::dtype)?))
+}
+
+pub(super) fn cast_like(node: &mut Builder) -> Result<Value> {
+    node.ignore(&["saturate", "round_mode"]);
+    let (x, like) = (node.input(0)?, node.input(1)?);
+    if let Some(known) = node.graph.type_of(like) {
+        return node.add(Cast(known.dtype), &[x]);
+    }
+    // A scalar of that type broadcasts against any input, and is known before the run.
+    let scalar = node.add(MeasureBy::new(|like| Tensor::zeros(like[0].dtype, &[])), &[like])?;
+    node.add(CastLike, &[x, scalar])
 }
 
 /// A missing bound is the end of the input's type, so an infinity never passes it.

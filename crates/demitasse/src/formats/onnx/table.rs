@@ -62,6 +62,7 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "BitwiseOr") => |node| node.apply(function::Bitwise(Connective::Or)),
         (Standard, "BitwiseXor") => |node| node.apply(function::Bitwise(Connective::Xor)),
         (Standard, "Cast") => elementwise::cast,
+        (Standard, "CastLike") => elementwise::cast_like,
         (Standard, "Ceil") => |node| node.apply(function::Ceil),
         (Standard, "Clip") => elementwise::clip,
         (Standard, "Cos") => |node| node.apply(function::Cos),

@@ -60,6 +60,20 @@ impl Function for Cast {
     }
 }
 
+/// A [`Cast`] of the first operand to the type of the second, for an importer that does not know it.
+#[derive(Debug)]
+pub(crate) struct CastLike;
+
+impl Function for CastLike {
+    fn result_type(&self, operands: &[DType]) -> Result<DType> {
+        exactly(operands).map(|[_, like]| like)
+    }
+
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        Cast(out.dtype).apply(isa, &operands[..1], out);
+    }
+}
+
 #[inline(always)]
 fn truth(byte: u8) -> u8 {
     u8::from(byte != 0)

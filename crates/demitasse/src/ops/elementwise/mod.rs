@@ -31,7 +31,7 @@ use demitasse_kernels::Isa;
 pub(crate) use self::arithmetic::{Add, Div, Mod, Mul, Sub};
 use self::broadcast::{Buffer, TILE};
 pub(crate) use self::broadcast::{Tiling, broadcast_shapes, for_each_tile};
-pub(crate) use self::cast::Cast;
+pub(crate) use self::cast::{Cast, CastLike};
 pub(crate) use self::clip::{Clip, Max, Min, PRelu, clamp};
 pub(crate) use self::compare::{Comparison, Where};
 pub(crate) use self::fit::Fit;
