@@ -116,6 +116,21 @@ def networks() -> Iterator[bytes]:
         yield model.SerializeToString()
 
 
+def local_functions() -> Iterator[bytes]:
+    """Nested calls that pass an attribute on, in floats of each width."""
+    leak, call = node("LeakyRelu", ["x"], ["y"]), node("Leak", ["x"], ["t"], domain="local")
+    for each in leak, call:
+        each.attribute.add(name="alpha", ref_attr_name="alpha", type=onnx.AttributeProto.FLOAT)
+    bodies = {"Leak": [leak], "Block": [call, node("Add", ["t", "x"], ["y"])]}
+    for dtype in "f2", "f4":
+        block = node("Block", ["x"], ["y"], domain="local", alpha=0.5)
+        model = make_model([block], {"x": (dtype, (2, 3))})
+        for name, body in bodies.items():
+            parts = ["x"], ["y"], body, model.opset_import, ["alpha"]
+            model.functions.append(onnx.helper.make_function("local", name, *parts))
+        yield model.SerializeToString()
+
+
 def array_files() -> Iterator[bytes]:
     for dtype, order in itertools.product(DTYPES, "<>"):
         array = np.arange(6).reshape(2, 3).astype(order + dtype, order="F" if order == ">" else "C")
@@ -140,7 +155,7 @@ def image_files() -> Iterator[bytes]:
 
 def main() -> None:
     (ROOT / "fuzz/corpus").mkdir(exist_ok=True)
-    nets, models = list(caffe2_nets()), list(networks())
+    nets, models = list(caffe2_nets()), [*networks(), *local_functions()]
     texts = (
         text_format.MessageToBytes(net, pointy_brackets=at % 2, use_short_repeated_primitives=True)
         for at, net in enumerate(nets)

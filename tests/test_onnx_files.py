@@ -1,6 +1,7 @@
 """How ONNX files store tensors and graphs, and how bad ones are refused."""
 
 import io
+import os
 import pickle
 import zipfile
 
@@ -49,7 +50,7 @@ def test_raw_and_typed_fields(dtype):
         ({"dims": [1 << 40], "int32_data": [1]}, "but 1 are stored"),
         ({"dims": [-1]}, "cannot be negative"),
         ({"dims": [1], "int32_data": [256]}, "256, which does not fit in uint8"),
-        ({"data_type": TensorProto.BFLOAT16}, "bfloat16"),
+        ({"data_type": TensorProto.COMPLEX64}, "complex"),
     ],
 )
 def test_bad_tensors(fields, message):
@@ -118,6 +119,63 @@ def test_bad_external_data(tmp_path, entries, error, message):
             dt.compress(folder / "m.onnx", folder / "small.onnx", bits=4)
 
 
+def cache_model(repository):
+    """Save a model as the Hugging Face cache does, and give the folder of its two links."""
+    folder = repository / "snapshots/main/onnx"
+    folder.mkdir(parents=True)
+    (repository / "blobs").mkdir()
+    onnx.save(
+        adder(), folder / "m.onnx", save_as_external_data=True, location="data", size_threshold=0
+    )
+    for name in "m.onnx", "data":
+        move_behind_link(folder / name, repository / "blobs" / name)
+    return folder
+
+
+def move_behind_link(path, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)
+    path.symlink_to(os.path.relpath(target, path.parent))
+
+
+@pytest.mark.parametrize("shared", [[], ["data"], ["data", "m.onnx"]])
+def test_external_data_in_a_hub_cache(tmp_path, monkeypatch, shared):
+    folder = cache_model(tmp_path / "models--a--b")
+    for name in shared:
+        move_behind_link(
+            tmp_path / "models--a--b/blobs" / name, tmp_path / "blobs" / name[0] / name
+        )
+        (tmp_path / "blobs/.huggingface-shared-blobs").touch()
+    dt.compress(folder / "m.onnx", tmp_path / "small.onnx", bits=4)
+    monkeypatch.chdir(folder)
+    for path in folder / "m.onnx", "m.onnx", tmp_path / "small.onnx":
+        np.testing.assert_array_equal(dt.load(path).run({"x": X})["y"], X + B)
+
+
+@pytest.mark.parametrize(
+    ("moved", "target"),
+    [
+        ("a/blobs/data", "outside"),
+        ("a/blobs/data", "b/blobs/data"),
+        ("a/blobs/data", "blobs/unmarked/data"),
+        ("a/blobs/m.onnx", "outside"),
+        ("a/blobs", "outside"),
+    ],
+)
+def test_a_hub_cache_is_no_way_out(tmp_path, moved, target):
+    folder = cache_model(tmp_path / "a")
+    move_behind_link(tmp_path / moved, tmp_path / target)
+    with pytest.raises(ValueError, match="leads out of the model's folder"):
+        dt.load(folder / "m.onnx")
+
+
+def test_only_a_model_that_is_a_blob_may_read_blobs(tmp_path):
+    folder = cache_model(tmp_path)
+    (folder / "copy.onnx").write_bytes((folder / "m.onnx").read_bytes())
+    with pytest.raises(ValueError, match="leads out of the model's folder"):
+        dt.load(folder / "copy.onnx")
+
+
 def test_a_file_cut_anywhere_is_refused():
     whole = adder().SerializeToString()
     for length in range(len(whole)):
@@ -141,6 +199,14 @@ def zipped(*names):
         (zipped("metadata.json", "config.json"), "a Keras model"),
         (zipped("archive/data.pkl"), "a PyTorch file"),
         (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "a PyTorch file"),
+        (pickle.dumps(0x1950A86A20F9469CFC6C, 4), "a PyTorch file"),
+        (zipped("m/data/weights/model_weights_config.json"), "a PyTorch file"),
+        (b"\x80\x02ctorch.nn.modules.linear\nLinear\n", "a PyTorch file"),
+        (b"\x80\x02ckeras.src.models.sequential\nSequential\n", "a Keras model"),
+        (pickle.dumps([1, 2]), "a Python pickle"),
+        (b'{"module": "keras", "class_name": "Sequential"}', "the JSON of a Keras model"),
+        (b"\x08\x01\x12\x04\n\x02\x12\0", "a TensorFlow SavedModel"),
+        (b"\n\x10\n\x01x\x12\x0bPlaceholder", "a TensorFlow graph"),
         (zipped("model.onnx"), "a zip archive"),
         (safetensors.numpy.save({"w": np.zeros(3)}), "a safetensors file"),
     ],

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use bytemuck::{bytes_of, pod_read_unaligned as read};
 use demitasse::{DType, Tensor};
-use half::f16;
+use half::{bf16, f16};
 
 /// An element of any type, held exactly.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -34,6 +34,7 @@ impl Number {
             DType::I64 => Self::Integer(read::<i64>(bytes).into()),
             DType::U64 => Self::Integer(read::<u64>(bytes).into()),
             DType::F16 => Self::Float(read::<f16>(bytes).into()),
+            DType::BF16 => Self::Float(read::<bf16>(bytes).into()),
             DType::F32 => Self::Float(read::<f32>(bytes).into()),
             DType::F64 => Self::Float(read(bytes)),
             _ => unreachable!("every type of the library is listed"),
@@ -54,6 +55,7 @@ impl Number {
             (Self::Integer(value), DType::I64) => store(bytes_of(&i64::try_from(value).ok()?)),
             (Self::Integer(value), DType::U64) => store(bytes_of(&u64::try_from(value).ok()?)),
             (Self::Float(value), DType::F16) => store(bytes_of(&f16::from_f64(value))),
+            (Self::Float(value), DType::BF16) => store(bytes_of(&bf16::from_f32(value as f32))),
             (Self::Float(value), DType::F32) => store(bytes_of(&(value as f32))),
             (Self::Float(value), DType::F64) => store(bytes_of(&value)),
             _ => return None,

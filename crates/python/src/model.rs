@@ -125,7 +125,8 @@ impl Model {
         self.0.inputs().iter().cloned().map(Port).collect()
     }
 
-    /// The inputs that a run may give or leave out, such as the blobs of a Caffe2 init net.
+    /// The inputs that a run may give or leave out: an ONNX model's inputs that have an initializer,
+    /// or the blobs of a Caffe2 init net.
     #[getter]
     fn optional_inputs(&self) -> Vec<Port> {
         self.0.optional_inputs().iter().cloned().map(Port).collect()
@@ -225,7 +226,8 @@ impl Model {
         let convert = |item: Bound<'py, PyAny>| {
             let (key, value): (Bound<PyAny>, Bound<PyAny>) = item.extract()?;
             let name = name_from(&key, "a key of inputs")?;
-            let port = self.0.inputs().iter().find(|port| name == port.name());
+            let mut ports = self.0.inputs().iter().chain(self.0.optional_inputs());
+            let port = ports.find(|port| name == port.name());
             let wanted = port.and_then(demitasse::Port::dtype);
             let array = Input::new(&value, format_args!("input {:?}", &*name), wanted)?;
             Ok((name, array))

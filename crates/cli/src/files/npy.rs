@@ -3,11 +3,12 @@
 use std::io::{self, Read, Write};
 
 use anyhow::{Result, ensure};
-use demitasse::Tensor;
+use demitasse::{DType, Tensor};
 
 use super::normalize_bools;
 use super::npy_header::Header;
 use crate::budget::{Budget, byte_count};
+use crate::numbers::{collect, numbers};
 
 /// Reads an array from a source that holds `len` bytes.
 pub(super) fn read(source: impl Read, len: u64, budget: Budget) -> Result<Tensor> {
@@ -35,6 +36,10 @@ pub(super) fn read(source: impl Read, len: u64, budget: Budget) -> Result<Tensor
 }
 
 pub(super) fn write(target: &mut impl Write, tensor: &Tensor) -> Result<()> {
+    // The format has no bfloat16, and float32 holds each of its values.
+    if tensor.dtype() == DType::BF16 {
+        return write(target, &collect(DType::F32, tensor.shape(), numbers(tensor))?);
+    }
     let header = Header {
         dtype: tensor.dtype(),
         shape: tensor.shape().to_vec(),

@@ -14,7 +14,7 @@ use crate::numbers::{self, Number};
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are copied as they are stored");
 
-const TYPES: [(Dtype, DType); 12] = [
+const TYPES: [(Dtype, DType); 13] = [
     (Dtype::BOOL, DType::Bool),
     (Dtype::I8, DType::I8),
     (Dtype::U8, DType::U8),
@@ -25,6 +25,7 @@ const TYPES: [(Dtype, DType); 12] = [
     (Dtype::I64, DType::I64),
     (Dtype::U64, DType::U64),
     (Dtype::F16, DType::F16),
+    (Dtype::BF16, DType::BF16),
     (Dtype::F32, DType::F32),
     (Dtype::F64, DType::F64),
 ];

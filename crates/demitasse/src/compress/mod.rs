@@ -86,7 +86,7 @@ impl<'a> Compressor<'a> {
         self.check()?;
         let path = model.as_ref();
         let memory = Memory::new(self.max_memory);
-        let document = Document::new(read_file(path, memory)?, path.parent(), memory)
+        let document = Document::new(read_file(path, memory)?, Some(path), memory)
             .map_err(|error| error.within(format_args!("{path:?}")))?;
         let destination = Destination::new(output.as_ref(), document.data_files().chain([path]))?;
         self.write(&document, &destination)

@@ -6,6 +6,7 @@ mod foreign;
 mod normalization;
 mod onnx;
 mod size;
+mod transposed;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -13,7 +14,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 pub(crate) use self::caffe2::Net;
-pub(crate) use self::onnx::rewrite;
+pub(crate) use self::onnx::{Reload, Replaceable, rewrite};
 pub(crate) use self::size::read_file;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Graph;
@@ -21,16 +22,17 @@ use crate::limits::Memory;
 
 /// What a model file holds.
 pub(crate) enum Imported {
-    Onnx(Graph),
+    Onnx(Graph, Option<Replaceable>),
     Caffe2(Net),
 }
 
-/// Reads a model. `folder` is where its external data may be, if it came from a file.
-pub(crate) fn read_model(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Result<Imported> {
+/// Reads a model. If it came from a file, any external data is beside that `path`.
+pub(crate) fn read_model(bytes: Bytes, path: Option<&Path>, memory: Memory) -> Result<Imported> {
     check_is_model(&bytes)?;
     match caffe2::decode(&bytes, memory)? {
         Some(net) => caffe2::import(&net, memory).map(Imported::Caffe2),
-        None => onnx::read(bytes, folder, memory).map(Imported::Onnx),
+        None => onnx::read(bytes, path, &[], memory)
+            .map(|(graph, replaceable)| Imported::Onnx(graph, replaceable)),
     }
 }
 

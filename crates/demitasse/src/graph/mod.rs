@@ -14,6 +14,7 @@ pub(crate) use self::sizes::Sizes;
 pub(crate) use self::template::Template;
 use crate::error::{Result, Signal, ensure};
 use crate::limits::Memory;
+use crate::ops::elementwise::SmallFloat;
 use crate::ops::levels::Grid;
 use crate::ops::{Kind, List, Operand, Operator};
 use crate::tensor::{DType, Tensor, TensorType};
@@ -111,6 +112,8 @@ pub(crate) struct Graph {
     pub keeps_codes: bool,
     /// The float inputs that the file declares to hold whole numbers, and which ones. A run may differ.
     pub whole_inputs: HashMap<Value, Grid>,
+    /// The names that have a float type of 16 or 8 bits in the file, if they are float32 here.
+    pub small_floats: HashMap<String, SmallFloat>,
     /// Things that are legal but probably not what the author meant.
     pub warnings: Vec<String>,
     /// What the constants and the operators take. A constant counts from when the graph is its first

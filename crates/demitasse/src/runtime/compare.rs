@@ -33,7 +33,7 @@ impl Model {
             let sample = batch.sample(index)?;
             let input_names = program.graph.inputs.iter().map(|input| input.name.as_str());
             let named: Vec<_> = input_names.zip(sample.iter().copied()).collect();
-            let own = self.run_with(&named, RunOptions::new().fetch(&names))?;
+            let own = self.run_wide(&named, RunOptions::new().fetch(&names))?;
 
             let given: Vec<TensorView> =
                 sample.iter().copied().chain(own.iter().map(|(_, value)| value.view())).collect();

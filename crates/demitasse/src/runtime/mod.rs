@@ -5,6 +5,7 @@ mod buffers;
 mod cache;
 mod checkpoints;
 mod compare;
+mod defaults;
 mod execute;
 mod idle;
 mod journal;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::batch::Batch;
+use super::defaults::Defaults;
 use super::execute::{Inputs, execute};
 use super::net::InitializedNet;
 use super::plan::Plan;
@@ -15,6 +16,8 @@ use super::{Options, Port, RunOptions, Step, pairing};
 use crate::context::Context;
 use crate::error::{Result, Signal, ensure};
 use crate::graph::{Graph, Terminal};
+use crate::ops::elementwise::StoreAs;
+use crate::ops::evaluate_one;
 use crate::stop::Stop;
 use crate::tensor::{Tensor, TensorType, TensorView};
 
@@ -31,6 +34,7 @@ enum Source {
     Fixed {
         program: Arc<Program>,
         inputs: Vec<Port>,
+        defaults: Option<Box<Defaults>>,
     },
     Net(Box<InitializedNet>),
 }
@@ -45,10 +49,17 @@ impl Model {
         runtime: Runtime,
         stop: Option<&Stop>,
         graph: Graph,
+        defaults: Option<Box<Defaults>>,
         optimize: bool,
     ) -> Result<Self> {
         let cx = runtime.context(stop);
-        let program = Arc::new(Program::new(cx, graph, optimize)?);
+        let mut program = Program::new(cx, graph, optimize)?;
+        let kept = defaults.as_ref().map_or(0, |defaults| defaults.bytes());
+        program
+            .graph
+            .memory
+            .take(kept, "keeping the file, for inputs that replace initializers,")?;
+        let program = Arc::new(program);
         let mut outputs = program.graph.outputs.clone();
         // Planning now reports a bad model at load, and corrects the declared outputs, which exporters get wrong.
         if let Some(inputs) =
@@ -64,7 +75,7 @@ impl Model {
             }
         }
         let inputs = program.graph.inputs.iter().map(Port::new).collect();
-        Ok(Self::new(runtime, Source::Fixed { program, inputs }, &outputs, optimize))
+        Ok(Self::new(runtime, Source::Fixed { program, inputs, defaults }, &outputs, optimize))
     }
 
     pub(super) fn from_net(runtime: Runtime, net: InitializedNet, optimize: bool) -> Self {
@@ -86,10 +97,16 @@ impl Model {
         }
     }
 
-    /// The inputs that a run may give or leave out. For a Caffe2 net, those are all the blobs of its
-    /// init net, and any declared input that it does not read.
+    /// The inputs that a run may give or leave out. For an ONNX model, those are the inputs that have
+    /// an initializer. For a Caffe2 net, they are all the blobs of its init net, and any declared
+    /// input that it does not read.
     pub fn optional_inputs(&self) -> &[Port] {
-        self.net().map_or(&[], |net| &net.optional_inputs)
+        match &self.source {
+            Source::Fixed { defaults, .. } => {
+                defaults.as_ref().map_or(&[], |defaults| &defaults.ports)
+            }
+            Source::Net(net) => &net.optional_inputs,
+        }
     }
 
     /// The outputs that a run gives, in order.
@@ -122,6 +139,19 @@ impl Model {
 
     /// Like [`run`](Self::run), with a choice of outputs, a timeout or callbacks.
     pub fn run_with(
+        &self,
+        inputs: &[(&str, TensorView)],
+        options: RunOptions,
+    ) -> Result<Vec<(String, Tensor)>> {
+        let mut outputs = self.run_wide(inputs, options)?;
+        if options.fetch.is_some() {
+            self.restore_types(&mut outputs)?;
+        }
+        Ok(outputs)
+    }
+
+    /// Like [`run_with`](Self::run_with), but fetches floats of 16 bits as they are computed, in float32.
+    pub(super) fn run_wide(
         &self,
         inputs: &[(&str, TensorView)],
         options: RunOptions,
@@ -212,12 +242,28 @@ impl Model {
         cx: Context,
         inputs: &[(&str, TensorView<'a>)],
     ) -> Result<(Arc<Program>, Batch<'a>)> {
+        let names = inputs.iter().map(|input| input.0);
         let program = match &self.source {
+            Source::Fixed { program, defaults: Some(defaults), .. } => {
+                defaults.program(cx, program, names, self.optimize)?
+            }
             Source::Fixed { program, .. } => Arc::clone(program),
-            Source::Net(net) => net.program(cx, inputs.iter().map(|input| input.0))?,
+            Source::Net(net) => net.program(cx, names)?,
         };
         let batch = Batch::new(&program.graph.inputs, inputs)?;
         Ok((program, batch))
+    }
+
+    /// Gives fetched values the 16-bit types that they have in the file.
+    fn restore_types(&self, fetched: &mut [(String, Tensor)]) -> Result<()> {
+        let graph = self.graph();
+        let cx = self.runtime.context(None).with_memory(graph.memory);
+        for (name, tensor) in fetched {
+            if let Some(dtype) = graph.small_floats.get(name).and_then(|format| format.dtype) {
+                *tensor = evaluate_one(cx, &StoreAs(dtype), &[tensor.view()])?;
+            }
+        }
+        Ok(())
     }
 
     /// The values to fetch, if an init net has them all. Reading them takes no input.

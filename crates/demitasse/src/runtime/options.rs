@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use demitasse_kernels::trim_heap;
 
+use super::defaults::Defaults;
 use super::net::{self, Blobs, InitializedNet};
 use super::resources::Runtime;
 use super::{Model, pairing};
@@ -161,12 +162,15 @@ impl Options {
         let runtime = Runtime::new(self.threads)?;
         let (cx, optimize) = (runtime.context(stop), self.optimize);
         match (file.import(Memory::new(self.max_memory))?, &self.init) {
-            (Imported::Onnx(mut graph), None) => {
+            (Imported::Onnx(mut graph, replaceable), None) => {
                 pairing::declare(&mut graph.inputs, &self.pairings)?;
                 graph.keeps_codes = self.keep_codes;
-                Model::from_graph(runtime, stop, graph, optimize).map_err(|error| file.blame(error))
+                let defaults =
+                    replaceable.map(|inputs| Box::new(Defaults::new(inputs, &self.pairings)));
+                Model::from_graph(runtime, stop, graph, defaults, optimize)
+                    .map_err(|error| file.blame(error))
             }
-            (Imported::Onnx(_), Some(_)) => {
+            (Imported::Onnx(..), Some(_)) => {
                 bail!(Value, "an init net is given, but the model is ONNX, not a Caffe2 net")
             }
             (Imported::Caffe2(mut net), init) => {
@@ -191,7 +195,7 @@ impl Options {
 impl File {
     fn import(&self, memory: Memory) -> Result<Imported> {
         match self {
-            Self::At(path) => read_model(read_file(path, memory)?, path.parent(), memory)
+            Self::At(path) => read_model(read_file(path, memory)?, Some(path), memory)
                 .map_err(|error| self.blame(error)),
             Self::Contents(bytes) => read_model(bytes.clone(), None, memory),
         }
@@ -203,7 +207,7 @@ impl File {
             Imported::Caffe2(init) => {
                 net::initialize(cx, init, net).map_err(|error| self.blame(error))
             }
-            Imported::Onnx(_) => bail!(Value, "the init net is an ONNX model, not a Caffe2 net"),
+            Imported::Onnx(..) => bail!(Value, "the init net is an ONNX model, not a Caffe2 net"),
         }
     }
 

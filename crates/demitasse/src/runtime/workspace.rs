@@ -74,8 +74,10 @@ impl Workspace {
         }
         let written = match model.net() {
             Some(net) => self.run_net(model, net, options)?,
-            None => model
-                .run_with(&self.views(model.inputs().iter().map(|port| port.name())), options)?,
+            None => {
+                let ports = model.inputs().iter().chain(model.optional_inputs());
+                model.run_with(&self.views(ports.map(|port| port.name())), options)?
+            }
         };
         self.tensors.extend(written);
         Ok(())

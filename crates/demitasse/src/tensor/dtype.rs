@@ -21,6 +21,7 @@ pub enum DType {
     F16,
     F32,
     F64,
+    BF16,
 }
 
 impl DType {
@@ -28,15 +29,20 @@ impl DType {
     pub fn size(self) -> usize {
         match self {
             Self::Bool | Self::I8 | Self::U8 => 1,
-            Self::I16 | Self::U16 | Self::F16 => 2,
+            Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
         }
     }
 
-    /// Whether it is float16, float32 or float64.
+    /// Whether it is float16, bfloat16, float32 or float64.
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::F32 | Self::F64)
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// Whether it is a float of 16 bits, which operators move and cast, but do not compute with.
+    pub(crate) fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
     }
 }
 
@@ -53,6 +59,7 @@ impl fmt::Display for DType {
             Self::I64 => "int64",
             Self::U64 => "uint64",
             Self::F16 => "float16",
+            Self::BF16 => "bfloat16",
             Self::F32 => "float32",
             Self::F64 => "float64",
         })

@@ -8,10 +8,11 @@ use std::path::Path;
 
 use super::narrow::Narrow;
 use super::proto::{AttributeProto, NodeProto};
-use super::tensor;
+use super::{small_floats, tensor};
 use crate::error::{Result, bail, ensure};
 use crate::formats::builder::{NodeBuilder, to_size};
 use crate::graph::{Graph, Origin, Value};
+use crate::ops::elementwise::SmallFloat;
 use crate::ops::layers::{Padding, Window};
 use crate::tensor::{DType, Shape, Tensor};
 
@@ -25,7 +26,8 @@ pub(super) struct Source<'a> {
     pub opset: i64,
     /// The type of the output, if the node is a quantizer to fewer bits than a byte.
     pub narrow: Option<Narrow>,
-    folder: Option<&'a Path>,
+    /// The model's file, beside which its external data may be.
+    path: Option<&'a Path>,
     proto: &'a NodeProto,
     attributes_read: Vec<Cell<bool>>,
 }
@@ -35,11 +37,11 @@ impl<'a> Builder<'a> {
         graph: &'a mut Graph,
         proto: &'a NodeProto,
         opset: i64,
-        folder: Option<&'a Path>,
+        path: Option<&'a Path>,
         narrow: Option<Narrow>,
     ) -> Self {
         let attributes_read = vec![Cell::new(false); proto.attribute.len()];
-        let source = Source { opset, narrow, folder, proto, attributes_read };
+        let source = Source { opset, narrow, path, proto, attributes_read };
         Self::with_source(graph, origin(proto), &proto.input, source)
     }
 
@@ -61,6 +63,16 @@ impl<'a> Builder<'a> {
 impl Builder<'_> {
     pub(super) fn output_count(&self) -> usize {
         self.proto.output.len()
+    }
+
+    /// The type that an input has in the file, if that is a float of 16 or 8 bits.
+    pub(super) fn small_input(&self, index: usize) -> Option<SmallFloat> {
+        self.graph.small_floats.get(self.proto.input.get(index)?).copied()
+    }
+
+    /// The same for the first output.
+    pub(super) fn small_output(&self) -> Option<SmallFloat> {
+        self.graph.small_floats.get(self.proto.output.first()?).copied()
     }
 
     /// A list of integers that older opsets hold in the attribute `name`, and newer ones in an input.
@@ -137,19 +149,22 @@ impl<'a> Builder<'a> {
         Ok(found.map(|found| found.floats.as_slice()))
     }
 
-    /// An integer that stands for an element type.
+    /// An integer that stands for an element type. A float of 16 or 8 bits is float32 here.
     pub(super) fn dtype(&self, name: &str) -> Result<Option<DType>> {
-        self.int(name)?.map(tensor::dtype).transpose()
+        let computed = |code| {
+            small_floats::format(code).map_or_else(|| tensor::dtype(code), |_| Ok(DType::F32))
+        };
+        self.int(name)?.map(computed).transpose()
     }
 
     /// A dense or a sparse tensor.
     pub(super) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let read = |found: &AttributeProto| match (found.kind, &found.t, &found.sparse_tensor) {
             (AttributeProto::TENSOR, Some(dense), _) => {
-                tensor::read(dense, self.folder, self.graph.memory)
+                tensor::read_wide(dense, self.path, self.graph.memory)
             }
             (AttributeProto::SPARSE_TENSOR, _, Some(sparse)) => {
-                tensor::read_sparse(sparse, self.folder, self.graph.memory)
+                tensor::read_sparse(sparse, self.path, self.graph.memory)
             }
             _ => bail!(Format, "attribute {name:?} must be a tensor"),
         };

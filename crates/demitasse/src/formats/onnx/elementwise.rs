@@ -3,13 +3,13 @@
 use super::builder::Builder;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
-use crate::ops::Operator;
 use crate::ops::elementwise::{
     Add, Cast, CastLike, Class, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, LeakyRelu, Mod,
-    PRelu, ShiftLeft, ShiftRight,
+    PRelu, RoundTo, ShiftLeft, ShiftRight,
 };
 use crate::ops::shape::MeasureBy;
-use crate::tensor::{Tensor, match_dtype};
+use crate::ops::{Kind, Operator};
+use crate::tensor::{DType, Tensor, match_dtype};
 
 pub(super) fn bit_shift(node: &mut Builder) -> Result<Value> {
     match node.required("direction", Builder::string)? {
@@ -20,25 +20,60 @@ pub(super) fn bit_shift(node: &mut Builder) -> Result<Value> {
 }
 
 pub(super) fn cast(node: &mut Builder) -> Result<Value> {
-    // These concern only the 8-bit floats.
-    node.ignore(&["saturate", "round_mode"]);
-    node.apply(Cast(node.required("to", Builder::dtype)?))
+    let converted = convert(node, node.required("to", Builder::dtype)?)?;
+    round_as_cast(node, converted)
 }
 
 pub(super) fn cast_like(node: &mut Builder) -> Result<Value> {
-    node.ignore(&["saturate", "round_mode"]);
-    let (x, like) = (node.input(0)?, node.input(1)?);
-    if let Some(known) = node.graph.type_of(like) {
-        return node.add(Cast(known.dtype), &[x]);
+    let like = node.input(1)?;
+    let converted = match node.graph.type_of(like) {
+        Some(known) => convert(node, known.dtype)?,
+        None => {
+            // A scalar of that type broadcasts against any input, and is known before the run.
+            let scalar = MeasureBy::new(|like| Tensor::zeros(like[0].dtype, &[]));
+            let scalar = node.add(scalar, &[like])?;
+            node.add(CastLike, &[node.input(0)?, scalar])?
+        }
+    };
+    round_as_cast(node, converted)
+}
+
+/// The first input, as `dtype`. A cast that is sure to do nothing is left out, since it would hide
+/// the codes of weights from their layer.
+fn convert(node: &mut Builder, dtype: DType) -> Result<Value> {
+    let x = node.input(0)?;
+    let known = node.graph.type_of(x).map(|known| known.dtype);
+    let known = known.or(is_dequantized(node, x).then_some(DType::F32));
+    if known == Some(dtype) { Ok(x) } else { node.add(Cast(dtype), &[x]) }
+}
+
+/// Rounds the result of a cast, if it is one to a float of 16 or 8 bits.
+fn round_as_cast(node: &mut Builder, converted: Value) -> Result<Value> {
+    // This concerns only float8e8m0.
+    node.ignore(&["round_mode"]);
+    let saturates = node.flag("saturate")?.unwrap_or(true);
+    let Some(format) = node.small_output() else { return Ok(converted) };
+    if format.is_float8() {
+        return node.add(RoundTo { format, saturates }, &[converted]);
     }
-    // A scalar of that type broadcasts against any input, and is known before the run.
-    let scalar = node.add(MeasureBy::new(|like| Tensor::zeros(like[0].dtype, &[])), &[like])?;
-    node.add(CastLike, &[x, scalar])
+    let x = node.input(0)?;
+    let is_bytes = node.graph.type_of(x).is_some_and(|known| known.dtype.size() == 1);
+    // Before opset 19, a cast is how a file dequantizes to 16 bits. Rounding would take the values
+    // off their grid, and the layer that reads them off the integer kernels.
+    if is_bytes || node.small_input(0) == Some(format) || is_dequantized(node, x) {
+        return Ok(converted);
+    }
+    node.add(RoundTo { format, saturates: false }, &[converted])
+}
+
+fn is_dequantized(node: &Builder, value: Value) -> bool {
+    matches!(node.graph.source(value).0, Kind::DequantizeLinear)
 }
 
 /// A missing bound is the end of the input's type, so an infinity never passes it.
 pub(super) fn clip(node: &mut Builder) -> Result<Value> {
     let x = node.input(0)?;
+    let largest = node.small_input(0).map(|format| format.largest);
     let mut bound = |name, index, end: usize| match (node.float(name)?, node.optional_input(index))
     {
         (Some(attribute), _) => node.scalar_like(attribute, x),
@@ -46,7 +81,10 @@ pub(super) fn clip(node: &mut Builder) -> Result<Value> {
         (None, None) => {
             let limit = MeasureBy::new(move |x| {
                 let dtype = Class::Numbers.common_type(1, &[x[0].dtype])?;
-                Ok(match_dtype!(dtype, T in numbers => Tensor::scalar([T::MIN, T::MAX][end])))
+                Ok(match (largest, dtype) {
+                    (Some(largest), DType::F32) => Tensor::scalar([-largest, largest][end]),
+                    _ => match_dtype!(dtype, T in numbers => Tensor::scalar([T::MIN, T::MAX][end])),
+                })
             });
             node.add(limit, &[x])
         }

@@ -7,7 +7,7 @@ use crate::graph::Value;
 use crate::ops::elementwise::{Add, Mul, Sub};
 use crate::ops::layers::{Conv, Im2Col, MatMul, OverlapAdd, Padding, Window};
 use crate::ops::reduce::{Reduce, Reduction};
-use crate::ops::shape::{AlongAxis, ReshapeBy, ShapeOf, Transpose};
+use crate::ops::shape::{AlongAxis, ShapeOf, Transpose};
 use crate::tensor::{Shape, Tensor};
 
 pub(super) fn conv(node: &mut Builder) -> Result<Value> {
@@ -36,7 +36,7 @@ pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
         output_padding: node.sizes("output_padding")?.unwrap_or_default(),
         output_sizes: node.sizes("output_shape")?.unwrap_or_default(),
     };
-    let filters = filter_for_each_tap(node, groups)?;
+    let filters = node.filter_for_each_tap(node.input(1)?, groups)?;
     let kernel = node.add(ShapeOf { start: 2, ..ShapeOf::WHOLE }, &[node.input(1)?])?;
     node.with_channels_last(|node| {
         let pointwise = Conv { window: Window::default(), groups };
@@ -44,30 +44,6 @@ pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
         let sums = node.add(overlap_add, &[patches, kernel])?;
         add_bias(node, sums)
     })
-}
-
-/// Turns the weights `[channels, filters / groups, kernel..]` of a transposed convolution into those
-/// of a pointwise one, in the order that [`OverlapAdd`] takes.
-fn filter_for_each_tap(node: &mut Builder, groups: usize) -> Result<Value> {
-    let by_group = ReshapeBy::new(move |weights| match *weights[0].shape {
-        [channels, filters, ref kernel @ ..] if groups > 0 && channels.is_multiple_of(groups) => {
-            Ok([groups, channels / groups, filters, kernel.iter().product()][..].into())
-        }
-        ref shape => bail!(
-            Value,
-            "the weights have shape {shape:?}, but must start with channels that split into {groups} groups"
-        ),
-    });
-    let pointwise = ReshapeBy::new(|inputs| {
-        let (by_tap, rank) = (inputs[0].shape, inputs[1].rank());
-        let mut shape = Shape::from_elem(1, rank);
-        (shape[0], shape[rank - 1]) = (by_tap[..3].iter().product(), by_tap[3]);
-        Ok(shape)
-    });
-    let weights = node.input(1)?;
-    let grouped = node.add(by_group, &[weights])?;
-    let by_tap = node.add(Transpose::Axes([0, 3, 2, 1][..].into()), &[grouped])?;
-    node.add(pointwise, &[by_tap, weights])
 }
 
 /// Adds a convolution's bias, if it has one, to `sums`, which have their channels last.

@@ -7,6 +7,8 @@
 mod annotation;
 mod builder;
 mod elementwise;
+mod external;
+mod functions;
 mod indexing;
 mod linear;
 mod narrow;
@@ -16,12 +18,15 @@ mod qdq;
 mod qlinear;
 mod qonnx;
 mod reduce;
+mod reload;
 mod resize;
 pub(crate) mod rewrite;
 mod shape;
+mod small_floats;
 mod table;
 mod tensor;
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -29,7 +34,11 @@ use prost::Message;
 
 use self::builder::Builder;
 use self::narrow::{Narrow, NarrowValues};
-use self::proto::{DimensionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto};
+use self::proto::{
+    DimensionProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto,
+    ValueInfoProto,
+};
+pub(crate) use self::reload::Reload;
 use self::table::Domain;
 use super::refuse_unsupported;
 use super::size::{check_parts, check_terminals};
@@ -59,46 +68,67 @@ const UNCHANGED: &[&str] = &[
     "Transpose",
 ];
 
-/// Reads a model. `folder` is where its external data may be.
-pub(super) fn read(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Result<Graph> {
-    let (proto, opset) = decode(bytes, memory)?;
+/// The inputs that have an initializer as their default, and the means to import without it.
+pub(crate) struct Replaceable {
+    pub inputs: Vec<Terminal>,
+    pub file: Reload,
+}
+
+/// A model's file, decoded and checked as a whole.
+struct Decoded {
+    graph: GraphProto,
+    functions: Vec<FunctionProto>,
+    /// The version of the standard operators.
+    opset: i64,
+    /// Before IR version 4, every initializer must be listed as an input, though it is a constant.
+    has_defaults: bool,
+}
+
+/// Reads a model whose external data may be beside `path`. The initializers in `replaced` give way
+/// to the inputs of their names.
+pub(super) fn read(
+    bytes: Bytes,
+    path: Option<&Path>,
+    replaced: &[&str],
+    memory: Memory,
+) -> Result<(Graph, Option<Replaceable>)> {
+    let Decoded { graph: mut proto, functions, opset, has_defaults } =
+        decode(bytes.clone(), memory)?;
+    let opsets = functions::inline(&mut proto, &functions, opset, memory)?;
     if let Some(index) = proto.node.iter().position(|node| node.op_type.is_empty()) {
         bail!(Format, "node {index} has no operator type");
     }
+    proto.node.iter().zip(&opsets).try_for_each(|(node, &opset)| check_opset(node, opset))?;
     refuse_unsupported(proto.node.iter().filter(|node| table::find(node).is_none()).map(label))?;
+    let replaced: HashSet<&str> = replaced.iter().copied().collect();
+    proto.initializer.retain(|dense| !replaced.contains(&*dense.name));
+    proto.sparse_initializer.retain(|sparse| !replaced.contains(&*sparse.values.name));
 
     let (mut graph, mut narrow_values) = (Graph::new(memory), NarrowValues::default());
     for dense in &proto.initializer {
         let tensor = match Narrow::new(dense.data_type.into()) {
             Some(narrow) => {
                 narrow_values.0.insert(&dense.name, narrow);
-                narrow.read(dense, folder, graph.memory)
+                narrow.read(dense, path, graph.memory)
             }
-            None => tensor::read(dense, folder, graph.memory),
+            None => tensor::read_wide(dense, path, graph.memory),
         };
-        add_initializer(&mut graph, &dense.name, tensor)?;
+        add_initializer(&mut graph, &dense.name, dense.data_type, tensor)?;
     }
     for sparse in &proto.sparse_initializer {
-        let tensor = tensor::read_sparse(sparse, folder, graph.memory);
-        add_initializer(&mut graph, &sparse.values.name, tensor)?;
+        let tensor = tensor::read_sparse(sparse, path, graph.memory);
+        add_initializer(&mut graph, &sparse.values.name, sparse.values.data_type, tensor)?;
     }
-    for input in &proto.input {
-        // Older exporters list the initializers as inputs too.
-        if graph.names.get(&input.name).is_none_or(|&value| graph.constant(value).is_none()) {
-            let value = graph.add_value();
-            define(&mut graph, &input.name, value)?;
-            let place = format_args!("input {:?}", input.name);
-            graph.inputs.push(terminal(input, value).map_err(|error| error.within(place))?);
-        }
-    }
-    check_terminals("inputs", graph.inputs.len())?;
+    let defaults = add_inputs(&mut graph, &proto.input)?;
     check_terminals("outputs", proto.output.len())?;
     graph.whole_inputs = annotation::whole_inputs(&graph.inputs, &proto.quantization_annotation);
-    for node in order::sort(&proto.node, |name| graph.names.contains_key(name))? {
+    for index in order::sort(&proto.node, |name| graph.names.contains_key(name))? {
+        let node = &proto.node[index];
         let build = table::find(node).expect("unsupported operators were refused");
         let narrow =
             narrow_values.follow(node).map_err(|error| error.within(builder::origin(node)))?;
-        Builder::new(&mut graph, node, opset, folder, narrow).import(build)?;
+        small_floats::follow(&mut graph, node);
+        Builder::new(&mut graph, node, opsets[index], path, narrow).import(build)?;
     }
     for output in &proto.output {
         let Some(&value) = graph.names.get(&output.name) else {
@@ -106,13 +136,39 @@ pub(super) fn read(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Resul
         };
         narrow_values.refuse(&output.name)?;
         let place = format_args!("output {:?}", output.name);
-        graph.outputs.push(terminal(output, value).map_err(|error| error.within(place))?);
+        let mut output = terminal(output, value).map_err(|error| error.within(place))?;
+        small_floats::restore_output(&mut graph, &mut output)?;
+        graph.outputs.push(output);
     }
-    Ok(graph)
+    if defaults.is_empty() || !has_defaults {
+        return Ok((graph, None));
+    }
+    Ok((graph, Some(Replaceable { inputs: defaults, file: Reload::new(bytes, path, &proto)? })))
 }
 
-/// The graph, and the version of the standard operators.
-fn decode(bytes: Bytes, memory: Memory) -> Result<(GraphProto, i64)> {
+/// Adds the inputs that have no initializer, and gives the others.
+fn add_inputs(graph: &mut Graph, inputs: &[ValueInfoProto]) -> Result<Vec<Terminal>> {
+    let (mut defaults, mut seen) = (Vec::new(), HashSet::new());
+    for input in inputs {
+        match graph.names.get(&input.name).filter(|&&value| graph.constant(value).is_some()) {
+            // One of a type that no caller can give, such as int4, stays a constant.
+            Some(&value) => {
+                defaults.extend(terminal(input, value).ok().filter(|_| seen.insert(&input.name)))
+            }
+            None => {
+                let place = format_args!("input {:?}", input.name);
+                let input =
+                    terminal(input, graph.add_value()).map_err(|error| error.within(place))?;
+                let value = small_floats::widen_input(graph, &input)?;
+                define(graph, &input.name, value)?;
+                graph.inputs.push(input);
+            }
+        }
+    }
+    check_terminals("inputs", graph.inputs.len()).map(|()| defaults)
+}
+
+fn decode(bytes: Bytes, memory: Memory) -> Result<Decoded> {
     const DAMAGED: &str = "the file is cut off, damaged or not an ONNX model";
 
     check_parts(ModelProto::SCHEMA.count_parts(&bytes), memory)?;
@@ -121,12 +177,11 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<(GraphProto, i64)> {
         Err(cause) => bail!(Format, "{DAMAGED} ({cause})"),
     };
     // A file that is cut between two fields decodes well, and only lacks the later ones.
-    let (Some(_), Some(graph)) = (model.ir_version, model.graph) else {
+    let (Some(ir_version), Some(graph)) = (model.ir_version, model.graph) else {
         bail!(Format, "{DAMAGED} (it has no graph or no IR version)");
     };
-    let is_standard = |domain: &str| Domain::new(domain) == Some(Domain::Standard);
-    let opset = match model.opset_import.iter().rfind(|import| is_standard(&import.domain)) {
-        Some(import) => import.version,
+    let opset = match standard_opset(&model.opset_import) {
+        Some(opset) => opset,
         None if model.opset_import.is_empty()
             || graph.node.iter().any(|node| is_standard(&node.domain)) =>
         {
@@ -134,19 +189,26 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<(GraphProto, i64)> {
         }
         None => OLDEST_OPSET,
     };
-    let has_changed =
-        |node: &&NodeProto| is_standard(&node.domain) && !UNCHANGED.contains(&&*node.op_type);
-    if opset < OLDEST_OPSET
-        && let Some(node) = graph.node.iter().find(has_changed)
-    {
-        let operator = node.op_type.escape_debug();
-        bail!(
-            Unsupported,
-            "the model uses opset {opset}, but {operator} needs {OLDEST_OPSET} or later"
-        );
-    }
     ensure!(!graph.output.is_empty(), Format, "the graph has no outputs");
-    Ok((graph, opset))
+    Ok(Decoded { graph, functions: model.functions, opset, has_defaults: ir_version >= 4 })
+}
+
+fn standard_opset(imports: &[OperatorSetIdProto]) -> Option<i64> {
+    imports.iter().rfind(|import| is_standard(&import.domain)).map(|import| import.version)
+}
+
+fn is_standard(domain: &str) -> bool {
+    Domain::new(domain) == Some(Domain::Standard)
+}
+
+fn check_opset(node: &NodeProto, opset: i64) -> Result<()> {
+    ensure!(
+        opset >= OLDEST_OPSET || !is_standard(&node.domain) || UNCHANGED.contains(&&*node.op_type),
+        Unsupported,
+        "the model uses opset {opset}, but {} needs {OLDEST_OPSET} or later",
+        node.op_type.escape_debug()
+    );
+    Ok(())
 }
 
 /// An operator's name, with its domain unless that is the default.
@@ -157,9 +219,10 @@ fn label(node: &NodeProto) -> String {
     }
 }
 
-fn add_initializer(graph: &mut Graph, name: &str, tensor: Result<Tensor>) -> Result<()> {
+fn add_initializer(graph: &mut Graph, name: &str, code: i32, tensor: Result<Tensor>) -> Result<()> {
     let tensor = tensor.map_err(|error| error.within(format_args!("initializer {name:?}")))?;
     let value = graph.add_constant(tensor);
+    small_floats::note(graph, name, code);
     define(graph, name, value)
 }
 

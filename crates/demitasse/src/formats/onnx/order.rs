@@ -7,12 +7,9 @@ use super::builder::origin;
 use super::proto::NodeProto;
 use crate::error::{Result, bail, ensure};
 
-/// The nodes, each after those that it reads, and otherwise in the file's order. `is_given` tells
-/// whether a name is that of an input or an initializer.
-pub(super) fn sort(
-    nodes: &[NodeProto],
-    is_given: impl Fn(&str) -> bool,
-) -> Result<Vec<&NodeProto>> {
+/// The nodes' indices, each after those that it reads, and otherwise in the file's order. `is_given`
+/// tells whether a name is that of an input or an initializer.
+pub(super) fn sort(nodes: &[NodeProto], is_given: impl Fn(&str) -> bool) -> Result<Vec<usize>> {
     let mut producers = HashMap::new();
     for (index, node) in nodes.iter().enumerate() {
         for name in node.output.iter().filter(|name| !name.is_empty()) {
@@ -37,7 +34,7 @@ pub(super) fn sort(
         (0..nodes.len()).filter(|&index| awaited[index] == 0).map(Reverse).collect();
     let mut sorted = Vec::with_capacity(nodes.len());
     while let Some(Reverse(index)) = ready.pop() {
-        sorted.push(&nodes[index]);
+        sorted.push(index);
         for &reader in &readers[index] {
             awaited[reader] -= 1;
             if awaited[reader] == 0 {

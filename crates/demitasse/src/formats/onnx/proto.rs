@@ -13,6 +13,8 @@ pub(super) struct ModelProto {
     pub graph: Option<GraphProto>,
     #[prost(message, repeated, tag = "8")]
     pub opset_import: Vec<OperatorSetIdProto>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<FunctionProto>,
 }
 
 impl ModelProto {
@@ -23,7 +25,8 @@ impl ModelProto {
         const NODE: Schema = Schema(&[(5, ATTRIBUTE)]);
         const GRAPH: Schema =
             Schema(&[(1, NODE), (5, TENSOR), (14, Schema(&[(2, Schema::LEAF)])), (15, SPARSE)]);
-        Schema(&[(7, GRAPH)])
+        const FUNCTION: Schema = Schema(&[(7, NODE), (11, ATTRIBUTE)]);
+        Schema(&[(7, GRAPH), (25, FUNCTION)])
     };
 }
 
@@ -82,6 +85,32 @@ pub(super) struct NodeProto {
     pub attribute: Vec<AttributeProto>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct FunctionProto {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub input: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub output: Vec<String>,
+    /// The attributes that have no default.
+    #[prost(string, repeated, tag = "6")]
+    pub attribute: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub node: Vec<NodeProto>,
+    #[prost(message, repeated, tag = "9")]
+    pub opset_import: Vec<OperatorSetIdProto>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    /// `attribute_proto`.
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<AttributeProto>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Clone, Message)]
@@ -102,6 +131,9 @@ pub(super) struct AttributeProto {
     pub ints: Vec<i64>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// `ref_attr_name`: in a function, the attribute of the call whose value this one takes.
+    #[prost(string, tag = "21")]
+    pub reference: String,
     #[prost(message, optional, boxed, tag = "22")]
     pub sparse_tensor: Option<Box<SparseTensorProto>>,
 }

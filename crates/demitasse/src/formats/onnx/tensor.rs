@@ -3,9 +3,10 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use super::proto::{SparseTensorProto, TensorProto};
+use super::{external, small_floats};
 use crate::error::{Error, Result, bail, ensure};
 use crate::limits::Memory;
 use crate::tensor::{DType, Element, Shape, Tensor, byte_count, reserve, strides};
@@ -25,11 +26,15 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
         11 => return Ok(DType::F64),
         12 => return Ok(DType::U32),
         13 => return Ok(DType::U64),
+        16 => return Ok(DType::BF16),
         ..=0 => bail!(Format, "the element type is {code}, but must be positive"),
         8 => "string",
         14 | 15 => "complex",
-        16 => "bfloat16",
-        17..=20 | 24 => "float8",
+        17..=20 => bail!(
+            Unsupported,
+            "element type {code} (float8) is supported only inside a graph, not as an input or an output"
+        ),
+        24 => "float8e8m0",
         21 => "uint4",
         22 => "int4",
         23 => "float4",
@@ -40,15 +45,29 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     bail!(Unsupported, "element type {code} ({name}) is not supported")
 }
 
-/// Reads a tensor. `folder` is where its external data may be.
+/// Reads a tensor to compute with, in which floats of 16 and 8 bits have become float32.
+pub(super) fn read_wide(
+    proto: &TensorProto,
+    model: Option<&Path>,
+    memory: Memory,
+) -> Result<Tensor> {
+    small_floats::widened(read(proto, model, memory)?, proto.data_type, memory)
+}
+
+/// Reads a tensor as it is stored, with floats of 8 bits as bytes. `model` is the path of the model's
+/// file, beside which its external data may be.
 pub(super) fn read(
     proto: &TensorProto,
-    folder: Option<&Path>,
+    model: Option<&Path>,
     mut memory: Memory,
 ) -> Result<Tensor> {
-    let (dtype, shape) = (dtype(proto.data_type.into())?, shape(&proto.dims)?);
+    let dtype = match small_floats::format(proto.data_type.into()) {
+        Some(format) => format.dtype.unwrap_or(DType::U8),
+        None => dtype(proto.data_type.into())?,
+    };
+    let shape = shape(&proto.dims)?;
     let mut tensor = if proto.is_external {
-        read_external(proto, dtype, &shape, folder, memory)?
+        read_external(proto, dtype, &shape, model, memory)?
     } else if proto.raw_data.is_empty() {
         return read_typed(proto, dtype, &shape);
     } else {
@@ -65,14 +84,14 @@ pub(super) fn read(
     Ok(tensor)
 }
 
-/// Reads a sparse tensor into a dense one.
+/// Reads a sparse tensor into a dense one, to compute with.
 pub(super) fn read_sparse(
     proto: &SparseTensorProto,
-    folder: Option<&Path>,
+    model: Option<&Path>,
     mut memory: Memory,
 ) -> Result<Tensor> {
     let (values, indices) =
-        (read(&proto.values, folder, memory)?, read(&proto.indices, folder, memory)?);
+        (read_wide(&proto.values, model, memory)?, read(&proto.indices, model, memory)?);
     let mut dense = Tensor::zeros_within(&mut memory, values.dtype(), &shape(&proto.dims)?)?;
     // An index is one position in the flattened tensor, or one coordinate for each axis.
     let sizes = match *indices.shape() {
@@ -133,7 +152,9 @@ fn read_typed(proto: &TensorProto, dtype: DType, shape: &[usize]) -> Result<Tens
         DType::U8 => narrow::<_, u8>(ints)?,
         DType::I16 => narrow::<_, i16>(ints)?,
         DType::U16 => narrow::<_, u16>(ints)?,
-        DType::F16 => Tensor::from_bytes(dtype, &[ints.len()], narrow::<_, u16>(ints)?.as_bytes())?,
+        DType::F16 | DType::BF16 => {
+            Tensor::from_bytes(dtype, &[ints.len()], narrow::<_, u16>(ints)?.as_bytes())?
+        }
         DType::I32 => Tensor::vector(ints.clone()),
         DType::U32 => narrow::<_, u32>(&proto.uint64_data)?,
         DType::I64 => Tensor::vector(proto.int64_data.clone()),
@@ -149,7 +170,7 @@ fn read_external(
     proto: &TensorProto,
     dtype: DType,
     shape: &[usize],
-    folder: Option<&Path>,
+    model: Option<&Path>,
     mut memory: Memory,
 ) -> Result<Tensor> {
     let entry = |key: &str| proto.external_data.iter().find(|entry| entry.key == key);
@@ -160,10 +181,10 @@ fn read_external(
             bail!(Format, "the external data's {key} is {text:?}, but must be a count of bytes")
         }
     };
-    let Some(location) = entry("location").map(|entry| &entry.value) else {
+    let Some(location) = external::location(proto) else {
         bail!(Format, "the external data has no location");
     };
-    let Some(folder) = folder else {
+    let Some(model) = model else {
         bail!(
             Value,
             "the data is in the file {location:?}, so the model must be loaded by its path"
@@ -173,7 +194,7 @@ fn read_external(
     let length = number("length")?.unwrap_or(byte_count(dtype, shape)? as u64);
     check_size(dtype, shape, length)?;
 
-    let path = locate(folder, location)?;
+    let path = external::locate(model, location)?;
     let unreadable = |cause| Error::io("read", &path, cause);
     let mut file = File::open(&path).map_err(unreadable)?;
     let size = file.metadata().map_err(unreadable)?.len();
@@ -186,25 +207,4 @@ fn read_external(
     file.seek(SeekFrom::Start(offset)).map_err(unreadable)?;
     file.read_exact(tensor.view_mut().as_bytes_mut()).map_err(unreadable)?;
     Ok(tensor)
-}
-
-/// The real path of a regular file under `folder`. A model must not read the user's other files.
-fn locate(folder: &Path, location: &str) -> Result<PathBuf> {
-    let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    ensure!(
-        Path::new(location).components().all(descends),
-        Format,
-        "the external data is at {location:?}, but must be inside the model's folder"
-    );
-    let real = |path: PathBuf| path.canonicalize().map_err(|cause| Error::io("read", &path, cause));
-    // The folder of a bare file name is empty, which is no path.
-    let (path, folder) = (real(folder.join(location))?, real(folder.join("."))?);
-    ensure!(
-        path.starts_with(folder),
-        Format,
-        "the external data is at {location:?}, a link that leads out of the model's folder"
-    );
-    // Opening a named pipe would wait for ever.
-    ensure!(path.is_file(), Format, "the external data is at {location:?}, which is not a file");
-    Ok(path)
 }

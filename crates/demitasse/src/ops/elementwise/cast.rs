@@ -2,7 +2,8 @@
 
 use bytemuck::Pod;
 use demitasse_kernels::{Isa, map1};
-use half::f16;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
 use super::{Function, Tile, TileMut};
 use crate::error::Result;
@@ -21,6 +22,7 @@ macro_rules! convert {
         match $out.dtype {
             DType::Bool => store($isa, $values, $out, |x| u8::from($read(x) as f64 != 0.0)),
             DType::F16 => store($isa, $values, $out, |x| f16::from_f64($read(x) as f64)),
+            DType::BF16 => store($isa, $values, $out, |x| bf16::from_f32($read(x) as f32)),
             to => match_dtype!(to, T in numbers => store($isa, $values, $out, |x| $read(x) as T)),
         }
     };
@@ -40,8 +42,16 @@ impl Function for Cast {
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
         let x = operands[0];
         match x.dtype {
+            // These use the CPU's own conversions, a vector at a time.
+            DType::F16 if out.dtype == DType::F32 => {
+                x.values::<f16>().convert_to_f32_slice(out.values())
+            }
+            DType::F32 if out.dtype == DType::F16 => {
+                out.values::<f16>().convert_from_f32_slice(x.values())
+            }
             DType::Bool => convert!(isa, x.values::<u8>(), truth, out),
             DType::F16 => convert!(isa, x.values::<f16>(), f16::to_f32, out),
+            DType::BF16 => convert!(isa, x.values::<bf16>(), bf16::to_f32, out),
             from => {
                 match_dtype!(from, A in numbers => convert!(isa, x.values::<A>(), std::convert::identity::<A>, out))
             }
@@ -95,7 +105,7 @@ mod tests {
     #[test]
     fn zero_and_one_survive_every_pair_of_types() {
         use DType::*;
-        let types = [Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, F32, F64];
+        let types = [Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64];
         let cx = Context::current().unwrap();
         let cast = |x: Tensor, to| evaluate_one(cx, &Cast(to), &[x.view()]).unwrap();
         for (from, to) in types.into_iter().flat_map(|from| types.map(|to| (from, to))) {

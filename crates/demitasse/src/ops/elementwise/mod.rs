@@ -16,6 +16,7 @@ mod gradient;
 mod logic;
 mod number;
 mod power;
+mod small_float;
 mod source;
 mod sum;
 #[cfg(test)]
@@ -42,6 +43,7 @@ pub(crate) use self::logic::{
 };
 pub(crate) use self::number::Number;
 pub(crate) use self::power::Pow;
+pub(crate) use self::small_float::{RoundTo, SmallFloat, StoreAs};
 pub(crate) use self::sum::SumLike;
 pub(crate) use self::unary::*;
 use super::{Kind, List, Operand, Operator, Role, short_type_name, single};
@@ -234,9 +236,7 @@ impl Class {
             Self::Numbers => (is_integer || is_float, "an integer type, float32 or float64"),
             Self::Bools => (is_bool, "bool"),
             Self::IntegersOrBools => (is_integer || is_bool, "bool or an integer type"),
-            Self::NumbersOrBools => {
-                (dtype != DType::F16, "bool, an integer type, float32 or float64")
-            }
+            Self::NumbersOrBools => (!dtype.is_half(), "bool, an integer type, float32 or float64"),
             Self::Summands => (
                 is_float || matches!(dtype, DType::I32 | DType::I64),
                 "int32, int64, float32 or float64",

@@ -6,7 +6,7 @@
 use std::ops::{Add, Div, Mul, Sub};
 
 use demitasse_kernels::Isa;
-use half::f16;
+use half::{bf16, f16};
 
 use crate::error::Result;
 use crate::ops::elementwise::{Function, Tile, TileMut};
@@ -30,6 +30,7 @@ impl Promoted {
             DType::F64 => operand.values()[at],
             DType::F32 => operand.values::<f32>()[at].into(),
             DType::F16 => operand.values::<f16>()[at].into(),
+            DType::BF16 => operand.values::<bf16>()[at].into(),
             DType::Bool => (operand.values::<u8>()[at] != 0).into(),
             dtype => match_dtype!(dtype, T in integers => operand.values::<T>()[at] as f64),
         };

@@ -33,7 +33,7 @@ fn compare<T: Ranked>(a: T, b: T) -> Ordering {
 
 pub(super) fn require_numbers(x: Operand) -> Result<()> {
     ensure!(
-        !matches!(x.dtype, DType::Bool | DType::F16),
+        !matches!(x.dtype, DType::Bool | DType::F16 | DType::BF16),
         Type,
         "the input is {}, but must be an integer type, float32 or float64",
         x.dtype

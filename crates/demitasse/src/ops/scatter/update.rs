@@ -50,7 +50,8 @@ impl Operator for Scatter {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         let [x, index, updates] = exactly(inputs)?;
         ensure!(
-            self.combine == Combine::Assign || !matches!(x.dtype, DType::Bool | DType::F16),
+            self.combine == Combine::Assign
+                || !matches!(x.dtype, DType::Bool | DType::F16 | DType::BF16),
             Type,
             "x is {}, but must be float32, float64 or of an integer type, unless updates are assigned",
             x.dtype

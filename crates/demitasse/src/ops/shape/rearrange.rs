@@ -1,7 +1,7 @@
 //! The copy behind slices, pads and nearest-neighbour resizes, in which each axis is mapped on its own.
 
 use bytemuck::Pod;
-use half::f16;
+use half::{bf16, f16};
 
 use crate::context::Context;
 use crate::tensor::{DType, Tensor, TensorView, TensorViewMut, match_dtype, match_width, strides};
@@ -89,6 +89,7 @@ pub(crate) fn filler_from(value: f32, dtype: DType) -> Tensor {
     match dtype {
         DType::Bool => Tensor::scalar(value != 0.0),
         DType::F16 => Tensor::scalar(f16::from_f32(value).to_bits()),
+        DType::BF16 => Tensor::scalar(bf16::from_f32(value).to_bits()),
         _ => match_dtype!(dtype, T in numbers => Tensor::scalar(value as T)),
     }
 }

@@ -41,19 +41,19 @@ pub(crate) struct Document {
 }
 
 impl Document {
-    /// `folder` is where the external data may be.
-    pub(crate) fn new(bytes: Bytes, folder: Option<&Path>, memory: Memory) -> Result<Self> {
+    /// Any external data is beside `path`.
+    pub(crate) fn new(bytes: Bytes, path: Option<&Path>, memory: Memory) -> Result<Self> {
         check_is_model(&bytes)?;
         let is_onnx = caffe2::decode(&bytes, memory)?.is_none();
         ensure!(is_onnx, Unsupported, "the model is a Caffe2 net, but must be ONNX");
         // The importer words the faults of a damaged file best.
-        let (_, opset) = super::decode(bytes.clone(), memory)?;
+        let opset = super::decode(bytes.clone(), memory)?.opset;
         ensure!(
             opset >= OLDEST_OPSET,
             Unsupported,
             "the model uses opset {opset}, but decoding needs {OLDEST_OPSET} or later"
         );
-        let (survey, inlined) = Survey::of(&bytes, folder, memory)?;
+        let (survey, inlined) = Survey::of(&bytes, path, memory)?;
         let bytes = inlined.map_or(bytes, Bytes::from);
         let model = ModelProto::decode(bytes.clone()).map_err(wire::damaged)?;
         let graph = model.graph.unwrap_or_default();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use prost::Message;
 
 use super::super::proto::TensorProto;
-use super::super::tensor;
+use super::super::{external, tensor};
 use super::wire::{self, tag};
 use super::with_data;
 use crate::error::{Result, ensure};
@@ -62,11 +62,11 @@ impl Survey {
     /// Surveys a model. If it has external data, also gives a copy with that data inside.
     pub(super) fn of(
         model: &[u8],
-        folder: Option<&Path>,
+        path: Option<&Path>,
         memory: Memory,
     ) -> Result<(Self, Option<Vec<u8>>)> {
         let mut survey = Self { memory, ..Self::default() };
-        let inlined = survey.visit(Kind::Model, model, folder, 0)?;
+        let inlined = survey.visit(Kind::Model, model, path, 0)?;
         Ok((survey, inlined))
     }
 
@@ -75,7 +75,7 @@ impl Survey {
         &mut self,
         kind: Kind,
         message: &[u8],
-        folder: Option<&Path>,
+        path: Option<&Path>,
         depth: usize,
     ) -> Result<Option<Vec<u8>>> {
         ensure!(depth <= MAX_NESTING, Format, "messages are nested more than {MAX_NESTING} deep");
@@ -88,11 +88,11 @@ impl Survey {
         let mut changed = HashMap::new();
         for (index, field) in fields.iter().enumerate() {
             if let (Some(kind), Some(body)) = (kind.of_field(field.tag), field.body) {
-                changed.extend(self.visit(kind, body, folder, depth + 1)?.map(|new| (index, new)));
+                changed.extend(self.visit(kind, body, path, depth + 1)?.map(|new| (index, new)));
             }
         }
         if kind == Kind::Tensor && fields.iter().any(|f| f.tag == tag::TENSOR_EXTERNAL_DATA) {
-            return self.inline(message, folder);
+            return self.inline(message, path);
         }
         if changed.is_empty() {
             return Ok(None);
@@ -107,17 +107,17 @@ impl Survey {
         Ok(Some(copy))
     }
 
-    fn inline(&mut self, message: &[u8], folder: Option<&Path>) -> Result<Option<Vec<u8>>> {
+    fn inline(&mut self, message: &[u8], path: Option<&Path>) -> Result<Option<Vec<u8>>> {
         let proto = TensorProto::decode(message).map_err(wire::damaged)?;
         if !proto.is_external {
             return Ok(None);
         }
-        let values = tensor::read(&proto, folder, self.memory)
+        let values = tensor::read(&proto, path, self.memory)
             .map_err(|error| error.within(format_args!("tensor {:?}", proto.name)))?;
         // Each message around the tensor is copied with it, one after the other.
         self.memory.add(2 * values.as_bytes().len());
-        let location = proto.external_data.iter().find(|entry| entry.key == "location");
-        self.data_files.extend(folder.zip(location).map(|(folder, at)| folder.join(&at.value)));
+        let location = external::location(&proto);
+        self.data_files.extend(path.zip(location).map(|(path, at)| external::beside(path, at)));
         with_data(message, &values).map(Some)
     }
 }

@@ -162,7 +162,8 @@ impl Document {
         graph.input.push(ValueInfoProto { name: "0".into(), declared: None });
         graph.output.push(ValueInfoProto { name: node.output.remove(0), declared: None });
         let opset_import = vec![OperatorSetIdProto { domain: String::new(), version: self.opset }];
-        let model = ModelProto { ir_version: Some(4), graph: Some(graph), opset_import };
+        let model =
+            ModelProto { ir_version: Some(4), graph: Some(graph), opset_import, ..<_>::default() };
         Some(Quantizer { model: model.encode_to_vec(), scales: Scales { axis, values } })
     }
 

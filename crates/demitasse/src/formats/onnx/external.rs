@@ -1,0 +1,68 @@
+//! Finding a model's external data. A model must not read the user's other files.
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
+
+use super::proto::{GraphProto, TensorProto};
+use crate::error::{Error, Result, ensure};
+
+/// Marks the folder in which the repositories of a Hugging Face cache share their large files.
+const SHARED_BLOBS_MARKER: &str = ".huggingface-shared-blobs";
+
+/// The real path of a regular file that belongs to the model at the path `model`.
+pub(super) fn locate(model: &Path, location: &str) -> Result<PathBuf> {
+    let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    ensure!(
+        Path::new(location).components().all(descends),
+        Format,
+        "the external data is at {location:?}, but must be inside the model's folder"
+    );
+    let real = |path: &Path| path.canonicalize().map_err(|cause| Error::io("read", path, cause));
+    let named = beside(model, location);
+    let (path, folder) = (real(&named)?, real(&beside(model, "."))?);
+    let are_blobs = |repository| is_blob(model, repository) && is_blob(&named, repository);
+    ensure!(
+        path.starts_with(&folder) || cached_repositories(&folder).any(are_blobs),
+        Format,
+        "the external data is at {location:?}, a link that leads out of the model's folder"
+    );
+    // Opening a named pipe would wait for ever.
+    ensure!(path.is_file(), Format, "the external data is at {location:?}, which is not a file");
+    Ok(path)
+}
+
+/// The path that `location` stands for, with its links still in it.
+pub(super) fn beside(file: &Path, location: impl AsRef<Path>) -> PathBuf {
+    file.parent().unwrap_or(file).join(location)
+}
+
+/// Every location that a tensor of the graph names.
+pub(super) fn locations(graph: &GraphProto) -> BTreeSet<&str> {
+    let attributes = || graph.node.iter().flat_map(|node| &node.attribute);
+    let dense = graph.initializer.iter().chain(attributes().filter_map(|found| found.t.as_deref()));
+    let sparse = (graph.sparse_initializer.iter())
+        .chain(attributes().filter_map(|found| found.sparse_tensor.as_deref()))
+        .flat_map(|sparse| [&sparse.values, &sparse.indices]);
+    dense.chain(sparse).filter(|tensor| tensor.is_external).filter_map(location).collect()
+}
+
+pub(super) fn location(tensor: &TensorProto) -> Option<&str> {
+    let entry = tensor.external_data.iter().find(|entry| entry.key == "location")?;
+    Some(&entry.value)
+}
+
+/// Each `REPOSITORY` for which `folder` is `REPOSITORY/snapshots/REVISION`, or lies within that.
+fn cached_repositories(folder: &Path) -> impl Iterator<Item = &Path> {
+    folder.ancestors().skip(1).filter(|above| above.ends_with("snapshots")).filter_map(Path::parent)
+}
+
+/// Whether `link` points to an entry of the repository's `blobs`, which is a file there or in the
+/// cache's shared folder. Those folders are compared as they are named, so neither can be a link.
+fn is_blob(link: &Path, repository: &Path) -> bool {
+    let blobs = repository.join("blobs");
+    let (Ok(target), Ok(real)) = (link.read_link(), link.canonicalize()) else { return false };
+    let is_listed = beside(&beside(link, target), ".").canonicalize().is_ok_and(|at| at == blobs);
+    let shared = beside(repository, "blobs");
+    let is_shared = || real.starts_with(&shared) && shared.join(SHARED_BLOBS_MARKER).is_file();
+    is_listed && (real.starts_with(&blobs) || is_shared())
+}
