@@ -5,13 +5,50 @@ use super::builder::Builder;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Relu};
-use crate::ops::layers::{Conv, MatMul, Window};
+use crate::ops::layers::{Conv, MatMul, OverlapAdd, Window};
 use crate::ops::lowbit::QConvOperator;
-use crate::ops::shape::{Flatten, ReshapeBy, Transpose};
+use crate::ops::shape::{Flatten, ReshapeBy, ShapeOf, Transpose};
 use crate::ops::{List, exactly, resolve_axis};
 use crate::tensor::Shape;
 
 pub(super) fn conv(node: &mut Builder) -> Result<Value> {
+    let weights = filters(node)?;
+    let weights = with_stated_kernel(node, weights)?;
+    let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
+    let has_relu = has_fused_relu(node, &conv.window)?;
+    node.in_either_order(|node| {
+        let x = node.cropped_image(&conv.window, Some(weights))?;
+        let sums = node.add(conv, &[x, weights])?;
+        let y = node
+            .optional_input(2)
+            .map_or(Ok(sums), |bias| add_bias(node, sums, bias, weights, first_size))?;
+        if has_relu { node.add(Relu, &[y]) } else { Ok(y) }
+    })
+}
+
+/// The weights are `[channels, filters / group, kernel..]`, or in NHWC have the filters last.
+pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
+    let groups = node.size("group")?.unwrap_or(1);
+    let (window, output_padding) = node.transposed_window()?;
+    let overlap_add = OverlapAdd { window, groups, output_padding, output_sizes: Shape::new() };
+    let weights = filters(node)?;
+    let weights = with_stated_kernel(node, weights)?;
+    let weights = node.add(Transpose::CHANNELS_FIRST, &[weights])?;
+    let by_tap = node.filter_for_each_tap(weights, groups)?;
+    let kernel = node.add(ShapeOf { start: 2, ..ShapeOf::WHOLE }, &[weights])?;
+    node.in_either_order(|node| {
+        let pointwise = Conv { window: Window::default(), groups };
+        let patches = node.add(pointwise, &[node.input(0)?, by_tap])?;
+        let sums = node.add(overlap_add, &[patches, kernel])?;
+        let count = move |weights: &[usize]| {
+            weights.get(1).map_or(0, |filters| filters.saturating_mul(groups))
+        };
+        node.optional_input(2).map_or(Ok(sums), |bias| add_bias(node, sums, bias, weights, count))
+    })
+}
+
+/// Checks `weights`, which have their channels last, against the kernel that the node states.
+fn with_stated_kernel(node: &mut Builder, weights: Value) -> Result<Value> {
     let stated = node.kernel()?;
     let has_stated_kernel = ReshapeBy::check(move |weights| {
         let [_, kernel @ .., _] = weights[0].shape else { return Ok(()) };
@@ -19,17 +56,7 @@ pub(super) fn conv(node: &mut Builder) -> Result<Value> {
         ensure!(agrees, Value, "the kernel is {stated:?}, but that of the weights is {kernel:?}");
         Ok(())
     });
-    let weights = filters(node)?;
-    let weights = node.add(has_stated_kernel, &[weights])?;
-    let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
-    let has_relu = has_fused_relu(node, &conv.window)?;
-    node.in_either_order(|node| {
-        let x = node.cropped_image(&conv.window, Some(weights))?;
-        let sums = node.add(conv, &[x, weights])?;
-        let y =
-            node.optional_input(2).map_or(Ok(sums), |bias| add_bias(node, sums, bias, weights))?;
-        if has_relu { node.add(Relu, &[y]) } else { Ok(y) }
-    })
+    node.add(has_stated_kernel, &[weights])
 }
 
 /// Only the NNPACK engine reads `activation`, and it leaves some convolutions to the default one.
@@ -80,11 +107,21 @@ fn filters(node: &mut Builder) -> Result<Value> {
     }
 }
 
-/// `weights` has its filters along the first axis, and `sums` along the last.
-fn add_bias(node: &mut Builder, sums: Value, bias: Value, weights: Value) -> Result<Value> {
-    let as_vector = ReshapeBy::new(|inputs| {
+fn first_size(shape: &[usize]) -> usize {
+    shape.first().copied().unwrap_or(1)
+}
+
+/// `sums` has the filters along its last axis, and `count` finds their number from the weights' shape.
+fn add_bias(
+    node: &mut Builder,
+    sums: Value,
+    bias: Value,
+    weights: Value,
+    count: impl Fn(&[usize]) -> usize + Send + Sync + 'static,
+) -> Result<Value> {
+    let as_vector = ReshapeBy::new(move |inputs| {
         let [bias, weights] = exactly(inputs)?;
-        let filters = weights.shape.first().copied().unwrap_or(1);
+        let filters = count(weights.shape);
         ensure!(
             bias.len() == filters,
             Value,
@@ -108,7 +145,7 @@ pub(super) fn fully_connected(node: &mut Builder) -> Result<Value> {
         node.add(Flatten { axis: node.int("axis_w")?.unwrap_or(1) }, &[node.input(1)?])?;
     let columns = node.add(Transpose::Reverse, &[weights])?;
     let sums = node.add(MatMul, &[x, columns])?;
-    add_bias(node, sums, node.input(2)?, weights)
+    add_bias(node, sums, node.input(2)?, weights, first_size)
 }
 
 pub(super) fn matmul(node: &mut Builder) -> Result<Value> {

@@ -118,6 +118,7 @@ pub(super) fn find(operator: &str) -> Option<Build> {
         // Convolutions and matrix products.
         "BatchMatMul" => linear::batch_matmul,
         "Conv" | "Conv1D" | "Conv2D" => linear::conv,
+        "ConvTranspose" => linear::conv_transpose,
         "FC" => linear::fully_connected,
         "MatMul" => linear::matmul,
         "QConv" => linear::qconv,

@@ -93,6 +93,26 @@ impl Builder<'_> {
         self.window_with(Padding::Explicit(self.setting("pad", SIDES)?))
     }
 
+    /// The window of a transposed convolution, and what `adj` adds at the far end of each axis. It
+    /// has no dilation, and both of the legacy paddings that it takes mean none.
+    pub(super) fn transposed_window(&self) -> Result<(Window, Shape)> {
+        let mode = self.legacy_pad()?;
+        ensure!(
+            mode != 3,
+            Value,
+            "legacy_pad is 3, but must be from 0 to 2 for a transposed convolution"
+        );
+        let (strides, added) = (self.setting("stride", AXES)?, self.setting("adj", AXES)?);
+        let limits = strides.iter().chain(std::iter::repeat(&1));
+        ensure!(
+            added.iter().zip(limits).all(|(added, stride)| added <= stride),
+            Value,
+            "adj is {added:?}, but must not exceed the stride"
+        );
+        let padding = Padding::Explicit(self.setting("pad", SIDES)?);
+        Ok((Window { strides, padding, ..Window::default() }, added))
+    }
+
     fn window_with(&self, padding: Padding) -> Result<Window> {
         Ok(Window {
             strides: self.setting("stride", AXES)?,
@@ -120,7 +140,9 @@ impl Builder<'_> {
             return Ok(list);
         }
         if let Some(number) = self.size(name)? {
-            return Ok(Shape::from_elem(number, suffixes.len()));
+            let count =
+                if self.kind().ends_with("1D") { suffixes.len() / 2 } else { suffixes.len() };
+            return Ok(Shape::from_elem(number, count));
         }
         let set = suffixes.iter().map(|suffix| self.size(&format!("{name}_{suffix}")));
         Ok(set.collect::<Result<Option<Shape>>>()?.unwrap_or_default())
