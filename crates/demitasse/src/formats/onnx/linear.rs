@@ -8,7 +8,7 @@ use crate::graph::Value;
 use crate::ops::elementwise::{Add, Mul, Sub};
 use crate::ops::layers::{Conv, Im2Col, MatMul, OverlapAdd, Padding, Window};
 use crate::ops::reduce::{Reduce, Reduction};
-use crate::ops::shape::{AlongAxis, ReshapeBy, ShapeOf, Transpose};
+use crate::ops::shape::{AlongAxis, ShapeOf, Transpose};
 use crate::tensor::{Shape, Tensor};
 
 pub(super) fn conv(node: &mut Builder) -> Result<Value> {
@@ -41,7 +41,7 @@ pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
         output_sizes: node.sizes("output_shape")?.unwrap_or_default(),
     };
     let is_3d = volume::is_3d(node)?;
-    let filters = filter_for_each_tap(node, groups, is_3d)?;
+    let filters = node.filter_for_each_tap(node.input(1)?, groups, is_3d)?;
     let kernel = node.add(ShapeOf { start: 2, ..ShapeOf::WHOLE }, &[node.input(1)?])?;
     node.with_channels_last(|node| {
         let pointwise = Conv { window: Window::default(), groups };
@@ -57,30 +57,6 @@ pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
         let sums = node.add(overlap_add, &[patches, kernel])?;
         add_bias(node, sums)
     })
-}
-
-/// Turns the weights `[channels, filters / groups, kernel..]` of a transposed convolution into those
-/// of a pointwise one, which is 2-D for a 3-D layer, in the order that [`OverlapAdd`] takes.
-fn filter_for_each_tap(node: &mut Builder, groups: usize, is_3d: bool) -> Result<Value> {
-    let by_group = ReshapeBy::new(move |weights| match *weights[0].shape {
-        [channels, filters, ref kernel @ ..] if groups > 0 && channels.is_multiple_of(groups) => {
-            Ok([groups, channels / groups, filters, kernel.iter().product()][..].into())
-        }
-        ref shape => bail!(
-            Value,
-            "the weights have shape {shape:?}, but must start with channels that split into {groups} groups"
-        ),
-    });
-    let pointwise = ReshapeBy::new(move |inputs| {
-        let (by_tap, rank) = (inputs[0].shape, if is_3d { 4 } else { inputs[1].rank() });
-        let mut shape = Shape::from_elem(1, rank);
-        (shape[0], shape[rank - 1]) = (by_tap[..3].iter().product(), by_tap[3]);
-        Ok(shape)
-    });
-    let weights = node.input(1)?;
-    let grouped = node.add(by_group, &[weights])?;
-    let by_tap = node.add(Transpose::Axes([0, 3, 2, 1][..].into()), &[grouped])?;
-    node.add(pointwise, &[by_tap, weights])
 }
 
 /// Adds a convolution's bias, if it has one, to `sums`, which have their channels last.

@@ -47,13 +47,13 @@ impl Narrow {
     pub(super) fn read(
         self,
         proto: &TensorProto,
-        folder: Option<&Path>,
+        path: Option<&Path>,
         mut memory: Memory,
     ) -> Result<Tensor> {
         let (shape, in_byte) = (tensor::shape(&proto.dims)?, 8 / self.bits);
         let dims = vec![byte_count(self.dtype, &shape)?.div_ceil(in_byte) as i64];
         let packed =
-            tensor::read(&TensorProto { dims, data_type: UINT8, ..proto.clone() }, folder, memory)
+            tensor::read(&TensorProto { dims, data_type: UINT8, ..proto.clone() }, path, memory)
                 .map_err(|error| error.within(format_args!("{} {shape:?}, as bytes", self.name)))?;
         let mut widened = Tensor::zeros_within(&mut memory, self.dtype, &shape)?;
         for (out, &byte) in

@@ -22,7 +22,9 @@ pub(super) fn max_pool(node: &mut Builder) -> Result<Value> {
 /// For an image with its channels last.
 pub(super) fn average_pool(node: &mut Builder) -> Result<Value> {
     let counts_padding = node.flag("count_include_pad")?.unwrap_or(false);
-    pool(node, |kernel, window| AveragePool { kernel, window, counts_padding })
+    // ONNX counts it. But a pool without dilation is usually PyTorch's, which does not.
+    let counts_overhang = counts_padding && node.window()?.dilations.iter().any(|&gap| gap > 1);
+    pool(node, |kernel, window| AveragePool { kernel, window, counts_padding, counts_overhang })
 }
 
 fn pool<T: Operator>(node: &mut Builder, make: impl Fn(Shape, Window) -> T) -> Result<Value> {

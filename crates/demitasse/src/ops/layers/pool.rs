@@ -51,14 +51,16 @@ impl Operator for MaxPool {
 pub(crate) struct AveragePool {
     pub kernel: Shape,
     pub window: Window,
-    /// Whether the padding counts, as zeros. What a last window covers beyond it never does.
+    /// Whether the padding counts, as zeros.
     pub counts_padding: bool,
+    /// Whether what a last window covers beyond the padding counts too.
+    pub counts_overhang: bool,
 }
 
 impl AveragePool {
     /// What every window's sum is divided by, if that is the same for all.
     pub(crate) fn divisor(&self) -> Option<usize> {
-        let is_even = !self.window.rounds_up && (self.counts_padding || !self.window.may_pad());
+        let is_even = (self.counts_overhang || !self.window.rounds_up) && (self.counts_padding || !self.window.may_pad());
         self.kernel
             .iter()
             .try_fold(1usize, |area, &side| area.checked_mul(side))
@@ -76,9 +78,10 @@ impl Operator for AveragePool {
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let x = inputs[0];
         let (cx, pool, row_len) = prepare(cx, x, &self.window, &self.kernel, self.counts_padding)?;
+        let whole = self.divisor().filter(|_| self.counts_overhang);
         match_dtype!(x.dtype(), T in floats => {
             cx.for_each_share(outputs[0].values::<T>(), row_len, |first, out| {
-                let mean = |sum, size| sum / size as T;
+                let mean = |sum, size| sum / whole.unwrap_or(size) as T;
                 cx.polling(|poll| {
                     pool.fold((cx.isa, poll), x.values(), (first, out), 0.0, |a, b| a + b, mean);
                 });
@@ -195,7 +198,7 @@ mod tests {
             }).collect();
 
             let max = MaxPool { kernel: kernel.clone(), window: window.clone() };
-            let average = AveragePool { kernel, window, counts_padding };
+            let average = AveragePool { kernel, window, counts_padding, counts_overhang: false };
             for cx in Context::all() {
                 let y = evaluate_one(cx, &max, &[TensorView::new(&shape, &levels).unwrap()]).ok();
                 prop_assert_eq!(y.as_ref().map(Tensor::as_bytes), maxima.as_deref());
