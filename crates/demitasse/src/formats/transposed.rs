@@ -10,7 +10,12 @@ impl<S> NodeBuilder<'_, S> {
     /// Turns the weights `[channels, filters / groups, kernel..]` into those of a pointwise
     /// convolution, in the order that [`OverlapAdd`](crate::ops::layers::OverlapAdd) takes. For a 3-D
     /// layer, that convolution is 2-D.
-    pub(super) fn filter_for_each_tap(&mut self, weights: Value, groups: usize, is_3d: bool) -> Result<Value> {
+    pub(super) fn filter_for_each_tap(
+        &mut self,
+        weights: Value,
+        groups: usize,
+        is_3d: bool,
+    ) -> Result<Value> {
         let by_group = ReshapeBy::new(move |weights| match *weights[0].shape {
             [channels, filters, ref kernel @ ..]
                 if groups > 0 && channels.is_multiple_of(groups) =>

@@ -1,4 +1,4 @@
-//! Weights that stay as codes of 2, 4 or 8 bits, with a scale for each block of a filter.
+//! Weights that stay as codes of 2, 4, 8 or 16 bits, with a scale for each block of a filter.
 //!
 //! The layout is the same on every CPU. Sixteen filters make a strip, in which each has a 32-bit lane.
 //! So a line holds one word of each filter's codes, or one block's scale of each.
@@ -28,7 +28,7 @@ impl BlockShape {
     /// Whether a matrix may have this shape. No word of codes may lie in two blocks.
     pub fn is_valid(self) -> bool {
         let has_whole_words = self.block.is_multiple_of(16) || self.block >= self.columns;
-        matches!(self.bits, 2 | 4 | 8) && self.columns > 0 && self.block > 0 && has_whole_words
+        matches!(self.bits, 2 | 4 | 8 | 16) && self.columns > 0 && self.block > 0 && has_whole_words
     }
 
     /// The most memory that a matrix of this shape takes.
@@ -56,7 +56,7 @@ impl BlockShape {
 pub enum CodeValues<'a> {
     /// Themselves, less the zero point that this gives for a row and a block.
     Even(&'a dyn Fn(usize, usize) -> f32),
-    /// An entry of this list.
+    /// An entry of this list. Codes of 16 bits need one.
     Codebook(&'a [f32]),
 }
 
@@ -69,7 +69,7 @@ pub struct BlockMatrix {
     /// By strip, and then by block.
     scales: Vec<Line>,
     zero_points: ZeroPoints,
-    /// An entry for every code. With one, the zero point is 0.
+    /// Its length is a power of two, with an entry for every code. With one, the zero point is 0.
     codebook: Option<Vec<f32>>,
 }
 
@@ -108,7 +108,8 @@ impl BlockMatrix {
             CodeValues::Even(zero_point) => (ZeroPoints::new(shape, zero_point), None),
             CodeValues::Codebook(entries) => {
                 let entry = |code| entries.get(code).copied().unwrap_or(0.0);
-                (ZeroPoints::Shared(0.0), Some((0..1 << shape.bits).map(entry).collect()))
+                let len = entries.len().next_power_of_two().max(1 << shape.bits.min(8));
+                (ZeroPoints::Shared(0.0), Some((0..len.min(1 << shape.bits)).map(entry).collect()))
             }
         };
         Self { shape, codes: lines, scales: by_block(shape, scale), zero_points, codebook }

@@ -24,7 +24,8 @@ pub(super) fn pool(node: &mut Builder, reduction: Reduction) -> Result<Value> {
         let x = node.cropped_image(&window, None)?;
         match reduction {
             Reduction::Max => node.add(MaxPool { kernel, window }, &[x]),
-            _ => node.add(AveragePool { kernel, window, counts_padding, counts_overhang: false }, &[x]),
+            _ => node
+                .add(AveragePool { kernel, window, counts_padding, counts_overhang: false }, &[x]),
         }
     })
 }

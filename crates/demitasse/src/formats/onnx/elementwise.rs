@@ -4,7 +4,8 @@ use super::builder::Builder;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::elementwise::{
-    Add, Cast, CastLike, Class, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, IsInf, LeakyRelu, Mod, PRelu, RoundTo, ShiftLeft, ShiftRight,
+    Add, Cast, CastLike, Class, Clip, DivideBy, Elu, Gelu, GeluTanh, HardSigmoid, IsInf, LeakyRelu,
+    Mod, PRelu, RoundTo, ShiftLeft, ShiftRight,
 };
 use crate::ops::shape::MeasureBy;
 use crate::ops::{Kind, Operator};

@@ -11,9 +11,9 @@ mod builder;
 mod decoder;
 mod dynamic;
 mod elementwise;
-mod group_norm;
 mod external;
 mod functions;
+mod group_norm;
 mod indexing;
 mod linear;
 mod narrow;
@@ -165,9 +165,9 @@ fn add_inputs(graph: &mut Graph, inputs: &[ValueInfoProto]) -> Result<Vec<Termin
             }
             None => {
                 let place = format_args!("input {:?}", input.name);
-                let input =
+                let mut input =
                     terminal(input, graph.add_value()).map_err(|error| error.within(place))?;
-                let value = small_floats::widen_input(graph, &input)?;
+                let value = small_floats::widen_input(graph, &mut input)?;
                 define(graph, &input.name, value)?;
                 graph.inputs.push(input);
             }

@@ -120,7 +120,12 @@ pub(super) fn quant_avg_pool(node: &mut Builder) -> Result<Value> {
     let pool = |node: &mut Builder| {
         let window = Window { strides: Shape::from_elem(stride, 2), ..Window::default() };
         let kernel = Shape::from_elem(side, 2);
-        let mean = node.apply(AveragePool { kernel, window, counts_padding: false, counts_overhang: false })?;
+        let mean = node.apply(AveragePool {
+            kernel,
+            window,
+            counts_padding: false,
+            counts_overhang: false,
+        })?;
         let area = node.constant(Tensor::scalar(area as f32));
         let sum = node.add(Mul, &[mean, area])?;
         let whole = node.add(Round, &[sum])?;

@@ -12,7 +12,7 @@ use super::proto::{AttributeProto, NodeProto};
 use crate::error::Result;
 use crate::graph::{Graph, Origin, Terminal, Value};
 use crate::limits::Memory;
-use crate::ops::elementwise::{Cast, SmallFloat, StoreAs};
+use crate::ops::elementwise::{Cast, RoundTo, SmallFloat, StoreAs};
 use crate::tensor::{DType, Tensor};
 
 /// Takes a `TensorProto.DataType`.
@@ -53,10 +53,14 @@ pub(super) fn note(graph: &mut Graph, name: &str, code: i32) {
     graph.small_floats.extend(format(code.into()).map(|format| (name.to_owned(), format)));
 }
 
-/// The value that nodes read in place of an input.
-pub(super) fn widen_input(graph: &mut Graph, input: &Terminal) -> Result<Value> {
+/// The value that nodes read in place of an input. One of bfloat16, which NumPy lacks, takes float32.
+pub(super) fn widen_input(graph: &mut Graph, input: &mut Terminal) -> Result<Value> {
     let Some(format) = declared(input) else { return Ok(input.value) };
     graph.small_floats.insert(input.name.clone(), format);
+    if input.dtype == Some(DType::BF16) {
+        input.dtype = Some(DType::F32);
+        return graph.add(&origin(input), RoundTo { format, saturates: false }, &[input.value]);
+    }
     graph.add(&origin(input), Cast(DType::F32), &[input.value])
 }
 

@@ -3,7 +3,8 @@
 use super::builder::Build;
 use super::proto::NodeProto;
 use super::{
-    activations, blocks, decoder, dynamic, elementwise, group_norm, indexing, linear, qdq, qlinear, qonnx, quant_lstm, recurrent, reduce, resize, shape,
+    activations, blocks, decoder, dynamic, elementwise, group_norm, indexing, linear, qdq, qlinear,
+    qonnx, quant_lstm, recurrent, reduce, resize, shape,
 };
 use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::MatMul;

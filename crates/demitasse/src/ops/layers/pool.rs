@@ -60,7 +60,8 @@ pub(crate) struct AveragePool {
 impl AveragePool {
     /// What every window's sum is divided by, if that is the same for all.
     pub(crate) fn divisor(&self) -> Option<usize> {
-        let is_even = (self.counts_overhang || !self.window.rounds_up) && (self.counts_padding || !self.window.may_pad());
+        let is_even = (self.counts_overhang || !self.window.rounds_up)
+            && (self.counts_padding || !self.window.may_pad());
         self.kernel
             .iter()
             .try_fold(1usize, |area, &side| area.checked_mul(side))

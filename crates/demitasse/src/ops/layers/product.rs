@@ -69,7 +69,12 @@ impl Packed {
     }
 
     /// The `strides` are the distances between filters and between channels.
-    pub(in crate::ops) fn of(isa: Isa, shape: FilterShape, values: &[f32], strides: [usize; 2]) -> Self {
+    pub(in crate::ops) fn of(
+        isa: Isa,
+        shape: FilterShape,
+        values: &[f32],
+        strides: [usize; 2],
+    ) -> Self {
         Self {
             filters: Filters::from_matrix(isa, shape, values, strides),
             strides,

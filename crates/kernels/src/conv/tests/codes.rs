@@ -107,7 +107,7 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
         [Shared, Bytes, Floats, Codebook(8), Codebook(32), Codebook(127)]
             .map(|values| (bits, values))
     });
-    for (bits, values) in forms {
+    for (bits, values) in forms.chain([(16, Codebook(127))]) {
         for [pixels, taps, channels, filters, block] in [
             [1, 1, 97, 81, 32],
             [1, 1, 40, 17, 16],

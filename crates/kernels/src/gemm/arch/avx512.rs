@@ -137,6 +137,21 @@ impl Vector for Zmm {
     }
 
     #[inline(always)]
+    fn pinned(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn pin(mut vector: __m512i) -> __m512i {
+            // SAFETY: there is no instruction.
+            unsafe {
+                asm!("/* {} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags))
+            };
+            vector
+        }
+        // SAFETY: `self` exists, so the CPU has AVX-512.
+        Self(unsafe { pin(self.0) })
+    }
+
+    #[inline(always)]
     fn sum_u8(self) -> u32 {
         // SAFETY: `self` exists, so the CPU has AVX-512 BW.
         unsafe { _mm512_reduce_add_epi64(_mm512_sad_epu8(self.0, _mm512_setzero_si512())) as u32 }

@@ -202,6 +202,13 @@ pub(crate) trait Vector: Copy {
         self.abs_f32().all_below_f32(unsafe { Self::splat(f32::INFINITY.to_bits()) })
     }
 
+    /// The same vector, computed by this point. In a long step the compiler would otherwise regroup the
+    /// sums, and spill what it has loaded for them.
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        self
+    }
+
     /// Combines the floats by halves.
     #[inline(always)]
     fn fold_f32(self, combine: impl Fn(f32, f32) -> f32) -> f32 {

@@ -123,23 +123,27 @@ fn add_step<S: StepSum, const MR: usize, const NR: usize>(
     // A loop would not be unrolled.
     macro_rules! quads {
         ($($quad:literal)*) => {$(
-            for strip in 0..NR {
-                let weights = [vector(strip, $quad), vector(strip, $quad + 1)];
-                for (exact, input) in exact.iter_mut().zip(inputs) {
-                    let inputs = [input.quads[$quad], input.quads[$quad + 1]];
-                    exact[strip] = S::add(target, ($quad > 0).then_some(exact[strip]), inputs, weights);
+            let mut weights = [[target.zero(); 2]; NR];
+            for (strip, weights) in weights.iter_mut().enumerate() {
+                *weights = [vector(strip, $quad), vector(strip, $quad + 1)];
+            }
+            for (exact, input) in exact.iter_mut().zip(inputs) {
+                let inputs = [input.quads[$quad], input.quads[$quad + 1]];
+                for (exact, weights) in exact.iter_mut().zip(weights) {
+                    *exact = S::add(target, ($quad > 0).then_some(*exact), inputs, weights).pinned();
                 }
             }
         )*};
     }
     quads!(0 2 4 6);
-    for strip in 0..NR {
-        let (scales, zero_points) = (vector(strip, QUADS), vector(strip, QUADS + 1));
-        for row in 0..MR {
+    for row in 0..MR {
+        let (correction, scale) =
+            (target.splat(inputs[row].correction), target.splat(inputs[row].scale));
+        for strip in 0..NR {
             let total = S::totals(target, exact[row][strip]).i32_to_f32();
-            let total = target.splat(inputs[row].correction).mul_add_f32(zero_points, total);
-            let scales = target.splat(inputs[row].scale).mul_f32(scales);
-            sums[row][strip] = total.mul_add_f32(scales, sums[row][strip]);
+            let total = correction.mul_add_f32(vector(strip, QUADS + 1), total);
+            sums[row][strip] =
+                total.mul_add_f32(scale.mul_f32(vector(strip, QUADS)), sums[row][strip]).pinned();
         }
     }
 }

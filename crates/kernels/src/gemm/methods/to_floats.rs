@@ -89,14 +89,14 @@ impl<T: Target> ToFloats<T> {
                 );
             }
             (_, Some(book)) => {
-                let book: &[f32; 256] = book.try_into().expect("narrower codes have a table");
+                let last = book.len().checked_sub(1).expect("a codebook has entries");
                 self.walk(
                     shape,
                     strips,
                     #[inline(always)]
                     |words, _| {
                         let words: [u32; LANES] = words.cast();
-                        target.load(&words.map(|word| book[usize::from(word as u8)]))
+                        target.load(&words.map(|word| book[word as usize & last]))
                     },
                     visit,
                 );
