@@ -1,6 +1,7 @@
 """MatMulNBits, MatMulBnb4, GatherBlockQuantized, and rounding a layer's input to 8 bits."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 from onnx_models import make_model, node
@@ -198,3 +199,14 @@ def test_a_malformed_product_is_refused(change, message, optimize):
         (arrays if name in arrays else attributes)[name] = value
     with pytest.raises(ValueError, match=message):
         run(*one_node("MatMulNBits", arrays, "x", **attributes), optimize=optimize)
+
+
+def test_the_command_rounds_on_request_and_verifies_that(command):
+    tensors, attributes, weights = blocks(37, 100)
+    model, inputs = one_node("MatMulNBits", {"x": floats(3, 100), **tensors}, "x", **attributes)
+    onnx.save(model, "model.onnx")
+    np.save("x.npy", inputs["x"])
+    arguments = ["model.onnx", "--input", "x.npy", "--activations", "8"]
+    command("run", *arguments, "--output", "y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), rounded(inputs["x"]) @ weights.T, atol=3e-5)
+    assert "rounding layers' inputs to 8 bits" in command("verify", *arguments).stdout

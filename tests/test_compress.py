@@ -11,6 +11,8 @@ import demitasse as dt
 
 QONNX = "qonnx.custom_op.general"
 
+pytestmark = pytest.mark.filterwarnings("ignore:the result is poor", "ignore:.* integers already")
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
@@ -259,7 +261,8 @@ def test_the_command_prints_a_table(command):
     arguments = ["compress", "model.onnx", "--bits", "4", "--calibrate", "samples.npy"]
     lines = command(*arguments, "--output", "out.onnx").stdout.splitlines()
     assert lines[1].split()[:-1] == ["w", "[100,", "100]", "4", "40.0", "kB", "5.5", "kB"]
-    assert lines[-1] == "weights: 40.0 kB to 5.5 kB, 7.32x smaller"
+    assert lines[-5] == "weights: 40.0 kB to 5.5 kB, 7.32x smaller"
+    assert [line.split()[0] for line in lines[-4:]] == ["file:", "outputs:", "time:", "measured"]
     dt.compress("model.onnx", "same.onnx", 4, normal(4, 100))
     assert onnx.load("out.onnx") == onnx.load("same.onnx")
     assert "cannot write" in command(*arguments, "--output", "absent/out.onnx", status=1).stderr

@@ -35,6 +35,11 @@ def wide(array):
     return array.astype(np.float32)
 
 
+def given(array):
+    """An input of bfloat16 takes float32."""
+    return wide(array) if array.dtype == ml_dtypes.bfloat16 else array
+
+
 def every_value(dtype):
     size = np.dtype(dtype).itemsize
     return np.arange(256**size, dtype=f"u{size}").view(dtype)
@@ -57,10 +62,11 @@ def test_a_model_is_computed_in_float32_and_keeps_its_types(half, rows):
     model = load(nodes, {"x": (half, [rows, 8])}, w=w, b=b)
     h = wide(x) @ wide(w) + wide(b)
     y = np.exp(h) / np.exp(h).sum(axis=1, keepdims=True)
-    assert model.inputs[0].dtype == half
-    for given in x, wide(x):
-        assert_same(model.run({"x": given})["y"], y.astype(half))
-    for got, want in zip(model.run({"x": x}, ["x", "h", "y"]).values(), (x, h, y), strict=True):
+    assert model.inputs[0].dtype == given(x).dtype
+    for each in given(x), wide(x):
+        assert_same(model.run({"x": each})["y"], y.astype(half))
+    fetched = model.run({"x": given(x)}, ["x", "h", "y"]).values()
+    for got, want in zip(fetched, (x, h, y), strict=True):
         assert_same(got, want.astype(half))
 
 
@@ -78,7 +84,9 @@ def test_types_follow_the_nodes(half):
         node("Cast", ["x"], ["cast"], to=FLOAT),
     ]
     inputs = {"x": normal(half, 4), "single": normal(np.float32, 4)}
-    outputs = load(nodes, inputs, [each.output[0] for each in nodes]).run(inputs)
+    outputs = load(nodes, inputs, [each.output[0] for each in nodes]).run(
+        {name: given(array) for name, array in inputs.items()}
+    )
     want = ["i8", "f4", "f4", "?", half, "f4", half, "i8", "f4"]
     assert [output.dtype for output in outputs.values()] == [np.dtype(each) for each in want]
 
@@ -128,7 +136,7 @@ def test_quantized_layers_stay_on_integers(half, by_cast):
     scales = {"s": wide(s), "t": wide(t)} if by_cast else {"s": s, "t": t}
     model = load(nodes, {"x": x}, w=w, z=np.int8(0), **scales)
     want = (np.rint(wide(x) / wide(s)).clip(-128, 127) * wide(s)) @ (w * wide(t))
-    y = model.run({"x": x})["y"]
+    y = model.run({"x": given(x)})["y"]
     assert y.dtype == half
     np.testing.assert_allclose(wide(y), want, rtol=float(ml_dtypes.finfo(half).eps), atol=1e-4)
     assert widths(model.steps()) == ["W8A8"]

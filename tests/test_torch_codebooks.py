@@ -227,3 +227,30 @@ def test_the_example_wins_back_half_of_what_compressing_lost(tmp_path, capsys):
     assert compressed < before
     assert tuned - compressed >= (before - compressed) / 2
     assert exported == pytest.approx(tuned, abs=0.15)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_blocks_are_tuned_saved_and_exported_for_the_integer_kernels(tmp_path, bits):
+    def make():
+        return nn.Sequential(nn.Linear(128, 48), nn.ReLU(), nn.Linear(48, 70))
+
+    net, fresh, x = make(), make(), torch.randn(5, 128)
+    original = net[0].weight.detach().clone()
+    dtt.add_codebooks(net, bits, blocks=True)
+    assert (net[0].weight - original).norm() < 1.7 / 2**bits * original.norm()
+    before, optimizer = net[0].weight.detach(), torch.optim.Adam(net.parameters(), 0.02)
+    for _ in range(3):
+        net(x).square().sum().backward()
+        optimizer.step()
+    assert not torch.equal(net[0].weight, before)
+    dtt.load_codebooks(fresh, net.state_dict())
+    assert torch.equal(fresh(x), net(x))
+    for activations, tolerance in (None, 1e-5), (8, 0.02):
+        dtt.export_onnx(
+            net, (x,), tmp_path / "net.onnx", activations=activations, input_names=["x"]
+        )
+        model = dt.load(tmp_path / "net.onnx")
+        (y,) = model.run({"x": x.numpy()}).values()
+        np.testing.assert_allclose(y, net(x).detach(), atol=tolerance)
+    assert model.steps()[0].weight_bits == bits
+    assert bits == 8 or model.steps()[0].kernel == "integer"

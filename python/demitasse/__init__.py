@@ -15,6 +15,7 @@ import typing as _typing
 from demitasse import bits as bits
 from demitasse._native import *  # noqa: F403
 from demitasse._native import __version__ as __version__
+from demitasse._report import CompressionReport as CompressionReport
 from demitasse._workspace import Workspace as Workspace
 
 # Without a list, `import *` would also take the submodule `torch`, once that has been imported.

@@ -5,6 +5,8 @@ from typing import Any, Literal, final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from demitasse._report import CompressionReport as _CompressionReport
+
 __version__: str
 
 _Sizes = int | Sequence[int]
@@ -30,8 +32,9 @@ def compress(
     bits: int | None = None,
     calibrate: Mapping[str, ArrayLike] | ArrayLike | None = None,
     *,
+    activations: int | None = None,
     max_memory: int | None = None,
-) -> list[CompressedLayer]: ...
+) -> _CompressionReport: ...
 def set_num_threads(threads: int, /) -> None: ...
 def get_num_threads() -> int: ...
 def _run_command(arguments: Sequence[str]) -> int: ...
@@ -156,6 +159,9 @@ def _bits_conv(
     x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None, steps: _Steps, groups: int
 ) -> NDArray[np.float32]: ...
 def encode(weights: ArrayLike, bits: int) -> tuple[NDArray[np.float32], NDArray[Any]]: ...
+def encode_blocks(
+    weights: ArrayLike, bits: int
+) -> tuple[NDArray[np.float32], NDArray[np.uint8], NDArray[np.float32]]: ...
 def decode(
     codebook: ArrayLike, codes: ArrayLike, out: NDArray[np.float32] | None = None
 ) -> NDArray[np.float32]: ...

@@ -112,7 +112,10 @@ pub(crate) struct Compress {
     /// The width of the codes, from 1 to 16 [default: pack only what loses nothing]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
     pub bits: Option<u32>,
-    /// Sample inputs, as for `run --input`, to correct biases and share out the bits; may be repeated
+    /// Let the layers round their inputs to 8 bits, so that they run on integer kernels
+    #[arg(long, value_name = "8")]
+    pub activations: Option<u32>,
+    /// Sample inputs, as for `run --input`, which make the result more faithful; may be repeated
     #[arg(long, value_name = "[NAME=]FILE", requires = "bits")]
     pub calibrate: Vec<OsString>,
     #[command(flatten)]
@@ -127,7 +130,7 @@ pub(crate) struct ModelFile {
     /// The Caffe2 net that fills the weights of MODEL
     #[arg(long, value_name = "INIT_NET")]
     init: Option<PathBuf>,
-    /// Keep compressed weights as codes and decode them as they are used: smaller, but slower
+    /// Keep compressed weights as codes, which is also the default
     #[arg(long)]
     keep_codes: bool,
     /// Let layers with quantized weights round their inputs to 8 bits: faster, and nearly the same

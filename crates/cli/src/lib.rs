@@ -66,7 +66,7 @@ fn execute(arguments: &Arguments) -> Result<()> {
             watchdog.guard(|| commands::bench(&load(&bench.model)?, bench, &mut remarks))
         }
         Command::Compress(compress) => {
-            commands::compress(compress, arguments.max_memory, &mut remarks.notes)
+            commands::compress(compress, arguments.max_memory, &mut remarks)
         }
     }?;
     of_file.iter().chain(&remarks.warnings).for_each(|warning| tell("warning", warning));

@@ -40,10 +40,10 @@ mod tensor;
 mod testing;
 mod threads;
 
-pub use compress::{CompressedLayer, Compressor};
+pub use compress::{Assessment, CompressedLayer, Compressor};
 pub use context::{cpu_features, instruction_set};
 pub use error::{Error, ErrorKind, Result};
-pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode};
+pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode, encode_blocks};
 pub use ops::elementwise::api::*;
 pub use ops::embedding::{
     Pooling, embedding_bag, embedding_bag_grad, embedding_bag_into, embedding_bag_sparse_grad,

@@ -84,6 +84,27 @@ pub(crate) fn decode_grad<'py>(
     into_numpy(py, detach_if_long(py, work, || demitasse::decode_grad(codebook, codes, grad))?)
 }
 
+/// Code the rows of a matrix in blocks, as `compress` does a dense layer's: `(codebook, codes, scales)`.
+///
+/// `scales` has a column for each block of a row, and a weight is `codebook[code] * scale`. The rows
+/// are a multiple of 16 long, and `bits` is from 1 to 8. The entries are whole numbers times one power
+/// of two, so that integer kernels can use them.
+///
+/// >>> [part.shape for part in encode_blocks([range(64)] * 3, 2)]
+/// [(4,), (3, 64), (3, 2)]
+#[pyfunction]
+pub(crate) fn encode_blocks<'py>(
+    weights: &Bound<'py, PyAny>,
+    bits: &Bound<'py, PyAny>,
+) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+    let (py, bits) = (weights.py(), arguments::bits(bits)?);
+    let weights = Input::new(weights, "weights", Some(DType::F32))?;
+    let weights = weights.view()?;
+    let (codebook, codes, scales) =
+        py.detach(|| demitasse::encode_blocks(weights, bits)).or_raise()?;
+    Ok((into_numpy(py, codebook)?, into_numpy(py, codes)?, into_numpy(py, scales)?))
+}
+
 fn inputs<'py>(
     codebook: &Bound<'py, PyAny>,
     codes: &Bound<'py, PyAny>,

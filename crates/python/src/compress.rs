@@ -1,39 +1,44 @@
 //! `compress` and its report.
 
 use std::ops::ControlFlow;
+use std::sync::OnceLock;
 
 use demitasse::{Compressor, Options};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyTuple};
 
 use crate::arguments;
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, warn};
 use crate::interrupt::Signals;
 use crate::model::{File, Model, path_from};
 
-/// Write a smaller copy of an ONNX or QONNX model, and return a report on each tensor of weights.
+/// Write a smaller copy of an ONNX or QONNX model, and return a `CompressionReport`.
 ///
-/// The weights become codes that standard operators decode, and all else in the model is kept.
+/// The weights become codes that standard operators decode, and all else in the model is kept. The
+/// result is run beside the original, and a poor one gets a UserWarning.
 ///
 /// Args:
 ///     model: a path, or the bytes of a file that has no external data.
 ///     output: the path to write. The file appears whole or not at all, and must not be the model.
-///     bits: the width of the codes, from 1 to 16. Below 8, the smallest tensors get wider codes,
-///         which add at most an eighth to the total. With None, weights are packed only where that
-///         loses nothing: those that go through a quantizer, and those with few distinct values.
+///     bits: the width of the codes, from 1 to 16. Below 8, the smallest tensors get wider codes.
+///         Those and the scales add about an eighth to the total. With None, weights are packed only
+///         where that loses nothing: those that go through a quantizer, and those with few distinct values.
 ///     calibrate: sample inputs, as for `Model.run`, or one array for a model with one input. The
-///         first axis counts the samples. They serve to correct biases, and to give the wider codes
-///         to the tensors that need them most.
+///         first axis counts the samples. They serve to choose the codes that change the outputs least.
+///     activations: 8 lets the layers round their inputs to 8 bits, so that they run on integer
+///         kernels. The file records that. Convolutions are fastest if it is also calibrated.
 ///     max_memory: a limit in bytes, as for `load`.
 #[pyfunction]
-#[pyo3(signature = (model, output, bits=None, calibrate=None, *, max_memory=None))]
-pub(crate) fn compress(
-    model: &Bound<'_, PyAny>,
-    output: &Bound<'_, PyAny>,
-    bits: Option<&Bound<'_, PyAny>>,
-    calibrate: Option<&Bound<'_, PyAny>>,
-    max_memory: Option<&Bound<'_, PyAny>>,
-) -> PyResult<Vec<CompressedLayer>> {
+#[pyo3(signature = (model, output, bits=None, calibrate=None, *, activations=None, max_memory=None))]
+pub(crate) fn compress<'py>(
+    model: &Bound<'py, PyAny>,
+    output: &Bound<'py, PyAny>,
+    bits: Option<&Bound<'py, PyAny>>,
+    calibrate: Option<&Bound<'py, PyAny>>,
+    activations: Option<&Bound<'py, PyAny>>,
+    max_memory: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let activations = activations.map(arguments::activations).transpose()?;
     let (py, file) = (model.py(), File::new(model, "the model")?);
     let output = path_from(output, "output", "a path")?;
     let bits = bits.map(arguments::bits).transpose()?;
@@ -55,8 +60,13 @@ pub(crate) fn compress(
     let signals = Signals::new();
     let poll =
         |_, _| if signals.poll() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+    let assessment = OnceLock::new();
+    let keep = |made| _ = assessment.set(made);
     let layers = py.detach(|| {
-        let compressor = bits.into_iter().fold(Compressor::new().progress(&poll), Compressor::bits);
+        let compressor = bits
+            .into_iter()
+            .fold(Compressor::new().progress(&poll).assess(&keep), Compressor::bits);
+        let compressor = activations.into_iter().fold(compressor, Compressor::activations);
         let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
         let compressor = samples.into_iter().fold(compressor, Compressor::calibrate);
         match file {
@@ -65,7 +75,12 @@ pub(crate) fn compress(
         }
     });
     let layers = signals.finish(layers)?;
-    Ok(layers.into_iter().map(CompressedLayer).collect())
+    let assessment = assessment.into_inner().expect("the model was written");
+    warn(py, assessment.warnings())?;
+    let layers = Vec::from_iter(layers.into_iter().map(CompressedLayer));
+    let seconds = assessment.times().map(|times| times.map(|time| time.as_secs_f64()));
+    let report = (layers, assessment.sizes(), assessment.cosine(), seconds, assessment.remark());
+    py.import("demitasse._report")?.call_method1("CompressionReport", report)
 }
 
 /// Gives a bare array the name of the model's only input.

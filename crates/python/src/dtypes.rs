@@ -26,9 +26,6 @@ const KINDS: [(DType, u8); 12] = [
 /// The library's type of the same kind and size, in either byte order.
 pub(crate) fn from_numpy(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     let wanted = (descr.kind(), descr.itemsize());
-    if wanted == (b'V', 2) {
-        return descr.typeobj().name().is_ok_and(|name| name == "bfloat16").then_some(DType::BF16);
-    }
     KINDS.iter().find(|&&(dtype, kind)| (kind, dtype.size()) == wanted).map(|&(dtype, _)| dtype)
 }
 

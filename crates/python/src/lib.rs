@@ -36,7 +36,7 @@ mod _native {
         bits_quantize_sign, bits_quantize_uniform, bits_sign_sums, bits_unify,
     };
     #[pymodule_export]
-    use crate::codebook::{decode, decode_grad, encode};
+    use crate::codebook::{decode, decode_grad, encode, encode_blocks};
     #[pymodule_export]
     use crate::command::run_command;
     #[pymodule_export]

@@ -24,8 +24,8 @@ use crate::step::Step;
 ///
 /// A model with external data must be loaded from its path. Whatever in the file is legal, but
 /// probably not what its author meant, is reported as a UserWarning. With `optimize=False`, each
-/// operator runs in float, as the file has it. With `keep_codes=True`, compressed weights stay as
-/// codes and are decoded as they are used, which takes less memory and more time.
+/// operator runs in float, as the file has it. Compressed weights are then expanded to floats,
+/// unless `keep_codes` is true.
 ///
 /// `activations=8` lets the layers that have quantized weights round a float input to 8 bits, with a
 /// scale for each 32 values. That is faster, and changes the results a little.

@@ -5,6 +5,7 @@ A codebook is a parametrization, so `layer.weight` still reads as a float tensor
 
     layer.parametrizations.weight.original    the codebook, a parameter
     layer.parametrizations.weight.0.codes     the codes, a buffer
+    layer.parametrizations.weight.0.scales    the scale of each block, a buffer, if there are blocks
 """
 
 import copy
@@ -23,18 +24,41 @@ from demitasse.torch._tensors import array, check_tensor
 _CODES_KEY = re.compile(r"(?P<prefix>(?:.*\.)?)parametrizations\.(?P<attribute>[^.]+)\.0\.codes")
 
 
+# A codebook, its codes, and the scales of any blocks.
+_Encoded = tuple[Tensor, Tensor, Tensor | None]
+
+
 class Decode(nn.Module):
     """The parametrization, which turns a codebook into weights."""
 
-    def __init__(self, codes: Tensor) -> None:
+    codes: Tensor
+    scales: Tensor | None
+
+    def __init__(self, codes: Tensor, scales: Tensor | None = None) -> None:
         super().__init__()
         self.register_buffer("codes", codes)
+        self.register_buffer("scales", scales)
+
+    def entries(self, codebook: Tensor) -> Tensor:
+        """With blocks, the nearest that integer kernels can use. Gradients pass as they are."""
+        if self.scales is None:
+            return codebook
+        reach = 32 if len(codebook) <= 16 else 128
+        whole = (codebook.detach() * reach).round().clamp(-reach, min(reach, 127)) / reach
+        return whole + (codebook - codebook.detach())
 
     def forward(self, codebook: Tensor) -> Tensor:
-        return decode(codebook, self.codes)
+        weights = decode(self.entries(codebook), self.codes)
+        if self.scales is None:
+            return weights
+        return (weights.unflatten(1, (self.scales.shape[1], -1)) * self.scales[..., None]).flatten(
+            1
+        )
 
 
-def add_codebooks(module: nn.Module, bits: int | Mapping[str, int]) -> None:
+def add_codebooks(
+    module: nn.Module, bits: int | Mapping[str, int], *, blocks: bool = False
+) -> None:
     """Replace weights by fixed codes and trainable codebooks, from `demitasse.encode`.
 
     Tied weights stay tied, and frozen ones frozen. Make the optimizer afterwards, since the
@@ -44,6 +68,9 @@ def add_codebooks(module: nn.Module, bits: int | Mapping[str, int]) -> None:
         module: it is changed in place. The weights must be float32, and on the CPU.
         bits: a width from 1 to 16 for every parameter of two or more axes, or a width for each of
             some parameters, by their names in `module.named_parameters()`.
+        blocks: gives the matrices that `demitasse.encode_blocks` takes a fixed scale for each
+            block, as `demitasse.compress` does. That is more faithful, and lets integer kernels
+            run the exported file.
 
     >>> layer = torch.nn.Linear(64, 64, bias=False)
     >>> add_codebooks(layer, bits=2)
@@ -55,7 +82,7 @@ def add_codebooks(module: nn.Module, bits: int | Mapping[str, int]) -> None:
         bits = {name: bits for name, weight in weights.items() if weight.dim() >= 2}
     if not bits:
         raise ValueError("there are no weights to encode, but there must be some")
-    encoded: dict[Tensor, tuple[Tensor, Tensor]] = {}
+    encoded: dict[Tensor, _Encoded] = {}
     widths: dict[Tensor, int] = {}
     for name, width in bits.items():
         weight = _find(weights, name)
@@ -64,7 +91,7 @@ def add_codebooks(module: nn.Module, bits: int | Mapping[str, int]) -> None:
                 f"{name!r} has {width} bits, but is tied to weights of {widths[weight]}"
             )
         if weight not in encoded:
-            encoded[weight] = _encode(name, weight, width)
+            encoded[weight] = _encode(name, weight, width, blocks)
     _install(module, encoded)
 
 
@@ -89,8 +116,10 @@ def load_codebooks(module: nn.Module, state_dict: Mapping[str, Any]) -> None:
         if codebook_key not in decoded:
             raise ValueError(f"state_dict has codes for {name!r}, but lacks {codebook_key!r}")
         codebook, codes = decoded.pop(codebook_key), decoded.pop(match.string)
-        decoded[name] = decode(codebook, codes)
-        encoded[_find(weights, name)] = codebook.detach().float().clone(), codes.clone()
+        scales = decoded.pop(match.string.removesuffix("codes") + "scales", None)
+        decoded[name] = Decode(codes, scales)(codebook)
+        scales = None if scales is None else scales.float().clone()
+        encoded[_find(weights, name)] = codebook.detach().float().clone(), codes.clone(), scales
     if not encoded:
         raise ValueError("state_dict has no codebooks, but must come from a module with some")
     # PyTorch checks the names and the shapes.
@@ -114,19 +143,25 @@ def _find(weights: Mapping[str, Tensor], name: str) -> Tensor:
     return weight
 
 
-def _encode(name: str, weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def _encode(name: str, weight: Tensor, bits: int, blocks: bool) -> _Encoded:
     try:
-        codebook, codes = dt.encode(array(weight), bits)
+        if not (blocks and weight.dim() == 2 and weight.shape[1] % 16 == 0 and bits <= 8):
+            codebook, codes = map(torch.from_numpy, dt.encode(array(weight), bits))
+            return codebook, codes, None
+        codebook, codes, scales = map(torch.from_numpy, dt.encode_blocks(array(weight), bits))
     except ValueError as error:
         raise ValueError(f"parameter {name!r}: {error}") from None
-    return torch.from_numpy(codebook), torch.from_numpy(codes)
+    # Entries of about 1 suit the usual learning rates. A power of two changes no weight.
+    unit = 2 ** codebook.abs().max().log2().ceil()
+    unit = unit if bits <= 4 else unit * 2 ** (8 - bits)
+    return codebook / unit, codes, scales * unit
 
 
-def _install(module: nn.Module, encoded: Mapping[Tensor, tuple[Tensor, Tensor]]) -> None:
+def _install(module: nn.Module, encoded: Mapping[Tensor, _Encoded]) -> None:
     """Put each weight's codebook and codes in every place that holds the weight."""
     replacements = {
-        weight: (nn.Parameter(codebook, weight.requires_grad), Decode(codes))
-        for weight, (codebook, codes) in encoded.items()
+        weight: (nn.Parameter(codebook, weight.requires_grad), Decode(codes, scales))
+        for weight, (codebook, codes, scales) in encoded.items()
     }
     for owner in list(module.modules()):
         for name, weight in list(owner.named_parameters(recurse=False, remove_duplicate=False)):

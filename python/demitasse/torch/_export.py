@@ -11,10 +11,16 @@ from torch.nn.utils import parametrize
 
 import demitasse as dt
 from demitasse.torch._codebooks import Decode
+from demitasse.torch._tensors import array
 
 
 def export_onnx(
-    module: nn.Module, args: tuple[Any, ...], path: str | PathLike[str], **options: Any
+    module: nn.Module,
+    args: tuple[Any, ...],
+    path: str | PathLike[str],
+    *,
+    activations: int | None = None,
+    **options: Any,
 ) -> None:
     """Write a module with codebooks as compressed ONNX, which holds the weights' values exactly.
 
@@ -25,10 +31,13 @@ def export_onnx(
             layer with a codebook must be large enough for codes to save space.
         args: example inputs.
         path: the file to write.
+        activations: 8 records that the layers may round their inputs, as for `demitasse.compress`.
         options: for `torch.onnx.export`, such as `input_names` and `dynamic_shapes`.
     """
-    # It is slow to import, and only exporting needs it.
+    # They are slow to import, and only exporting needs them.
     from onnxscript import optimizer
+
+    from demitasse.torch._block_nodes import store_blocks
 
     if not any(isinstance(part, Decode) for part in module.modules()):
         raise ValueError("the module has no codebooks, but must get some from add_codebooks")
@@ -47,7 +56,19 @@ def export_onnx(
     for item in (graph, *graph.all_nodes(), *graph.initializers.values()):
         item.metadata_props.clear()
     # Without a width, `compress` packs only what it can without loss.
-    dt.compress(program.model_proto.SerializeToString(), path)
+    model = program.model_proto
+    store_blocks(model, _matrices_in_blocks(module))
+    dt.compress(model.SerializeToString(), path, activations=activations)
+
+
+def _matrices_in_blocks(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:
+    """The entries, codes and scales of each."""
+    for chain in module.modules():
+        if isinstance(chain, parametrize.ParametrizationList):
+            decoder = chain[0]
+            if isinstance(decoder, Decode) and decoder.scales is not None:
+                entries = decoder.entries(chain.get_parameter("original"))
+                yield array(entries), array(decoder.codes), array(decoder.scales)
 
 
 @contextmanager

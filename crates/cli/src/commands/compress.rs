@@ -1,7 +1,10 @@
 //! `demitasse compress`.
 
+use std::path::Path;
+use std::sync::OnceLock;
+
 use anyhow::Result;
-use demitasse::{CompressedLayer, Compressor, Options};
+use demitasse::{Assessment, CompressedLayer, Compressor, Options, Tensor};
 
 use crate::arguments::{Compress, InputFiles};
 use crate::display::{Align, Progress, Table};
@@ -11,19 +14,17 @@ use crate::remarks::Remarks;
 pub(crate) fn compress(
     arguments: &Compress,
     max_memory: Option<usize>,
-    notes: &mut Vec<String>,
+    remarks: &mut Remarks,
 ) -> Result<String> {
-    let Compress { model: path, output, bits, calibrate, normalization } = arguments;
+    let Compress { model: path, output, bits, activations, calibrate, normalization } = arguments;
     let files = InputFiles { files: calibrate.clone(), normalization: normalization.clone() };
-    let options = max_memory.into_iter().fold(Options::new(), Options::max_memory);
     // Only calibration runs the model, and so needs all its operators to be supported.
-    let model = (!calibrate.is_empty()).then(|| options.load(path)).transpose()?;
-    let mut remarks = Remarks::default();
-    let inputs =
-        model.as_ref().map(|model| Inputs::read(model, &files, &mut remarks)).transpose()?;
-    // The warnings are about runs, and calibration cuts every input into samples for itself.
-    notes.append(&mut remarks.notes);
-    let samples = inputs.as_ref().map(Inputs::views);
+    let samples = (!calibrate.is_empty())
+        .then(|| read_samples(path, &files, max_memory, remarks))
+        .transpose()?;
+    let samples = samples.as_ref().map(|samples| {
+        Vec::from_iter(samples.iter().map(|(name, tensor)| (name.as_str(), tensor.view())))
+    });
     anyhow::ensure!(
         samples.is_some() || !files.normalizes(),
         "--mean and --std apply to the images of --calibrate, but none is given"
@@ -31,13 +32,18 @@ pub(crate) fn compress(
 
     let progress = Progress::new()?;
     let report = |done, total| progress.report(done, total);
-    let compressor = Compressor::new().progress(&report);
+    let assessment = OnceLock::new();
+    let keep = |made| _ = assessment.set(made);
+    let compressor = Compressor::new().progress(&report).assess(&keep);
+    let compressor = activations.iter().copied().fold(compressor, Compressor::activations);
     let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
     let compressor = bits.iter().copied().fold(compressor, Compressor::bits);
     let compressor = samples.as_deref().into_iter().fold(compressor, Compressor::calibrate);
     let layers = compressor.compress(path, output)?;
+    let assessment = assessment.into_inner().expect("the model was written");
+    remarks.warnings.extend_from_slice(assessment.warnings());
     if layers.is_empty() {
-        notes.push("the model has no float32 weights, so it is copied as it is".into());
+        remarks.notes.push("the model has no float32 weights, so it is copied as it is".into());
         return Ok(String::new());
     }
 
@@ -45,7 +51,43 @@ pub(crate) fn compress(
     let after: usize = layers.iter().map(CompressedLayer::bytes).sum();
     let shrink = before as f64 / after as f64;
     let (table, before, after) = (table(&layers), size(before), size(after));
-    Ok(format!("{table}\nweights: {before} to {after}, {shrink:.2}x smaller\n"))
+    Ok(format!(
+        "{table}\nweights: {before} to {after}, {shrink:.2}x smaller\n{}",
+        summary(&assessment)
+    ))
+}
+
+/// The model says how to read them, and is freed before the compressor loads its own.
+fn read_samples(
+    model: &Path,
+    files: &InputFiles,
+    max_memory: Option<usize>,
+    remarks: &mut Remarks,
+) -> Result<Vec<(String, Tensor)>> {
+    let model = max_memory.into_iter().fold(Options::new(), Options::max_memory).load(model)?;
+    let mut own = Remarks::default();
+    let inputs = Inputs::read(&model, files, &mut own)?;
+    // The warnings are about runs, and calibration cuts every input into samples for itself.
+    remarks.notes.append(&mut own.notes);
+    inputs.views().into_iter().map(|(name, view)| Ok((name.into(), view.to_tensor()?))).collect()
+}
+
+fn summary(assessment: &Assessment) -> String {
+    let ([before, after], remark) = (assessment.sizes().map(size), assessment.remark());
+    let mut lines = format!("file:    {before} to {after}\n");
+    if let Some(cosine) = assessment.cosine() {
+        lines += &format!("outputs: cosine {cosine:.4} with the original's\n");
+    }
+    match assessment.times() {
+        Some([before, after]) => {
+            let ratio = before.div_duration_f64(after);
+            lines
+                + &format!(
+                    "time:    {before:.2?} to {after:.2?}, {ratio:.2}x as fast\nmeasured {remark}\n"
+                )
+        }
+        None => lines + remark + "\n",
+    }
 }
 
 fn table(layers: &[CompressedLayer]) -> Table<6> {

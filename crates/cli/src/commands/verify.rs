@@ -1,7 +1,7 @@
 //! `demitasse verify`.
 
 use anyhow::{Result, ensure};
-use demitasse::{Model, Options, Tensor};
+use demitasse::{Model, Options, Step, Tensor};
 
 use crate::arguments::Verify;
 use crate::display::Align::{Left, Right};
@@ -16,6 +16,8 @@ const TOLERANCE: f64 = 1e-4;
 const MAX_LEVELS: usize = 1 << 16;
 /// Rounding ties flip far fewer of a layer's values than this.
 const MAX_TIE_SHARE: f64 = 0.01;
+/// Rounding a layer's input to 8 bits changes its output by less than this share of its length.
+const MAX_ROUNDING_ERROR: f64 = 0.05;
 
 pub(crate) fn verify(model: &Model, arguments: &Verify, remarks: &mut Remarks) -> Result<String> {
     let inputs = Inputs::read(model, &arguments.inputs, remarks)?;
@@ -37,12 +39,16 @@ pub(crate) fn verify(model: &Model, arguments: &Verify, remarks: &mut Remarks) -
                 tallies.extend(known.is_none().then(|| (name.into(), Tally::default())));
                 tallies[index].1.add(own, expected);
             })?;
-            Ok(layer_report(&tallies))
+            let rounds =
+                |step: &Step| step.microkernel().is_some_and(|name| name.starts_with("rounded"));
+            Ok(layer_report(&tallies, model.steps(&inputs.views())?.iter().any(rounds)))
         }
     }
 }
 
-fn layer_report(tallies: &[(String, Tally)]) -> String {
+/// `rounds` tells whether some layer rounds its input, which plain float does not.
+fn layer_report(tallies: &[(String, Tally)], rounds: bool) -> String {
+    let is_rounded = |tally: &Tally| rounds && tally.is_within(MAX_ROUNDING_ERROR);
     let mut table = Table::new([
         ("value", Left),
         ("count", Right),
@@ -54,6 +60,7 @@ fn layer_report(tallies: &[(String, Tally)]) -> String {
         let verdict = match tally.differing {
             0 => "same",
             _ if tally.are_ties() => "rounding ties",
+            _ if is_rounded(tally) => "8-bit inputs",
             _ => "DIFFERENT",
         };
         let [count, differing, largest] = tally.cells();
@@ -63,6 +70,11 @@ fn layer_report(tallies: &[(String, Tally)]) -> String {
         "The optimized plan agrees with plain float at every layer."
     } else if tallies.iter().all(|(_, tally)| tally.differing == 0 || tally.are_ties()) {
         "A few values on a threshold moved by one level. That is float rounding, not a fault."
+    } else if tallies
+        .iter()
+        .all(|(_, tally)| tally.differing == 0 || tally.are_ties() || is_rounded(tally))
+    {
+        "The differences are those of rounding layers' inputs to 8 bits, as was asked for."
     } else {
         "Some differences are too many or too large for rounding ties."
     };
@@ -136,6 +148,8 @@ struct Tally {
     count: usize,
     differing: usize,
     largest: f64,
+    /// The sums of the squares of the differences, and of the expected values.
+    squares: [f64; 2],
     /// Whether some difference is more than a move to the next level of a quantized tensor.
     skips_a_level: bool,
 }
@@ -150,6 +164,11 @@ impl Tally {
         };
         let differing: Vec<usize> = (0..own.len()).filter(differs).collect();
         self.count += own.len();
+        self.squares[1] += expected
+            .iter()
+            .filter(|value| value.is_finite())
+            .map(|value| value * value)
+            .sum::<f64>();
         self.differing += differing.len();
         if differing.is_empty() {
             return;
@@ -161,11 +180,16 @@ impl Tally {
             .map(|(channels, inner)| (steps(&expected, *channels.unwrap_or(&1), inner), inner));
         for at in differing {
             let distance = (own[at] - expected[at]).abs();
+            self.squares[0] += distance * distance;
             self.largest = std::cmp::max_by(self.largest, distance, f64::total_cmp);
             let mut steps =
                 layouts.iter().filter_map(|(steps, inner)| steps[at / inner % steps.len()]);
             self.skips_a_level |= !steps.any(|step| (distance / step - 1.0).abs() < 0.01);
         }
+    }
+
+    fn is_within(&self, share: f64) -> bool {
+        self.squares[0].sqrt() <= share * self.squares[1].sqrt()
     }
 
     fn are_ties(&self) -> bool {

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use crate::context::Context;
 use crate::error::Result;
-use crate::formats::rewrite::{CodedWeights, Quantizer, Scales};
-use crate::ops::codebook::{fit_codebook, nearest_codes};
+use crate::formats::rewrite::{CodedChannels, Quantizer, Scales};
+use crate::ops::codebook::{REACH, fit_codebook, nearest_codes};
+use crate::ops::matrix::largest_magnitude;
 use crate::runtime::Options;
 use crate::tensor::Tensor;
 
@@ -15,7 +16,7 @@ pub(super) const MAX_BITS: u32 = 16;
 const MIN_SCALED_CHANNEL: usize = 8;
 
 /// Codes of at most `bits` bits that give the weights back exactly, if there are such.
-pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<CodedWeights> {
+pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<CodedChannels> {
     let (mut codebook, mut known, mut codes) = (Vec::new(), HashMap::new(), Vec::new());
     for &weight in weights.view().values::<f32>() {
         // Adding zero turns -0 into 0.
@@ -29,19 +30,21 @@ pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<CodedWeights> {
         }
         codes.push(code as u16);
     }
-    Some(CodedWeights { shape: weights.shape().into(), codebook, codes, scales: None })
+    Some(CodedChannels { shape: weights.shape().into(), codebook, codes, scales: None })
 }
 
 /// Codes of at most `bits` bits. Channels lie along `axis`, and share the codebook after scaling.
+/// If it `is_whole`, its entries are whole multiples of one step, as integer kernels need.
 pub(super) fn closest(
     cx: Context,
     weights: &Tensor,
     axis: usize,
-    bits: u32,
-) -> Result<CodedWeights> {
-    if let Some(coded) = exact(weights, bits) {
-        return Ok(coded);
-    }
+    (bits, is_whole): (u32, bool),
+) -> Result<CodedChannels> {
+    /// The values after scaling, their sorted copy, and the codes.
+    const BYTES_FOR_EACH_WEIGHT: usize = 14;
+
+    cx.memory.check(BYTES_FOR_EACH_WEIGHT * weights.len(), "clustering the weights")?;
     let shape = weights.shape();
     let is_scaled = shape[axis] > 1 && weights.len() / shape[axis] >= MIN_SCALED_CHANNEL;
     let scales = is_scaled.then(|| {
@@ -49,16 +52,31 @@ pub(super) fn closest(
         Scales { axis, values: peaks.iter().map(|&peak| peak as f32).collect() }
     });
     let values = divided(weights, scales.as_ref());
-    let codebook = fit_codebook(&values, bits);
+    let codebook =
+        if is_whole { whole_codebook(&values, bits) } else { fit_codebook(&values, bits) };
     let codes = nearest_codes(cx, &codebook, &values);
-    let mut coded = CodedWeights { shape: shape.into(), codebook, codes, scales };
+    let mut coded = CodedChannels { shape: shape.into(), codebook, codes, scales };
     restore_lengths(&mut coded, weights)?;
     Ok(coded)
 }
 
+/// Above 4 bits the entries are evenly spaced, since whole ones have too little room to be anything else.
+fn whole_codebook(values: &[f32], bits: u32) -> Vec<f32> {
+    let reach = if bits > 4 { ((1 << (bits - 1)) - 1) as f32 } else { REACH };
+    let step = (largest_magnitude(values) / reach).max(f32::MIN_POSITIVE);
+    if bits > 4 {
+        return (-reach as i32..=reach as i32).map(|multiple| multiple as f32 * step).collect();
+    }
+    let mut entries = Vec::from_iter(
+        fit_codebook(values, bits).iter().map(|entry| (entry / step).round() * step + 0.0),
+    );
+    entries.dedup();
+    entries
+}
+
 /// Scales each channel to the length that it had. Rounding to means shortens every filter, which
 /// adds up over the layers of a deep network.
-fn restore_lengths(coded: &mut CodedWeights, weights: &Tensor) -> Result<()> {
+fn restore_lengths(coded: &mut CodedChannels, weights: &Tensor) -> Result<()> {
     let Some(mut scales) = coded.scales.take() else { return Ok(()) };
     let squares = |tensor| fold_channels(tensor, scales.axis, |sum, value| sum + square(value));
     let entries = coded.decode()?;
@@ -102,7 +120,7 @@ pub(super) fn latent(
     weights: &Tensor,
     quantizer: &Quantizer,
     max_memory: usize,
-) -> Result<Option<CodedWeights>> {
+) -> Result<Option<CodedChannels>> {
     // A quantizer that cannot run here keeps its weights, like any other unknown operator.
     let options = Options::new().optimize(false).max_memory(max_memory);
     let Ok(model) = options.load_bytes(quantizer.model.clone()) else {
@@ -122,7 +140,7 @@ pub(super) fn latent(
         return Ok(None);
     };
     coded.scales = scales.cloned();
-    let is_faithful = |coded: &CodedWeights| -> Result<bool> {
+    let is_faithful = |coded: &CodedChannels| -> Result<bool> {
         Ok(quantize(&coded.decode()?)?.as_slice::<f32>()? == wanted.as_slice::<f32>()?)
     };
     if is_faithful(&coded)? {

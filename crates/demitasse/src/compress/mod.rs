@@ -1,26 +1,33 @@
 //! Rewriting an ONNX model with codebooks for weights.
 
+mod assessment;
 mod calibration;
 mod coding;
 mod destination;
 mod job;
+mod layer;
+mod progress;
 mod report;
+mod samples;
 mod widths;
 
-use std::cell::Cell;
 use std::fmt;
 use std::path::Path;
 
+use bytes::Bytes;
+
+pub use self::assessment::Assessment;
 use self::destination::Destination;
-use self::job::Job;
+use self::job::{Job, Outcome};
+use self::progress::Progress;
 pub use self::report::CompressedLayer;
-use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::formats::read_file;
 use crate::formats::rewrite::Document;
 use crate::limits::Memory;
 use crate::ops::codebook::check_width;
-use crate::progress::{self, Callback};
+use crate::progress::Callback;
+use crate::runtime::check_activations;
 use crate::tensor::TensorView;
 
 /// Writes a smaller copy of an ONNX or QONNX model, whose weights are codes that standard operators
@@ -36,7 +43,9 @@ use crate::tensor::TensorView;
 #[must_use]
 pub struct Compressor<'a> {
     bits: Option<u32>,
+    activations: Option<u32>,
     max_memory: Option<usize>,
+    assess: Option<&'a (dyn Fn(Assessment) + Sync)>,
     samples: Option<&'a [(&'a str, TensorView<'a>)]>,
     progress: Option<Callback<'a>>,
 }
@@ -49,21 +58,34 @@ impl<'a> Compressor<'a> {
     }
 
     /// Gives all other weights codes of this width, from 1 to 16. Below 8, the smallest tensors get
-    /// wider codes, which add at most an eighth to the total.
+    /// wider codes. Those and the scales add about an eighth to the total.
     pub fn bits(mut self, bits: u32) -> Self {
         self.bits = Some(bits);
         self
     }
 
-    /// Runs the model on these inputs, whose first axis counts the samples, to correct its biases
-    /// and to give the wider codes to the tensors that need them most. It needs [`bits`](Self::bits).
+    /// Lets the layers round their inputs to so many `bits`, which must be 8, so that they run on integer
+    /// kernels. The file records that. Convolutions are fastest if it is also [calibrated](Self::calibrate).
+    pub fn activations(mut self, bits: u32) -> Self {
+        self.activations = Some(bits);
+        self
+    }
+
+    /// Runs the new model beside the original, and calls `assess` with the outcome once it is written.
+    pub fn assess(mut self, assess: &'a (dyn Fn(Assessment) + Sync)) -> Self {
+        self.assess = Some(assess);
+        self
+    }
+
+    /// Runs the model on these inputs, whose first axis counts the samples, to choose the codes that
+    /// change its layers' outputs least. It needs [`bits`](Self::bits).
     pub fn calibrate(mut self, samples: &'a [(&'a str, TensorView<'a>)]) -> Self {
         self.samples = Some(samples);
         self
     }
 
-    /// Limits the model and its external data, and each run that calibrates, as
-    /// [`Options::max_memory`](crate::Options::max_memory) does.
+    /// Limits the memory of the whole work, as [`Options::max_memory`](crate::Options::max_memory) does
+    /// that of a model.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = Some(bytes);
         self
@@ -109,43 +131,29 @@ impl<'a> Compressor<'a> {
             Value,
             "samples to calibrate on are given, so a number of bits must be too"
         );
+        check_activations(self.activations)?;
         self.bits.map_or(Ok(()), check_width)
     }
 
     fn write(&self, document: &Document, to: &Destination) -> Result<Vec<CompressedLayer>> {
-        let progress = Progress { callback: self.progress, done: 0.into(), total: 0.into() };
-        let job = Job { cx: Context::current()?, document, progress: &progress };
-        let (contents, report) = job.run(self.bits, self.samples)?;
+        let progress = Progress::new(self.progress);
+        let Outcome { contents, layers, batches, warnings } =
+            Job::new(document, &progress, self.activations.is_some())?
+                .run(self.bits, self.samples)?;
+        let contents = Bytes::from(contents);
+        // This comes first, so that an interrupted call has written nothing.
+        let assess =
+            |_| Assessment::new((document, contents.clone()), batches, warnings, &progress);
+        let assessment = self.assess.map(assess).transpose()?;
         progress.report()?;
         to.write(&contents)?;
-        Ok(report)
+        self.assess.zip(assessment).into_iter().for_each(|(assess, assessment)| assess(assessment));
+        Ok(layers)
     }
 }
 
 impl fmt::Debug for Compressor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Compressor").field("bits", &self.bits).finish_non_exhaustive()
-    }
-}
-
-/// A count of steps, each of which deals with one tensor.
-struct Progress<'a> {
-    callback: Option<Callback<'a>>,
-    done: Cell<usize>,
-    total: Cell<usize>,
-}
-
-impl Progress<'_> {
-    fn expect(&self, steps: usize) {
-        self.total.update(|total| total + steps);
-    }
-
-    fn advance(&self) -> Result<()> {
-        self.done.update(|done| done + 1);
-        self.report()
-    }
-
-    fn report(&self) -> Result<()> {
-        progress::report(self.callback, self.done.get(), self.total.get())
     }
 }

@@ -108,7 +108,7 @@ pub(crate) struct Graph {
     pub names: HashMap<String, Value>,
     /// Whether weights keep their names, and so their memory, after they have been packed.
     pub keeps_weights: bool,
-    /// Whether weights that index a codebook stay so, and are decoded on every run.
+    /// Whether weights that index a codebook stay so even if the graph is not optimized.
     pub keeps_codes: bool,
     /// Whether layers with quantized weights may round a float input to 8 bits.
     pub rounds_activations: bool,

@@ -19,6 +19,7 @@ mod report;
 mod resources;
 mod workspace;
 
+pub(crate) use self::options::check_activations;
 pub use model::Model;
 pub use options::{Options, RunOptions};
 pub use report::{Port, Step};

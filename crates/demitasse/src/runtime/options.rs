@@ -34,7 +34,7 @@ pub struct Options {
     optimize: bool,
     keep_codes: bool,
     activations: Option<u32>,
-    max_memory: Option<usize>,
+    memory: Option<Memory>,
     init: Option<File>,
     pairings: Vec<(String, Pairing)>,
     threads: Option<usize>,
@@ -59,7 +59,7 @@ impl Options {
             optimize: true,
             keep_codes: false,
             activations: None,
-            max_memory: None,
+            memory: None,
             init: None,
             pairings: Vec::new(),
             threads: None,
@@ -75,8 +75,8 @@ impl Options {
         self
     }
 
-    /// Whether the weights of a compressed ONNX model stay as codes, and are decoded a tile at a time
-    /// on every run. That takes the least memory. By default they are decoded once, which is fastest.
+    /// Whether the weights of a compressed ONNX model stay as codes even if it is not
+    /// [optimized](Self::optimize). Otherwise they always do.
     pub fn keep_codes(mut self, keep_codes: bool) -> Self {
         self.keep_codes = keep_codes;
         self
@@ -96,7 +96,7 @@ impl Options {
     ///
     /// On Linux, the default is half of the memory that the process may have. Elsewhere it is 16 GiB.
     pub fn max_memory(mut self, bytes: usize) -> Self {
-        self.max_memory = Some(bytes);
+        self.memory = Some(Memory::new(Some(bytes)));
         self
     }
 
@@ -158,6 +158,11 @@ impl Options {
         self.load_file(&File::Contents(bytes.into().into()))
     }
 
+    /// Loads a model that shares an account of `memory` with whatever made its `bytes`.
+    pub(crate) fn load_within(self, bytes: Bytes, memory: Memory) -> Result<Model> {
+        Self { memory: Some(memory), ..self }.load_file(&File::Contents(bytes))
+    }
+
     fn load_file(&self, file: &File) -> Result<Model> {
         let condition = self.stop_if.as_ref().map(|condition| &*condition.0.0 as Condition);
         let stop = Stop::new(self.timeout, condition);
@@ -169,16 +174,14 @@ impl Options {
     }
 
     fn prepare(&self, file: &File, stop: Option<&Stop>) -> Result<Model> {
-        if let Some(bits) = self.activations.filter(|&bits| bits != 8) {
-            bail!(Value, "activations is {bits}, but they can be rounded only to 8 bits");
-        }
+        check_activations(self.activations)?;
         let runtime = Runtime::new(self.threads)?;
         let (cx, optimize) = (runtime.context(stop), self.optimize);
-        match (file.import(Memory::new(self.max_memory))?, &self.init) {
+        match (file.import(self.memory.unwrap_or_else(|| Memory::new(None)))?, &self.init) {
             (Imported::Onnx(mut graph, replaceable), None) => {
                 pairing::declare(&mut graph.inputs, &self.pairings)?;
                 graph.keeps_codes = self.keep_codes;
-                graph.rounds_activations = self.activations.is_some();
+                graph.rounds_activations |= self.activations.is_some();
                 let defaults =
                     replaceable.map(|inputs| Box::new(Defaults::new(inputs, &self.pairings)));
                 Model::from_graph(runtime, stop, graph, defaults, optimize)
@@ -203,6 +206,13 @@ impl Options {
                 ))
             }
         }
+    }
+}
+
+pub(crate) fn check_activations(bits: Option<u32>) -> Result<()> {
+    match bits {
+        None | Some(8) => Ok(()),
+        Some(bits) => bail!(Value, "activations is {bits}, but they can be rounded only to 8 bits"),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::proto::TensorAnnotation;
+use super::proto::{AnnotationEntry, TensorAnnotation};
 use crate::graph::{Terminal, Value};
 use crate::ops::levels::Grid;
 
@@ -42,4 +42,11 @@ fn grid(datatype: &str) -> Option<Grid> {
             .or(levels("INT").map(|levels| (levels, -levels / 2, 1)))?,
     };
     Some(Grid { levels: levels as usize, first, gap, steps: vec![1.0] })
+}
+
+/// The key and the value in a model's metadata that let its layers round their inputs.
+pub(super) const ACTIVATIONS: (&str, &str) = ("demitasse.activations", "8");
+
+pub(super) fn allows_rounding(metadata: &[AnnotationEntry]) -> bool {
+    metadata.iter().any(|entry| entry.key == ACTIVATIONS.0 && entry.value == ACTIVATIONS.1)
 }

@@ -90,6 +90,7 @@ struct Decoded {
     opset: i64,
     /// Before IR version 4, every initializer must be listed as an input, though it is a constant.
     has_defaults: bool,
+    rounds_activations: bool,
 }
 
 /// Reads a model whose external data may be beside `path`. The initializers in `replaced` give way
@@ -100,7 +101,7 @@ pub(super) fn read(
     replaced: &[&str],
     memory: Memory,
 ) -> Result<(Graph, Option<Replaceable>)> {
-    let Decoded { graph: mut proto, functions, opset, has_defaults } =
+    let Decoded { graph: mut proto, functions, opset, has_defaults, rounds_activations } =
         decode(bytes.clone(), memory)?;
     let opsets = functions::inline(&mut proto, &functions, opset, memory)?;
     if let Some(index) = proto.node.iter().position(|node| node.op_type.is_empty()) {
@@ -129,6 +130,7 @@ pub(super) fn read(
     }
     let defaults = add_inputs(&mut graph, &proto.input)?;
     check_terminals("outputs", proto.output.len())?;
+    graph.rounds_activations = rounds_activations;
     graph.whole_inputs = annotation::whole_inputs(&graph.inputs, &proto.quantization_annotation);
     for index in order::sort(&proto.node, |name| graph.names.contains_key(name))? {
         let node = &proto.node[index];
@@ -198,7 +200,14 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<Decoded> {
         None => OLDEST_OPSET,
     };
     ensure!(!graph.output.is_empty(), Format, "the graph has no outputs");
-    Ok(Decoded { graph, functions: model.functions, opset, has_defaults: ir_version >= 4 })
+    let rounds_activations = annotation::allows_rounding(&model.metadata_props);
+    Ok(Decoded {
+        graph,
+        functions: model.functions,
+        opset,
+        has_defaults: ir_version >= 4,
+        rounds_activations,
+    })
 }
 
 fn standard_opset(imports: &[OperatorSetIdProto]) -> Option<i64> {

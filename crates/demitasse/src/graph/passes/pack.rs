@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use demitasse_kernels::FilterShape;
+use demitasse_kernels::{BlockShape, FilterShape};
 
 use super::blocks::Matrices;
 use crate::context::Context;
@@ -175,37 +175,36 @@ fn weights_of(
     const PACKING: &str = "packing the weights";
 
     let (isa, may_round) = (cx.isa, graph.rounds_activations);
-    let (stored, keeps_codes) = match source {
-        Source::Codes(stored) => {
-            (stored.to_matrix(shape.filters), graph.keeps_codes && stored.has_codebook())
-        }
-        Source::Floats(_) => (None, false),
+    let stored = match source {
+        Source::Codes(stored) => stored.to_matrix(shape.filters),
+        Source::Floats(_) => None,
     };
     // A layer with blocks is usually large, and its codes are then much of a model's memory.
     let stored = stored.map(|matrix| if matrix.blocks() > 1 { matrix.narrowed() } else { matrix });
-    let blocks = stored
-        .as_ref()
-        .and_then(|matrix| Some((matrix, matrix.block_shape()?)))
-        .filter(|_| shape.groups == 1);
-    if let (Some(matrix), None, true) = (&stored, blocks, keeps_codes) {
-        memory.take(matrix.bytes(), PACKING)?;
-        return Ok(Weights::coded(isa, shape, pad, matrix.clone()));
-    }
+    let whole = stored.clone().and_then(|matrix| matrix.into_whole(isa, shape.channels));
     let row = |filter, out: &mut [f32]| source.row(filter, out);
     let search =
         || QuantizedMatrix::search(isa, [shape.filters, shape.filter_len()], shape.channels, &row);
-    let whole = stored.clone().and_then(|matrix| matrix.into_whole(isa, shape.channels));
-    match (whole.or_else(search), blocks) {
+    let mut keep_codes = |matrix: &QuantizedMatrix, blocks: BlockShape| {
+        memory.check(blocks.bytes(), PACKING)?;
+        let packed = Arc::new(matrix.to_blocks(blocks));
+        memory.add(packed.bytes());
+        Ok(Weights::blocks(isa, (shape, pad), (packed, matrix.bound()), may_round))
+    };
+    let block_shape = |matrix: &QuantizedMatrix| matrix.block_shape().filter(|_| shape.groups == 1);
+    // The compressor gives such layers no quantizer, so no other packing will be needed.
+    if let Some(matrix) =
+        whole.as_ref().filter(|matrix| matrix.blocks() > 1 && matrix.has_codebook())
+        && let Some(blocks) = block_shape(matrix)
+    {
+        return keep_codes(matrix, blocks);
+    }
+    match (whole.or_else(search), stored.and_then(|matrix| Some((block_shape(&matrix)?, matrix)))) {
         (Some(matrix), _) => {
             memory.take(matrix.bytes(), PACKING)?;
             Ok(Weights::whole(isa, shape, pad, matrix).rounding(may_round))
         }
-        (None, Some((matrix, blocks))) => {
-            memory.check(blocks.bytes(), PACKING)?;
-            let packed = Arc::new(matrix.to_blocks(blocks));
-            memory.add(packed.bytes());
-            Ok(Weights::blocks(isa, (shape, pad), (packed, matrix.bound()), may_round))
-        }
+        (None, Some((blocks, matrix))) => keep_codes(&matrix, blocks),
         (None, None) => Weights::floats(isa, memory, shape, pad, &row),
     }
 }

@@ -1,11 +1,16 @@
 //! Codebooks: tensors stored as small codes, each of which names an entry of a table of floats.
 
+mod blocks;
 mod decode;
 mod encode;
+mod feedback;
 mod gradient;
 mod kmeans;
 mod once;
 
+pub use self::blocks::encode_blocks;
+pub(crate) use self::blocks::{CodedBlocks, Matrix, REACH, block_length};
+pub(crate) use self::feedback::{Feedback, Gram};
 use demitasse_kernels::Codes;
 
 pub(crate) use self::decode::Decode;

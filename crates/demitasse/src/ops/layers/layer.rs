@@ -57,7 +57,6 @@ impl Layer {
         let input = Input::Floats(match weights.form {
             Form::Floats(_) => WhyFloat::Weights,
             Form::Whole { .. } | Form::Blocks { .. } => WhyFloat::Input,
-            Form::Coded(_) => WhyFloat::Decoded,
         });
         let terms: Arc<[_]> = vec![[1.0, 0.0, 0.0]; weights.shape.filters].into();
         Self {
@@ -227,8 +226,7 @@ impl Layer {
     }
 
     fn then(&self, edit: impl FnOnce(&mut Self)) -> Option<Self> {
-        let is_open = self.finish.is_none() && !matches!(self.weights.form, Form::Coded(_));
-        is_open.then(|| self.edited(edit)).filter(Self::has_finite_terms)
+        self.finish.is_none().then(|| self.edited(edit)).filter(Self::has_finite_terms)
     }
 
     /// An infinite term would turn a zero sum into NaN, where the separate operators would not.
@@ -289,15 +287,19 @@ impl Operator for Layer {
         }
         let (axes, _) = self.geometry.place(inputs[0].shape(), self.weights.shape)?;
         let input = activations(inputs[0]);
-        let mut unpacked =
-            |matrix| convolve_unpacked(cx, (&self.weights, matrix), (axes, input), &mut outputs[0]);
         // Nothing is fused into a layer that will not be packed.
         let filters = match (&self.filters, &self.weights.form) {
             (Some(filters), _) | (None, Form::Floats(filters) | Form::Blocks { filters, .. }) => {
                 filters
             }
-            (None, Form::Whole { matrix, .. }) => return unpacked(matrix),
-            (None, Form::Coded(matrix)) => return unpacked(matrix),
+            (None, Form::Whole { matrix, .. }) => {
+                return convolve_unpacked(
+                    cx,
+                    (&self.weights, matrix),
+                    (axes, input),
+                    &mut outputs[0],
+                );
+            }
         };
         let residual = inputs.get(1).copied().map(activations);
         let conv = Convolution { axes, input, filters, epilogue: &self.epilogue, residual };
@@ -321,9 +323,6 @@ impl Operator for Layer {
     fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
         let (weights, weight_bits) = (&self.weights, self.weights.bits());
         Some(match &self.input {
-            Input::Floats(WhyFloat::Decoded) => {
-                Report { weight_bits, ..Report::float(WhyFloat::Decoded) }
-            }
             &Input::Floats(why) => match (&self.filters, &weights.form) {
                 (Some(filters), _) | (_, Form::Blocks { filters, .. }) => {
                     Report::of_floats(filters, weight_bits, why)

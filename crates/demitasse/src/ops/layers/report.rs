@@ -49,7 +49,6 @@ pub(super) fn family(method: Method) -> &'static str {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WhyFloat {
     Variable,
-    Decoded,
     Weights,
     Input,
     ChannelScales,
@@ -61,7 +60,6 @@ impl WhyFloat {
     fn describe(self) -> &'static str {
         match self {
             Self::Variable => "its weights are not packed ahead of time",
-            Self::Decoded => "its weights are decoded as they are used",
             Self::Weights => {
                 "its weights are not 8-bit multiples of one step for each filter or block"
             }

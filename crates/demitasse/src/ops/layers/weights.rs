@@ -38,8 +38,6 @@ pub(super) enum Form {
     Whole { matrix: Arc<QuantizedMatrix>, range: WeightRange, bits: u32 },
     /// Codes that a kernel decodes as it goes, against floats.
     Blocks { filters: Arc<Filters>, bits: u32 },
-    /// Codes that are never packed, to save memory.
-    Coded(QuantizedMatrix),
 }
 
 #[derive(Clone, Debug)]
@@ -97,10 +95,6 @@ impl Weights {
         Self { may_round, ..self }
     }
 
-    pub(crate) fn coded(isa: Isa, shape: FilterShape, pad: f32, matrix: QuantizedMatrix) -> Self {
-        Self::new(isa, shape, pad, matrix.bound(), Form::Coded(matrix))
-    }
-
     fn new(isa: Isa, shape: FilterShape, pad: f32, bound: f32, form: Form) -> Self {
         Self { shape, isa, pad, bound, form, may_round: false, packings: ArcSwap::default() }
     }
@@ -124,7 +118,6 @@ impl Weights {
         match &self.form {
             Form::Floats(_) => None,
             &Form::Whole { bits, .. } | &Form::Blocks { bits, .. } => Some(bits),
-            Form::Coded(matrix) => Some(matrix.codes.bits()),
         }
     }
 

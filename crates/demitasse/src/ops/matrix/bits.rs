@@ -51,6 +51,10 @@ impl PackedBits {
         self.memory.as_bytes()
     }
 
+    pub(crate) fn tensor(&self) -> &Tensor {
+        &self.memory
+    }
+
     /// Whether the tensor that was shared has signed elements.
     pub(super) fn is_signed(&self) -> bool {
         self.memory.dtype() == DType::I8

@@ -62,6 +62,10 @@ impl QuantizedMatrix {
         self.columns.checked_div(self.block).unwrap_or(1)
     }
 
+    pub(crate) fn has_codebook(&self) -> bool {
+        matches!(self.values, Values::Codebook(_))
+    }
+
     pub(crate) fn scale(&self, row: usize, block: usize) -> f32 {
         self.scales[(row * self.blocks() + block) % self.scales.len()]
     }
@@ -113,7 +117,7 @@ impl QuantizedMatrix {
             return None;
         }
         if let Values::Codebook(entries) = &mut self.values {
-            let step = find_step(isa, entries, i8::MAX as usize)?;
+            let step = find_step(isa, entries, i8::MIN.unsigned_abs().into())?;
             entries.iter_mut().for_each(|entry| *entry = whole_multiple(*entry, step));
             self.scales.iter_mut().for_each(|scale| *scale *= step);
         }
@@ -195,6 +199,12 @@ impl QuantizedMatrix {
         };
         let scale = |row, block| self.scale(row, block);
         match &self.values {
+            // Arithmetic is quicker than a lookup in a long list.
+            Values::Codebook(entries)
+                if shape.bits == 8 && entries.windows(2).all(|pair| pair[1] - pair[0] == 1.0) =>
+            {
+                BlockMatrix::new(shape, &codes, &scale, CodeValues::Even(&|_, _| -entries[0]))
+            }
             Values::Codebook(entries) => {
                 BlockMatrix::new(shape, &codes, &scale, CodeValues::Codebook(entries))
             }

@@ -1,10 +1,11 @@
 //! Changes to the main graph of a [`Document`], and the copy that has them.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use super::super::proto::{
-    AttributeProto, DimensionProto, NodeProto, TensorProto, TensorShapeProto, TensorTypeProto,
-    TypeProto, ValueInfoProto,
+    AttributeProto, DimensionProto, NodeProto, StringStringEntryProto, TensorProto,
+    TensorShapeProto, TensorTypeProto, TypeProto, ValueInfoProto,
 };
 use super::wire::{self, tag};
 use super::{Document, Product, constant_of, little_endian, with_data};
@@ -20,8 +21,11 @@ pub(crate) struct Editor<'a> {
     first_nodes: Vec<NodeProto>,
     /// By the index of a node: an `Add` that takes over its output.
     additions: HashMap<usize, NodeProto>,
-    /// Their outputs become outputs of the graph.
-    probes: Vec<NodeProto>,
+    /// By the index of a node: what goes before it.
+    pub(super) insertions: HashMap<usize, Vec<NodeProto>>,
+    /// The value that the nodes of the main graph read in place of each of these.
+    pub(super) redirections: HashMap<&'a str, String>,
+    pub(super) metadata: Vec<StringStringEntryProto>,
     removed_constants: HashSet<String>,
     changed_initializers: HashMap<&'a str, Tensor>,
 }
@@ -35,7 +39,9 @@ impl<'a> Editor<'a> {
             initializers: Vec::new(),
             first_nodes: Vec::new(),
             additions: HashMap::new(),
-            probes: Vec::new(),
+            insertions: HashMap::new(),
+            redirections: HashMap::new(),
+            metadata: Vec::new(),
             removed_constants: HashSet::new(),
             changed_initializers: HashMap::new(),
         }
@@ -61,24 +67,10 @@ impl<'a> Editor<'a> {
         Ok(())
     }
 
-    /// Appends an output to the graph: what `product` gives with these weights and no bias.
-    pub(crate) fn probe(&mut self, product: Product, weights: &Tensor) {
-        let mut node = self.document.graph.node[product.node].clone();
-        node.input = vec![node.input[0].clone(), self.constant(&node.input[1], "probe", weights)];
-        node.output = vec![self.new_name(&node.output[0], "probe")];
-        self.probes.push(node);
-    }
-
     /// Adds an initializer, and gives its name.
     pub(super) fn constant(&mut self, owner: &str, part: &str, values: &Tensor) -> String {
         let name = self.new_name(owner, part);
-        self.initializers.push(TensorProto {
-            name: name.clone(),
-            dims: values.shape().iter().map(|&size| size as i64).collect(),
-            data_type: type_code(values.dtype()),
-            raw_data: little_endian(values).into(),
-            ..TensorProto::default()
-        });
+        self.initializers.push(initializer(&name, values));
         name
     }
 
@@ -109,7 +101,7 @@ impl<'a> Editor<'a> {
         self.removed_constants.insert(name.into());
     }
 
-    fn new_name(&mut self, owner: &str, part: &str) -> String {
+    pub(super) fn new_name(&mut self, owner: &str, part: &str) -> String {
         let mut name = format!("{owner}.{part}");
         while self.document.survey.reads.contains_key(&name) || self.new_names.contains(&name) {
             name.push('_');
@@ -132,6 +124,7 @@ impl<'a> Editor<'a> {
                 wire::put(&mut model, field.tag, &graph);
             }
         }
+        wire::put_all(&mut model, tag::MODEL_METADATA, &self.metadata);
         Ok(model)
     }
 
@@ -149,13 +142,8 @@ impl<'a> Editor<'a> {
             match field.tag {
                 tag::GRAPH_NODE => {
                     let (index, node) = nodes.next().expect(PARSED);
-                    if let Some(add) = self.additions.get(&index) {
-                        let output = add.input[0].as_bytes();
-                        let renamed = wire::replace(body, &[], tag::NODE_OUTPUT, output)?;
-                        wire::put(&mut graph, field.tag, &renamed);
-                        wire::put_all(&mut graph, field.tag, std::slice::from_ref(add));
-                    } else if !constant_of(node).is_some_and(|(name, _)| is_removed(name)) {
-                        graph.extend_from_slice(field.whole);
+                    if !constant_of(node).is_some_and(|(name, _)| is_removed(name)) {
+                        self.put_node(&mut graph, (index, node), body)?;
                     }
                 }
                 tag::GRAPH_INITIALIZER => {
@@ -175,15 +163,39 @@ impl<'a> Editor<'a> {
             let inputs = Vec::from_iter(self.initializers.iter().map(declaration));
             wire::put_all(&mut graph, tag::GRAPH_INPUT, &inputs);
         }
-        wire::put_all(&mut graph, tag::GRAPH_NODE, &self.probes);
-        let output =
-            |node: &NodeProto| ValueInfoProto { name: node.output[0].clone(), declared: None };
-        wire::put_all(
-            &mut graph,
-            tag::GRAPH_OUTPUT,
-            &Vec::from_iter(self.probes.iter().map(output)),
-        );
         Ok(graph)
+    }
+
+    /// Writes one of the file's nodes, whose bytes are `body`, with the new nodes around it.
+    fn put_node(
+        &self,
+        graph: &mut Vec<u8>,
+        (index, node): (usize, &NodeProto),
+        body: &[u8],
+    ) -> Result<()> {
+        let (mut body, addition) = (Cow::Borrowed(body), self.additions.get(&index));
+        if node.input.iter().any(|name| self.redirections.contains_key(name.as_str())) {
+            let inputs =
+                node.input.iter().map(|name| self.redirections.get(name.as_str()).unwrap_or(name));
+            body = wire::replace(&body, &[], tag::NODE_INPUT, inputs)?.into();
+        }
+        if let Some(add) = addition {
+            body = wire::replace(&body, &[], tag::NODE_OUTPUT, &add.input[..1])?.into();
+        }
+        wire::put_all(graph, tag::GRAPH_NODE, self.insertions.get(&index).into_iter().flatten());
+        wire::put(graph, tag::GRAPH_NODE, &body);
+        wire::put_all(graph, tag::GRAPH_NODE, addition);
+        Ok(())
+    }
+}
+
+pub(super) fn initializer(name: &str, values: &Tensor) -> TensorProto {
+    TensorProto {
+        name: name.into(),
+        dims: values.shape().iter().map(|&size| size as i64).collect(),
+        data_type: type_code(values.dtype()),
+        raw_data: little_endian(values).into(),
+        ..TensorProto::default()
     }
 }
 

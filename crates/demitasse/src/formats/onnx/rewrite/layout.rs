@@ -1,12 +1,16 @@
 //! Weights as codes, and the standard operators that decode them. `docs/compression.md` describes
 //! the layout.
 
+use half::f16;
+
 use super::super::proto::AttributeProto;
 use super::{Editor, Weight};
 use crate::error::Result;
-use crate::tensor::{Shape, Tensor};
+use crate::ops::codebook::CodedBlocks;
+use crate::tensor::{DType, Shape, Tensor};
 
-/// The `TensorProto.DataType` of the indices for `Gather`.
+/// Values of `TensorProto.DataType`.
+const FLOAT: i64 = 1;
 const INT32: i64 = 6;
 
 /// The first opset in which the bounds of `Slice` are inputs.
@@ -29,17 +33,40 @@ impl Scales {
     }
 }
 
+/// Weights as a file stores them.
+pub(crate) enum Coded {
+    Channels(CodedChannels),
+    Blocks(CodedBlocks),
+}
+
+impl Coded {
+    /// The bits that tell the entries apart.
+    pub(crate) fn bits(&self) -> u32 {
+        match self {
+            Self::Channels(coded) => coded.bits(),
+            Self::Blocks(coded) => coded.bits,
+        }
+    }
+
+    /// The size of the codes, the codebook and the scales.
+    pub(crate) fn stored_bytes(&self) -> usize {
+        match self {
+            Self::Channels(coded) => coded.stored_bytes(),
+            Self::Blocks(coded) => coded.stored_bytes(),
+        }
+    }
+}
+
 /// A tensor whose elements are `codebook[code] * scale`.
-pub(crate) struct CodedWeights {
+pub(crate) struct CodedChannels {
     pub shape: Shape,
     pub codebook: Vec<f32>,
     pub codes: Vec<u16>,
     pub scales: Option<Scales>,
 }
 
-impl CodedWeights {
-    /// The bits that tell the entries apart.
-    pub(crate) fn bits(&self) -> u32 {
+impl CodedChannels {
+    fn bits(&self) -> u32 {
         self.codebook.len().next_power_of_two().ilog2().max(1)
     }
 
@@ -47,8 +74,7 @@ impl CodedWeights {
         self.bits().next_power_of_two() as usize
     }
 
-    /// The size of the codes, the codebook and the scales.
-    pub(crate) fn stored_bytes(&self) -> usize {
+    fn stored_bytes(&self) -> usize {
         let scales = self.scales.as_ref().map_or(0, |scales| scales.values.len());
         (self.codes.len() * self.stored_bits()).div_ceil(8)
             + size_of::<f32>() * (self.codebook.len() + scales)
@@ -65,15 +91,61 @@ impl CodedWeights {
 
 impl Editor<'_> {
     /// Puts codes, and the nodes that decode them, in the place of `weight`.
-    pub(crate) fn store(&mut self, weight: &Weight, coded: &CodedWeights) -> Result<()> {
-        let name = &weight.name;
+    pub(crate) fn store(&mut self, weight: &Weight, coded: &Coded) -> Result<()> {
+        let decoded = match coded {
+            Coded::Channels(coded) => self.decode_channels(&weight.name, coded)?,
+            Coded::Blocks(coded) => self.decode_blocks(&weight.name, coded)?,
+        };
+        self.substitute(&weight.name, &decoded);
+        Ok(())
+    }
+
+    /// Has `twin` read the values of `weight`, which have been stored, as they are or transposed.
+    pub(crate) fn tie(&mut self, twin: &Weight, weight: &Weight, is_transposed: bool) {
+        let operator = if is_transposed { "Transpose" } else { "Identity" };
+        let value = self.prepend(&twin.name, "tied", operator, [weight.name.clone()], []);
+        self.substitute(&twin.name, &value);
+    }
+
+    fn decode_blocks(&mut self, name: &str, coded: &CodedBlocks) -> Result<String> {
+        let CodedBlocks { rows, columns, block, ref codebook, ref codes, .. } = *coded;
+        let (shape, bytes) = ([rows, columns / block, block], codes.tensor());
+        let entries = match codes.bits() as usize {
+            8 => self.decode_whole(name, codebook, &bytes.reshape(&shape)?),
+            bits => self.decode_packed(name, codebook, (bytes, bits), &shape)?,
+        };
+        let shape = [rows, columns / block, 1];
+        let scales = if coded.has_half_scales {
+            let halves = Vec::from_iter(coded.scales.iter().copied().map(f16::from_f32));
+            let halves = Tensor::from_bytes(DType::F16, &shape, bytemuck::cast_slice(&halves))?;
+            let halves = self.constant(name, "scales", &halves);
+            self.prepend(name, "factors", "Cast", [halves], [cast_to(FLOAT)])
+        } else {
+            self.constant(name, "scales", &Tensor::new(&shape, coded.scales.clone())?)
+        };
+        let scaled = self.prepend(name, "scaled", "Mul", [entries, scales], []);
+        let matrix = self.reshape(name, scaled, &[rows, columns]);
+        Ok(if coded.is_transposed {
+            self.prepend(name, "transposed", "Transpose", [matrix], [])
+        } else {
+            matrix
+        })
+    }
+
+    fn decode_channels(&mut self, name: &str, coded: &CodedChannels) -> Result<String> {
+        let CodedChannels { shape, codebook, codes, .. } = coded;
         let mut decoded = match coded.stored_bits() {
-            bits @ ..8 => self.decode_packed(name, coded, bits)?,
-            8 => {
-                let codes = coded.codes.iter().map(|&code| code as u8).collect();
-                self.decode_whole(name, coded, &Tensor::new(&coded.shape, codes)?)
+            bits @ ..8 => {
+                let pack =
+                    |codes: &[u16]| codes.iter().rfold(0, |byte, &code| byte << bits | code as u8);
+                let bytes = Tensor::vector::<u8>(codes.chunks(8 / bits).map(pack).collect());
+                self.decode_packed(name, codebook, (&bytes, bits), shape)?
             }
-            _ => self.decode_whole(name, coded, &Tensor::new(&coded.shape, coded.codes.clone())?),
+            8 => {
+                let codes = codes.iter().map(|&code| code as u8).collect();
+                self.decode_whole(name, codebook, &Tensor::new(shape, codes)?)
+            }
+            _ => self.decode_whole(name, codebook, &Tensor::new(shape, codes.clone())?),
         };
         if let Some(Scales { axis, values }) = &coded.scales {
             let mut shape = Shape::from_elem(1, coded.shape.len());
@@ -81,36 +153,43 @@ impl Editor<'_> {
             let scales = self.constant(name, "scales", &Tensor::new(&shape, values.clone())?);
             decoded = self.prepend(name, "scaled", "Mul", [decoded, scales], []);
         }
-        self.substitute(name, &decoded);
-        Ok(())
+        Ok(decoded)
     }
 
-    fn decode_whole(&mut self, name: &str, coded: &CodedWeights, codes: &Tensor) -> String {
-        let codebook = self.constant(name, "codebook", &Tensor::vector(coded.codebook.clone()));
+    fn decode_whole(&mut self, name: &str, codebook: &[f32], codes: &Tensor) -> String {
+        let codebook = self.constant(name, "codebook", &Tensor::vector(codebook.to_vec()));
         let indices = self.indices(name, codes);
         self.prepend(name, "entries", "Gather", [codebook, indices], [])
     }
 
     /// One lookup in a table of all 256 bytes both unpacks the codes and decodes them. Operators
     /// that shift and mask would need opset 18.
-    fn decode_packed(&mut self, name: &str, coded: &CodedWeights, bits: usize) -> Result<String> {
-        let (per_byte, len) = (8 / bits, coded.codes.len());
-        let mut codebook = coded.codebook.clone();
+    fn decode_packed(
+        &mut self,
+        name: &str,
+        codebook: &[f32],
+        (bytes, bits): (&Tensor, usize),
+        shape: &[usize],
+    ) -> Result<String> {
+        let (per_byte, len) = (8 / bits, shape.iter().product::<usize>());
+        let mut codebook = codebook.to_vec();
         codebook.resize(1 << bits, 0.0);
         let codebook = self.constant(name, "codebook", &Tensor::vector(codebook));
         let unpack = self.unpacking_table(bits)?;
         let table = self.prepend(name, "table", "Gather", [codebook, unpack], []);
 
-        let pack = |codes: &[u16]| codes.iter().rfold(0, |byte, &code| byte << bits | code as u8);
-        let bytes = Tensor::vector::<u8>(coded.codes.chunks(per_byte).map(pack).collect());
-        let indices = self.indices(name, &bytes);
+        let indices = self.indices(name, bytes);
         let mut entries = self.prepend(name, "entries", "Gather", [table, indices], []);
         if !len.is_multiple_of(per_byte) {
             entries = self.truncate(name, entries, len as i64);
         }
-        let shape = Tensor::vector(coded.shape.iter().map(|&size| size as i64).collect());
+        Ok(self.reshape(name, entries, shape))
+    }
+
+    fn reshape(&mut self, name: &str, value: String, shape: &[usize]) -> String {
+        let shape = Tensor::vector(shape.iter().map(|&size| size as i64).collect());
         let shape = self.constant(name, "shape", &shape);
-        Ok(self.prepend(name, "shaped", "Reshape", [entries, shape], []))
+        self.prepend(name, "shaped", "Reshape", [value, shape], [])
     }
 
     /// The codes in each possible byte. All weights of one width share it.
@@ -127,9 +206,7 @@ impl Editor<'_> {
 
     fn indices(&mut self, name: &str, codes: &Tensor) -> String {
         let codes = self.constant(name, "codes", codes);
-        let (kind, i) = (AttributeProto::INT, INT32);
-        let to = AttributeProto { name: "to".into(), kind, i, ..AttributeProto::default() };
-        self.prepend(name, "indices", "Cast", [codes], [to])
+        self.prepend(name, "indices", "Cast", [codes], [cast_to(INT32)])
     }
 
     /// The first `len` elements of `value`.
@@ -149,5 +226,14 @@ impl Editor<'_> {
         let [starts, ends] =
             bounds.map(|(part, bound)| self.constant(name, part, &Tensor::vector(vec![bound])));
         self.prepend(name, "cut", "Slice", [flat, starts, ends], [])
+    }
+}
+
+fn cast_to(code: i64) -> AttributeProto {
+    AttributeProto {
+        name: "to".into(),
+        kind: AttributeProto::INT,
+        i: code,
+        ..AttributeProto::default()
     }
 }

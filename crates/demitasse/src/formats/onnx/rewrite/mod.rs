@@ -2,6 +2,7 @@
 //!
 //! Nothing here needs the model's operators to be supported.
 
+mod activations;
 mod editor;
 mod layout;
 mod survey;
@@ -15,17 +16,21 @@ use bytes::Bytes;
 use prost::Message;
 
 pub(crate) use self::editor::Editor;
-pub(crate) use self::layout::{CodedWeights, Scales};
+pub(crate) use self::layout::{Coded, CodedChannels, Scales};
 use self::survey::Survey;
 pub(crate) use self::weights::{Product, Quantizer, Usage, Weight};
+use self::weights::{Readers, readers};
 use self::wire::tag;
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use super::table::Domain;
-use super::{OLDEST_OPSET, order, tensor};
+use super::{OLDEST_OPSET, annotation, order, tensor};
 use crate::error::{Result, ensure};
 use crate::formats::{caffe2, check_is_model};
 use crate::limits::Memory;
 use crate::tensor::Tensor;
+
+/// The values of `TensorProto.DataType` for integers of 8, 4 and 2 bits.
+const INTEGER_TYPES: [i32; 6] = [2, 3, 21, 22, 25, 26];
 
 /// An ONNX file, with any external data moved inside.
 pub(crate) struct Document {
@@ -36,6 +41,11 @@ pub(crate) struct Document {
     lists_initializers: bool,
     /// The initializers and the outputs of `Constant` nodes.
     constants: HashMap<String, TensorProto>,
+    /// The names of those outputs.
+    constant_nodes: HashSet<String>,
+    readers: Readers,
+    /// Whether the file already lets its layers round their inputs.
+    rounds_activations: bool,
     survey: Survey,
     memory: Memory,
 }
@@ -56,6 +66,7 @@ impl Document {
         let (survey, inlined) = Survey::of(&bytes, path, memory)?;
         let bytes = inlined.map_or(bytes, Bytes::from);
         let model = ModelProto::decode(bytes.clone()).map_err(wire::damaged)?;
+        let rounds_activations = annotation::allows_rounding(&model.metadata_props);
         let graph = model.graph.unwrap_or_default();
         check_order(&graph)?;
 
@@ -64,16 +75,71 @@ impl Document {
             .map(|(name, tensor)| (name.clone(), tensor.clone()))
             .collect();
         let lists_initializers = model.ir_version < Some(4);
-        Ok(Self { bytes, graph, opset, lists_initializers, constants, survey, memory })
+        let mut memory = memory;
+        memory.add(bytes.len());
+        let constant_nodes =
+            graph.node.iter().filter_map(constant_of).map(|(name, _)| name.clone()).collect();
+        Ok(Self {
+            constant_nodes,
+            readers: readers(&graph),
+            rounds_activations,
+            bytes,
+            graph,
+            opset,
+            lists_initializers,
+            constants,
+            survey,
+            memory,
+        })
     }
 
-    pub(crate) fn bytes(&self) -> &[u8] {
-        &self.bytes
+    pub(crate) fn bytes(&self) -> Bytes {
+        self.bytes.clone()
     }
 
-    /// The limit on the memory of any model that is made from this one.
-    pub(crate) fn max_memory(&self) -> usize {
-        self.memory.limit()
+    /// Whether some tensor is stored as codes into a codebook already.
+    pub(crate) fn has_codes(&self) -> bool {
+        let looks_up = |&(node, position): &(usize, usize)| {
+            let node = &self.graph.node[node];
+            position == 1 && standard_type(node) == "Gather"
+        };
+        let is_bytes = |name: &String| {
+            self.constants.get(name).is_some_and(|tensor| tensor.data_type == INTEGER_TYPES[0])
+        };
+        let casts = self
+            .graph
+            .node
+            .iter()
+            .filter(|node| standard_type(node) == "Cast" && node.input.iter().any(is_bytes));
+        casts
+            .flat_map(|cast| &cast.output)
+            .filter_map(|indices| self.readers.get(indices))
+            .flatten()
+            .any(looks_up)
+    }
+
+    /// Whether some layer's weights are stored as integers already.
+    pub(crate) fn has_integer_weights(&self) -> bool {
+        let is_integer_matrix = |name: &String| {
+            self.constants.get(name).is_some_and(|tensor| {
+                tensor.dims.len() >= 2 && INTEGER_TYPES.contains(&tensor.data_type)
+            })
+        };
+        let is_quantized = |node: &&NodeProto| {
+            ["DequantizeLinear", "QLinear", "QGemm", "Integer", "NBits", "Bnb4"]
+                .iter()
+                .any(|part| node.op_type.contains(part))
+        };
+        self.graph
+            .node
+            .iter()
+            .filter(is_quantized)
+            .any(|node| node.input.iter().any(is_integer_matrix))
+    }
+
+    /// The account of memory, with the document in it.
+    pub(crate) fn memory(&self) -> Memory {
+        self.memory
     }
 
     /// The files from which external data was read.
@@ -131,5 +197,5 @@ fn little_endian(tensor: &Tensor) -> Vec<u8> {
 /// A copy of the `TensorProto` in `message` that holds `values`.
 fn with_data(message: &[u8], values: &Tensor) -> Result<Vec<u8>> {
     let stale = [tag::TENSOR_FLOAT_DATA, tag::TENSOR_EXTERNAL_DATA, tag::TENSOR_DATA_LOCATION];
-    wire::replace(message, &stale, tag::TENSOR_RAW_DATA, &little_endian(values))
+    wire::replace(message, &stale, tag::TENSOR_RAW_DATA, [little_endian(values)])
 }

@@ -8,8 +8,9 @@ use super::super::proto::{
     GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto,
 };
 use super::super::table::Domain;
-use super::{Document, Scales, attribute, constant_of, standard_type};
-use crate::tensor::DType;
+use super::editor::initializer;
+use super::{Document, Scales, attribute, standard_type};
+use crate::tensor::{DType, Tensor};
 
 /// How many transposes may lie between weights and their layer.
 const MAX_DETOUR: usize = 4;
@@ -18,6 +19,12 @@ const MAX_DETOUR: usize = 4;
 pub(crate) struct Weight {
     pub name: String,
     pub usage: Usage,
+}
+
+impl Weight {
+    pub(crate) fn is_direct(&self) -> bool {
+        matches!(self.usage, Usage::Direct { .. })
+    }
 }
 
 pub(crate) enum Usage {
@@ -35,6 +42,12 @@ pub(crate) struct Product {
     pub inner_axes: usize,
 }
 
+impl Product {
+    pub(crate) fn is_dense(self) -> bool {
+        self.inner_axes == 0
+    }
+}
+
 pub(crate) struct Quantizer {
     /// A model that quantizes its one input in the same way, to float32.
     pub model: Vec<u8>,
@@ -42,17 +55,21 @@ pub(crate) struct Quantizer {
 }
 
 /// For each value, the nodes that read it and the position of the input.
-type Readers<'a> = HashMap<&'a str, Vec<(usize, usize)>>;
+pub(super) type Readers = HashMap<String, Vec<(usize, usize)>>;
+
+pub(super) fn readers(graph: &GraphProto) -> Readers {
+    let mut readers = Readers::new();
+    for (index, node) in graph.node.iter().enumerate() {
+        for (position, input) in node.input.iter().enumerate() {
+            readers.entry(input.clone()).or_default().push((index, position));
+        }
+    }
+    readers
+}
 
 impl Document {
     /// The weights of the main graph, in the order of their first use.
     pub(crate) fn weights(&self) -> Vec<Weight> {
-        let mut readers = Readers::new();
-        for (index, node) in self.graph.node.iter().enumerate() {
-            for (position, input) in node.input.iter().enumerate() {
-                readers.entry(input).or_default().push((index, position));
-            }
-        }
         let mut seen = HashSet::new();
         let inputs = self.graph.node.iter().flat_map(|node| &node.input);
         let weight = |name: &String| {
@@ -61,44 +78,99 @@ impl Document {
             if !is_float || tensor.dims.len() < 2 || tensor.dims.contains(&0) {
                 return None;
             }
-            Some(Weight { name: name.clone(), usage: self.usage(&readers, name, &tensor.dims)? })
+            Some(Weight { name: name.clone(), usage: self.usage(name, &tensor.dims)? })
         };
         inputs.filter(|&name| seen.insert(name)).filter_map(weight).collect()
     }
 
-    fn usage(&self, readers: &Readers, name: &str, dims: &[i64]) -> Option<Usage> {
-        if let [(node, 0)] = readers[name][..]
+    fn usage(&self, name: &str, dims: &[i64]) -> Option<Usage> {
+        if let [(node, 0)] = self.readers[name][..]
             && self.is_read_once(name)
             && let Some(quantizer) = self.quantizer(&self.graph.node[node], dims)
         {
             return Some(Usage::Latent(quantizer));
         }
-        let axis = self.channel_axis(readers, name, dims.len(), MAX_DETOUR)?;
-        let product = |&(node, position): &(usize, usize)| {
-            let proto = &self.graph.node[node];
-            match (standard_type(proto), position, dims.len(), proto.output.len()) {
-                ("Conv", 1, rank, 1) | ("Gemm" | "MatMul", 1, rank @ 2, 1) => {
-                    Some(Product { node, inner_axes: rank - 2 })
+        let (axis, mut products) = (self.channel_axis(name, dims.len(), MAX_DETOUR)?, Vec::new());
+        self.find_products(name, [axis, dims.len()], MAX_DETOUR, &mut products);
+        Some(Usage::Direct { axis, products })
+    }
+
+    /// Lists the layers whose filters lie along `axis` of a value of some `rank`.
+    fn find_products(
+        &self,
+        name: &str,
+        [axis, rank]: [usize; 2],
+        detour: usize,
+        found: &mut Vec<Product>,
+    ) {
+        for &(index, position) in self.readers.get(name).into_iter().flatten() {
+            let node = &self.graph.node[index];
+            let is_set = |name| attribute(node, name).is_some_and(|attribute| attribute.i != 0);
+            let [output] = &node.output[..] else { continue };
+            let filters = match (standard_type(node), position, rank) {
+                ("Conv", 1, 3..) => 0,
+                ("Gemm", 1, 2) if !is_set("transA") => usize::from(!is_set("transB")),
+                ("MatMul", 1, 2) => 1,
+                (operator @ ("Identity" | "Transpose"), 0, 2) if detour > 0 => {
+                    let swaps = operator == "Transpose"
+                        && attribute(node, "perm").is_none_or(|order| order.ints == [1, 0]);
+                    self.find_products(
+                        output,
+                        [axis ^ usize::from(swaps), rank],
+                        detour - 1,
+                        found,
+                    );
+                    continue;
                 }
-                _ => None,
-            }
-        };
-        Some(Usage::Direct { axis, products: readers[name].iter().filter_map(product).collect() })
+                _ => continue,
+            };
+            found
+                .extend((filters == axis).then_some(Product { node: index, inner_axes: rank - 2 }));
+        }
+    }
+
+    /// The name of the value that `product` multiplies.
+    pub(crate) fn input_of(&self, product: Product) -> &str {
+        &self.graph.node[product.node].input[0]
+    }
+
+    /// What a dense `product` multiplies its sums by.
+    pub(crate) fn factor_of(&self, product: Product) -> f32 {
+        attribute(&self.graph.node[product.node], "alpha").map_or(1.0, |alpha| alpha.f)
+    }
+
+    /// A model of only `product`, with these weights and no bias.
+    pub(crate) fn probe(&self, product: Product, weights: &Tensor) -> Vec<u8> {
+        let (input, output) = (vec!["0".into(), "1".into()], vec!["sums".into()]);
+        let node = vec![NodeProto { input, output, ..self.graph.node[product.node].clone() }];
+        self.small_model(GraphProto {
+            node,
+            initializer: vec![initializer("1", weights)],
+            ..GraphProto::default()
+        })
+    }
+
+    /// Takes a graph whose nodes start from the value "0", and end in its output.
+    fn small_model(&self, mut graph: GraphProto) -> Vec<u8> {
+        let name = graph.node[graph.node.len() - 1].output[0].clone();
+        graph.input.push(ValueInfoProto { name: "0".into(), declared: None });
+        graph.output.push(ValueInfoProto { name, declared: None });
+        let opset_import = vec![OperatorSetIdProto { domain: String::new(), version: self.opset }];
+        ModelProto {
+            ir_version: Some(4),
+            graph: Some(graph),
+            opset_import,
+            ..ModelProto::default()
+        }
+        .encode_to_vec()
     }
 
     /// The axis of the channels, according to the first layer that reads the value.
-    fn channel_axis(
-        &self,
-        readers: &Readers,
-        name: &str,
-        rank: usize,
-        detour: usize,
-    ) -> Option<usize> {
-        readers.get(name)?.iter().find_map(|&(node, position)| {
+    fn channel_axis(&self, name: &str, rank: usize, detour: usize) -> Option<usize> {
+        self.readers.get(name)?.iter().find_map(|&(node, position)| {
             let node = &self.graph.node[node];
             let int = |name| attribute(node, name).map_or(0, |attribute| attribute.i);
-            let onward =
-                || self.channel_axis(readers, node.output.first()?, rank, detour.checked_sub(1)?);
+            let onward = || self.channel_axis(node.output.first()?, rank, detour.checked_sub(1)?);
             match (standard_type(node), position) {
                 ("Conv", 1) => Some(0),
                 ("ConvTranspose", 1) | ("RNN" | "GRU" | "LSTM", 1 | 2) => Some(1),
@@ -159,19 +231,14 @@ impl Document {
             node.input[0] = std::mem::replace(&mut node.output[0], "dequantized".into());
             graph.node.push(node.clone());
         }
-        graph.input.push(ValueInfoProto { name: "0".into(), declared: None });
-        graph.output.push(ValueInfoProto { name: node.output.remove(0), declared: None });
-        let opset_import = vec![OperatorSetIdProto { domain: String::new(), version: self.opset }];
-        let model =
-            ModelProto { ir_version: Some(4), graph: Some(graph), opset_import, ..<_>::default() };
-        Some(Quantizer { model: model.encode_to_vec(), scales: Scales { axis, values } })
+        Some(Quantizer { model: self.small_model(graph), scales: Scales { axis, values } })
     }
 
     /// The name of the bias of `product`, if it is an initializer that can be changed in place.
     pub(super) fn own_bias(&self, product: Product) -> Option<&str> {
         let node = &self.graph.node[product.node];
         let name = node.input.get(2).filter(|name| self.is_read_once(name))?;
-        let is_node = self.graph.node.iter().filter_map(constant_of).any(|(made, _)| made == name);
+        let is_node = self.constant_nodes.contains(name);
         let is_unscaled = attribute(node, "beta").is_none_or(|beta| beta.f == 1.0);
         (is_unscaled && !is_node).then_some(name)
     }

@@ -8,10 +8,11 @@ use crate::error::{Error, ErrorKind, Result};
 /// The numbers of the fields of `onnx.proto` that are edited or searched.
 pub(super) mod tag {
     pub(crate) const MODEL_GRAPH: u32 = 7;
+    pub(crate) const MODEL_METADATA: u32 = 14;
     pub(crate) const GRAPH_NODE: u32 = 1;
     pub(crate) const GRAPH_INITIALIZER: u32 = 5;
     pub(crate) const GRAPH_INPUT: u32 = 11;
-    pub(crate) const GRAPH_OUTPUT: u32 = 12;
+    pub(crate) const NODE_INPUT: u32 = 1;
     pub(crate) const NODE_OUTPUT: u32 = 2;
     pub(crate) const TENSOR_FLOAT_DATA: u32 = 4;
     pub(crate) const TENSOR_RAW_DATA: u32 = 9;
@@ -53,19 +54,28 @@ pub(super) fn put(message: &mut Vec<u8>, tag: u32, body: &[u8]) {
     message.extend_from_slice(body);
 }
 
-pub(super) fn put_all(message: &mut Vec<u8>, tag: u32, items: &[impl Message]) {
-    encoding::message::encode_repeated(tag, items, message);
+pub(super) fn put_all<'a, M: Message + 'a>(
+    message: &mut Vec<u8>,
+    tag: u32,
+    items: impl IntoIterator<Item = &'a M>,
+) {
+    items.into_iter().for_each(|item| put(message, tag, &item.encode_to_vec()));
 }
 
-/// A copy of `message` with `body` as its field `tag`, and without the fields in `dropped`.
-pub(super) fn replace(message: &[u8], dropped: &[u32], tag: u32, body: &[u8]) -> Result<Vec<u8>> {
+/// A copy of `message` with `bodies` as its fields `tag`, and without the fields in `dropped`.
+pub(super) fn replace(
+    message: &[u8],
+    dropped: &[u32],
+    tag: u32,
+    bodies: impl IntoIterator<Item: AsRef<[u8]>>,
+) -> Result<Vec<u8>> {
     let mut copy = Vec::new();
     for field in fields(message)? {
         if field.tag != tag && !dropped.contains(&field.tag) {
             copy.extend_from_slice(field.whole);
         }
     }
-    put(&mut copy, tag, body);
+    bodies.into_iter().for_each(|body| put(&mut copy, tag, body.as_ref()));
     Ok(copy)
 }
 

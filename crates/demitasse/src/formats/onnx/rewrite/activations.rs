@@ -1,0 +1,49 @@
+//! Recording in a file that its layers may round their inputs.
+
+use super::super::annotation::ACTIVATIONS;
+use super::super::proto::{NodeProto, StringStringEntryProto};
+use super::{Document, Editor, Product};
+use crate::tensor::Tensor;
+
+/// The first opset that has `QuantizeLinear`.
+const QUANTIZE_OPSET: i64 = 10;
+
+impl Document {
+    /// Whether [`Editor::quantize_input`] would leave the file valid.
+    pub(crate) fn takes_quantizers(&self) -> bool {
+        self.opset >= QUANTIZE_OPSET
+    }
+}
+
+impl Editor<'_> {
+    /// Lets layers round their inputs block by block. Other runtimes ignore this.
+    pub(crate) fn allow_rounding(&mut self) {
+        let (key, value) = (ACTIVATIONS.0.into(), ACTIVATIONS.1.into());
+        self.metadata.extend(
+            (!self.document.rounds_activations).then_some(StringStringEntryProto { key, value }),
+        );
+    }
+
+    /// Rounds the input of `product` to 256 levels that span a range around zero. Every node then reads
+    /// it so, which lets a residual be bytes too.
+    pub(crate) fn quantize_input(&mut self, product: Product, [least, most]: [f32; 2]) {
+        let (nodes, scale) = (&self.document.graph.node, (most - least) / f32::from(u8::MAX));
+        let name = nodes[product.node].input[0].as_str();
+        if !scale.is_normal() || self.redirections.contains_key(name) {
+            return;
+        }
+        let zero_point =
+            self.constant(name, "zero_point", &Tensor::scalar((-least / scale).round() as u8));
+        let scale = self.constant(name, "scale", &Tensor::scalar(scale));
+        let [codes, rounded] = ["levels", "rounded"].map(|part| self.new_name(name, part));
+        let pair = [("QuantizeLinear", name, &codes), ("DequantizeLinear", &codes, &rounded)];
+        let pair = pair.map(|(operator, input, output)| NodeProto {
+            op_type: operator.into(),
+            input: vec![input.into(), scale.clone(), zero_point.clone()],
+            output: vec![output.clone()],
+            ..NodeProto::default()
+        });
+        self.insertions.entry(self.document.readers[name][0].0).or_default().extend(pair);
+        self.redirections.insert(name, rounded);
+    }
+}

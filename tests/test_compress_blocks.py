@@ -1,0 +1,148 @@
+"""`compress` on matrices: blocks, error feedback, rounded inputs and the report."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+from onnx_models import make_model, node
+from plans import kernels
+from quantized_models import with_onnxruntime
+from test_compress import dense, normal, relative_error
+
+import demitasse as dt
+
+
+@pytest.fixture
+def compress(tmp_path):
+    def compress(model, *arguments, **options):
+        path = tmp_path / "out.onnx"
+        report = dt.compress(model.SerializeToString(), path, *arguments, **options)
+        return onnx.load(path), dt.load(path), report
+
+    return compress
+
+
+def correlated(count, columns, seed):
+    return (
+        normal(count, 12, seed=seed) @ normal(12, columns)
+        + normal(count, columns, seed=seed + 9) / 4
+    )
+
+
+@pytest.mark.filterwarnings("ignore:the result is poor")
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 6, 8])
+@pytest.mark.parametrize("columns", [256, 48, 80])
+def test_any_runtime_decodes_blocks_to_the_reported_error(compress, columns, bits):
+    weights, x = normal(columns, 70), normal(3, columns)
+    small, loaded, [layer] = compress(dense(weights), bits)
+    [decoded] = ReferenceEvaluator(small).run(["w"], {"x": x})
+    assert relative_error(decoded, weights) == pytest.approx(layer.error, rel=1e-3)
+    assert layer.error < 1.7 / 2**bits
+    np.testing.assert_allclose(loaded.run({"x": x})["y"], x @ decoded, atol=1e-4)
+    np.testing.assert_allclose(*with_onnxruntime(small, {"x": x}), x @ decoded, atol=1e-4)
+
+
+def test_an_outlier_spoils_only_its_own_block():
+    weights = normal(8, 256)
+    weights[:, 5] = 1000
+    codebook, codes, scales = dt.encode_blocks(weights, 4)
+    decoded = codebook[codes] * scales.repeat(32, 1)
+    assert relative_error(decoded[:, 32:], weights[:, 32:]) < 0.11
+    np.testing.assert_allclose(decoded[:, 5], 1000, rtol=0.01)
+
+
+@pytest.mark.parametrize("factor", [1e-30, 1, 1e30])
+def test_scales_take_16_bits_at_any_magnitude(compress, factor):
+    _, _, [layer] = compress(dense(normal(128, 64) * np.float32(factor)), 4)
+    assert (layer.bytes, layer.error < 0.1) == (128 * 64 * 4.5 / 8 + 16 * 4, True)
+
+
+def test_error_feedback_helps_on_inputs_that_it_has_not_seen(compress):
+    weights, x = normal(128, 40), correlated(200, 128, seed=1)
+    plain, fed = (
+        relative_error(compress(dense(weights), 4, samples)[1].run({"x": x})["y"], x @ weights)
+        for samples in (None, correlated(600, 128, seed=2))
+    )
+    assert fed < plain / 2
+
+
+def test_the_file_does_not_depend_on_the_threads(compress):
+    files = set()
+    for threads in 1, 3:
+        dt.set_num_threads(threads)
+        small, _, _ = compress(dense(normal(128, 300)), 4, correlated(50, 128, seed=1))
+        files.add(small.SerializeToString())
+    assert len(files) == 1
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_tied_weights_are_stored_once(compress, is_transposed):
+    table, ids = normal(200, 64), np.int64([3, 199])
+    head = node("Gemm", ["rows", "head"], ["y"], transB=int(not is_transposed))
+    constants = {"table": table, "head": table.T.copy() if is_transposed else table}
+    nodes = [node("Gather", ["table", "ids"], ["rows"]), head]
+    small, loaded, report = compress(make_model(nodes, {"ids": ids}, None, constants), 4)
+    assert [(layer.name, layer.bytes > 0) for layer in report] == [("table", True), ("head", False)]
+    assert small.ByteSize() < table.nbytes / 4
+    assert relative_error(loaded.run({"ids": ids})["y"], table[ids] @ table.T) < 0.15
+    assert [step.operator for step in loaded.steps()] == ["DecodeRows", "Layer"]
+
+
+def test_the_file_records_that_inputs_may_be_rounded(compress):
+    weights, x = normal(128, 40), normal(5, 128)
+    for activations, kernel in (None, "float"), (8, "integer"):
+        _, loaded, _ = compress(dense(weights), 4, activations=activations)
+        assert relative_error(loaded.run({"x": x})["y"], x @ weights) < 0.12
+        assert kernels(loaded.steps()) == [kernel]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_calibrated_convolutions_pass_bytes_to_each_other(compress, bits):
+    constants = {"a": normal(24, 3, 3, 3) / 5, "b": normal(24, 24, 3, 3) / 15}
+    nodes = [
+        node("Conv", ["x", "a"], ["first"], pads=[1] * 4),
+        node("Relu", ["first"], ["h"]),
+        node("Conv", ["h", "b"], ["second"], pads=[1] * 4),
+        node("Add", ["second", "h"], ["y"]),
+    ]
+    x = normal(8, 3, 9, 9)
+    model, inputs = make_model(nodes, {"x": x[:1]}, None, constants), {"x": x[:1]}
+    small, loaded, _ = compress(model, bits, x, activations=8)
+    y = loaded.run(inputs)["y"]
+    assert relative_error(y, *with_onnxruntime(model, inputs)) < 0.13
+    assert relative_error(y, *with_onnxruntime(small, inputs)) < 0.01
+    assert kernels(loaded.steps()) == ["integer"] * 2
+    with pytest.warns(UserWarning, match="convolutions need samples to calibrate on"):
+        compress(model, bits, activations=8)
+
+
+def test_the_report_compares_the_models(compress):
+    weights, x = normal(64, 40), normal(8, 64, seed=1)
+    small, loaded, report = compress(dense(weights), 4, x)
+    a, b = (y - y.mean(1, keepdims=True) for y in (x @ weights, loaded.run({"x": x})["y"]))
+    cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    assert report.cosine == pytest.approx(cosines.mean(), abs=1e-5)
+    assert report.sizes == (dense(weights).ByteSize(), small.ByteSize())
+    assert (min(report.seconds) > 0, report.remark) == (True, "on some of the samples")
+    with pytest.warns(UserWarning, match="poor: .* Try calibrating on samples, or more bits"):
+        assert "made-up inputs" in compress(dense(weights), 1)[2].remark
+
+
+def test_a_model_of_integer_weights_is_told_so(compress):
+    constants = {"w": np.ones((40, 40), np.int8), "scale": np.float32(2), "other": normal(40, 40)}
+    nodes = [
+        node("DequantizeLinear", ["w", "scale"], ["v"]),
+        node("MatMul", ["x", "v"], ["h"]),
+        node("MatMul", ["h", "other"], ["y"]),
+    ]
+    with pytest.raises(
+        ValueError, match="integers already: run it as it is, or compress the float"
+    ):
+        compress(make_model(nodes, {"x": normal(1, 40)}, None, constants))
+
+
+def test_work_that_exceeds_the_memory_limit_is_refused(compress):
+    model = dense(normal(512, 512))
+    compress(model, 4, max_memory=5_000_000)
+    with pytest.raises(MemoryError, match='tensor "w"'):
+        compress(model, 4, max_memory=1_500_000)
