@@ -85,7 +85,7 @@ def test_tied_weights_are_stored_once(compress, is_transposed):
     assert [(layer.name, layer.bytes > 0) for layer in report] == [("table", True), ("head", False)]
     assert small.ByteSize() < table.nbytes / 4
     assert relative_error(loaded.run({"ids": ids})["y"], table[ids] @ table.T) < 0.15
-    assert [step.operator for step in loaded.steps()] == ["DecodeRows", "Layer"]
+    assert [step.operator for step in loaded.steps()] == ["DecodeRows", "Gemm"]
 
 
 def test_the_file_records_that_inputs_may_be_rounded(compress):
@@ -116,13 +116,13 @@ def test_calibrated_convolutions_pass_bytes_to_each_other(compress, bits):
         compress(model, bits, activations=8)
 
 
-def test_the_report_compares_the_models(compress):
+def test_the_report_compares_the_models(compress, tmp_path):
     weights, x = normal(64, 40), normal(8, 64, seed=1)
-    small, loaded, report = compress(dense(weights), 4, x)
+    _, loaded, report = compress(dense(weights), 4, x)
     a, b = (y - y.mean(1, keepdims=True) for y in (x @ weights, loaded.run({"x": x})["y"]))
     cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
     assert report.cosine == pytest.approx(cosines.mean(), abs=1e-5)
-    assert report.sizes == (dense(weights).ByteSize(), small.ByteSize())
+    assert report.sizes == (dense(weights).ByteSize(), (tmp_path / "out.onnx").stat().st_size)
     assert (min(report.seconds) > 0, report.remark) == (True, "on some of the samples")
     with pytest.warns(UserWarning, match="poor: .* Try calibrating on samples, or more bits"):
         assert "made-up inputs" in compress(dense(weights), 1)[2].remark

@@ -46,8 +46,7 @@ def test_layers_decode_their_own_weights(bits):
     net.add("MatMul", net.add("Tanh", x), coded(net, bits, (131, 67), 1))
     steps = steps_that_match_decoding_once(net, net.rng.random((2, 3, 3, 3), np.float32))
     first, _, *dense = (step for step in steps if step.kernel)
-    # Two entries are always evenly spaced, and such a layer is too small to be worth decoding.
-    assert all(step.microkernel.startswith("decoding") for step in (first, *dense)) == (bits > 1)
+    assert all(step.microkernel.startswith("decoding") for step in (first, *dense))
 
 
 def test_a_lookup_decodes_only_its_rows(bits):

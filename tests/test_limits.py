@@ -147,8 +147,9 @@ def test_thresholds_are_not_repeated_for_each_filter():
 
 def test_shared_weights_count_each_time_that_they_are_packed():
     layers = [node("MatMul", [f"v{at}" if at else "x", "w"], [f"v{at + 1}"]) for at in range(20)]
+    weights = np.random.default_rng(0).random((512, 512), "f4")
     with pytest.raises(MemoryError, match=rf'node "v1\d" .* {LIMIT}'):
-        load([*ones("w", 512, 512), *layers], x=("f4", [1, 512]))
+        load(layers, {"w": weights}, x=("f4", [1, 512]))
 
 
 def test_the_padding_under_a_tiny_result_counts():

@@ -135,12 +135,12 @@ def test_packed_weights_run_in_less_memory_than_their_floats_even_after_a_nan():
     assert widths(model.steps()) == ["W1A2"]
 
 
-def test_the_limit_counts_floats_that_are_packed_beside_the_codes():
+def test_a_layer_in_float_holds_no_floats_and_counts_what_it_does_hold():
     net, x = Network(), image(2, 2048)
     net.add("MatMul", "x", packed_signs(net, 2048, 2048))
-    assert kernels(dt.load(net.serialize({"x": x}), max_memory=20 * MIB).steps()) == ["float"]
+    assert kernels(dt.load(net.serialize({"x": x}), max_memory=3 * MIB).steps()) == ["float"]
     with pytest.raises(MemoryError, match="packing the weights"):
-        dt.load(net.serialize({"x": x}), max_memory=16 * MIB)
+        dt.load(net.serialize({"x": x}), max_memory=3 * MIB // 2)
 
 
 def test_a_table_stays_quantized_and_can_still_be_fetched():

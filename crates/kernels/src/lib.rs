@@ -36,6 +36,7 @@ mod testing;
 mod transcendental;
 mod transformer;
 mod translate;
+mod unpacked;
 mod vectorizer;
 
 pub use activations::{Activations, ActivationsMut};
@@ -68,3 +69,4 @@ pub use team::Team;
 pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};
 pub use transformer::{ScoresToWeights, spelled_gelu};
 pub use translate::translate;
+pub use unpacked::{dot_rows, sum_rows};

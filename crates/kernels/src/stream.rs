@@ -129,7 +129,7 @@ pub(crate) fn map_lines<A: Copy>(
     line: impl Fn(&[A; LINE]) -> [u32; LINE],
 ) {
     assert_eq!(inputs.len(), out.len());
-    let (out_head, lines, out_tail) = bytemuck::pod_align_to_mut::<u32, Line>(out);
+    let (out_head, lines, out_tail) = bytemuck::pod_align_to_mut::<u32, CacheLine>(out);
     let (head, rest) = inputs.split_at(out_head.len());
     let (body, tail) = rest.split_at(lines.len() * LINE);
     for (inputs, out) in [(head, out_head), (tail, out_tail)] {
@@ -141,7 +141,7 @@ pub(crate) fn map_lines<A: Copy>(
         Stores::Streaming => x86::stream(body, lines, line),
         _ => {
             for (out, inputs) in lines.iter_mut().zip(body) {
-                *out = Line(line(inputs));
+                *out = CacheLine(line(inputs));
             }
         }
     }
@@ -149,13 +149,13 @@ pub(crate) fn map_lines<A: Copy>(
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
-struct Line([u32; LINE]);
+struct CacheLine([u32; LINE]);
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
-    use super::{LINE, Line};
+    use super::{CacheLine, LINE};
     use crate::prefetch;
 
     /// How many lines ahead their input is prefetched.
@@ -172,7 +172,11 @@ mod x86 {
     }
 
     #[inline(always)]
-    pub(super) fn stream<A>(inputs: &[A], lines: &mut [Line], line: impl Fn(&A) -> [u32; LINE]) {
+    pub(super) fn stream<A>(
+        inputs: &[A],
+        lines: &mut [CacheLine],
+        line: impl Fn(&A) -> [u32; LINE],
+    ) {
         let _fence = Fence;
         for (out, input) in lines.iter_mut().zip(inputs) {
             prefetch(std::slice::from_ref(input), AHEAD);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::progress::Progress;
-use super::samples::{self, Batch};
+use super::samples::{self, Feeds};
 use crate::error::{ErrorKind, Result, bail};
 use crate::formats::rewrite::Document;
 use crate::runtime::Model;
@@ -55,7 +55,7 @@ impl Assessment {
     /// Without `batches`, the inputs are made up.
     pub(super) fn new(
         (document, contents): (&Document, Bytes),
-        batches: Vec<Batch>,
+        batches: Vec<Feeds>,
         mut warnings: Vec<String>,
         progress: &Progress,
     ) -> Result<Self> {
@@ -88,7 +88,7 @@ impl Assessment {
 fn compare(
     document: &Document,
     contents: Bytes,
-    mut batches: Vec<Batch>,
+    mut batches: Vec<Feeds>,
     progress: &Progress,
 ) -> Result<(Option<f64>, [Duration; 2])> {
     const BATCHES: usize = 8;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::progress::Progress;
-use super::samples::{self, Batch};
+use super::samples::{self, Feeds};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::formats::rewrite::{Document, Product};
@@ -56,7 +56,7 @@ impl<'a> Calibration<'a> {
         &mut self,
         cx: &mut Context,
         model: &Model,
-        batches: &[Batch],
+        batches: &[Feeds],
         progress: &Progress,
     ) -> Result<()> {
         let names = Vec::from_iter(self.inputs.keys().copied());

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use super::calibration::Calibration;
 use super::coding::relative_squared_error;
-use super::layer::Layer;
+use super::layer::{Layer, Settings};
 use super::progress::Progress;
-use super::samples::{self, Batch};
+use super::samples::{self, Feeds};
 use super::{CompressedLayer, widths};
 use crate::context::Context;
 use crate::error::{Error, Result, bail};
-use crate::formats::rewrite::{Document, Editor, Weight};
+use crate::formats::rewrite::{Coded, Document, Editor, Weight};
 use crate::runtime::Model;
 use crate::tensor::{Tensor, TensorView};
 
@@ -29,7 +29,7 @@ pub(super) struct Job<'a> {
     rounds: bool,
     layers: Vec<Layer>,
     calibration: Option<Calibration<'a>>,
-    batches: Vec<Batch>,
+    batches: Vec<Feeds>,
     warnings: Vec<String>,
 }
 
@@ -37,7 +37,7 @@ pub(super) struct Outcome {
     pub contents: Vec<u8>,
     pub layers: Vec<CompressedLayer>,
     /// The samples, if any were given.
-    pub batches: Vec<Batch>,
+    pub batches: Vec<Feeds>,
     pub warnings: Vec<String>,
 }
 
@@ -133,7 +133,7 @@ impl<'a> Job<'a> {
         let scales =
             |layer: &Layer| layer.blocks(bits).map_or(0, |[_, block]| (layer.len() / block) as u64);
         let scale_bits = u64::from(u16::BITS) * self.layers.iter().map(scales).sum::<u64>();
-        let spare = widths::spare(&lens, bits, scale_bits);
+        let spare = widths::spare(&lens, bits, scale_bits, self.rounds);
         let mut widths = widths::by_size(&lens, bits, spare);
         self.progress.expect(lossy.len());
         if let Some(samples) = samples {
@@ -145,14 +145,19 @@ impl<'a> Job<'a> {
                 widths = widths::by_harm(&lens, &harms, bits, spare);
             }
         }
-        lossy.into_iter().zip(widths).try_for_each(|(index, width)| self.code(index, width))
+        lossy.into_iter().zip(widths).try_for_each(|(index, width)| self.code(index, width, true))
     }
 
-    fn code(&mut self, index: usize, bits: u32) -> Result<()> {
+    /// A trial goes without error feedback, which would flatter the layer on its own samples.
+    fn code(&mut self, index: usize, bits: u32, feeds_back: bool) -> Result<()> {
         let layer = &mut self.layers[index];
-        if layer.coded.as_ref().is_none_or(|coded| coded.bits() != bits) {
+        if layer
+            .coded
+            .as_ref()
+            .is_none_or(|coded| coded.bits() != bits || matches!(coded, Coded::Blocks(_)))
+        {
             self.cx.memory.give_back(layer.bytes());
-            let settings = (bits, self.rounds && bits <= u8::BITS);
+            let settings = Settings { bits, is_whole: self.rounds && bits <= u8::BITS, feeds_back };
             layer
                 .code(self.cx, self.document, settings, self.calibration.as_ref())
                 .map_err(blame(&layer.weight))?;
@@ -197,7 +202,7 @@ impl<'a> Job<'a> {
             let group = &places[group * places.len() / groups..(group + 1) * places.len() / groups];
             let mut editor = Editor::new(self.document);
             for &place in group {
-                self.code(lossy[place], bits)?;
+                self.code(lossy[place], bits, false)?;
                 self.layers[lossy[place]].store(&mut editor)?;
             }
             let mut memory = self.cx.memory;

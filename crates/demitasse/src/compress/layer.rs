@@ -11,6 +11,15 @@ use crate::tensor::{Shape, Tensor};
 /// About what the nodes that decode a tensor add to the file.
 const DECODER_BYTES: usize = 256;
 
+/// How to code a layer with loss.
+pub(super) struct Settings {
+    pub bits: u32,
+    /// Whether integer kernels must be able to use the codebook.
+    pub is_whole: bool,
+    /// Whether to use any statistics for error feedback.
+    pub feeds_back: bool,
+}
+
 pub(super) struct Layer {
     pub weight: Weight,
     pub shape: Shape,
@@ -65,7 +74,7 @@ impl Layer {
 
     /// Whether codes of some width, with loss, would save space.
     pub(super) fn could_be_clustered(&self) -> bool {
-        self.lossy_axis.is_some() && saves_space(self.len().div_ceil(8), self.len())
+        self.weight.is_direct() && saves_space(self.len().div_ceil(8), self.len())
     }
 
     /// The memory that its codes hold.
@@ -101,12 +110,12 @@ impl Layer {
             .copied()
     }
 
-    /// Codes the weights with loss. If the codebook `is_whole`, integer kernels can use it.
+    /// Codes the weights with loss.
     pub(super) fn code(
         &mut self,
         mut cx: Context,
         document: &Document,
-        (bits, is_whole): (u32, bool),
+        Settings { bits, is_whole, feeds_back }: Settings,
         calibration: Option<&Calibration>,
     ) -> Result<()> {
         let Some(axis) = self.lossy_axis else { return Ok(()) };
@@ -118,7 +127,8 @@ impl Layer {
             (None, Some([_, block])) => {
                 let (matrix, sizes) = (Matrix::new(values.view(), axis), [bits as usize, block]);
                 // With several inputs, what suits one could harm another.
-                let gram = calibration.zip(products.first().filter(|_| products.len() == 1));
+                let gram =
+                    calibration.zip(products.first().filter(|_| feeds_back && products.len() == 1));
                 let gram = gram.and_then(|(calibration, &product)| {
                     calibration.input_of(product).gram.as_ref()
                 });

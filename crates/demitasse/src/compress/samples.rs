@@ -8,7 +8,7 @@ use crate::runtime::{Model, Options, Port, RunOptions};
 use crate::tensor::{DType, Shape, Tensor, TensorView};
 
 /// The inputs of one run.
-pub(super) type Batch = Vec<(String, Tensor)>;
+pub(super) type Feeds = Vec<(String, Tensor)>;
 
 /// Loads a model into the room that `memory` has left.
 pub(super) fn load(bytes: impl Into<Bytes>, memory: Memory) -> Result<Model> {
@@ -16,7 +16,7 @@ pub(super) fn load(bytes: impl Into<Bytes>, memory: Memory) -> Result<Model> {
 }
 
 /// The outputs, or else the values that `fetch` names.
-pub(super) fn run(model: &Model, batch: &Batch, fetch: Option<&[&str]>) -> Result<Vec<Tensor>> {
+pub(super) fn run(model: &Model, batch: &Feeds, fetch: Option<&[&str]>) -> Result<Vec<Tensor>> {
     let inputs = Vec::from_iter(batch.iter().map(|(name, input)| (name.as_str(), input.view())));
     let outputs =
         model.run_with(&inputs, fetch.into_iter().fold(RunOptions::new(), RunOptions::fetch))?;
@@ -24,13 +24,13 @@ pub(super) fn run(model: &Model, batch: &Batch, fetch: Option<&[&str]>) -> Resul
 }
 
 /// At most `count` of the batches, evenly spread.
-pub(super) fn some_of(batches: &[Batch], count: usize) -> impl Iterator<Item = &Batch> {
+pub(super) fn some_of(batches: &[Feeds], count: usize) -> impl Iterator<Item = &Feeds> {
     batches.iter().step_by(batches.len().div_ceil(count).max(1))
 }
 
 /// Cuts the samples along their first axis into the smallest batches that the model takes, which
 /// bounds the memory of a run. An input with only one batch serves every run.
-pub(super) fn batches(model: &Model, samples: &[(&str, TensorView)]) -> Result<Vec<Batch>> {
+pub(super) fn batches(model: &Model, samples: &[(&str, TensorView)]) -> Result<Vec<Feeds>> {
     let mut parts = Vec::new();
     for &(name, input) in samples {
         ensure!(
@@ -70,7 +70,7 @@ pub(super) fn batches(model: &Model, samples: &[(&str, TensorView)]) -> Result<V
 
 /// Seeded random inputs that the model takes, if any of a few guesses at its open sizes and its range
 /// of integers do.
-pub(super) fn made_up(model: &Model, mut memory: Memory) -> Option<Vec<Batch>> {
+pub(super) fn made_up(model: &Model, mut memory: Memory) -> Option<Vec<Feeds>> {
     const BATCHES: u64 = 4;
 
     let mut make = |guess, seed| {
@@ -78,7 +78,7 @@ pub(super) fn made_up(model: &Model, mut memory: Memory) -> Option<Vec<Batch>> {
         let input = |port: &Port| {
             Some((port.name().to_owned(), made_up_input(port, guess, &mut random, &mut memory)?))
         };
-        model.inputs().iter().map(input).collect::<Option<Batch>>()
+        model.inputs().iter().map(input).collect::<Option<Feeds>>()
     };
     let guesses = [(32, 1000), (32, 2), (224, 1000), (4, 1)];
     let guess = guesses

@@ -3,16 +3,15 @@
 /// No tensor is widened beyond this.
 const WIDEST: u32 = 8;
 
-/// Wider codes and the scales of blocks may together add this fraction to the codes that were asked for.
-const ALLOWANCE: u64 = 8;
+/// The bits to spend on wider codes for tensors of these lengths, beside so many `scale_bits`. Together
+/// they add a tenth to the codes. If the layers' inputs are rounded too, an eighth makes up for that.
+pub(super) fn spare(lens: &[usize], bits: u32, scale_bits: u64, rounds: bool) -> u64 {
+    /// In a small model, this much goes to wider codes whatever the scales take.
+    const FEW_BITS: u64 = 1 << 15;
 
-/// This fraction goes to wider codes even if the scales have taken it all.
-const LEAST_ALLOWANCE: u64 = 64;
-
-/// The bits to spend on wider codes for tensors of these lengths, beside so many `scale_bits`.
-pub(super) fn spare(lens: &[usize], bits: u32, scale_bits: u64) -> u64 {
     let total = lens.iter().map(|&len| len as u64 * u64::from(bits)).sum::<u64>();
-    (total / ALLOWANCE).saturating_sub(scale_bits).max(total / LEAST_ALLOWANCE)
+    let least = (total / 64).max(FEW_BITS.min(total / 8));
+    (total / if rounds { 8 } else { 10 }).saturating_sub(scale_bits).max(least)
 }
 
 /// Widths for tensors of these lengths, when nothing says that one matters more than another.
@@ -21,12 +20,11 @@ pub(super) fn by_size(lens: &[usize], bits: u32, spare: u64) -> Vec<u32> {
     widen(lens, &vec![1.0; lens.len()], bits, spare)
 }
 
-/// Widths that take no more bits than those of [`by_size`]. `harms` has the squared error that each
+/// The same, where `harms` has the squared error that each
 /// tensor causes in the model's outputs at `bits` bits.
 pub(super) fn by_harm(lens: &[usize], harms: &[f64], bits: u32, spare: u64) -> Vec<u32> {
     let plain = by_size(lens, bits, spare);
-    let spare = lens.iter().zip(&plain).map(|(&len, &width)| len as u64 * u64::from(width - bits));
-    let chosen = widen(lens, harms, bits, spare.sum());
+    let chosen = widen(lens, harms, bits, spare);
     let total = |widths: &[u32]| -> f64 {
         harms.iter().zip(widths).map(|(harm, width)| harm * share_left(width - bits)).sum()
     };
@@ -61,7 +59,7 @@ mod tests {
     use super::*;
 
     fn by_size(lens: &[usize], bits: u32) -> Vec<u32> {
-        super::by_size(lens, bits, spare(lens, bits, 0))
+        super::by_size(lens, bits, spare(lens, bits, 0, false))
     }
 
     #[test]
@@ -72,7 +70,7 @@ mod tests {
     }
 
     #[test]
-    fn harm_moves_bits_without_adding_any() {
-        assert_eq!(by_harm(&[8000, 300, 700, 400], &[1.0, 1.0, 9.0, 1.0], 4, 4700), [4, 4, 8, 4]);
+    fn harm_moves_the_spare_bits() {
+        assert_eq!(by_harm(&[8000, 300, 700, 400], &[1.0, 1.0, 9.0, 1.0], 4, 2800), [4, 4, 8, 4]);
     }
 }

@@ -125,6 +125,11 @@ impl Filters {
         self.shape
     }
 
+    /// Whether they are decoded on each run.
+    pub fn are_codes(&self) -> bool {
+        matches!(&self.packing, Packing::Direct(weights) if weights.decoded_bytes() > 0)
+    }
+
     /// The family of the kernel.
     pub fn method(&self) -> Method {
         self.kernel().method()
@@ -132,9 +137,8 @@ impl Filters {
 
     /// The kernel of filters for a float input, named as by [`Recipe::name`](super::Recipe::name).
     pub fn kernel_name(&self) -> String {
-        let decodes =
-            matches!(&self.packing, Packing::Direct(weights) if weights.decoded_bytes() > 0);
-        let prefix = if decodes && self.method() == Method::Float { "decoding-" } else { "" };
+        let prefix =
+            if self.are_codes() && self.method() == Method::Float { "decoding-" } else { "" };
         format!("{prefix}{}", self.kernel().name())
     }
 

@@ -84,8 +84,10 @@ impl PackedWeights {
     pub(crate) fn decoded_bytes(&self) -> usize {
         match self.store {
             Store::Lines(_) => 0,
-            Store::Codes(..) => (BLOCK / self.layout.step.filters * size_of::<Line>())
-                .saturating_mul(self.panel_lines()),
+            Store::Codes(..) => {
+                let panels = (BLOCK / self.layout.step.filters).min(self.layout.panels());
+                (panels * size_of::<Line>()).saturating_mul(self.panel_lines())
+            }
         }
     }
 

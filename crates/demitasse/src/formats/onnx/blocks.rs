@@ -10,7 +10,7 @@ use crate::graph::Value;
 use crate::ops::elementwise::Add;
 use crate::ops::embedding::GatherBlocks;
 use crate::ops::layers::MatMulBlocks;
-use crate::ops::matrix::{BlockFormat, Packing};
+use crate::ops::matrix::{BlockFormat, CodeLayout};
 use crate::ops::quantize::{DequantizeLinear, RepeatOverBlocks};
 use crate::ops::resolve_axis;
 use crate::ops::shape::{Gather, ReshapeBy};
@@ -62,8 +62,8 @@ pub(super) fn matmul_nbits(node: &mut Builder) -> Result<Value> {
     let shape @ BlockShape { columns, bits, block, .. } = matrix_shape(node, bits(node)?)?;
     let level = node.int("accuracy_level")?.unwrap_or(0);
     ensure!((0..=4).contains(&level), Value, "accuracy_level is {level}, but must be from 0 to 4");
-    let packing = Packing::Rows(columns.div_ceil(block).saturating_mul(block / 8 * bits));
-    let product = MatMulBlocks { format: BlockFormat { shape, packing }, may_round: level == 4 };
+    let layout = CodeLayout::Rows(columns.div_ceil(block).saturating_mul(block / 8 * bits));
+    let product = MatMulBlocks { format: BlockFormat { shape, layout }, may_round: level == 4 };
     let inputs = [
         node.input(0)?,
         node.input(1)?,
@@ -89,7 +89,7 @@ pub(super) fn matmul_bnb4(node: &mut Builder) -> Result<Value> {
     let Some(codebook) = CODEBOOKS.get(kind) else {
         bail!(Value, "quant_type is {kind}, but must be 0 for FP4 or 1 for NF4");
     };
-    let format = BlockFormat { shape: matrix_shape(node, 4)?, packing: Packing::Flat(codebook) };
+    let format = BlockFormat { shape: matrix_shape(node, 4)?, layout: CodeLayout::Flat(codebook) };
     node.add(
         MatMulBlocks { format, may_round: false },
         &[node.input(0)?, node.input(1)?, node.input(2)?],

@@ -22,8 +22,10 @@ pub(super) fn max_pool(node: &mut Builder) -> Result<Value> {
 /// For an image with its channels last.
 pub(super) fn average_pool(node: &mut Builder) -> Result<Value> {
     let counts_padding = node.flag("count_include_pad")?.unwrap_or(false);
-    // ONNX counts it. But a pool without dilation is usually PyTorch's, which does not.
-    let counts_overhang = counts_padding && node.window()?.dilations.iter().any(|&gap| gap > 1);
+    // ONNX and ONNX Runtime disagree on this. The docs say where each is followed.
+    let dilations = node.window()?.dilations;
+    let counts_overhang =
+        counts_padding && dilations.len() == 3 && dilations.iter().any(|&gap| gap > 1);
     pool(node, |kernel, window| AveragePool { kernel, window, counts_padding, counts_overhang })
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use demitasse_kernels::{BlockMatrix, BlockShape, FilterShape, Isa};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::{Graph, Node, Value};
 use crate::limits::Memory;
 use crate::ops::List;
@@ -16,9 +16,9 @@ use crate::tensor::{Tensor, TensorView};
 
 /// The matrices so far. A decoder's last layer often has the codes of its embedding, and shares them.
 #[derive(Default)]
-pub(super) struct Matrices(Vec<Arc<BlockMatrix>>);
+pub(super) struct SharedMatrices(Vec<Arc<BlockMatrix>>);
 
-impl Matrices {
+impl SharedMatrices {
     /// The layer that does the node's work, if its weights are constant.
     pub(super) fn product(
         &mut self,
@@ -40,7 +40,7 @@ impl Matrices {
             let may_round = op.may_round || graph.rounds_activations;
             Ok((Weights::blocks(isa, (shape, 0.0), (matrix, codes.bound()), may_round), order))
         };
-        let (weights, order) = pack().map_err(|error: crate::Error| error.within(&node.origin))?;
+        let (weights, order) = pack().map_err(|error: Error| error.within(&node.origin))?;
         drop(tensors);
         graph.memory = memory;
         let mut input = node.inputs[0];
@@ -72,7 +72,7 @@ impl Matrices {
             let matrix = self.share(&mut memory, &format.read(&tensors)?, format.shape, None)?;
             Ok(DecodeBlockRows { matrix, table })
         };
-        let lookup = pack().map_err(|error: crate::Error| error.within(&node.origin))?;
+        let lookup = pack().map_err(|error: Error| error.within(&node.origin))?;
         drop(tensors);
         graph.memory = memory;
         graph.add(&node.origin, lookup, &node.inputs[..1]).map(Some)

@@ -10,7 +10,7 @@ use super::{either_way, have_one_shape, per_channel, scalar};
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Origin, Value};
-use crate::ops::layers::{Finish, IntegerLayer, Layer, MatMulTransposed, Stage};
+use crate::ops::layers::{Finish, Fusion, IntegerLayer, Layer, MatMulTransposed};
 use crate::ops::levels::{CombineLevels, ImageToLevels, Thresholds};
 use crate::ops::shape::Transpose;
 use crate::ops::{Kind, List};
@@ -31,7 +31,7 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
             }
         }
         if let Some((layer, origin, inputs)) =
-            (0..node.inputs.len()).find_map(|position| next_stage(graph, node, position))
+            (0..node.inputs.len()).find_map(|position| fuse_into_integers(graph, node, position))
         {
             return graph.add(&origin, layer, &inputs).map(Some);
         }
@@ -45,7 +45,7 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
 }
 
 /// The integer layer that also does `node`, whose input at `position` it is, with its origin and inputs.
-fn next_stage(
+fn fuse_into_integers(
     graph: &Graph,
     node: &Node,
     position: usize,
@@ -60,19 +60,19 @@ fn next_stage(
         graph.shape_of(value).is_some_and(|shape| shape.iter().rev().skip(1).all(|&size| size == 1))
     };
     let has_one_zero_point = graph.shape_of(source.inputs[1])?.iter().product::<usize>() <= 1;
-    let stage = match (layer.stage, node.op.kind()) {
-        (Stage::Integers, Kind::Cast)
+    let fusion = match (layer.fusion, node.op.kind()) {
+        (Fusion::Integers, Kind::Cast)
             if has_one_zero_point && graph.has_dtype(output, DType::F32) =>
         {
-            Stage::Floats
+            Fusion::Floats
         }
-        (Stage::Floats, Kind::Mul) if varies_by_filter(other?) => Stage::Scaled,
-        (Stage::Scaled, Kind::Add) if varies_by_filter(other?) => Stage::Biased,
-        (Stage::Biased, Kind::Add) if have_one_shape(graph, other?, output) => Stage::Added,
+        (Fusion::Floats, Kind::Mul) if varies_by_filter(other?) => Fusion::Scaled,
+        (Fusion::Scaled, Kind::Add) if varies_by_filter(other?) => Fusion::Biased,
+        (Fusion::Biased, Kind::Add) if have_one_shape(graph, other?, output) => Fusion::Added,
         _ => return None,
     };
     Some((
-        layer.at(stage),
+        layer.at(fusion),
         Arc::clone(&source.origin),
         source.inputs.iter().copied().chain(other).collect(),
     ))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use demitasse_kernels::{BlockShape, FilterShape};
 
-use super::blocks::Matrices;
+use super::blocks::SharedMatrices;
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
@@ -26,7 +26,7 @@ pub(super) enum Take {
 
 pub(super) fn pack(cx: Context, graph: &mut Graph, take: Take) -> Result<()> {
     let releases = take == Take::Floats && !graph.keeps_weights;
-    let mut matrices = Matrices::default();
+    let mut matrices = SharedMatrices::default();
     graph.rewrite(|graph, node| {
         cx.check_stop()?;
         let packed = match (node.op.kind(), take) {

@@ -11,7 +11,7 @@ use crate::ops::matrix::PackedBits;
 use crate::tensor::{DType, Tensor, TensorView};
 
 /// The entries of a codebook of up to 16 lie within this distance of zero. Kernels without dot
-/// products take no wider span, and a finer grid gains next to nothing.
+/// products take no wider span, and finer steps gain next to nothing.
 pub(crate) const REACH: f32 = 32.0;
 
 /// The widest codes that have blocks.
@@ -162,8 +162,11 @@ impl CodedBlocks {
         feedback: Option<&Feedback>,
     ) -> Self {
         let Matrix { rows, columns, is_transposed, .. } = matrix;
-        let (grid, blocks, cx) =
-            (Grid::fit(matrix, bits, block), columns / block, cx.sized_for(20 * rows * columns));
+        let (book, blocks, cx) = (
+            WholeCodebook::fit(matrix, bits, block),
+            columns / block,
+            cx.sized_for(20 * rows * columns),
+        );
         let mut scales = vec![0.0; rows * blocks];
         let ones = vec![1.0; columns];
         let importance = feedback.map_or(&ones[..], Feedback::importance);
@@ -173,7 +176,7 @@ impl CodedBlocks {
                 for (scale, (values, importance)) in
                     scales[(row - first) * blocks..].iter_mut().zip(parts)
                 {
-                    *scale = grid.best_scale(values, importance);
+                    *scale = book.best_scale(values, importance);
                 }
             });
         });
@@ -187,9 +190,9 @@ impl CodedBlocks {
             let values = matrix.read(first, count, &mut buffer);
             let mut round = |row: usize, column: usize, value: f32| {
                 let scale = scales[(first + row) * blocks + column / block] * factor;
-                let code = grid.nearest(value / scale);
+                let code = book.nearest(value / scale);
                 bytes[row * row_bytes + column * width / 8] |= code << (column * width % 8);
-                grid.entries[usize::from(code)] * scale
+                book.entries[usize::from(code)] * scale
             };
             match feedback {
                 Some(feedback) => feedback.round(cx.isa, values, round),
@@ -209,7 +212,7 @@ impl CodedBlocks {
             block,
             is_transposed,
             bits: bits as u32,
-            codebook: grid.entries.iter().map(|entry| entry * factor).collect(),
+            codebook: book.entries.iter().map(|entry| entry * factor).collect(),
             codes: PackedBits::sharing(&Tensor::vector(bytes), width as u32),
             scales,
             has_half_scales: unit.is_some(),
@@ -237,14 +240,14 @@ impl CodedBlocks {
 const SAMPLES: usize = 1 << 18;
 
 /// A codebook of ascending whole numbers. A block's largest weight, with its sign, is near the first.
-struct Grid {
+struct WholeCodebook {
     entries: Vec<f32>,
     reach: f32,
     /// The nearest entry for each half step from `-reach` up.
     nearest: Vec<u8>,
 }
 
-impl Grid {
+impl WholeCodebook {
     /// Above 4 bits, even spacing loses little, and decodes without a lookup.
     fn fit(matrix: Matrix, bits: usize, block: usize) -> Self {
         let reach = if bits > 4 { (1 << (bits - 1)) as f32 } else { REACH };

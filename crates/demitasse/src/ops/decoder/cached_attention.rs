@@ -6,7 +6,7 @@ use demitasse_kernels::{FilterShape, Filters, ScoresToWeights};
 
 use super::head::{Head, MIN_PACKED_ROWS, ROWS};
 use super::rotary::{Angles, Pairs};
-use super::sizes::{Heads, Sizes};
+use super::sizes::{Dimensions, Heads};
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::{List, Operand, Operator};
@@ -42,8 +42,8 @@ pub(crate) struct CachedAttention {
 struct Call<'a> {
     op: &'a CachedAttention,
     inputs: &'a [TensorView<'a>],
-    sizes: Sizes,
-    /// As [`Sizes::spans`] gives them.
+    sizes: Dimensions,
+    /// As [`Dimensions::spans`] gives them.
     spans: Vec<[usize; 2]>,
     /// The tables, and each new token's row in them.
     angles: Option<(Angles<'a>, Vec<usize>)>,
@@ -51,7 +51,7 @@ struct Call<'a> {
 
 impl Operator for CachedAttention {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
-        let sizes @ Sizes { batch, tokens, width, .. } = Sizes::new(self.heads, inputs)?;
+        let sizes @ Dimensions { batch, tokens, width, .. } = Dimensions::new(self.heads, inputs)?;
         let cache = TensorType::new(DType::F32, &[batch, self.heads.keys, sizes.present(), width]);
         let result = TensorType::new(DType::F32, &[batch, tokens, self.heads.queries * width]);
         Ok(smallvec::smallvec![result, cache.clone(), cache])
@@ -66,7 +66,7 @@ impl Operator for CachedAttention {
         let [out, keys, values] = outputs else { unreachable!("there are three outputs") };
         let (call, out, keys, values) =
             (Call::new(self, inputs)?, out.values::<f32>(), keys.values(), values.values());
-        let sizes @ Sizes { tokens, width, total, .. } = call.sizes;
+        let sizes @ Dimensions { tokens, width, total, .. } = call.sizes;
         for (part, cache) in [(1, &mut *keys), (2, &mut *values)] {
             let len = sizes.present() * width;
             cx.sized_for(cache.len() / 2).for_each_share(cache, len, |first, caches| {
@@ -118,8 +118,10 @@ impl Operator for CachedAttention {
 
 impl<'a> Call<'a> {
     fn new(op: &'a CachedAttention, inputs: &'a [TensorView<'a>]) -> Result<Self> {
-        let sizes =
-            Sizes::new(op.heads, &inputs.iter().map(|&input| input.into()).collect::<Vec<_>>())?;
+        let sizes = Dimensions::new(
+            op.heads,
+            &inputs.iter().map(|&input| input.into()).collect::<Vec<_>>(),
+        )?;
         let spans = sizes.spans(inputs[5].values())?;
         let (tokens, positions) = (sizes.tokens, inputs[9]);
         let angles =
@@ -158,7 +160,7 @@ impl<'a> Call<'a> {
 
     /// Writes the cache of one head, which is counted over the batch.
     fn extend(&self, part: usize, index: usize, cache: &mut [f32]) {
-        let (Sizes { tokens, width, past, .. }, heads) = (self.sizes, self.op.heads.keys);
+        let (Dimensions { tokens, width, past, .. }, heads) = (self.sizes, self.op.heads.keys);
         let (old, rest) = cache.split_at_mut(self.spans[index / heads][0] * width);
         let (new, unused) = rest.split_at_mut(tokens * width);
         if !old.is_empty() {
@@ -174,7 +176,8 @@ impl<'a> Call<'a> {
 
     /// Fills the `rows` of one head's group, for the new tokens from `first` on.
     fn attend(&self, cx: Context, (index, head): (usize, Head), first: usize, rows: &mut [f32]) {
-        let (op, Sizes { tokens, width, total, .. }, group) = (self.op, self.sizes, self.group());
+        let (op, Dimensions { tokens, width, total, .. }, group) =
+            (self.op, self.sizes, self.group());
         let (sequence, first_head) = (index / op.heads.keys, index % op.heads.keys * group);
         for (row, out) in rows.chunks_mut(width).enumerate() {
             self.read(0, sequence * tokens + first + row / group, first_head + row % group, out);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use demitasse_kernels::{FilterShape, Isa, Poll};
+use demitasse_kernels::{FilterShape, Isa, Poll, dot_rows, sum_rows};
 
 use crate::ops::layers::Packed;
 
@@ -11,9 +11,6 @@ pub(super) const ROWS: usize = 48;
 
 /// For fewer queries than this, packing the keys takes longer than it saves.
 pub(super) const MIN_PACKED_ROWS: usize = 9;
-
-/// The running sums of a dot product.
-const LANES: usize = 16;
 
 /// Keys and values, with a row of `width` for each token. There is at least one.
 pub(super) struct Head<'a> {
@@ -51,63 +48,13 @@ impl<'a> Head<'a> {
             let scores = &mut scores[..queries.len() / width * len];
             match &packed {
                 Some((keys, _)) => keys.multiply(queries, scores, poll),
-                None => self.score(isa, queries, scores),
+                None => dot_rows(isa, queries, self.keys, scores),
             }
             (first..).zip(scores.chunks_mut(len)).for_each(|(row, scores)| weigh(row, scores));
             match &packed {
                 Some((_, values)) => values.multiply(scores, queries, poll),
-                None => self.mix(isa, scores, queries),
+                None => sum_rows(isa, scores, self.values, queries),
             }
         }
-    }
-
-    fn score(&self, isa: Isa, query: &[f32], scores: &mut [f32]) {
-        let (blocks, tail) = query.as_chunks::<LANES>();
-        isa.vectorize_narrow(
-            #[inline(always)]
-            || {
-                for (score, key) in scores.iter_mut().zip(self.keys.chunks_exact(self.width)) {
-                    let (mut sums, (key, rest)) = ([0.0; LANES], key.as_chunks::<LANES>());
-                    for (query, key) in blocks.iter().zip(key) {
-                        sums = std::array::from_fn(|lane| sums[lane] + query[lane] * key[lane]);
-                    }
-                    let halves: [f32; 8] = std::array::from_fn(|lane| sums[lane] + sums[lane + 8]);
-                    let [a, b, c, d] = std::array::from_fn(|lane| halves[lane] + halves[lane + 4]);
-                    *score =
-                        tail.iter().zip(rest).fold((a + c) + (b + d), |sum, (x, y)| sum + x * y);
-                }
-            },
-        );
-    }
-
-    fn mix(&self, isa: Isa, weights: &[f32], out: &mut [f32]) {
-        isa.vectorize_narrow(
-            #[inline(always)]
-            || {
-                let done = self.mix_blocks::<64>(weights, 0, out);
-                let done = self.mix_blocks::<8>(weights, done, out);
-                self.mix_blocks::<1>(weights, done, out);
-            },
-        );
-    }
-
-    /// Does the whole blocks of `N` channels from `first` on, and tells where they end.
-    #[inline(always)]
-    fn mix_blocks<const N: usize>(
-        &self,
-        weights: &[f32],
-        mut first: usize,
-        out: &mut [f32],
-    ) -> usize {
-        for out in out[first..].as_chunks_mut::<N>().0 {
-            let mut sums = [0.0; N];
-            for (weight, values) in weights.iter().zip(self.values.chunks_exact(self.width)) {
-                sums.iter_mut()
-                    .zip(&values[first..][..N])
-                    .for_each(|(sum, value)| *sum += weight * value);
-            }
-            (*out, first) = (sums, first + N);
-        }
-        first
     }
 }

@@ -13,7 +13,7 @@ pub(crate) struct Heads {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sizes {
+pub(super) struct Dimensions {
     pub batch: usize,
     /// The new ones in each sequence.
     pub tokens: usize,
@@ -25,7 +25,7 @@ pub(super) struct Sizes {
     pub total: usize,
 }
 
-impl Sizes {
+impl Dimensions {
     /// Takes the inputs of [`CachedAttention`](super::CachedAttention).
     pub(super) fn new(heads: Heads, inputs: &[Operand]) -> Result<Self> {
         let [

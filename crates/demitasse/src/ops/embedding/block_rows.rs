@@ -7,7 +7,7 @@ use demitasse_kernels::{BlockMatrix, BlockShape};
 use super::rows::gather_rows;
 use crate::context::Context;
 use crate::error::{Result, bail};
-use crate::ops::matrix::{BlockFormat, Packing};
+use crate::ops::matrix::{BlockFormat, CodeLayout};
 use crate::ops::shape::Gather;
 use crate::ops::{Kind, List, Operand, Operator};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
@@ -34,7 +34,7 @@ impl GatherBlocks {
             block: self.block,
         };
         let table = TensorType::new(DType::F32, &[outer, &[columns]].concat());
-        Ok((BlockFormat { shape, packing: Packing::Rows(row_bytes) }, table))
+        Ok((BlockFormat { shape, layout: CodeLayout::Rows(row_bytes) }, table))
     }
 }
 

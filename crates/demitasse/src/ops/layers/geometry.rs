@@ -97,7 +97,12 @@ pub(super) fn convolve(
         return Ok(saw_nan);
     }
     let cx = cx.sized_for(conv.nanos(len / conv.filters.shape().filters));
-    let cx = cx.with_scratch(conv.scratch_bytes(), "the padded input")?;
+    let what = if conv.filters.are_codes() {
+        "packing the input and the decoded weights"
+    } else {
+        "the padded input"
+    };
+    let cx = cx.with_scratch(conv.scratch_bytes(), what)?;
     let out = match out.dtype() {
         DType::F32 => ActivationsMut::Floats(out.values()),
         DType::I32 => ActivationsMut::Integers(out.values()),

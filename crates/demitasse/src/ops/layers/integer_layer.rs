@@ -17,7 +17,7 @@ use crate::ops::matrix::WholeSet;
 use crate::ops::{Kind, List, Operand, Operator, single};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 
-/// Inputs: bytes, their zero point, and the operand of each [`Stage`] that has one.
+/// Inputs: bytes, their zero point, and the operand of each [`Fusion`] that has one.
 #[derive(Clone, Debug)]
 pub(crate) struct IntegerLayer {
     geometry: Geometry,
@@ -26,12 +26,12 @@ pub(crate) struct IntegerLayer {
     filters: Arc<Filters>,
     /// The sum of each filter's weights.
     totals: Arc<[i32]>,
-    pub stage: Stage,
+    pub fusion: Fusion,
 }
 
-/// How far the layer takes its sums. Each stage follows the one before it.
+/// How far the layer takes its sums. Each includes the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub(crate) enum Fusion {
     Integers,
     Floats,
     /// Times one number, or one for each filter.
@@ -70,11 +70,11 @@ impl IntegerLayer {
         };
         memory.take(recipe.bytes(), "packing the weights")?;
         let filters = Arc::new(recipe.pack(row, &|_, _| {}));
-        Ok(Self { geometry, shape, recipe, filters, totals, stage: Stage::Integers })
+        Ok(Self { geometry, shape, recipe, filters, totals, fusion: Fusion::Integers })
     }
 
-    pub(crate) fn at(&self, stage: Stage) -> Self {
-        Self { stage, ..self.clone() }
+    pub(crate) fn at(&self, fusion: Fusion) -> Self {
+        Self { fusion, ..self.clone() }
     }
 
     /// Fills `out` for an input of this `shape`, which has one zero point or one for each row.
@@ -123,8 +123,11 @@ impl IntegerLayer {
         let terms = terms(0, &[1.0]).zip(terms(1, &[0.0])).take(self.shape.filters);
         let terms: Vec<_> =
             terms.map(|(scale, bias)| Affine { scale, bias, residual_scale: 1.0 }).collect();
-        let activation =
-            if self.stage == Stage::Integers { Activation::KeepInteger } else { Activation::NONE };
+        let activation = if self.fusion == Fusion::Integers {
+            Activation::KeepInteger
+        } else {
+            Activation::NONE
+        };
         Epilogue::new(&terms, activation)
             .with_offsets(self.totals.iter().map(|total| total.wrapping_mul(-zero_point)))
     }
@@ -196,7 +199,7 @@ pub(super) fn zero_points(given: TensorView) -> Vec<i32> {
 impl Operator for IntegerLayer {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         check_input(inputs[0], inputs[1], matches!(self.geometry, Geometry::Dense))?;
-        let dtype = if self.stage == Stage::Integers { DType::I32 } else { DType::F32 };
+        let dtype = if self.fusion == Fusion::Integers { DType::I32 } else { DType::F32 };
         single(TensorType { dtype, shape: self.geometry.place(inputs[0].shape, self.shape)?.1 })
     }
 

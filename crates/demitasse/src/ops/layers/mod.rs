@@ -24,7 +24,7 @@ pub(crate) use block_product::MatMulBlocks;
 pub(crate) use conv::Conv;
 pub(crate) use geometry::Geometry;
 pub(crate) use im2col::Im2Col;
-pub(crate) use integer_layer::{IntegerLayer, Stage};
+pub(crate) use integer_layer::{Fusion, IntegerLayer};
 pub(crate) use integer_product::IntegerProduct;
 pub(crate) use layer::{Finish, Layer};
 pub(crate) use matmul::{MatMul, MatMulTransposed};

@@ -12,11 +12,11 @@ use crate::tensor::{DType, TensorView};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BlockFormat {
     pub shape: BlockShape,
-    pub packing: Packing,
+    pub layout: CodeLayout,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Packing {
+pub(crate) enum CodeLayout {
     /// Each row has so many bytes, whose first codes are in their lowest bits. It has its own blocks.
     Rows(usize),
     /// Codes into this codebook, whose first is a byte's high half. Blocks run on past a row's end.
@@ -40,9 +40,9 @@ impl BlockFormat {
             Ok(())
         };
         let blocks = columns.div_ceil(block);
-        let (bytes, scales) = match self.packing {
-            Packing::Rows(row_bytes) => (rows.saturating_mul(row_bytes), rows * blocks),
-            Packing::Flat(_) => (len.div_ceil(2), len.div_ceil(block)),
+        let (bytes, scales) = match self.layout {
+            CodeLayout::Rows(row_bytes) => (rows.saturating_mul(row_bytes), rows * blocks),
+            CodeLayout::Flat(_) => (len.div_ceil(2), len.div_ceil(block)),
         };
         require(&tensors[0], "the tensor of codes", DType::U8, bytes)?;
         require(&tensors[1], "the tensor of scales", DType::F32, scales)?;
@@ -93,11 +93,11 @@ impl BlockCodes<'_> {
     pub(crate) fn decode_row(&self, row: usize, out: &mut [f32]) {
         for (column, out) in out.iter_mut().enumerate() {
             let (code, block) = (self.code(row, column), self.block_of(row, column));
-            let value = match self.format.packing {
-                Packing::Rows(_) => {
+            let value = match self.format.layout {
+                CodeLayout::Rows(_) => {
                     f32::from(code) - self.zero_point(row, block - row * self.blocks)
                 }
-                Packing::Flat(codebook) => codebook[usize::from(code)],
+                CodeLayout::Flat(codebook) => codebook[usize::from(code)],
             };
             *out = value * self.scales[block];
         }
@@ -114,7 +114,7 @@ impl BlockCodes<'_> {
     /// if no order gives blocks that a kernel takes.
     pub(crate) fn arrangement(&self) -> Option<(BlockShape, Option<Vec<usize>>)> {
         let mut shape = self.format.shape;
-        if let Packing::Flat(_) = self.format.packing {
+        if let CodeLayout::Flat(_) = self.format.layout {
             // The block is a power of two.
             shape.block = shape.block.min(1 << shape.columns.trailing_zeros());
         }
@@ -135,11 +135,11 @@ impl BlockCodes<'_> {
     /// Takes the [arrangement](Self::arrangement).
     pub(crate) fn to_matrix(&self, shape: BlockShape, order: Option<&[usize]>) -> BlockMatrix {
         let BlockShape { columns, bits, block, .. } = shape;
-        let codes = |row: usize, out: &mut [u8]| match (self.format.packing, order) {
-            (Packing::Rows(row_bytes), None) => {
+        let codes = |row: usize, out: &mut [u8]| match (self.format.layout, order) {
+            (CodeLayout::Rows(row_bytes), None) => {
                 out.copy_from_slice(&self.codes[row * row_bytes..][..out.len()])
             }
-            (Packing::Flat(_), _) if columns.is_multiple_of(2) => {
+            (CodeLayout::Flat(_), _) if columns.is_multiple_of(2) => {
                 let bytes = &self.codes[row * columns / 2..];
                 out.iter_mut().zip(bytes).for_each(|(out, byte)| *out = byte.rotate_left(4));
             }
@@ -151,8 +151,8 @@ impl BlockCodes<'_> {
                 }
             }
         };
-        match self.format.packing {
-            Packing::Rows(_) => {
+        match self.format.layout {
+            CodeLayout::Rows(_) => {
                 let scale = |row: usize, block: usize| self.scales[row * self.blocks + block];
                 BlockMatrix::new(
                     shape,
@@ -161,7 +161,7 @@ impl BlockCodes<'_> {
                     CodeValues::Even(&|row, block| self.zero_point(row, block)),
                 )
             }
-            Packing::Flat(codebook) => {
+            CodeLayout::Flat(codebook) => {
                 let scale =
                     |row: usize, index: usize| self.scales[self.block_of(row, index * block)];
                 BlockMatrix::new(shape, &codes, &scale, CodeValues::Codebook(codebook))
@@ -170,9 +170,9 @@ impl BlockCodes<'_> {
     }
 
     fn code(&self, row: usize, column: usize) -> u8 {
-        match self.format.packing {
-            Packing::Rows(row_bytes) => self.unpack(&self.codes[row * row_bytes..], column),
-            Packing::Flat(_) => {
+        match self.format.layout {
+            CodeLayout::Rows(row_bytes) => self.unpack(&self.codes[row * row_bytes..], column),
+            CodeLayout::Flat(_) => {
                 self.unpack(self.codes, (row * self.format.shape.columns + column) ^ 1)
             }
         }
@@ -181,8 +181,8 @@ impl BlockCodes<'_> {
     /// Counted over all rows.
     fn block_of(&self, row: usize, column: usize) -> usize {
         let BlockShape { columns, block, .. } = self.format.shape;
-        match (self.format.packing, self.groups) {
-            (Packing::Flat(_), _) => (row * columns + column) / block,
+        match (self.format.layout, self.groups) {
+            (CodeLayout::Flat(_), _) => (row * columns + column) / block,
             (_, Some(groups)) => row * self.blocks + groups[column] as usize,
             (_, None) => row * self.blocks + column / block,
         }

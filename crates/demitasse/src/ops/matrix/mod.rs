@@ -12,6 +12,6 @@ mod stored;
 mod strides;
 
 pub(crate) use self::bits::PackedBits;
-pub(crate) use self::block_format::{BlockCodes, BlockFormat, Packing};
+pub(crate) use self::block_format::{BlockCodes, BlockFormat, CodeLayout};
 pub(crate) use self::quantized::{QuantizedMatrix, WholeSet, largest_magnitude};
 pub(crate) use self::stored::{Parameter, StoredTensor};
