@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, final
+from typing import Any, Literal, Protocol, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,9 +11,16 @@ _Sizes = int | Sequence[int]
 
 _File = str | PathLike[str] | PathLike[bytes] | bytes | bytearray | memoryview
 
+class _Proto(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+class _Wrapper(Protocol):
+    @property
+    def model(self) -> _Proto: ...
+
 def load(
-    path_or_bytes: _File,
-    init: _File | None = None,
+    path_or_bytes: _File | _Proto | _Wrapper,
+    init: _File | _Proto | None = None,
     *,
     optimize: bool = True,
     keep_codes: bool = False,
@@ -63,6 +70,7 @@ class Model:
         timeout: float | None = None,
     ) -> dict[str, NDArray[Any]]: ...
     def steps(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
+    def profile(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
 
 @final
 class _Blobs:
@@ -91,6 +99,8 @@ class Step:
     def activation_bits(self) -> int | None: ...
     @property
     def note(self) -> str | None: ...
+    @property
+    def seconds(self) -> float | None: ...
 
 @final
 class CompressedLayer:

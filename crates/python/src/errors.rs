@@ -49,9 +49,13 @@ fn os_error(cause: &io::Error, message: String) -> PyErr {
 }
 
 pub(crate) fn warn(py: Python<'_>, warnings: &[String]) -> PyResult<()> {
+    warn_at(py, warnings, 1)
+}
+
+pub(crate) fn warn_at(py: Python<'_>, warnings: &[String], stack_level: i32) -> PyResult<()> {
     for warning in warnings {
         let message = CString::new(warning.replace('\0', "\\0"))?;
-        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
+        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, stack_level)?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use demitasse::{Options, Tensor};
+use demitasse::{Options, Tensor, TensorView};
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -13,11 +13,12 @@ use smallvec::SmallVec;
 use crate::arguments;
 use crate::arrays::{Input, into_numpy};
 use crate::dtypes;
-use crate::errors::{OrRaise, warn, wrong_type};
+use crate::errors::{OrRaise, warn, warn_at, wrong_type};
 use crate::interrupt::{Signals, interruptible};
 use crate::step::Step;
 
-/// Load an ONNX or QONNX model, or a Caffe2 net, from a path or from the bytes of a file.
+/// Load an ONNX or QONNX model, or a Caffe2 net, from a path or from the bytes of a file. It may
+/// also be an `onnx.ModelProto` or qonnx's `ModelWrapper`.
 ///
 /// `init` is the Caffe2 net that fills the weights, also as a path or bytes. An input that `run` is
 /// given replaces the init net's blob of that name.
@@ -82,7 +83,8 @@ pub(crate) fn load(
         File::Contents(bytes) => py.detach(|| options.load_bytes(bytes)),
     };
     let model = signals.finish(model)?;
-    warn(py, model.warnings())?;
+    // The package wraps this function, so the user's call is one frame further up.
+    warn_at(py, model.warnings(), 2)?;
     Ok(Model(model))
 }
 
@@ -114,7 +116,9 @@ pub(crate) fn path_from(object: &Bound<'_, PyAny>, place: &str, forms: &str) -> 
 }
 
 /// A network that is ready to run, from `load`. Several threads may run it at once.
-#[pyclass(frozen, module = "demitasse")]
+///
+/// It can be pickled, with its file and the arguments of `load`. Unpickling loads it again.
+#[pyclass(frozen, weakref, module = "demitasse")]
 pub(crate) struct Model(pub(crate) demitasse::Model);
 
 #[pymethods]
@@ -179,12 +183,16 @@ impl Model {
     /// `inputs` is an example, as for `run`. It is needed if the model leaves their shapes open.
     #[pyo3(signature = (inputs=None))]
     fn steps(&self, py: Python<'_>, inputs: Option<&Bound<'_, PyAny>>) -> PyResult<Vec<Step>> {
-        let inputs = inputs
-            .map_or_else(|| self.zeros(py).map(Bound::into_any), |inputs| Ok(inputs.clone()))?;
-        let arrays = self.named_arrays(&inputs)?;
-        let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view()?)));
-        let views = views.collect::<PyResult<Vec<_>>>()?;
-        Ok(py.detach(|| self.0.steps(&views)).or_raise()?.into_iter().map(Step).collect())
+        self.report(py, inputs, demitasse::Model::steps)
+    }
+
+    /// Run the model once, and return its steps, each with the `seconds` that it took.
+    ///
+    /// `inputs` is as for `steps`, and zeros by default. Where samples run one by one, only the
+    /// first does. The first run of a model is slower than the rest.
+    #[pyo3(signature = (inputs=None))]
+    fn profile(&self, py: Python<'_>, inputs: Option<&Bound<'_, PyAny>>) -> PyResult<Vec<Step>> {
+        self.report(py, inputs, demitasse::Model::profile)
     }
 
     fn __repr__(&self) -> String {
@@ -196,6 +204,24 @@ impl Model {
 }
 
 impl Model {
+    fn report(
+        &self,
+        py: Python<'_>,
+        inputs: Option<&Bound<'_, PyAny>>,
+        steps: impl Send
+        + Fn(
+            &demitasse::Model,
+            &[(&str, TensorView)],
+        ) -> demitasse::Result<Vec<demitasse::Step>>,
+    ) -> PyResult<Vec<Step>> {
+        let inputs = inputs
+            .map_or_else(|| self.zeros(py).map(Bound::into_any), |inputs| Ok(inputs.clone()))?;
+        let arrays = self.named_arrays(&inputs)?;
+        let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view()?)));
+        let views = views.collect::<PyResult<Vec<_>>>()?;
+        Ok(py.detach(move || steps(&self.0, &views)).or_raise()?.into_iter().map(Step).collect())
+    }
+
     /// One sample of zeros for each input whose type and other sizes are fixed.
     fn zeros<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let zeros = PyDict::new(py);

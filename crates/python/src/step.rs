@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-/// One step of a model's plan, from `Model.steps`.
+/// One step of a model's plan, from `Model.steps` or `Model.profile`.
 ///
 /// Which steps a model has, and their wording, may change between releases.
 #[pyclass(frozen, module = "demitasse")]
@@ -57,6 +57,12 @@ impl Step {
     #[getter]
     fn note(&self) -> Option<&str> {
         self.0.note()
+    }
+
+    /// How long it took, or None unless it comes from `Model.profile`.
+    #[getter]
+    fn seconds(&self) -> Option<f64> {
+        self.0.time().map(|time| time.as_secs_f64())
     }
 
     fn __repr__(&self) -> String {

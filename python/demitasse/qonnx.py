@@ -1,0 +1,149 @@
+"""A replacement for qonnx's executor. It needs the `onnx` package, but not `qonnx`."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from demitasse._native import Model, load
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["execute_onnx"]
+
+
+class _Request(NamedTuple):
+    """All that decides what is loaded. The bytes come last, as they take longest to compare."""
+
+    nodes: range
+    fed: frozenset[str]
+    gives_all: bool
+    contents: bytes
+
+
+# Enough to compare a few models in a loop, and not to keep every version of one that is edited.
+_recent: deque[tuple[_Request, Model | None]] = deque(maxlen=4)
+
+
+def execute_onnx(
+    model: Any,
+    input_dict: Mapping[str, ArrayLike],
+    return_full_exec_context: bool = False,
+    start_node: onnx.NodeProto | None = None,
+    end_node: onnx.NodeProto | None = None,
+) -> dict[str, Any]:
+    """Run a ModelWrapper or a ModelProto, as `qonnx.core.onnx_exec.execute_onnx` does.
+
+    It returns the outputs by name, or with `return_full_exec_context` every tensor of the graph.
+    Only the nodes from `start_node` to `end_node` run. A tensor that they do not reach is zeros.
+    `input_dict` may replace an initializer. Unlike in qonnx, a missing input raises ValueError.
+
+    The last four models stay loaded. They are known by their contents, so an edit takes effect.
+    """
+    proto = getattr(model, "model", model)
+    if not isinstance(proto, onnx.ModelProto):
+        kind = type(model).__name__
+        raise TypeError(f"model is of type {kind}, but must be a ModelWrapper or a ModelProto")
+    graph = proto.graph
+    start = 0 if start_node is None else _position(graph, start_node, "start_node")
+    end = len(graph.node) if end_node is None else _position(graph, end_node, "end_node") + 1
+    if end < start:
+        raise ValueError(f"end_node is node {end - 1}, but must not precede start_node, {start}")
+    request = _Request(
+        range(start, end),
+        frozenset(input_dict),
+        return_full_exec_context,
+        proto.SerializeToString(),
+    )
+
+    loaded, values = _load(request), {}
+    if loaded is not None:
+        values = loaded.run({port.name: input_dict[port.name] for port in loaded.inputs})
+    if return_full_exec_context:
+        declared = [*graph.input, *graph.output, *graph.value_info]
+        names = [each.name for each in (*declared, *graph.initializer)]
+        # qonnx has an entry for the optional inputs that nodes leave out.
+        return _complete(graph, names, {**input_dict, **values}) | values | {"": None}
+    return _complete(graph, [output.name for output in graph.output], {**input_dict, **values})
+
+
+def _position(graph: onnx.GraphProto, node: onnx.NodeProto, argument: str) -> int:
+    for position, each in enumerate(graph.node):
+        if each == node:
+            return position
+    raise ValueError(
+        f"{argument} is {getattr(node, 'name', node)!r}, but must be a node of the model"
+    )
+
+
+def _load(request: _Request) -> Model | None:
+    """The model that does what is asked, or None if no node need run."""
+    # Another thread may add to the queue meanwhile.
+    for known, model in tuple(_recent):
+        if known == request:
+            return model
+    proto = _cut(request)
+    # The optimizer would only join the values that are all wanted one by one.
+    optimize = not request.gives_all
+    model = load(proto.SerializeToString(), optimize=optimize) if proto.graph.output else None
+    _recent.appendleft((request, model))
+    return model
+
+
+def _cut(request: _Request) -> onnx.ModelProto:
+    """A copy with only the nodes to run, whose inputs are the fed tensors."""
+    proto: onnx.ModelProto = onnx.ModelProto.FromString(request.contents)
+    graph = proto.graph
+    del graph.node[request.nodes.stop :]
+    del graph.node[: request.nodes.start]
+    written = dict.fromkeys(name for node in graph.node for name in node.output if name)
+    read = dict.fromkeys(name for node in graph.node for name in node.input if name)
+    stored = {tensor.name for tensor in graph.initializer}
+    stored |= {tensor.values.name for tensor in graph.sparse_initializer}
+    for name in read:
+        if name not in written and name not in stored and name not in request.fed:
+            raise ValueError(f"input_dict lacks {name!r}; it has {sorted(request.fed)}")
+
+    declared = {each.name: each for each in (*graph.value_info, *graph.output, *graph.input)}
+    offered = dict.fromkeys([*(each.name for each in graph.input), *read])
+    fed = [name for name in offered if name in request.fed and name not in written]
+    inputs = [onnx.ValueInfoProto(name=name) for name in fed]
+    for each in inputs:
+        each.MergeFrom(declared.get(each.name, onnx.ValueInfoProto()))
+    wanted = written if request.gives_all else [each.name for each in graph.output]
+
+    for position in reversed(range(len(graph.initializer))):
+        if graph.initializer[position].name in fed:
+            del graph.initializer[position]
+    del graph.input[:], graph.output[:]
+    graph.input.extend(inputs)
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name in written)
+    return proto
+
+
+def _complete(graph: onnx.GraphProto, names: list[str], known: dict[str, Any]) -> dict[str, Any]:
+    """The tensors with these names. One that is not known is its initializer, or else zeros."""
+    if all(name in known for name in names):
+        return {name: known[name] for name in names}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    declared = {each.name: each for each in (*graph.input, *graph.output, *graph.value_info)}
+
+    def value(name: str) -> Any:
+        if name in known:
+            return known[name]
+        return (
+            onnx.numpy_helper.to_array(stored[name]) if name in stored else _zeros(declared[name])
+        )
+
+    return {name: value(name) for name in names}
+
+
+def _zeros(declared: onnx.ValueInfoProto) -> NDArray[Any]:
+    tensor = declared.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type or onnx.TensorProto.FLOAT)
+    return np.zeros([max(axis.dim_value, 0) for axis in tensor.shape.dim], dtype)
