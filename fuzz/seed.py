@@ -131,6 +131,10 @@ def image_files() -> Iterator[bytes]:
     exif[ExifTags.Base.Orientation] = 6
     forms = [("PNG", mode) for mode in ["1", "L", "LA", "P", "RGB", "RGBA", "I;16"]]
     forms += [("JPEG", mode) for mode in ["L", "RGB", "CMYK"]]
+    for kind in "BMP", "TIFF", "WEBP":
+        for mode in "L", "RGB", "RGBA":
+            pixels.convert(mode).save(file := io.BytesIO(), kind)
+            yield file.getvalue()
     for kind, mode in forms:
         for options in {}, {"exif": exif, "progressive": True}, {"restart_marker_blocks": 1}:
             image = pixels.convert("L").convert(mode) if mode == "I;16" else pixels.convert(mode)

@@ -19,7 +19,7 @@ def output_of(*command):
 
 
 def rust_library():
-    """Read from rustdoc's pages, the one view past macros and re-exports that stable Rust has."""
+    """Read from rustdoc's pages: cargo-public-api reads its JSON, which needs nightly Rust."""
     output_of("cargo", "doc", "--no-deps", "--package", "demitasse")
     metadata = json.loads(output_of("cargo", "metadata", "--no-deps", "--format-version", "1"))
     pages = Path(metadata["target_directory"], "doc/demitasse")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command import assert_same
+from onnx_models import node
 from PIL import ExifTags, Image, ImageOps
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -160,7 +161,7 @@ def test_an_input_that_is_no_image_is_refused(command, shape):
     assert "not the shape of an image" in command.refusal("--input", "in.png")
 
 
-@pytest.mark.parametrize("name", ["in.png", "in.jpg"])
+@pytest.mark.parametrize("name", ["in.png", "in.jpg", "in.bmp", "in.webp", "in.tif"])
 @pytest.mark.parametrize("share", [0.1, 0.6, 0.9])
 def test_a_cut_off_image_is_refused(command, name, share):
     command.identity("f4", [1, 3, 6, 8])
@@ -188,3 +189,81 @@ def test_a_huge_declared_image_is_refused(command):
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     Path("in.png").write_bytes(png)
     assert "60000 by 60000 pixels" in command.refusal("--input", "in.png")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        *(("in.bmp", mode, {}) for mode in ["1", "L", "P", "RGB"]),
+        *(("in.tif", mode, {}) for mode in ["1", "L", "RGB", "RGBA", "CMYK"]),
+        *(("in.tif", "RGB", {"compression": kind}) for kind in ["tiff_lzw", "tiff_adobe_deflate"]),
+        ("in.webp", "RGB", {"lossless": True}),
+        ("in.webp", "RGB", {"quality": 90}),
+    ],
+)
+def test_other_formats(command, name, mode, options):
+    got = seen(command, gradient().convert(mode), [1, 48, 64, 3], name=name, **options)
+    with Image.open(name) as stored:
+        np.testing.assert_allclose(got[0], scaled(stored.convert("RGB")), atol=1.1 / 255)
+
+
+@pytest.mark.parametrize("mode", ["F", "P"])
+def test_a_tiff_of_floats_or_with_a_palette_is_refused(command, mode):
+    command.identity("f4", None)
+    gradient().convert(mode).save("in.tif")
+    assert "in.tif" in command.refusal("--input", "in.tif")
+
+
+@pytest.mark.parametrize(
+    ("size", "resized", "corner"),
+    # What torchvision's Resize(12) and CenterCrop(9) do.
+    [((40, 30), (16, 12), (4, 2)), ((20, 24), (12, 14), (2, 2)), ((7, 5), (16, 12), (4, 2))],
+)
+def test_resize_and_crop_as_torchvision(command, size, resized, corner):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), "u1"))
+    whole = scaled(image.resize(resized, Image.Resampling.BILINEAR))
+    expected = whole[corner[1] :, corner[0] :][:9, :9]
+    for shape, flags, wanted in [
+        ([1, 9, 9, 3], [], expected),
+        ([1, None, None, 3], ["--crop=9"], expected),
+        ([1, None, None, 3], [], whole),
+    ]:
+        got = seen(command, image, shape, "--resize=12", *flags)
+        np.testing.assert_allclose(got[0], wanted, atol=1.01 / 255)
+
+
+def test_a_crop_that_cannot_apply_is_refused(command):
+    np.save("x.npy", got := seen(command, Image.fromarray(RGB), [1, 4, 4, 3], "--crop=4"))
+    assert_same(got[0], scaled(RGB[1:5, 2:6]))
+    assert "--crop is 5" in command.refusal("--input=in.png", "--crop=5")
+    assert "larger --resize" in command.refusal("--input=in.png", "--resize=3")
+    assert "65536 on a side" in command.refusal("--input=in.png", f"--resize={2**40}")
+    assert "apply to images" in command.refusal("--input=x.npy", "--resize=4")
+
+
+@pytest.mark.parametrize(
+    ("pixels", "dtype", "shape", "flags"),
+    [
+        (RGB, "f4", [1, 3, 6, 8], ["--mean=0.5,0.4,0.3", "--std=0.2"]),
+        (RGB, "u1", [1, 6, 8, 3], []),
+        (GREY, "f4", [6, 8], []),
+        (np.dstack([RGB, GREY]), "f4", [1, 4, 6, 8], []),
+    ],
+)
+def test_an_image_comes_back_as_a_picture(command, pixels, dtype, shape, flags):
+    command.identity(dtype, shape)
+    Image.fromarray(pixels).save("in.png")
+    assert command.run("--input=in.png", "--output=out.png", *flags).stderr == ""
+    with Image.open("out.png") as picture:
+        assert_same(np.asarray(picture), pixels)
+
+
+def test_a_picture_is_clipped_with_a_note_and_is_one_image(command):
+    command.model([node("Add", ["x", "x"], ["y"])], {"x": ("f4", [1, 1, 6, 8])})
+    Image.fromarray(GREY).save("in.png")
+    assert (
+        f"clipped {np.sum(GREY > 127)} " in command.run("--input=in.png", "--output=out.png").stderr
+    )
+    assert "one image" in command.refusal("--input", "in.png", "in.png", "--output", "out.png")
+    with Image.open("out.png") as picture:
+        assert_same(np.asarray(picture), np.minimum(GREY.astype("i4") * 2, 255).astype("u1"))

@@ -1,6 +1,11 @@
 """`demitasse inspect` and `demitasse bench`."""
 
+import contextlib
+import fcntl
 import json
+import os
+import struct
+import termios
 
 import numpy as np
 import pytest
@@ -57,8 +62,47 @@ def test_bench_times_the_model_and_its_steps(command):
     text = command("bench", "model.onnx", "--threads", "1").stdout
     assert f"threads  1, with {found['instruction_set']}" in text
     assert " ".join(found["cpu_features"]) in text
-    shares = [float(word[:-1]) for word in text.split() if word.endswith("%")]
-    assert sum(shares) == pytest.approx(100, abs=0.2)
+    for table in text.split("by kind"):
+        shares = [float(word[:-1]) for word in table.split() if word.endswith("%")]
+        assert sum(shares) == pytest.approx(100, abs=0.2)
+
+
+@pytest.fixture
+def long_names(command):
+    """Two chains of 20 pointwise operators, each before a softmax."""
+    operators = 2 * [*(10 * ["Sigmoid", "Tanh"]), "Softmax"]
+    nodes = [
+        node(kind, [f"v{at}"], [f"v{at + 1}"], 9 * "/a/long/path" + str(at))
+        for at, kind in enumerate(operators)
+    ]
+    command.model(nodes, {"v0": ("f4", [1, 8])})
+    return command
+
+
+def test_bench_sums_the_steps_of_each_kind(long_names):
+    found = report(long_names, "bench", "--runs=3")
+    kinds = {kind["kind"]: (kind["steps"], kind["seconds"]) for kind in found["kinds"]}
+    for kind, is_softmax in ("Softmax", True), ("fused pointwise", False):
+        steps = [step for step in found["steps"] if (step["operator"] == "Softmax") == is_softmax]
+        total = sum(step["median_seconds"] for step in steps)
+        assert kinds.pop(kind) == (len(steps), pytest.approx(total))
+    assert not kinds
+
+
+@pytest.mark.parametrize("arguments", [["inspect"], ["bench", "--runs=1"]])
+def test_reports_fit_a_terminal(long_names, arguments):
+    screen, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    long_names(*arguments, "model.onnx", stdout=terminal)
+    text = b""
+    os.set_blocking(screen, False)
+    os.close(terminal)
+    with contextlib.suppress(OSError):
+        while part := os.read(screen, 4096):
+            text += part
+    os.close(screen)
+    assert "Sigmoid+Tanh+Sigmoid" in text.decode()
+    assert max(map(len, text.decode().splitlines())) <= 80
 
 
 def test_bench_times_the_float_steps_that_a_nan_falls_back_on(command):

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use demitasse::{Model, Options};
 
 use crate::budget::parse_size;
@@ -26,6 +27,26 @@ pub(crate) struct Arguments {
     pub max_memory: Option<usize>,
 }
 
+impl Arguments {
+    pub(crate) fn read(words: &[OsString]) -> Result<Self, clap::Error> {
+        Self::try_parse_from(words).or_else(|error| {
+            if error.kind() != ErrorKind::MissingRequiredArgument {
+                return Err(error);
+            }
+            // In `run --input FILE MODEL`, the flag has taken the model for a second file.
+            let one_file = |flag: Arg| {
+                if flag.get_num_args().is_some_and(|count| count.max_values() > 1) {
+                    flag.num_args(1)
+                } else {
+                    flag
+                }
+            };
+            let grammar = Self::command().mut_subcommands(|command| command.mut_args(one_file));
+            Self::from_arg_matches(&grammar.try_get_matches_from(words).map_err(|_| error)?)
+        })
+    }
+}
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Run a model, and print or save its outputs
@@ -36,6 +57,8 @@ pub(crate) enum Command {
     Bench(Bench),
     /// Compare the optimized plan with plain float execution, layer by layer
     Verify(Verify),
+    /// Measure a classifier's top-1 and top-5 accuracy
+    Eval(Eval),
     /// Write a smaller copy of an ONNX or QONNX model, with codebooks for weights
     Compress(Compress),
 }
@@ -46,6 +69,7 @@ impl Command {
             Self::Run(Run { model, .. })
             | Self::Inspect(Inspect { model, .. })
             | Self::Bench(Bench { model, .. })
+            | Self::Eval(Eval { model, .. })
             | Self::Verify(Verify { model, .. }) => model.timeout,
             Self::Compress(_) => None,
         }
@@ -58,7 +82,7 @@ pub(crate) struct Run {
     pub model: ModelFile,
     #[command(flatten)]
     pub inputs: InputFiles,
-    /// Save the outputs as .npz or .safetensors, or a single one as .npy, and print nothing
+    /// Save the outputs as .npz or .safetensors, or a single one as .npy or .png, and print nothing
     #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(OutputFile::new))]
     pub output: Option<OutputFile>,
     /// Give the value with this name in the graph, in place of the model's outputs; may be repeated
@@ -89,6 +113,37 @@ pub(crate) struct Bench {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+#[command(mut_arg("files", |flag| flag.required(true)))]
+pub(crate) struct Eval {
+    #[command(flatten)]
+    pub model: ModelFile,
+    #[command(flatten)]
+    pub inputs: InputFiles,
+    /// Each sample's class, as an array or as lines of text; for a folder of class folders, their names in the model's order
+    #[arg(long, value_name = "[NAME=]FILE")]
+    pub labels: Option<OsString>,
+    /// Show this other model's accuracy too
+    #[arg(long, value_name = "OTHER")]
+    pub against: Option<PathBuf>,
+    /// The value in the graph that holds the scores [default: the first output]
+    #[arg(long, value_name = "NAME")]
+    pub fetch: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Eval {
+    pub(crate) fn model_path(&self) -> &Path {
+        &self.model.path
+    }
+
+    pub(crate) fn shared_input(&self) -> Option<&String> {
+        self.model.shared.first()
+    }
 }
 
 #[derive(Args)]
@@ -159,8 +214,8 @@ impl ModelFile {
 
 #[derive(Args)]
 pub(crate) struct InputFiles {
-    /// A .npy, .npz, .safetensors, PNG or JPEG file; several for one input form a batch
-    #[arg(long = "input", value_name = "[NAME=]FILE")]
+    /// Arrays (.npy, .npz, .safetensors, .pb), images, or a folder of them; several for one input form a batch
+    #[arg(long = "input", value_name = "[NAME=]FILE", num_args = 1..)]
     pub files: Vec<OsString>,
     #[command(flatten)]
     pub normalization: Normalization,
@@ -168,6 +223,12 @@ pub(crate) struct InputFiles {
 
 #[derive(Args, Clone)]
 pub(crate) struct Normalization {
+    /// Scale an image's shorter side to this, then crop its centre to the model's size [default: stretch it]
+    #[arg(long, value_name = "PIXELS")]
+    pub resize: Option<NonZeroUsize>,
+    /// Crop a square of this side from an image's centre, for a model that leaves the size open
+    #[arg(long, value_name = "PIXELS")]
+    pub crop: Option<NonZeroUsize>,
     /// Subtract this from an image's 0..1 pixels: one value, or one for each channel, as in 0.5,0.4,0.3
     #[arg(long, value_name = "VALUES", value_delimiter = ',', allow_hyphen_values = true, value_parser = finite)]
     pub mean: Vec<f32>,
@@ -179,6 +240,10 @@ pub(crate) struct Normalization {
 impl InputFiles {
     pub(crate) fn normalizes(&self) -> bool {
         !(self.normalization.mean.is_empty() && self.normalization.std.is_empty())
+    }
+
+    pub(crate) fn crops(&self) -> bool {
+        self.normalization.resize.or(self.normalization.crop).is_some()
     }
 }
 

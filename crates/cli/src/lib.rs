@@ -9,10 +9,12 @@
 mod arguments;
 mod budget;
 mod commands;
+mod dataset;
 mod display;
 mod files;
 mod inputs;
 mod numbers;
+mod picture;
 mod remarks;
 mod watchdog;
 
@@ -20,7 +22,6 @@ use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
-use clap::Parser;
 use demitasse::Options;
 
 use arguments::{Arguments, Command, ModelFile};
@@ -30,7 +31,7 @@ use watchdog::Watchdog;
 
 /// Runs the command on `arguments`, of which the first is its name, and returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    match Arguments::try_parse_from(arguments).map(|arguments| execute(&arguments)) {
+    match Arguments::read(&Vec::from_iter(arguments)).map(|arguments| execute(&arguments)) {
         Ok(Ok(())) => 0,
         Ok(Err(error)) => {
             tell("error", &describe(&error));
@@ -61,6 +62,9 @@ fn execute(arguments: &Arguments) -> Result<()> {
         }
         Command::Verify(verify) => {
             watchdog.guard(|| commands::verify(&load(&verify.model)?, verify, &mut remarks))
+        }
+        Command::Eval(eval) => {
+            watchdog.guard(|| commands::eval(load(&eval.model)?, eval, &mut remarks))
         }
         Command::Bench(bench) => {
             watchdog.guard(|| commands::bench(&load(&bench.model)?, bench, &mut remarks))

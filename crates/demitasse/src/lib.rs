@@ -1,6 +1,7 @@
 //! A CPU engine for compressed and sparse neural networks.
 //!
-//! ```no_run
+//! ```
+//! # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")).unwrap();
 //! use demitasse::{Model, Tensor};
 //!
 //! let model = Model::load("examples/digits/model.onnx")?;
@@ -43,6 +44,7 @@ mod threads;
 pub use compress::{CompressedLayer, Compressor};
 pub use context::{cpu_features, instruction_set};
 pub use error::{Error, ErrorKind, Result};
+pub use formats::read_onnx_tensor;
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode};
 pub use ops::elementwise::api::*;
 pub use ops::embedding::{
@@ -60,3 +62,8 @@ pub use ops::scatter::{
 pub use runtime::{Model, Options, Port, RunOptions, Step, Workspace};
 pub use tensor::{DType, Element, Numeric, Tensor, TensorView, TensorViewMut};
 pub use threads::{get_num_threads, set_num_threads};
+
+/// The guide's examples run as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Guide;

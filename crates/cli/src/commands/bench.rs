@@ -3,6 +3,8 @@
 //! Whole runs and steps are timed apart, so that reading the clock after each step does not add to
 //! the latency.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -97,7 +99,30 @@ struct Report<'a> {
     steps: Vec<(Step, Duration)>,
 }
 
+/// The steps of one kind.
+struct Kind {
+    name: String,
+    steps: usize,
+    time: Duration,
+}
+
 impl Report<'_> {
+    /// From the slowest.
+    fn kinds(&self) -> Vec<Kind> {
+        let mut sums = BTreeMap::<String, (usize, Duration)>::new();
+        for (step, time) in &self.steps {
+            let (steps, sum) = sums.entry(step::kind(step)).or_default();
+            (*steps, *sum) = (*steps + 1, *sum + *time);
+        }
+        let mut kinds = Vec::from_iter(sums.into_iter().map(|(name, (steps, time))| Kind {
+            name,
+            steps,
+            time,
+        }));
+        kinds.sort_by_key(|kind| Reverse(kind.time));
+        kinds
+    }
+
     fn to_json(&self) -> Value {
         let input = |(name, input): &(&str, TensorView)| {
             let dtype = input.dtype().to_string();
@@ -108,6 +133,7 @@ impl Report<'_> {
             fields["median_seconds"] = time.as_secs_f64().into();
             fields
         };
+        let kind = |Kind { name, steps, time }| json!({ "kind": name, "steps": steps, "seconds": time.as_secs_f64() });
         json!({
             "inputs": self.inputs.iter().map(input).collect::<Value>(),
             "threads": self.threads,
@@ -117,6 +143,7 @@ impl Report<'_> {
             "median_seconds": self.median.as_secs_f64(),
             "min_seconds": self.min.as_secs_f64(),
             "steps": self.steps.iter().map(step).collect::<Value>(),
+            "kinds": self.kinds().into_iter().map(kind).collect::<Value>(),
         })
     }
 
@@ -131,31 +158,38 @@ impl Report<'_> {
             ("share", Right),
         ]);
         let total: Duration = self.steps.iter().map(|(_, time)| time).sum();
+        let share = |time: &Duration| {
+            format!("{:.1}%", 100.0 * time.div_duration_f64(total.max(Duration::from_nanos(1))))
+        };
         for (step, time) in &self.steps {
             table.push([
                 step.name().into(),
-                step.operator().into(),
+                step::short_operator(step),
                 step::widths(step),
                 step.kernel().unwrap_or_default().into(),
                 step.microkernel().unwrap_or_default().into(),
                 format!("{time:.1?}"),
-                format!(
-                    "{:.1}%",
-                    100.0 * time.div_duration_f64(total.max(Duration::from_nanos(1)))
-                ),
+                share(time),
             ]);
         }
+        let mut kinds =
+            Table::new([("kind", Left), ("steps", Right), ("time", Right), ("share", Right)]);
+        for Kind { name, steps, time } in self.kinds() {
+            kinds.push([name, steps.to_string(), format!("{time:.1?}"), share(&time)]);
+        }
         let input = |(name, input): &(&str, TensorView)| {
-            format!("input    {}: {} {:?}\n", name.escape_debug(), input.dtype(), input.shape())
+            let text = format!("{}: {} {:?}", name.escape_debug(), input.dtype(), input.shape());
+            display::labelled("input    ", &text)
         };
         let inputs: String = self.inputs.iter().map(input).collect();
         let Self { threads, instruction_set, runs, median, min, .. } = self;
-        let features = self.cpu_features.join(" ");
+        let features = display::labelled("features ", &self.cpu_features.join(" "));
         format!(
             "{inputs}threads  {threads}, with {instruction_set}\n\
-             features {features}\n\
+             {features}\
              latency  median {median:.2?}, min {min:.2?}, runs {runs}\n\
-             steps\n{table}"
+             steps\n{table}\
+             by kind\n{kinds}"
         )
     }
 }

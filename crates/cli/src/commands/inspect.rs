@@ -37,7 +37,8 @@ pub(crate) fn inspect(model: &Model, arguments: &Inspect, remarks: &mut Remarks)
         })));
     }
     let mut text = format!("inputs\n{}outputs\n{}", list(model.inputs()), list(model.outputs()));
-    text += &format!("cpu\n  {instruction_set}: {}\n", features.join(" "));
+    text += "cpu\n";
+    text += &display::labelled(&format!("  {instruction_set}: "), &features.join(" "));
     text.extend(steps.map(|steps| format!("steps\n{}", table(&steps))));
     Ok(text)
 }
@@ -50,7 +51,7 @@ fn port_json(port: &Port) -> Value {
 fn list(ports: &[Port]) -> String {
     match ports {
         [] => "  none\n".into(),
-        _ => ports.iter().map(|port| format!("  {port}\n")).collect(),
+        _ => ports.iter().map(|port| display::labelled("  ", &port.to_string())).collect(),
     }
 }
 
@@ -60,7 +61,7 @@ fn table(steps: &[Step]) -> String {
     for step in steps {
         table.push([
             step.name().into(),
-            step.operator().into(),
+            step::short_operator(step),
             step.output().map_or("?".into(), |(dtype, shape)| format!("{dtype} {shape:?}")),
             step::widths(step),
             step.kernel().unwrap_or_default().into(),

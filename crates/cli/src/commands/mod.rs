@@ -2,6 +2,7 @@
 
 mod bench;
 mod compress;
+mod eval;
 mod inspect;
 mod run;
 mod step;
@@ -9,6 +10,7 @@ mod verify;
 
 pub(crate) use bench::bench;
 pub(crate) use compress::compress;
+pub(crate) use eval::eval;
 pub(crate) use inspect::inspect;
 pub(crate) use run::run;
 pub(crate) use verify::verify;

@@ -2,13 +2,14 @@
 
 use std::collections::HashSet;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use demitasse::{Model, Port, RunOptions};
 
 use crate::arguments::Run;
 use crate::budget::Budget;
 use crate::display::{self, Progress};
 use crate::inputs::Inputs;
+use crate::picture;
 use crate::remarks::Remarks;
 use crate::watchdog::Watchdog;
 
@@ -48,6 +49,12 @@ pub(crate) fn run(
     let bytes = outputs.iter().map(|(_, output)| output.as_bytes().len() as u64).sum();
     Budget::new(model.max_memory()).check(bytes, "writing the outputs")?;
 
+    if arguments.output.as_ref().is_some_and(|file| file.is_picture()) {
+        for (name, output) in &mut outputs {
+            *output = picture::pixels(output, &arguments.inputs.normalization, &mut remarks.notes)
+                .with_context(|| format!("output {name:?}"))?;
+        }
+    }
     match &arguments.output {
         Some(file) => file.write(&outputs, &mut remarks.notes).map(|()| String::new()),
         None => Ok(display::results(&outputs, &inputs, !fetches)),

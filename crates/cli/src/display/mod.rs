@@ -8,7 +8,7 @@ use std::io::{self, Write};
 
 pub(crate) use progress::Progress;
 pub(crate) use results::results;
-pub(crate) use table::{Align, Table};
+pub(crate) use table::{Align, Table, labelled};
 
 /// Escapes whatever a terminal would obey rather than show.
 pub(crate) fn printable(text: &str) -> String {

@@ -1,11 +1,16 @@
-//! PNG and JPEG images.
+//! PNG, JPEG, BMP, WebP and TIFF images.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, Read, Write};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use demitasse::Tensor;
+use image::codecs::png::PngEncoder;
 use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageBuffer, ImageDecoder, ImageFormat, ImageReader, Luma, Rgba};
+use image::{
+    ColorType, DynamicImage, ImageBuffer, ImageDecoder, ImageEncoder, ImageFormat, ImageReader,
+    Luma, Rgba,
+};
 
 use super::Source;
 use crate::budget::Budget;
@@ -38,6 +43,10 @@ impl Image {
             ImageReader::with_format(source, format).into_decoder().context(damaged)?;
         let (width, height) = decoder.dimensions();
         check_size(height as usize, width as usize)?;
+        ensure!(
+            !matches!(decoder.color_type(), ColorType::Rgb32F | ColorType::Rgba32F),
+            "the image's pixels are floats, whose scale only you know; save them as an array"
+        );
         let pixels = u64::from(width) * u64::from(height);
         let bytes = 2 * decoder.total_bytes() + pixels * size_of::<Rgba<u16>>() as u64;
         budget.check(bytes, &format!("an image of {width} by {height} pixels"))?;
@@ -73,7 +82,7 @@ impl Image {
         width: usize,
         budget: Budget,
     ) -> Result<Vec<Vec<f32>>> {
-        check_size(height, width).context("the model's input")?;
+        check_size(height, width).context("cannot resize it")?;
         // Resizing changes the height first, and holds four floats for each pixel in between.
         let floats = (channels * width + 4 * self.width()) as u64 * height as u64;
         let what = format!("resizing the image to {width} by {height} pixels");
@@ -94,6 +103,23 @@ impl Image {
         };
         Ok((0..channels).map(plane).collect())
     }
+}
+
+/// Writes bytes of the shape `[height, width, channels]`.
+pub(super) fn write_png(target: impl Write, pixels: &Tensor) -> Result<()> {
+    let (height, width, color) = match *pixels.shape() {
+        [height, width, 1] => (height, width, ColorType::L8),
+        [height, width, 3] => (height, width, ColorType::Rgb8),
+        [height, width, 4] => (height, width, ColorType::Rgba8),
+        _ => bail!("the shape {:?} is not that of an image", pixels.shape()),
+    };
+    check_size(height, width)?;
+    Ok(PngEncoder::new(target).write_image(
+        pixels.as_bytes(),
+        width as u32,
+        height as u32,
+        color.into(),
+    )?)
 }
 
 /// Reads up to the marker that ends a JPEG. Segments are stepped over, as one may hold a thumbnail.

@@ -1,16 +1,53 @@
 //! NumPy's `.npy` format: a header, then the elements.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Seek, Write};
 
 use anyhow::{Result, ensure};
 use demitasse::Tensor;
 
-use super::normalize_bools;
 use super::npy_header::Header;
+use super::{Archive, Rows, Source};
 use crate::budget::{Budget, byte_count};
+
+/// A file, as an archive of one array without a name.
+pub(super) struct Npy {
+    pub source: Box<dyn Source>,
+    pub len: u64,
+}
+
+impl Archive for Npy {
+    fn names(&self) -> Vec<String> {
+        vec![String::new()]
+    }
+
+    fn read(&mut self, _: usize, budget: Budget) -> Result<Tensor> {
+        self.source.rewind()?;
+        read(&mut self.source, self.len, budget)
+    }
+
+    fn rows(&mut self, _: usize, budget: Budget) -> Result<Rows<'_>> {
+        self.source.rewind()?;
+        rows(&mut self.source, self.len, budget)
+    }
+}
 
 /// Reads an array from a source that holds `len` bytes.
 pub(super) fn read(source: impl Read, len: u64, budget: Budget) -> Result<Tensor> {
+    let (stored, fortran_order) = open(source, len)?;
+    read_all(stored, fortran_order, budget)
+}
+
+/// Like [`read`], a part at a time.
+pub(super) fn rows<'a>(source: impl Read + 'a, len: u64, budget: Budget) -> Result<Rows<'a>> {
+    match open(source, len)? {
+        (stored, false) => Ok(stored),
+        // Each row is spread over the whole file.
+        (stored, true) => read_all(stored, true, budget).map(Rows::whole),
+    }
+}
+
+/// The elements as they are stored, and whether that is in column-major order.
+fn open<'a>(source: impl Read + 'a, len: u64) -> Result<(Rows<'a>, bool)> {
     let mut source = source.take(len);
     let Header { dtype, shape, big_endian, fortran_order } = Header::read(&mut source)?;
     let needed = byte_count(dtype, &shape);
@@ -19,18 +56,12 @@ pub(super) fn read(source: impl Read, len: u64, budget: Budget) -> Result<Tensor
         "the array is cut off: {dtype} {shape:?} takes {needed} bytes, but only {} are there",
         source.limit()
     );
+    Ok((Rows::new(dtype, shape, big_endian, source.into_inner()), fortran_order))
+}
 
-    budget.check_tensor(dtype, &shape)?;
-    let mut tensor = Tensor::zeros(dtype, &shape)?;
-    source.read_exact(tensor.view_mut().as_bytes_mut())?;
-    // An archive verifies its checksum only on reaching the end.
-    let extra = io::copy(&mut source.into_inner().take(1), &mut io::sink())?;
-    ensure!(extra == 0, "more data follows the array of {dtype} {shape:?}");
-
-    if big_endian != cfg!(target_endian = "big") {
-        tensor.view_mut().as_bytes_mut().chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
-    }
-    normalize_bools(&mut tensor);
+fn read_all(mut stored: Rows, fortran_order: bool, budget: Budget) -> Result<Tensor> {
+    let tensor = stored.read(&stored.shape.clone(), budget)?;
+    stored.finish()?;
     if fortran_order { from_column_major(&tensor) } else { Ok(tensor) }
 }
 

@@ -1,13 +1,13 @@
 //! NumPy's `.npz` format: a ZIP archive with an entry `NAME.npy` for each array.
 
-use std::io::{Cursor, Write};
+use std::io::{Cursor, Read, Write};
 
 use anyhow::{Context, Result, ensure};
 use demitasse::Tensor;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{Archive, Source, npy};
+use super::{Archive, Rows, Source, npy};
 use crate::budget::Budget;
 
 const ENDING: &str = ".npy";
@@ -40,6 +40,17 @@ impl Npz {
         }
         Ok(Self { zip, file_len, names })
     }
+
+    /// An entry's contents, and their length.
+    fn entry(&mut self, index: usize) -> Result<(impl Read, u64)> {
+        let entry = self.zip.by_index(index)?;
+        let (len, stored) = (entry.size(), entry.compressed_size().min(self.file_len));
+        ensure!(
+            len / MAX_EXPANSION <= stored,
+            "the archive is damaged: {stored} bytes cannot expand to the {len} that it declares"
+        );
+        Ok((entry, len))
+    }
 }
 
 impl Archive for Npz {
@@ -48,13 +59,13 @@ impl Archive for Npz {
     }
 
     fn read(&mut self, index: usize, budget: Budget) -> Result<Tensor> {
-        let entry = self.zip.by_index(index)?;
-        let (len, stored) = (entry.size(), entry.compressed_size().min(self.file_len));
-        ensure!(
-            len / MAX_EXPANSION <= stored,
-            "the archive is damaged: {stored} bytes cannot expand to the {len} that it declares"
-        );
+        let (entry, len) = self.entry(index)?;
         npy::read(entry, len, budget)
+    }
+
+    fn rows(&mut self, index: usize, budget: Budget) -> Result<Rows<'_>> {
+        let (entry, len) = self.entry(index)?;
+        npy::rows(entry, len, budget)
     }
 }
 

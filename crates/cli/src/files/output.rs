@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use demitasse::Tensor;
 use demitasse_replace::Replacement;
 
-use super::{npy, npz, safetensors};
+use super::{image, npy, npz, safetensors};
 
 #[derive(Clone)]
 pub(crate) struct OutputFile {
@@ -20,6 +20,7 @@ enum Format {
     Npy,
     Npz,
     Safetensors,
+    Png,
 }
 
 impl OutputFile {
@@ -28,9 +29,15 @@ impl OutputFile {
             Some("npy") => Format::Npy,
             Some("npz") => Format::Npz,
             Some("safetensors") => Format::Safetensors,
-            _ => return Err("the name must end in .npy, .npz or .safetensors"),
+            Some("png") => Format::Png,
+            _ => return Err("the name must end in .npy, .npz, .safetensors or .png"),
         };
         Ok(Self { path, format })
+    }
+
+    /// Whether [`write`](Self::write) takes pixels, as bytes of the shape `[height, width, channels]`.
+    pub(crate) fn is_picture(&self) -> bool {
+        self.format == Format::Png
     }
 
     /// Finds what can be found wrong before a run with these outputs.
@@ -55,9 +62,10 @@ impl OutputFile {
     }
 
     fn check_count(&self, names: &[&str]) -> Result<()> {
+        let ending = if self.is_picture() { ".png" } else { ".npy" };
         ensure!(
-            self.format != Format::Npy || names.len() == 1,
-            "a .npy file holds one array, but the outputs are {names:?}; \
+            !matches!(self.format, Format::Npy | Format::Png) || names.len() == 1,
+            "a {ending} file holds one array, but the outputs are {names:?}; \
              save as .npz, or choose one with --fetch"
         );
         Ok(())
@@ -68,6 +76,9 @@ impl OutputFile {
         let mut writer = BufWriter::new(replacement.file());
         match self.format {
             Format::Npy => outputs.iter().try_for_each(|(_, array)| npy::write(&mut writer, array)),
+            Format::Png => {
+                outputs.iter().try_for_each(|(_, pixels)| image::write_png(&mut writer, pixels))
+            }
             Format::Npz => npz::write(&mut writer, outputs),
             Format::Safetensors => safetensors::write(&mut writer, outputs),
         }?;

@@ -1,14 +1,14 @@
 //! The `.safetensors` format.
 
-use std::io::{Read, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use demitasse::{DType, Tensor};
 use half::bf16;
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
-use safetensors::{Dtype, SafeTensors};
 
-use super::{Archive, normalize_bools};
+use super::{Archive, Rows, Source};
 use crate::budget::Budget;
 use crate::numbers::{self, Number};
 
@@ -30,21 +30,35 @@ const TYPES: [(Dtype, DType); 12] = [
 ];
 
 pub(super) struct Safetensors {
-    bytes: Vec<u8>,
-    data_start: usize,
+    source: Box<dyn Source>,
+    data_start: u64,
     metadata: Metadata,
     names: Vec<String>,
 }
 
 impl Safetensors {
-    pub(super) fn open(mut source: impl Read) -> Result<Self> {
-        let mut bytes = Vec::new();
-        source.read_to_end(&mut bytes)?;
-        // This checks that the tensors' sizes and offsets cover the data exactly.
-        let (header_len, metadata) =
-            SafeTensors::read_metadata(&bytes).context("the archive is damaged or cut off")?;
+    /// Reads only the header, since the library's own reader needs the whole file in memory.
+    pub(super) fn open(mut source: Box<dyn Source>, len: u64, budget: Budget) -> Result<Self> {
+        /// The format's own limit.
+        const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+        let damaged = "the archive is damaged or cut off";
+        let mut prefix = [0; 8];
+        source.read_exact(&mut prefix).context(damaged)?;
+        let header_len = u64::from_le_bytes(prefix);
+        ensure!(
+            header_len <= MAX_HEADER_BYTES.min(len),
+            "{damaged}: its header cannot have {header_len} bytes"
+        );
+        budget.check(header_len, "the file's header")?;
+        // This checks that the tensors' sizes and offsets leave no gap and do not overlap.
+        let metadata: Metadata =
+            serde_json::from_reader((&mut source).take(header_len)).context(damaged)?;
+        let data_start = prefix.len() as u64 + header_len;
+        let declared = data_start.saturating_add(metadata.data_len() as u64);
+        ensure!(declared == len, "{damaged}: it declares {declared} bytes, but has {len}");
         let names = metadata.offset_keys();
-        Ok(Self { bytes, data_start: size_of::<u64>() + header_len, metadata, names })
+        Ok(Self { source, data_start, metadata, names })
     }
 }
 
@@ -54,13 +68,22 @@ impl Archive for Safetensors {
     }
 
     fn read(&mut self, index: usize, budget: Budget) -> Result<Tensor> {
+        let mut rows = self.rows(index, budget)?;
+        rows.read(&rows.shape.clone(), budget)
+    }
+
+    fn rows(&mut self, index: usize, budget: Budget) -> Result<Rows<'_>> {
         let info = self.metadata.info(&self.names[index]).context("the archive is damaged")?;
-        let data = &self.bytes[self.data_start..][info.data_offsets.0..info.data_offsets.1];
+        let (start, end) = info.data_offsets;
+        self.source.seek(SeekFrom::Start(self.data_start + start as u64))?;
+        let mut data = (&mut self.source).take((end - start) as u64);
         if info.dtype == Dtype::BF16 {
             budget.check_tensor(DType::F32, &info.shape)?;
-            let values = data.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes));
+            let mut bytes = vec![0; end - start];
+            data.read_exact(&mut bytes)?;
+            let values = bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes));
             let values = values.map(|value| Number::Float(value.into()));
-            return numbers::collect(DType::F32, &info.shape, values);
+            return numbers::collect(DType::F32, &info.shape, values).map(Rows::whole);
         }
         let Some(&(_, dtype)) = TYPES.iter().find(|entry| entry.0 == info.dtype) else {
             bail!(
@@ -68,10 +91,7 @@ impl Archive for Safetensors {
                 info.dtype
             );
         };
-        budget.check_tensor(dtype, &info.shape)?;
-        let mut tensor = Tensor::from_bytes(dtype, &info.shape, data)?;
-        normalize_bools(&mut tensor);
-        Ok(tensor)
+        Ok(Rows::new(dtype, info.shape.clone(), false, data))
     }
 }
 

@@ -7,7 +7,7 @@ use super::{Part, note_once};
 use crate::budget::Budget;
 use crate::numbers::{self, is_integer};
 
-pub(super) fn fit(
+pub(crate) fn fit(
     array: Tensor,
     port: &Port,
     budget: Budget,
@@ -69,7 +69,7 @@ fn fits(declared: &[Option<usize>], shape: &[usize]) -> bool {
 }
 
 /// Joins the parts of a batch along the first axis, if there are any.
-pub(super) fn join(parts: &[Part]) -> Result<Option<Tensor>> {
+pub(crate) fn join(parts: &[Part]) -> Result<Option<Tensor>> {
     let [(first_path, first), _, ..] = parts else {
         return Ok(parts.first().map(|(_, tensor)| tensor.clone()));
     };

@@ -10,7 +10,7 @@ use crate::budget::Budget;
 use crate::files::Image;
 use crate::numbers::{self, Number};
 
-pub(super) fn fit(
+pub(crate) fn fit(
     image: &Image,
     port: &Port,
     arguments: &InputFiles,
@@ -27,19 +27,35 @@ pub(super) fn fit(
         dtype.is_float() || !arguments.normalizes(),
         "--mean and --std do not apply: the model takes raw pixels, as {port}"
     );
-    let own = [image.channels(), image.height(), image.width()];
+    let (resize, crop) = (arguments.normalization.resize, arguments.normalization.crop);
+    let size = [image.height(), image.width()];
+    let scaled = resize.map_or(size, |side| with_shorter_side(size, side.get()));
+    let cropped = crop.map_or(scaled, |side| [side.get(); 2]);
+    let own = [image.channels(), cropped[0], cropped[1]];
     let hinted: Option<Vec<_>> =
         placeholder.map(|like| like.shape().iter().copied().map(Some).collect());
     let layout = Layout::choose(port.shape().or(hinted.as_deref()), own)
         .with_context(|| format!("the model takes {port}, which is not the shape of an image"))?;
     let [channels, height, width] = layout.size;
+    ensure!(
+        crop.is_none() || cropped == [height, width],
+        "--crop is {}, but the model takes {port}",
+        cropped[0]
+    );
+    let [full_height, full_width] = if arguments.crops() { scaled } else { [height, width] };
+    ensure!(
+        full_height >= height && full_width >= width,
+        "the image is {full_width} by {full_height} pixels before it is cropped, but must cover \
+         {width} by {height}; give a larger --resize"
+    );
+    let (top, left) = (margin(full_height, height), margin(full_width, width));
     let mean = per_channel("--mean", &arguments.normalization.mean, 0.0, channels)?;
     let std = per_channel("--std", &arguments.normalization.std, 1.0, channels)?;
     if channels < 4 && !image.is_opaque() {
         note_once(notes, format!("ignored the transparency of an image for {:?}", port.name()));
     }
 
-    let planes = image.planes(channels, height, width, budget)?;
+    let planes = image.planes(channels, full_height, full_width, budget)?;
     budget.check_tensor(dtype, &layout.shape)?;
     let pixels = height * width;
     let values = (0..channels * pixels).map(|index| {
@@ -47,7 +63,7 @@ pub(super) fn fit(
             true => (index % channels, index / channels),
             false => (index / pixels, index % pixels),
         };
-        let value = planes[channel][pixel];
+        let value = planes[channel][(top + pixel / width) * full_width + left + pixel % width];
         match dtype {
             DType::U8 => Number::Integer((value * 255.0).round() as i128),
             _ => Number::Float(((value - mean[channel]) / std[channel]).into()),
@@ -56,13 +72,28 @@ pub(super) fn fit(
     numbers::collect(dtype, &layout.shape, values)
 }
 
-fn per_channel(flag: &str, values: &[f32], default: f32, channels: usize) -> Result<Vec<f32>> {
+/// The longer side is rounded down, as torchvision does.
+fn with_shorter_side(size: [usize; 2], side: usize) -> [usize; 2] {
+    size.map(|own| own.saturating_mul(side) / size[0].min(size[1]))
+}
+
+/// Where a centred crop starts. Half a pixel is rounded to even, as torchvision does.
+fn margin(whole: usize, part: usize) -> usize {
+    ((whole - part) as f64 / 2.0).round_ties_even() as usize
+}
+
+pub(crate) fn per_channel(
+    flag: &str,
+    values: &[f32],
+    default: f32,
+    channels: usize,
+) -> Result<Vec<f32>> {
     match *values {
         [] => Ok(vec![default; channels]),
         [value] => Ok(vec![value; channels]),
         _ if values.len() == channels => Ok(values.to_vec()),
         _ => bail!(
-            "{flag} has {} values, but must have one, or one for each of the input's channels \
+            "{flag} has {} values, but must have one, or one for each of the image's channels \
              ({channels})",
             values.len()
         ),

@@ -1,23 +1,22 @@
 //! From `--input` arguments to the tensors that a model takes.
 
-mod array;
-mod image;
+pub(crate) mod array;
+pub(crate) mod image;
+pub(crate) mod paths;
 mod ports;
 mod stand_in;
 
-use std::ffi::OsStr;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap_lex::OsStrExt;
+use anyhow::{Context, Result, bail, ensure};
 use demitasse::{Model, Port, Tensor, TensorView};
 
-use self::ports::Ports;
 use crate::arguments::InputFiles;
 use crate::budget::Budget;
 use crate::files::{self, Archive, Contents};
 use crate::remarks::Remarks;
 
+pub(crate) use ports::Ports;
 pub(crate) use stand_in::StandIn;
 
 /// A tensor for each of a model's inputs that has one, in the model's order.
@@ -38,6 +37,7 @@ impl<'a> Inputs<'a> {
         Remarks { warnings, notes }: &mut Remarks,
     ) -> Result<Self> {
         let ports = Ports::new(model);
+        let paths = paths::list(&ports, &arguments.files, notes)?;
         let parts = ports.all.iter().map(|_| Vec::new()).collect();
         let mut binder = Binder {
             ports: &ports,
@@ -48,15 +48,11 @@ impl<'a> Inputs<'a> {
             unused: Vec::new(),
             has_image: false,
         };
-        for argument in &arguments.files {
-            let (input, path) = split_argument(&ports, argument)?;
-            binder.bind_file(input, path).with_context(|| format!("{path:?}"))?;
+        for (input, path) in &paths {
+            binder.bind_file(*input, path).with_context(|| format!("{path:?}"))?;
         }
         let Binder { budget, parts, unused, has_image, .. } = binder;
-        ensure!(
-            has_image || !arguments.normalizes(),
-            "--mean and --std apply to images, but no input is one"
-        );
+        check_image_flags(arguments, has_image)?;
 
         let samples = |(path, tensor): &Part| {
             (path.display().to_string(), tensor.shape().first().copied().unwrap_or(1))
@@ -120,7 +116,7 @@ impl<'a> Inputs<'a> {
 }
 
 /// What one file gives to one input.
-type Part<'a> = (&'a Path, Tensor);
+pub(crate) type Part<'a> = (&'a Path, Tensor);
 
 /// Hands the contents of files to inputs, which are known by their positions among the ports.
 struct Binder<'a> {
@@ -137,9 +133,9 @@ impl<'a> Binder<'a> {
     fn bind_file(&mut self, named: Option<usize>, path: &'a Path) -> Result<()> {
         match files::read(path, self.budget)? {
             Contents::Archive(mut archive) => self.bind_archive(named, path, archive.as_mut()),
-            Contents::Array(array) => self.bind_array(self.target(named)?, path, array),
+            Contents::Array(array) => self.bind_array(self.ports.target(named)?, path, array),
             Contents::Image(image) => {
-                let input = self.target(named)?;
+                let input = self.ports.target(named)?;
                 let tensor = image::fit(
                     &image,
                     self.ports.all[input],
@@ -166,24 +162,17 @@ impl<'a> Binder<'a> {
         archive: &mut dyn Archive,
     ) -> Result<()> {
         let names = archive.names();
-        let lone = self.target(named).ok().filter(|_| names.len() == 1);
-        if let (Some(input), None) = (named, lone) {
-            let name = self.ports.all[input].name();
-            let is_there = names.iter().any(|other| other == name);
-            ensure!(is_there, "the archive has no array {name:?}; its arrays are {names:?}");
-        }
-        for (index, name) in names.into_iter().enumerate() {
-            let namesake = self.ports.all.iter().position(|port| port.name() == name);
-            let chosen = if named.is_some() { lone.or(namesake) } else { namesake.or(lone) };
-            match chosen {
-                Some(input) if named.is_none_or(|named| named == input) => {
+        let inputs = self.ports.assign(named, path, &names)?;
+        for (index, (name, input)) in names.into_iter().zip(inputs).enumerate() {
+            match input {
+                Some(input) => {
                     let array = archive
                         .read(index, self.budget)
                         .with_context(|| format!("array {name:?}"))?;
                     self.bind_array(input, path, array)?;
                 }
                 None if named.is_none() => self.unused.push(name),
-                _ => {}
+                None => {}
             }
         }
         Ok(())
@@ -199,39 +188,19 @@ impl<'a> Binder<'a> {
         self.budget.add(&tensor);
         self.parts[input].push((path, tensor));
     }
-
-    /// The input for a file that holds a single array or image.
-    fn target(&self, named: Option<usize>) -> Result<usize> {
-        let ports = self.ports;
-        named.or_else(|| ports.sole()).ok_or_else(|| match ports.all.as_slice() {
-            [] => anyhow!("the model takes no input"),
-            _ => anyhow!(
-                "say which input this is, as in --input NAME=FILE (the model takes {ports})"
-            ),
-        })
-    }
 }
 
-/// Splits `[NAME=]FILE`. Either part may hold a `=`, so the model's names and the files that exist decide.
-fn split_argument<'a>(ports: &Ports, argument: &'a OsStr) -> Result<(Option<usize>, &'a Path)> {
-    let named = ports.all.iter().enumerate().filter_map(|(input, port)| {
-        let path = argument.strip_prefix(port.name())?.strip_prefix("=")?;
-        Some((Some(input), Path::new(path)))
-    });
-    let readings: Vec<_> = named.chain([(None, Path::new(argument))]).collect();
-    if let Some(&reading) = readings.iter().find(|(_, path)| path.exists()) {
-        return Ok(reading);
-    }
-    if let Some((name, path)) = argument.split_once("=")
-        && Path::new(path).exists()
+pub(crate) fn check_image_flags(arguments: &InputFiles, has_image: bool) -> Result<()> {
+    for (is_given, flags) in
+        [(arguments.normalizes(), "--mean and --std"), (arguments.crops(), "--resize and --crop")]
     {
-        bail!("the model has no input {name:?} (it takes {ports})");
+        ensure!(has_image || !is_given, "{flags} apply to images, but no input is one");
     }
-    Ok(readings[0])
+    Ok(())
 }
 
 /// Adds a note, unless an earlier file of the batch led to the same one.
-fn note_once(notes: &mut Vec<String>, note: String) {
+pub(crate) fn note_once(notes: &mut Vec<String>, note: String) {
     if !notes.contains(&note) {
         notes.push(note);
     }

@@ -2,18 +2,20 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::path::Path;
 
+use anyhow::{Result, anyhow, ensure};
 use demitasse::{Model, Port};
 
 /// It is displayed as the list of the inputs that a run needs.
-pub(super) struct Ports<'a> {
+pub(crate) struct Ports<'a> {
     pub needed: &'a [Port],
     /// The needed inputs, and then the optional ones.
     pub all: Vec<&'a Port>,
 }
 
 impl<'a> Ports<'a> {
-    pub(super) fn new(model: &'a Model) -> Self {
+    pub(crate) fn new(model: &'a Model) -> Self {
         let needed = model.inputs();
         let names: HashSet<&str> = needed.iter().map(Port::name).collect();
         let is_new = |port: &&Port| !names.contains(port.name());
@@ -21,8 +23,53 @@ impl<'a> Ports<'a> {
         Self { needed, all }
     }
 
+    /// The input for a file that holds a single array or image.
+    pub(crate) fn target(&self, named: Option<usize>) -> Result<usize> {
+        named.or_else(|| self.sole()).ok_or_else(|| match self.all.as_slice() {
+            [] => anyhow!("the model takes no input"),
+            _ => {
+                anyhow!("say which input this is, as in --input NAME=FILE (the model takes {self})")
+            }
+        })
+    }
+
+    /// The input for each array of an archive, if any. `named` is the one that `--input` names.
+    pub(crate) fn assign(
+        &self,
+        named: Option<usize>,
+        path: &Path,
+        names: &[String],
+    ) -> Result<Vec<Option<usize>>> {
+        let lone = named
+            .or_else(|| self.sole())
+            .or_else(|| self.numbered(path))
+            .filter(|_| names.len() == 1);
+        if let (Some(input), None) = (named, lone) {
+            let name = self.all[input].name();
+            let is_there = names.iter().any(|other| other == name);
+            ensure!(is_there, "the archive has no array {name:?}; its arrays are {names:?}");
+        }
+        if let ([name], None) = (names, lone)
+            && name.is_empty()
+        {
+            return self.target(None).map(|input| vec![Some(input)]);
+        }
+        let choose = |name: &String| {
+            let namesake = self.all.iter().position(|port| port.name() == name);
+            let chosen = if named.is_some() { lone.or(namesake) } else { namesake.or(lone) };
+            chosen.filter(|&input| named.is_none_or(|named| named == input))
+        };
+        Ok(names.iter().map(choose).collect())
+    }
+
+    /// The input that a file of ONNX's test data, such as `input_1.pb`, is for.
+    fn numbered(&self, path: &Path) -> Option<usize> {
+        let number = path.file_name()?.to_str()?.strip_prefix("input_")?.strip_suffix(".pb")?;
+        number.parse().ok().filter(|&input| input < self.needed.len())
+    }
+
     /// The position of the input that needs no naming: the only one, or the only one with no default.
-    pub(super) fn sole(&self) -> Option<usize> {
+    fn sole(&self) -> Option<usize> {
         let mut required =
             (0..self.needed.len()).filter(|&input| self.needed[input].default_value().is_none());
         match (required.next(), required.next()) {

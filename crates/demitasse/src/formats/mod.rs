@@ -2,6 +2,7 @@
 
 mod builder;
 mod caffe2;
+mod fields;
 mod foreign;
 mod normalization;
 mod onnx;
@@ -13,6 +14,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 pub(crate) use self::caffe2::Net;
+pub use self::onnx::read_onnx_tensor;
 pub(crate) use self::onnx::rewrite;
 pub(crate) use self::size::read_file;
 use crate::error::{Result, bail, ensure};

@@ -5,8 +5,8 @@ use std::io::Read;
 use std::path::Path;
 
 use bytes::Bytes;
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
+use super::fields;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_PARTS, MAX_TERMINALS, Memory};
 
@@ -36,13 +36,7 @@ impl Schema {
     /// The strings and messages in `message`, up to any damage, which decoding will report.
     pub(super) fn count_parts(&self, mut message: &[u8]) -> usize {
         let mut next = || {
-            let (tag, wire_type) = decode_key(&mut message).ok()?;
-            if wire_type != WireType::LengthDelimited {
-                let skipped = skip_field(wire_type, tag, &mut message, DecodeContext::default());
-                return skipped.ok().map(|()| 0);
-            }
-            let len = decode_varint(&mut message).ok()?.try_into().ok()?;
-            let body = message.split_off(..len)?;
+            let (tag, Some(body)) = fields::take(&mut message)? else { return Some(0) };
             let inner = self.0.iter().find(|field| field.0 == tag);
             Some(1 + inner.map_or(0, |(_, schema)| schema.count_parts(body)))
         };

@@ -1,6 +1,13 @@
 //! What a file may ask for. Each limit is far above real use, and `docs/limits.md` states it.
 
+#[cfg(target_os = "linux")]
 mod machine;
+#[cfg(not(target_os = "linux"))]
+mod machine {
+    pub(super) fn memory_bytes() -> Option<usize> {
+        None
+    }
+}
 mod memory;
 
 pub(crate) use self::memory::Memory;

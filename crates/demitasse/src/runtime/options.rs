@@ -22,8 +22,9 @@ use crate::stop::{Condition, Stop};
 
 /// How to load a model.
 ///
-/// ```no_run
-/// let plain = demitasse::Options::new().optimize(false).load("model.onnx")?;
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/data/caffe2/mnist_qconv")).unwrap();
+/// let plain = demitasse::Options::new().optimize(false).load("../../digits/qcdq.onnx")?;
 /// let net = demitasse::Options::new().init("init_net.pb").load("predict_net.pb")?;
 /// # Ok::<(), demitasse::Error>(())
 /// ```

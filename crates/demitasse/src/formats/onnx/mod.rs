@@ -21,6 +21,7 @@ pub(crate) mod rewrite;
 mod shape;
 mod table;
 mod tensor;
+mod tensor_file;
 
 use std::path::Path;
 
@@ -31,6 +32,7 @@ use self::builder::Builder;
 use self::narrow::{Narrow, NarrowValues};
 use self::proto::{DimensionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto};
 use self::table::Domain;
+pub use self::tensor_file::read_onnx_tensor;
 use super::refuse_unsupported;
 use super::size::{check_parts, check_terminals};
 use crate::error::{Result, bail, ensure};

@@ -1,9 +1,9 @@
 //! Protobuf messages as lists of fields, so that those which are not understood are copied as they are.
 
 use prost::Message;
-use prost::encoding::{self, DecodeContext, WireType};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::formats::fields;
 
 /// The numbers of the fields of `onnx.proto` that are edited or searched.
 pub(super) mod tag {
@@ -31,30 +31,23 @@ pub(super) fn fields(mut message: &[u8]) -> Result<Vec<Field<'_>>> {
     let mut fields = Vec::new();
     while !message.is_empty() {
         let start = message;
-        let (tag, wire_type) = encoding::decode_key(&mut message).map_err(damaged)?;
-        let mut body = message;
-        encoding::skip_field(wire_type, tag, &mut message, DecodeContext::default())
-            .map_err(damaged)?;
-        let body = match wire_type {
-            WireType::LengthDelimited => {
-                let len = encoding::decode_varint(&mut body).map_err(damaged)?;
-                Some(&body[..len as usize])
-            }
-            _ => None,
-        };
+        let (tag, body) = fields::take(&mut message).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Format,
+                "the file is damaged (a field is cut off or of no known kind)",
+            )
+        })?;
         fields.push(Field { tag, whole: &start[..start.len() - message.len()], body });
     }
     Ok(fields)
 }
 
 pub(super) fn put(message: &mut Vec<u8>, tag: u32, body: &[u8]) {
-    encoding::encode_key(tag, WireType::LengthDelimited, message);
-    encoding::encode_varint(body.len() as u64, message);
-    message.extend_from_slice(body);
+    fields::put(message, tag, body);
 }
 
 pub(super) fn put_all(message: &mut Vec<u8>, tag: u32, items: &[impl Message]) {
-    encoding::message::encode_repeated(tag, items, message);
+    items.iter().for_each(|item| put(message, tag, &item.encode_to_vec()));
 }
 
 /// A copy of `message` with `body` as its field `tag`, and without the fields in `dropped`.

@@ -1,0 +1,14 @@
+//! The C interface. cbindgen makes `include/demitasse.h` from the public items and their comments.
+
+#![deny(unsafe_op_in_unsafe_fn)]
+
+mod dtype;
+mod model;
+mod pointers;
+mod run;
+mod status;
+
+pub use dtype::*;
+pub use model::*;
+pub use run::*;
+pub use status::*;

@@ -1,0 +1,187 @@
+//! Loading a model, listing its inputs and outputs, and freeing it.
+
+use std::ffi::{c_char, c_void, CString};
+use std::ptr;
+
+use engine::{Model, Options, Port};
+
+use crate::dtype::{self, DemitasseType, DEMITASSE_ANY_TYPE};
+use crate::pointers::{slice, store, text};
+use crate::status::{guard, DemitasseStatus, Failure, DEMITASSE_BAD_MODEL};
+
+/// A network that is ready to run. Several threads may run it at once.
+pub struct DemitasseModel {
+    pub(crate) model: Model,
+    inputs: PortList,
+    outputs: PortList,
+}
+
+/// An input or an output, as the model declares it.
+#[repr(C)]
+pub struct DemitassePort {
+    /// Its name in the graph.
+    pub name: *const c_char,
+    /// The type of its elements.
+    pub dtype: DemitasseType,
+    /// The number of its axes, or -1 if that is open.
+    pub rank: i32,
+    /// The size of each axis, or -1 for one that is open.
+    pub shape: *const i64,
+}
+
+struct PortList {
+    ports: Vec<DemitassePort>,
+    /// What the ports point to.
+    _storage: Vec<(CString, Vec<i64>)>,
+}
+
+impl PortList {
+    fn new(ports: &[Port]) -> Result<Self, Failure> {
+        let own = |port: &Port| {
+            let name = CString::new(port.name()).map_err(|_| Failure {
+                status: DEMITASSE_BAD_MODEL,
+                message: format!(
+                    "the name {:?} has a null character, which C cannot pass",
+                    port.name()
+                ),
+            })?;
+            let sizes = port.shape().unwrap_or_default().iter();
+            Ok((name, sizes.map(|size| size.map_or(-1, |size| size as i64)).collect()))
+        };
+        let storage: Vec<(CString, Vec<i64>)> =
+            ports.iter().map(own).collect::<Result<_, Failure>>()?;
+        let ports = ports.iter().zip(&storage).map(|(port, (name, shape))| DemitassePort {
+            name: name.as_ptr(),
+            dtype: port.dtype().map_or(DEMITASSE_ANY_TYPE, dtype::to_code),
+            rank: port.shape().map_or(-1, |shape| shape.len() as i32),
+            shape: shape.as_ptr(),
+        });
+        Ok(Self { ports: ports.collect(), _storage: storage })
+    }
+}
+
+/// Loads an ONNX or QONNX file, with any external data beside it, into `*model`. A failure leaves
+/// `NULL` there.
+///
+/// `threads` counts the caller's, and 0 means one for each CPU. `max_memory` is the most bytes that
+/// the weights and one run may take, and 0 means the default limit.
+///
+/// # Safety
+///
+/// `path` is a string, in UTF-8, and `model` may be written to.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_load(
+    path: *const c_char,
+    threads: usize,
+    max_memory: usize,
+    model: *mut *mut DemitasseModel,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for both pointers.
+    guard(|| unsafe { load(model, || Ok(options(threads, max_memory).load(text(path, "path")?)?)) })
+}
+
+/// Like `demitasse_load`, from the contents of a file. They are not needed after the call.
+///
+/// # Safety
+///
+/// `bytes` has `size` bytes, and `model` may be written to.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_load_bytes(
+    bytes: *const c_void,
+    size: usize,
+    threads: usize,
+    max_memory: usize,
+    model: *mut *mut DemitasseModel,
+) -> DemitasseStatus {
+    let options = options(threads, max_memory);
+    // SAFETY: the caller vouches for both pointers.
+    guard(|| unsafe {
+        load(model, || Ok(options.load_bytes(slice(bytes.cast::<u8>(), size, "bytes")?)?))
+    })
+}
+
+/// Gives the inputs that a run needs, as an array that lasts as long as the model.
+///
+/// # Safety
+///
+/// `model` has not been freed, and `ports` and `count` may be written to.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_inputs(
+    model: *const DemitasseModel,
+    ports: *mut *const DemitassePort,
+    count: *mut usize,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for all three pointers.
+    guard(|| unsafe { list(&slice(model, 1, "model")?[0].inputs, ports, count) })
+}
+
+/// Gives the outputs, as an array that lasts as long as the model.
+///
+/// # Safety
+///
+/// `model` has not been freed, and `ports` and `count` may be written to.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_outputs(
+    model: *const DemitasseModel,
+    ports: *mut *const DemitassePort,
+    count: *mut usize,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for all three pointers.
+    guard(|| unsafe { list(&slice(model, 1, "model")?[0].outputs, ports, count) })
+}
+
+/// Frees a model, and waits for its threads to end. As with `free`, `NULL` is ignored.
+///
+/// # Safety
+///
+/// `model` comes from a load, and no call uses it now or later.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_free(model: *mut DemitasseModel) {
+    guard(|| {
+        if !model.is_null() {
+            // SAFETY: `load` made it from a box, and the caller gives it up.
+            drop(unsafe { Box::from_raw(model) });
+        }
+        Ok(())
+    });
+}
+
+fn options(threads: usize, max_memory: usize) -> Options {
+    // A model always has its own threads. Those of the process would outlive the library.
+    let threads = if threads == 0 { engine::get_num_threads() } else { threads };
+    let options = Options::new().threads(threads);
+    if max_memory == 0 {
+        options
+    } else {
+        options.max_memory(max_memory)
+    }
+}
+
+/// # Safety
+///
+/// Unless it is null, `target` may be written to.
+unsafe fn load(
+    target: *mut *mut DemitasseModel,
+    make: impl FnOnce() -> Result<Model, Failure>,
+) -> Result<(), Failure> {
+    // SAFETY: the caller vouches for the pointer.
+    let give = |model| unsafe { store(target, model, "model") };
+    give(ptr::null_mut())?;
+    let model = make()?;
+    let (inputs, outputs) = (PortList::new(model.inputs())?, PortList::new(model.outputs())?);
+    give(Box::into_raw(Box::new(DemitasseModel { model, inputs, outputs })))
+}
+
+/// # Safety
+///
+/// Unless they are null, `ports` and `count` may be written to.
+unsafe fn list(
+    list: &PortList,
+    ports: *mut *const DemitassePort,
+    count: *mut usize,
+) -> Result<(), Failure> {
+    // SAFETY: the caller vouches for both pointers.
+    unsafe {
+        store(ports, list.ports.as_ptr(), "ports").and(store(count, list.ports.len(), "count"))
+    }
+}

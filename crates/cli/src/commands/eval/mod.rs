@@ -1,0 +1,95 @@
+//! `demitasse eval`.
+
+mod batch;
+mod score;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use demitasse::{Model, Options};
+use serde_json::{Value, json};
+
+use self::batch::Batcher;
+use self::score::Tally;
+use crate::arguments::Eval;
+use crate::dataset;
+use crate::display::Align::{Left, Right};
+use crate::display::{self, Table};
+use crate::inputs::note_once;
+use crate::remarks::Remarks;
+
+pub(crate) fn eval(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<String> {
+    if let Some(name) = arguments.shared_input() {
+        bail!("input {name:?} is declared shared, but eval cuts every input into samples");
+    }
+    // A bad second model should not come to light only after a long first pass.
+    let options = arguments.model.with_pairings(Options::new().max_memory(model.max_memory()));
+    let other = arguments.against.as_ref().map(|path| options.load(path)).transpose()?;
+
+    let mut results = vec![(arguments.model_path(), measure(model, arguments, remarks)?)];
+    if let Some((other, path)) = other.zip(arguments.against.as_deref()) {
+        remarks
+            .warnings
+            .extend(other.warnings().iter().map(|warning| format!("{path:?}: {warning}")));
+        results.push((
+            path,
+            measure(other, arguments, remarks).with_context(|| format!("with {path:?}"))?,
+        ));
+    }
+    Ok(if arguments.json { display::json(&to_json(&results)) } else { to_text(&results) })
+}
+
+fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Tally> {
+    let mut batcher = Batcher::new(&model, arguments.fetch.as_deref())?;
+    let folders = dataset::stream(
+        &model,
+        &arguments.inputs,
+        arguments.labels.as_deref(),
+        &mut batcher,
+        remarks,
+    )?;
+    let (tally, mut warnings) = batcher.finish()?;
+    ensure!(tally.samples > 0, "there are no samples");
+
+    if let Some((folders, classes)) =
+        folders.zip(tally.classes).filter(|(folders, classes)| folders != classes)
+    {
+        warnings.push(format!(
+            "the model has {classes} classes, but the {folders} folders are taken as the first \
+             ones; --labels can list every class"
+        ));
+    }
+    if tally.unordered > 0 {
+        warnings.push(format!(
+            "{} samples have a NaN among their scores, and count as wrong",
+            tally.unordered
+        ));
+    }
+    warnings.into_iter().for_each(|warning| note_once(&mut remarks.warnings, warning));
+    Ok(tally)
+}
+
+fn to_json(results: &[(&Path, Tally)]) -> Value {
+    let mut objects = results.iter().map(|(path, tally)| {
+        json!({ "model": path.to_string_lossy(), "samples": tally.samples, "top1": tally.top1(), "top5": tally.top5() })
+    });
+    let mut own = objects.next().unwrap_or_default();
+    own["against"] = objects.next().unwrap_or_default();
+    own
+}
+
+fn to_text(results: &[(&Path, Tally)]) -> String {
+    let mut table =
+        Table::new([("model", Left), ("samples", Right), ("top-1", Right), ("top-5", Right)]);
+    let percent = |share: f64| format!("{:.2}%", 100.0 * share);
+    for (path, tally) in results {
+        let top5 = tally.top5().map(percent).unwrap_or_default();
+        table.push([
+            path.display().to_string(),
+            tally.samples.to_string(),
+            percent(tally.top1()),
+            top5,
+        ]);
+    }
+    table.to_string()
+}

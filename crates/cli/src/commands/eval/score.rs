@@ -1,0 +1,76 @@
+//! Counting the samples whose class is among a model's best.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use demitasse::Tensor;
+
+use crate::numbers::{Number, numbers};
+
+#[derive(Default)]
+pub(super) struct Tally {
+    pub samples: usize,
+    /// `None` for a model that gives a class, and no scores.
+    pub classes: Option<usize>,
+    /// The samples with a NaN among their scores.
+    pub unordered: usize,
+    first: usize,
+    in_first_five: usize,
+}
+
+impl Tally {
+    /// Counts an output for a batch of `size`. `labels` has each sample's class and file.
+    pub(super) fn add<'a>(
+        &mut self,
+        name: &str,
+        output: &Tensor,
+        size: usize,
+        labels: impl Iterator<Item = (usize, &'a Path)>,
+    ) -> Result<()> {
+        let (dtype, shape) = (output.dtype(), output.shape());
+        let sample_shape = shape.strip_prefix(&[size]).or((size == 1).then_some(shape));
+        let sizes = sample_shape
+            .map(|shape| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1)));
+        self.classes = match sizes.as_deref() {
+            Some(&[classes]) if classes > 0 => Some(classes),
+            Some([]) if !dtype.is_float() => None,
+            _ => bail!(
+                "output {name:?} is {dtype} {shape:?} for {size} samples, but must be a row of \
+                 scores or an integer class for each; --fetch chooses another value"
+            ),
+        };
+        let values = Vec::from_iter(numbers(output).map(Number::to_f64));
+        for (scores, (label, file)) in values.chunks(self.classes.unwrap_or(1)).zip(labels) {
+            self.samples += 1;
+            let Some(classes) = self.classes else {
+                self.first += usize::from(scores[0] == label as f64);
+                continue;
+            };
+            ensure!(
+                label < classes,
+                "a sample in {file:?} is of class {label}, but the model's classes are 0 to {}",
+                classes - 1
+            );
+            if scores.iter().any(|score| score.is_nan()) {
+                self.unordered += 1;
+                continue;
+            }
+            // The earlier class wins a tie, as with `argmax`.
+            let beats = |&(class, &score): &(usize, &f64)| {
+                score > scores[label] || score == scores[label] && class < label
+            };
+            let place = scores.iter().enumerate().filter(beats).count();
+            self.first += usize::from(place == 0);
+            self.in_first_five += usize::from(place < 5);
+        }
+        Ok(())
+    }
+
+    pub(super) fn top1(&self) -> f64 {
+        self.first as f64 / self.samples as f64
+    }
+
+    pub(super) fn top5(&self) -> Option<f64> {
+        self.classes.map(|_| self.in_first_five as f64 / self.samples as f64)
+    }
+}

@@ -1,0 +1,134 @@
+//! A folder with a subfolder for each class, as torchvision's `ImageFolder` reads it.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::reader::{Group, Reader};
+use super::{Sink, labels};
+use crate::files::{self, Strays, is_hidden};
+use crate::inputs::paths;
+
+pub(super) struct ClassFolders {
+    named: Option<usize>,
+    /// Each folder with its class.
+    classes: Vec<(PathBuf, usize)>,
+    /// Whether the classes are only the folders' places in sorted order.
+    is_by_order: bool,
+    note: Option<String>,
+    strays: Strays,
+}
+
+/// The class folders, if the inputs are one folder that has subfolders, and `labels` lists no samples.
+pub(super) fn find(reader: &Reader, labels: Option<&OsStr>) -> Result<Option<ClassFolders>> {
+    let [argument] = reader.arguments.files.as_slice() else { return Ok(None) };
+    let (named, root) = paths::split_argument(&reader.ports, argument)?;
+    let labels = labels.map(Path::new);
+    let is_text =
+        |path: &Path| path.is_file() && files::is_data(path).is_ok_and(|is_data| !is_data);
+    if !root.is_dir() || !labels.is_none_or(is_text) {
+        return Ok(None);
+    }
+    let (mut folders, mut strays) = (Vec::new(), Strays::default());
+    let failure = || format!("cannot list {root:?}");
+    for entry in root.read_dir().with_context(failure)? {
+        let path = entry.with_context(failure)?.path();
+        if path.is_dir() && !is_hidden(&path) {
+            folders.push(path);
+        } else if labels != Some(&path) {
+            strays.add(&path);
+        }
+    }
+    if folders.is_empty() {
+        return Ok(None);
+    }
+    folders.sort();
+
+    let names = Vec::from_iter(
+        folders
+            .iter()
+            .map(|folder| folder.file_name().unwrap_or_default().to_string_lossy().into_owned()),
+    );
+    let numbers: Option<Vec<usize>> = names.iter().map(|name| name.parse().ok()).collect();
+    let (is_by_order, mut note) = (labels.is_none() && numbers.is_none(), None);
+    let classes = match (labels, numbers) {
+        (Some(path), _) => {
+            listed(&names, path, reader).with_context(|| format!("the labels {path:?}"))?
+        }
+        (None, Some(numbers)) => {
+            note = (!numbers.iter().copied().eq(0..names.len())).then(|| {
+                "each folder's name is taken as the number of its class, and not its place in sorted \
+                 order; --labels can list the folders in another order".into()
+            });
+            numbers
+        }
+        (None, None) => (0..names.len()).collect(),
+    };
+    let classes = folders.into_iter().zip(classes).collect();
+    Ok(Some(ClassFolders { named, classes, is_by_order, note, strays }))
+}
+
+/// The line of each name in a text file. A line may go on to describe its class, as ImageNet's do.
+fn listed(names: &[String], path: &Path, reader: &Reader) -> Result<Vec<usize>> {
+    let lines = labels::lines(path, reader.budget)?;
+    let mut by_word = HashMap::<&str, Vec<usize>>::new();
+    for (at, line) in lines.iter().enumerate() {
+        by_word.entry(first_word(line)).or_default().push(at);
+    }
+    let class = |name: &String| {
+        let mut found = by_word.get(first_word(name)).cloned().unwrap_or_default();
+        if name != first_word(name) || found.iter().any(|&at| lines[at] == *name) {
+            found.retain(|&at| lines[at] == *name);
+        }
+        ensure!(found.len() == 1, "{} lines name the folder {name:?}, but one must", found.len());
+        Ok(found[0])
+    };
+    names.iter().map(class).collect()
+}
+
+fn first_word(line: &str) -> &str {
+    line.split_whitespace().next().unwrap_or_default()
+}
+
+impl ClassFolders {
+    /// Returns the number of classes, if they are known only by their order.
+    pub(super) fn stream(
+        mut self,
+        reader: &mut Reader,
+        sink: &mut dyn Sink,
+    ) -> Result<Option<usize>> {
+        // The order of the files cannot change the result, so their names are not gathered and sorted.
+        let (mut done, mut total) = (0, 0);
+        for (folder, _) in &self.classes {
+            self.strays.walk(folder, false, |_| {
+                total += 1;
+                Ok(())
+            })?;
+        }
+        for &(ref folder, class) in &self.classes {
+            let mut groups: Vec<Group> = Vec::new();
+            let mut feed = |reader: &mut Reader, groups: &mut Vec<Group>| {
+                reader.feed(groups, &mut || Ok(class), sink)?;
+                done += groups.len();
+                sink.progress(done, total);
+                groups.clear();
+                Ok(())
+            };
+            Strays::default().walk(folder, false, |path| {
+                groups.push(
+                    reader.sources(self.named, &path, None).with_context(|| format!("{path:?}"))?,
+                );
+                if groups.len() < Reader::groups_at_once() {
+                    Ok(())
+                } else {
+                    feed(reader, &mut groups)
+                }
+            })?;
+            feed(reader, &mut groups)?;
+        }
+        reader.notes.extend(self.note.into_iter().chain(self.strays.note()));
+        Ok(self.is_by_order.then_some(self.classes.len()))
+    }
+}

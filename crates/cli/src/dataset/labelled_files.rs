@@ -1,0 +1,151 @@
+//! Files of samples, with their labels in a list.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::labels::{self, Labels};
+use super::reader::{Group, Reader};
+use super::{Sample, Sink};
+use crate::files::{self, Archive};
+use crate::inputs::paths;
+
+pub(super) fn stream(
+    reader: &mut Reader,
+    argument: Option<&OsStr>,
+    sink: &mut dyn Sink,
+) -> Result<()> {
+    let files = paths::list(&reader.ports, &reader.arguments.files, &mut reader.notes)?;
+    let (name, path) = match (argument, files.as_slice()) {
+        (Some(argument), _) => labels::split_argument(argument),
+        (None, [(_, path)]) if has_labels(reader, path).with_context(|| format!("{path:?}"))? => {
+            (None, path.as_path())
+        }
+        (None, _) => bail!(
+            "the samples have no labels; give them with --labels, or give a folder with a subfolder for each class"
+        ),
+    };
+    reader.warnings.extend(order_warning(&files));
+    let (place, budget) = (|| format!("the labels {path:?}"), reader.budget);
+    let mut array = find_array(reader, path, name).with_context(place)?;
+    let groups = group(reader, &files, path, array.as_ref())?;
+    let labels = match &mut array {
+        Some((archive, position)) => archive.rows(*position, budget).and_then(Labels::from_array),
+        None => labels::lines(path, budget).and_then(|lines| Labels::from_lines(&lines)),
+    };
+    let mut labels = labels.with_context(place)?;
+
+    let count =
+        |group: &Group| reader.count(&group[0]).with_context(|| format!("{:?}", group[0].path));
+    let total = groups.iter().map(count).sum::<Result<usize>>()?;
+    ensure!(
+        total == labels.count,
+        "there are {total} samples, but {path:?} has {} labels",
+        labels.count
+    );
+
+    let mut sink = Counting { sink, done: 0, total };
+    for groups in groups.chunks(Reader::groups_at_once()) {
+        reader.feed(groups, &mut || labels.next(budget).with_context(place), &mut sink)?;
+    }
+    labels.finish().with_context(place)
+}
+
+/// Files that are numbered without leading zeros are sorted otherwise than their labels probably are.
+fn order_warning(files: &[(Option<usize>, PathBuf)]) -> Option<String> {
+    files.array_windows().find_map(|[(_, earlier), (_, later)]| {
+        let [a, b] = [earlier, later].map(|path| path.to_string_lossy());
+        let [a_words, b_words] =
+            [&a, &b].map(|name| name.replace(|letter: char| letter.is_ascii_digit(), ""));
+        (a_words == b_words && a < b && a.len() > b.len()).then(|| {
+            format!(
+                "the labels are matched to the files in order of name, so {a:?} comes before {b:?}"
+            )
+        })
+    })
+}
+
+/// An archive, and the position of the labels in it.
+type LabelArray = (Box<dyn Archive>, usize);
+
+/// Whether a file of samples has their labels too, under a name that no input has.
+fn has_labels(reader: &Reader, path: &Path) -> Result<bool> {
+    let file = reader.open(path)?;
+    if file.is_image() {
+        return Ok(false);
+    }
+    let names = file.into_archive()?.names();
+    let is_input = |at: usize| reader.ports.all.iter().any(|port| port.name() == names[at]);
+    Ok(names.len() > 1 && labels::find(&names).is_some_and(|at| !is_input(at)))
+}
+
+/// `None` if the labels are text.
+fn find_array(reader: &Reader, path: &Path, name: Option<&OsStr>) -> Result<Option<LabelArray>> {
+    if name.is_none() && path.is_file() && !files::is_data(path)? {
+        return Ok(None);
+    }
+    let archive = reader.open(path)?.into_archive()?;
+    let position = labels::choose(&archive.names(), name)?;
+    Ok(Some((archive, position)))
+}
+
+/// Pairs the first source of each input, then the second, and so on.
+fn group(
+    reader: &mut Reader,
+    files: &[(Option<usize>, PathBuf)],
+    labels_path: &Path,
+    labels: Option<&LabelArray>,
+) -> Result<Vec<Group>> {
+    let labels_path = labels_path.canonicalize()?;
+    let mut by_input = BTreeMap::<usize, Group>::new();
+    for (named, path) in files {
+        let own_labels =
+            labels.filter(|_| path.canonicalize().is_ok_and(|path| path == labels_path));
+        // A folder of samples may hold the file of labels too.
+        if own_labels.is_some_and(|(archive, _)| archive.names().len() == 1) {
+            continue;
+        }
+        let sources = reader.sources(*named, path, own_labels.map(|labels| labels.1));
+        for source in sources.with_context(|| format!("{path:?}"))? {
+            by_input.entry(source.input).or_default().push(source);
+        }
+    }
+    let name = |input: usize| reader.ports.all[input].name();
+    let mut groups: Vec<Group> = Vec::new();
+    for (input, sources) in by_input {
+        match groups.first() {
+            None => groups.resize_with(sources.len(), Vec::new),
+            Some(first) => ensure!(
+                sources.len() == groups.len(),
+                "input {:?} comes in {} files and input {:?} in {}, but they must pair up",
+                name(first[0].input),
+                groups.len(),
+                name(input),
+                sources.len()
+            ),
+        }
+        groups.iter_mut().zip(sources).for_each(|(group, source)| group.push(source));
+    }
+    Ok(groups)
+}
+
+/// Reports each sample as progress.
+struct Counting<'a> {
+    sink: &'a mut dyn Sink,
+    done: usize,
+    total: usize,
+}
+
+impl Sink for Counting<'_> {
+    fn take(&mut self, sample: Sample) -> Result<()> {
+        self.done += 1;
+        self.progress(self.done, self.total);
+        self.sink.take(sample)
+    }
+
+    fn progress(&self, done: usize, total: usize) {
+        self.sink.progress(done, total);
+    }
+}

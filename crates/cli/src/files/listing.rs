@@ -1,0 +1,113 @@
+//! Finding the files of data in a folder, or among the many that a shell's glob gives.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use walkdir::WalkDir;
+
+use super::is_data;
+
+/// A file with such an ending is meant as data. If it cannot be read, skipping it would drop a sample.
+const DATA_ENDINGS: [&str; 19] = [
+    "avif",
+    "bmp",
+    "gif",
+    "heic",
+    "heif",
+    "jpeg",
+    "jpg",
+    "npy",
+    "npz",
+    "pb",
+    "pbm",
+    "pgm",
+    "png",
+    "ppm",
+    "pt",
+    "safetensors",
+    "tif",
+    "tiff",
+    "webp",
+];
+/// How many skipped files a note names.
+const NAMED: usize = 3;
+
+/// The files that were skipped.
+#[derive(Default)]
+pub(crate) struct Strays {
+    first: Vec<PathBuf>,
+    count: usize,
+}
+
+impl Strays {
+    /// Calls `visit` on each file of data under `folder`. Only a walk `in_order` of names holds a
+    /// whole folder's listing in memory.
+    pub(crate) fn walk(
+        &mut self,
+        folder: &Path,
+        in_order: bool,
+        mut visit: impl FnMut(PathBuf) -> Result<()>,
+    ) -> Result<()> {
+        let walk = WalkDir::new(folder).follow_links(true).min_depth(1);
+        let mut entries = if in_order { walk.sort_by_file_name() } else { walk }.into_iter();
+        while let Some(entry) = entries.next() {
+            let entry = entry.with_context(|| format!("cannot list {folder:?}"))?;
+            let kind = entry.file_type();
+            if is_hidden(entry.path()) {
+                if kind.is_dir() {
+                    entries.skip_current_dir();
+                }
+                self.add(entry.path());
+            } else if kind.is_file() && !self.skips(entry.path())? {
+                visit(entry.into_path())?;
+            } else if !kind.is_file() && !kind.is_dir() {
+                self.add(entry.path());
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a regular file, which is one of many, is no sample.
+    pub(crate) fn skips(&mut self, path: &Path) -> Result<bool> {
+        let has_ending =
+            |known: &&str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(known));
+        let is_named_as_data = DATA_ENDINGS.iter().any(has_ending) && !is_hidden(path);
+        // ONNX's test data keeps the expected outputs beside the inputs.
+        let is_stray = name_of(path).starts_with("output_") && has_ending(&"pb")
+            || !(is_named_as_data || is_data(path).with_context(|| format!("{path:?}"))?);
+        if is_stray {
+            self.add(path);
+        }
+        Ok(is_stray)
+    }
+
+    pub(crate) fn add(&mut self, path: &Path) {
+        self.count += 1;
+        if self.first.len() < NAMED {
+            self.first.push(path.into());
+        }
+    }
+
+    pub(crate) fn note(&self) -> Option<String> {
+        let names = Vec::from_iter(self.first.iter().map(|path| format!("{path:?}"))).join(", ");
+        match self.count {
+            0 => None,
+            1 => Some(format!("skipped {names}, which is no input")),
+            2..=NAMED => Some(format!("skipped {names}, which are no inputs")),
+            count => {
+                Some(format!("skipped {names} and {} more, which are no inputs", count - NAMED))
+            }
+        }
+    }
+}
+
+/// Whether a file or a folder is the system's, such as `.DS_Store`, or an archiver's.
+pub(crate) fn is_hidden(path: &Path) -> bool {
+    let name = name_of(path);
+    name.starts_with('.') || name == "__MACOSX"
+}
+
+fn name_of(path: &Path) -> std::borrow::Cow<'_, str> {
+    path.file_name().map(OsStr::to_string_lossy).unwrap_or_default()
+}

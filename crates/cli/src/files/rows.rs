@@ -1,0 +1,64 @@
+//! An array that is read a part at a time, along its first axis.
+
+use std::io::{self, Read};
+
+use anyhow::{Result, ensure};
+use demitasse::{DType, Tensor};
+
+use super::normalize_bools;
+use crate::budget::Budget;
+
+pub(crate) struct Rows<'a> {
+    pub dtype: DType,
+    /// That of the whole array.
+    pub shape: Vec<usize>,
+    elements: Box<dyn Read + 'a>,
+    swaps_bytes: bool,
+}
+
+impl<'a> Rows<'a> {
+    /// `elements` are in row-major order.
+    pub(super) fn new(
+        dtype: DType,
+        shape: Vec<usize>,
+        big_endian: bool,
+        elements: impl Read + 'a,
+    ) -> Self {
+        let swaps_bytes = big_endian != cfg!(target_endian = "big");
+        Self { dtype, shape, elements: Box::new(elements), swaps_bytes }
+    }
+
+    pub(crate) fn whole(tensor: Tensor) -> Self {
+        let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+        Self::new(dtype, shape, cfg!(target_endian = "big"), io::Cursor::new(Elements(tensor)))
+    }
+
+    /// The next elements, as many as `shape` holds.
+    pub(crate) fn read(&mut self, shape: &[usize], budget: Budget) -> Result<Tensor> {
+        budget.check_tensor(self.dtype, shape)?;
+        let mut tensor = Tensor::zeros(self.dtype, shape)?;
+        let mut view = tensor.view_mut();
+        self.elements.read_exact(view.as_bytes_mut())?;
+        if self.swaps_bytes {
+            view.as_bytes_mut().chunks_exact_mut(self.dtype.size()).for_each(<[u8]>::reverse);
+        }
+        normalize_bools(&mut tensor);
+        Ok(tensor)
+    }
+
+    /// Follows the last read. An archive verifies its checksum only on reaching the end.
+    pub(crate) fn finish(self) -> Result<()> {
+        let Self { dtype, shape, elements, .. } = self;
+        let extra = io::copy(&mut elements.take(1), &mut io::sink())?;
+        ensure!(extra == 0, "more data follows the array of {dtype} {shape:?}");
+        Ok(())
+    }
+}
+
+struct Elements(Tensor);
+
+impl AsRef<[u8]> for Elements {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}

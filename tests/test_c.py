@@ -1,0 +1,198 @@
+"""The C interface, installed from the build that is under test."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx_models import make_model, node
+
+ROOT = Path(__file__).resolve().parent.parent
+DIGIT = [ROOT / "examples/digits/model.onnx", ROOT / "examples/digits/7.pgm"]
+OK, INVALID, IO, BAD_MODEL, MEMORY, SHORT_BUFFER = range(6)
+FLOAT32 = 1
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's tools")
+
+
+class Port(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("shape", POINTER(c_int64)),
+    )
+
+
+class Input(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_int32),
+        ("rank", c_size_t),
+        ("shape", POINTER(c_size_t)),
+        ("data", c_void_p),
+        ("size", c_size_t),
+    )
+
+
+class Output(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("data", c_void_p),
+        ("capacity", c_size_t),
+        ("size", c_size_t),
+        ("dtype", c_int32),
+        ("rank", c_size_t),
+        ("shape", c_size_t * 64),
+    )
+
+
+def tool(*command, **options):
+    if not shutil.which(command[0]) and "CI" not in os.environ:
+        pytest.skip(f"{command[0]} is not installed")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def prefix(cli, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prefix")
+    tool(ROOT / "scripts/install-c", folder, cli.parent)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def compile_c(prefix, source, *query):
+    settings = {**os.environ, "PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
+    flags = tool("pkg-config", *query, "demitasse", env=settings).split()
+    if "--static" in query:
+        flags[flags.index("-ldemitasse")] = "-l:libdemitasse.a"
+    program = prefix / source.stem
+    tool("cc", "-std=c99", "-Wall", "-Wextra", "-Werror", source, *flags, "-o", program)
+    return program
+
+
+def test_the_header_is_what_cbindgen_makes():
+    made = tool("cbindgen", "crates/c/src/lib.rs", "--config", "crates/c/cbindgen.toml", cwd=ROOT)
+    assert made.split() == (ROOT / "include/demitasse.h").read_text().split()
+
+
+def test_the_example_is_clean_under_valgrind(prefix):
+    program = compile_c(prefix, ROOT / "examples/c/classify.c", "--cflags", "--libs")
+    checks = [
+        "--error-exitcode=9",
+        "--leak-check=full",
+        "--errors-for-leak-kinds=definite,indirect",
+    ]
+    settings = {**os.environ, "LD_LIBRARY_PATH": str(prefix / "lib")}
+    assert tool("valgrind", "--fair-sched=try", *checks, program, *DIGIT, env=settings) == "7\n"
+
+
+def test_the_example_links_statically(prefix):
+    program = compile_c(prefix, ROOT / "examples/c/classify.c", "--cflags", "--libs", "--static")
+    assert tool(program, *DIGIT) == "7\n"
+
+
+def test_unloading_leaves_no_thread(prefix):
+    program = compile_c(prefix, ROOT / "tests/unload.c", "--cflags")
+    running, left = map(int, tool(program, prefix / "lib/libdemitasse.so", DIGIT[0]).split())
+    assert (running, left) == (3, 1)
+
+
+@pytest.fixture(scope="module")
+def library(prefix):
+    library = ctypes.CDLL(prefix / "lib/libdemitasse.so")
+    library.demitasse_last_error.restype = c_char_p
+    library.demitasse_load.argtypes = [c_char_p, c_size_t, c_size_t, c_void_p]
+    library.demitasse_load_bytes.argtypes = [c_char_p, c_size_t, c_size_t, c_size_t, c_void_p]
+    library.demitasse_run.argtypes = [c_void_p, c_void_p, c_size_t, c_void_p, c_size_t]
+    return library
+
+
+@pytest.fixture
+def model(library):
+    file = make_model([node("Neg", ["x"], ["y"])], {"x": ("f4", [None, 3])}).SerializeToString()
+    model = c_void_p()
+    assert library.demitasse_load_bytes(file, len(file), 0, 0, byref(model)) == OK
+    yield model
+    library.demitasse_free(model)
+
+
+def buffers(x, y):
+    given = Input(b"x", FLOAT32, x.ndim, (c_size_t * x.ndim)(*x.shape), x.ctypes.data, x.nbytes)
+    return given, Output(b"y", y.ctypes.data, y.nbytes)
+
+
+def test_ports_are_listed_with_their_open_sizes(library, model):
+    ports, count = POINTER(Port)(), c_size_t()
+    assert library.demitasse_inputs(model, byref(ports), byref(count)) == OK
+    assert (count.value, ports[0].name, ports[0].dtype, ports[0].shape[: ports[0].rank]) == (
+        1,
+        b"x",
+        FLOAT32,
+        [-1, 3],
+    )
+    assert library.demitasse_outputs(model, byref(ports), byref(count)) == OK
+    assert (count.value, ports[0].name, ports[0].dtype, ports[0].rank) == (1, b"y", 0, -1)
+
+
+def test_a_short_buffer_is_left_alone_and_told_its_size(library, model):
+    x, y = np.arange(1, 7, dtype="f4").reshape(2, 3), np.zeros(7, "f4")
+    given, output = buffers(x, y[:5])
+    assert library.demitasse_run(model, byref(given), 1, byref(output), 1) == SHORT_BUFFER
+    assert (output.size, output.dtype, output.shape[: output.rank]) == (24, FLOAT32, [2, 3])
+    assert not y.any()
+    output.capacity = y.nbytes
+    assert library.demitasse_run(model, byref(given), 1, byref(output), 1) == OK
+    assert y.tolist() == [-1, -2, -3, -4, -5, -6, 0]
+
+
+@pytest.mark.parametrize(
+    ("side", "field", "value", "message"),
+    [
+        (0, "name", None, "inputs[0].name is a null pointer"),
+        (0, "shape", None, "inputs[0].shape is a null pointer"),
+        (0, "data", None, "inputs[0].data is a null pointer"),
+        (0, "name", b"\xff", "must be UTF-8"),
+        (0, "dtype", 99, "inputs[0].dtype is 99"),
+        (0, "size", 8, "takes 12 bytes, but 8"),
+        (0, "rank", 2**62, "more than memory can hold"),
+        (1, "name", None, "outputs[0].name is a null pointer"),
+        (1, "data", None, "outputs[0].data is a null pointer"),
+        (1, "name", b"z", 'no output "z"'),
+    ],
+)
+def test_a_bad_field_is_named(library, model, side, field, value, message):
+    x, y = np.zeros((2, 1, 3), "f4")
+    pair = buffers(x, y)
+    setattr(pair[side], field, value)
+    assert library.demitasse_run(model, byref(pair[0]), 1, byref(pair[1]), 1) == INVALID
+    assert message in library.demitasse_last_error().decode()
+
+
+def test_each_failure_has_its_status(library, model):
+    other, path = c_void_p(1), bytes(DIGIT[0])
+    assert library.demitasse_load(b"absent.onnx", 1, 0, byref(other)) == IO
+    assert other.value is None
+    assert library.demitasse_load_bytes(b"\xff\xff", 2, 1, 0, byref(other)) == BAD_MODEL
+    assert library.demitasse_load(path, 1, 1000, byref(other)) == MEMORY
+    for name, *arguments in [
+        ("load", None, 1, 0, byref(other)),
+        ("load", path, 1, 0, None),
+        ("load_bytes", None, 5, 1, 0, byref(other)),
+        ("inputs", None, byref(other), byref(other)),
+        ("inputs", model, None, byref(other)),
+        ("outputs", model, byref(other), None),
+        ("run", None, None, 0, None, 0),
+        ("run", model, None, 1, None, 0),
+        ("run", model, None, 0, None, 1),
+    ]:
+        assert getattr(library, f"demitasse_{name}")(*arguments) == INVALID
+        assert b"is a null pointer" in library.demitasse_last_error()
+    library.demitasse_free(None)

@@ -1,0 +1,80 @@
+"""`--input` with a folder or a glob, and ONNX's tensor files."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from command import assert_same
+from onnx_models import node
+
+X = np.arange(6, dtype="f4").reshape(3, 2)
+
+
+@pytest.fixture
+def folder(command):
+    command.identity("f4", [None, 2])
+    Path("in/c").mkdir(parents=True)
+    for name, row in zip(["a", "b", "c/a"], X, strict=True):
+        np.save(f"in/{name}.npy", row)
+    for stray in ".DS_Store", "._a.npy", "notes.txt":
+        Path("in", stray).write_text("BM is how a bitmap starts")
+    return command
+
+
+def test_a_folder_gives_its_files_in_order(folder):
+    for argument in "in", "x=in":
+        assert_same(folder.outputs("--input", argument)["y"], X)
+        assert 'skipped "in/.DS_Store", "in/._a.npy", "in/notes.txt"' in folder.notes
+
+
+def test_a_glob_gives_many_files_to_one_flag(folder):
+    assert_same(folder.outputs("--input", *sorted(Path("in").iterdir()))["y"], X)
+    assert '"in/notes.txt"' in folder.notes
+
+
+def test_the_model_may_follow_the_flag(folder):
+    folder("run", "--input", "in/a.npy", "--input", "in/b.npy", "model.onnx", "--output", "y.npy")
+    assert_same(np.load("y.npy"), X[:2])
+    assert "<MODEL>" in folder("run", "--input", "in/a.npy", status=2).stderr
+
+
+def test_no_sample_is_dropped_in_silence(folder):
+    Path("empty").mkdir()
+    assert "holds no image" in folder.refusal("--input", "empty")
+    assert "no file of --input" in folder.refusal("--input", "in/notes.txt", "in/.DS_Store")
+    Path("in/photo.HEIC").write_text("not supported")
+    assert "photo.HEIC" in folder.refusal("--input", "in")
+    Path("in/photo.HEIC").unlink()
+    Path("in/c/loop").symlink_to("..")
+    assert "loop" in folder.refusal("--input", "in")
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        onnx.numpy_helper.from_array(X, "other"),
+        onnx.numpy_helper.from_array(np.ones((200, 1), bool)),
+        onnx.numpy_helper.from_array(np.array(-5, "i8")),
+        onnx.helper.make_tensor("x", onnx.TensorProto.INT8, [2], [-3, 4]),
+    ],
+)
+def test_an_onnx_tensor(command, tensor):
+    expected = onnx.numpy_helper.to_array(tensor)
+    command.identity(expected.dtype, None)
+    onnx.save_tensor(tensor, "x.pb")
+    assert_same(command.outputs("--input", "x.pb")["y"], expected)
+    Path("x.pb").write_bytes(Path("x.pb").read_bytes()[:-1])
+    assert "cut off" in command.refusal("--input", "x.pb")
+    assert "is not a .npy" in command.refusal("--input", "model.onnx")
+
+
+@pytest.mark.parametrize("names", [["b", "a", "y"], [None] * 3])
+def test_a_folder_of_onnx_test_data(command, names):
+    command.model([node("Sub", ["a", "b"], ["y"])], {"a": X, "b": X})
+    Path("set").mkdir()
+    for file, name, array in zip(
+        ["input_0", "input_1", "output_0"], names, [X, 3 * X, X], strict=True
+    ):
+        onnx.save_tensor(onnx.numpy_helper.from_array(array, name), f"set/{file}.pb")
+    assert_same(command.outputs("--input", "set")["y"], 2 * X if names[0] else X - 3 * X)
