@@ -1,7 +1,5 @@
 //! Telling other programs' model files by their first bytes. No ONNX file or Caffe2 net starts so.
 
-use prost::encoding::decode_varint;
-
 const KERAS: &str = "a Keras model";
 const PYTORCH: &str = "a PyTorch file";
 
@@ -69,7 +67,7 @@ fn is_graph_def(mut fields: &[u8]) -> bool {
 /// Takes a protobuf string or message with this small `number` off the front, if one is there.
 fn take_field<'a>(fields: &mut &'a [u8], number: u8) -> Option<&'a [u8]> {
     *fields = fields.strip_prefix(&[number << 3 | 2])?;
-    let len = decode_varint(fields).ok()?.try_into().ok()?;
+    let len = prost::decode_length_delimiter(&mut *fields).ok()?;
     fields.split_off(..len)
 }
 

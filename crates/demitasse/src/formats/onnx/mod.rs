@@ -33,6 +33,7 @@ mod small_floats;
 mod table;
 mod tensor;
 mod volume;
+mod tensor_file;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -48,6 +49,7 @@ use self::proto::{
 };
 pub(crate) use self::reload::Reload;
 use self::table::Domain;
+pub use self::tensor_file::read_onnx_tensor;
 use super::refuse_unsupported;
 use super::size::{check_parts, check_terminals};
 use crate::error::{Result, bail, ensure};
