@@ -24,8 +24,8 @@ def test_the_example_in_the_readme_runs():
     assert names["scores"].shape == (100, 10)
 
 
-def test_the_examples_in_the_guide_hold():
-    page = "docs/python.md"
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/tables.md"])
+def test_the_examples_in_the_guide_hold(page):
     session = doctest.DocTestParser().get_doctest(
         "\n".join(blocks(page, "pycon")), {}, page, page, 0
     )

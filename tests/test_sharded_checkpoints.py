@@ -216,10 +216,12 @@ def test_a_rank_needs_memory_only_for_its_share(tmp_path):
 
 def resume_example(rank, ranks, folder):
     with open(folder / f"{rank}.log", "w") as log, contextlib.redirect_stdout(log):
-        runpy.run_path(EXAMPLE)["train"](folder, 30)
+        example = runpy.run_path(EXAMPLE)
+        example["serve"](folder)
+        example["train"](folder, 30)
 
 
-def test_the_example_trains_under_torchrun_and_resumes_on_three_ranks(tmp_path):
+def test_the_example_trains_under_torchrun_and_serves_and_resumes_on_three_ranks(tmp_path):
     def losses(output):
         return [float(loss) for loss in re.findall(r"held-out loss (\S+)", output)]
 
@@ -237,9 +239,10 @@ def test_the_example_trains_under_torchrun_and_resumes_on_three_ranks(tmp_path):
     run(3, resume_example, tmp_path)
 
     start, saved = losses(result.stdout)
-    loaded, end = losses((tmp_path / "0.log").read_text())
+    served, loaded, end = losses((tmp_path / "0.log").read_text())
     assert end < saved < 0.8 * start
     assert loaded == pytest.approx(saved, abs=2e-4)
+    assert served == pytest.approx(saved, abs=0.02)
     assert (tmp_path / "step-000090/.metadata").exists()
 
 

@@ -1,8 +1,10 @@
-"""Trains a small recommender whose item table is split over the ranks.
+"""Trains and serves a small recommender whose item table is split over the ranks.
 
-Usage: torchrun --nproc-per-node 2 examples/recommender/train.py FOLDER [--steps N]
+Usage: torchrun --nproc-per-node 2 examples/recommender/train.py FOLDER [--steps N | --serve]
 
 It resumes from the newest checkpoint in FOLDER, on any number of ranks, and adds one at the end.
+Then it packs the table of liked items to 4 bits, and saves that model too. With --serve, it only
+loads the newest packed model, again on any number of ranks, and scores the held-out users.
 """
 
 import argparse
@@ -15,9 +17,15 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.parallel import DistributedDataParallel
 
 import demitasse as dt
-from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag, load_checkpoint, save_checkpoint
+from demitasse.torch import (
+    FrozenShardedEmbeddingBag,
+    ShardedEmbedding,
+    ShardedEmbeddingBag,
+    load_checkpoint,
+    save_checkpoint,
+)
 
-ITEMS, GENRES, WIDTH = 2000, 7, 16
+ITEMS, GENRES, WIDTH, BITS = 2000, 7, 16, 4
 USERS_PER_STEP, HISTORY = 1536, 10
 HELD_OUT_SEED = 2**31
 
@@ -25,9 +33,9 @@ HELD_OUT_SEED = 2**31
 class Recommender(nn.Module):
     """Scores a candidate item against the mean of the items that a user has liked."""
 
-    def __init__(self) -> None:
+    def __init__(self, liked: nn.Module) -> None:
         super().__init__()
-        self.liked = ShardedEmbeddingBag(ITEMS, WIDTH, mode="mean", fused="adagrad", lr=0.5)
+        self.liked = liked
         self.candidate = ShardedEmbedding(ITEMS, WIDTH, fused="adagrad", lr=0.5)
         # Only the dense layers are replicated.
         self.head = DistributedDataParallel(
@@ -64,7 +72,8 @@ def report(model: Recommender, step: int) -> None:
 
 def train(folder: Path, steps: int) -> None:
     torch.manual_seed(0)
-    model = Recommender()
+    liked = ShardedEmbeddingBag(ITEMS, WIDTH, mode="mean", fused="adagrad", lr=0.5)
+    model = Recommender(liked)
     optimizer = torch.optim.Adam(model.head.parameters(), lr=0.01)
 
     # A folder without .metadata is a save that did not finish.
@@ -81,16 +90,31 @@ def train(folder: Path, steps: int) -> None:
     report(model, last)
     save_checkpoint(folder / f"step-{last:06}", model, [optimizer], extra=last)
 
+    model.liked = FrozenShardedEmbeddingBag.from_trained(liked, BITS)
+    save_checkpoint(folder / f"packed-{last:06}", model, extra=last)
+
+
+def serve(folder: Path) -> None:
+    newest = max(folder.glob("packed-*/.metadata"), default=None)
+    if newest is None:
+        raise SystemExit(f"{folder} has no packed model; train one first")
+    model = Recommender(FrozenShardedEmbeddingBag(ITEMS, WIDTH, BITS, mode="mean"))
+    report(model, load_checkpoint(newest.parent, model))
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="where checkpoints are kept")
     parser.add_argument("--steps", type=int, default=60, help="how many more steps to take")
+    parser.add_argument("--serve", action="store_true", help="run the packed model instead")
     arguments = parser.parse_args()
 
     dt.set_num_threads(torch.get_num_threads())
     dist.init_process_group("gloo")
-    train(arguments.folder, arguments.steps)
+    if arguments.serve:
+        serve(arguments.folder)
+    else:
+        train(arguments.folder, arguments.steps)
     dist.destroy_process_group()
 
 

@@ -175,7 +175,21 @@ def embedding_bag(
     weights: ArrayLike | None = None,
     *,
     mode: Literal["sum", "mean"] = "sum",
+    bits: int | None = None,
+    padding_idx: int | None = None,
 ) -> NDArray[Any]: ...
+def embedding_bags(
+    tables: Iterable[ArrayLike],
+    keys: ArrayLike,
+    lengths: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    mode: Literal["sum", "mean"] = "sum",
+    bits: int | Sequence[int | None] | None = None,
+    padding_idx: int | Sequence[int | None] | None = None,
+) -> NDArray[Any]: ...
+def quantize_rows(table: ArrayLike, bits: int) -> NDArray[np.uint8]: ...
+def dequantize_rows(packed: ArrayLike, bits: int) -> NDArray[np.float32]: ...
 def embedding_bag_grad(
     table: ArrayLike,
     keys: ArrayLike,

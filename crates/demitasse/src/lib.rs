@@ -17,6 +17,7 @@
 //! | Shrink weights to codebooks | [`Compressor`], [`encode`], [`decode`] |
 //! | Run one low-bit convolution | [`QConv`], [`bits`] |
 //! | Shard by key, and pool a table's rows | [`partition`], [`gather_by_key`], [`embedding_bag`] |
+//! | Serve compressed tables, many in one call | [`quantize_rows`], [`embedding_bags`] |
 //! | Write by index | [`scatter`], [`scatter_nd_add`] |
 //! | Compute element by element | [`Unary`], [`Binary`], [`map`] |
 //!
@@ -45,6 +46,7 @@ pub use context::{cpu_features, instruction_set};
 pub use error::{Error, ErrorKind, Result};
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode};
 pub use ops::elementwise::api::*;
+pub use ops::embedding::{EmbeddingTable, dequantize_rows, embedding_bags, quantize_rows};
 pub use ops::embedding::{
     Pooling, embedding_bag, embedding_bag_grad, embedding_bag_into, embedding_bag_sparse_grad,
 };

@@ -1,4 +1,4 @@
-//! Sums of a table's rows over bags of keys, and their gradients.
+//! Bags of keys, their sums in float64, and their gradients. `tables` has the sums in float32.
 //!
 //! Every sum runs in the order of the keys, with no fused multiply-add, so a result is the same on
 //! every instruction set and however the output is shared out. Every key must be in range.
@@ -6,13 +6,11 @@
 use std::ops::{AddAssign, Div, Mul, Range};
 
 use crate::indices::position;
+use crate::vectorizer::update_row;
 use crate::{Isa, Keys, Poll, prefetch_row};
 
 /// How many keys ahead a row is asked for.
 const AHEAD: usize = 32;
-
-/// The most columns that are summed between two polls. It is whole blocks.
-const SLICE: usize = 1024;
 
 /// The running sums of a dot product.
 const LANES: usize = 8;
@@ -52,84 +50,43 @@ impl Real for f64 {
     }
 }
 
-impl<T: Real> Bags<'_, T> {
-    /// Writes a row of `out` for each bag. An empty bag gives zeros. The rest is left stale once
-    /// `poll` says to stop.
-    pub fn pool(&self, isa: Isa, poll: &Poll, table: &[T], out: &mut [T]) {
-        match self.keys {
-            Keys::I32(keys) => self.pool_keys(isa, poll, keys, table, out),
-            Keys::I64(keys) => self.pool_keys(isa, poll, keys, table, out),
-        }
-    }
-
-    fn pool_keys<K: Copy + Into<i64>>(
+impl Bags<'_, f64> {
+    /// Like [`Bags::pool_rows`], for a table that is summed in float64.
+    pub fn pool_doubles(
         &self,
         isa: Isa,
         poll: &Poll,
-        keys: &[K],
-        table: &[T],
-        out: &mut [T],
+        (table, padding): (&[f64], Option<usize>),
+        out: &mut [f64],
+        stride: usize,
     ) {
+        let Self { width, weights, .. } = *self;
         isa.vectorize_narrow(
             #[inline(always)]
             move || {
-                for (bag, out) in self.ranges().zip(out.chunks_exact_mut(self.width)) {
-                    let mut done = 0;
-                    // A bag may have any number of keys, and its rows any width.
-                    while done + SLICE < self.width {
-                        if poll.stops(bag.len() * (SLICE / 16)) {
+                for (bag, keys) in self.ranges().enumerate() {
+                    let out = &mut out[bag * stride..][..width];
+                    out.fill(0.0);
+                    for at in keys.clone() {
+                        if poll.stops(1 + width / 8) {
                             return;
                         }
-                        done = self.pool_columns::<K, 64>(
-                            keys,
-                            table,
-                            &bag,
-                            done,
-                            &mut out[..done + SLICE],
-                        );
+                        if let Some(ahead) = self.key(at + AHEAD) {
+                            prefetch_row(table, ahead, width);
+                        }
+                        if let Some(row) = self.key(at).filter(|&key| Some(key) != padding) {
+                            let weight = weights.map_or(1.0, |weights| weights[at]);
+                            update_row(out, &table[row * width..], |sum, term| sum + weight * term);
+                        }
                     }
-                    if poll.stops(bag.len() * (1 + (self.width - done) / 16)) {
-                        return;
-                    }
-                    let done = self.pool_columns::<K, 64>(keys, table, &bag, done, out);
-                    let done = self.pool_columns::<K, 16>(keys, table, &bag, done, out);
-                    let done = self.pool_columns::<K, 4>(keys, table, &bag, done, out);
-                    self.pool_columns::<K, 1>(keys, table, &bag, done, out);
-                    if self.mean && !bag.is_empty() {
-                        let len = T::from_count(bag.len());
-                        out.iter_mut().for_each(|sum| *sum = *sum / len);
-                    }
+                    self.average(keys, padding, out);
                 }
             },
         );
     }
+}
 
-    /// Sums blocks of `N` columns in registers, from `column` on. Returns the first column left over.
-    #[inline(always)]
-    fn pool_columns<K: Copy + Into<i64>, const N: usize>(
-        &self,
-        keys: &[K],
-        table: &[T],
-        bag: &Range<usize>,
-        mut column: usize,
-        out: &mut [T],
-    ) -> usize {
-        let Self { width, weights, .. } = *self;
-        for out in out[column..].as_chunks_mut::<N>().0 {
-            let mut sums = [T::from_count(0); N];
-            for at in bag.clone() {
-                if let Some(&key) = keys.get(at + AHEAD) {
-                    prefetch_row(&table[position(key) * width + column..], 0, N);
-                }
-                let row = &table[position(keys[at]) * width + column..][..N];
-                add_scaled(&mut sums, row, weights.map_or(T::from_count(1), |weights| weights[at]));
-            }
-            *out = sums;
-            column += N;
-        }
-        column
-    }
-
+impl<T: Real> Bags<'_, T> {
     /// Adds the gradient of the table's rows from `first_row` on to `out`. `grad` has a row for each bag.
     pub fn add_table_grad(&self, isa: Isa, grad: &[T], first_row: usize, out: &mut [T]) {
         let (width, rows) = (self.width, out.len() / self.width);
@@ -198,13 +155,35 @@ impl<T: Real> Bags<'_, T> {
         );
     }
 
+    /// For a mean, divides a bag's `sums` by the number of its `keys` that are not `padding`.
     #[inline(always)]
-    fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+    pub(crate) fn average(&self, keys: Range<usize>, padding: Option<usize>, sums: &mut [T]) {
+        if !self.mean {
+            return;
+        }
+        let count = match padding {
+            Some(_) => keys.filter(|&at| self.key(at) != padding).count(),
+            None => keys.len(),
+        };
+        let count = T::from_count(count.max(1));
+        for sum in sums {
+            *sum = *sum / count;
+        }
+    }
+
+    /// The positions of the keys of all the bags.
+    #[inline(always)]
+    pub(crate) fn span(&self) -> Range<usize> {
+        self.offsets[0]..self.offsets[self.offsets.len() - 1]
+    }
+
+    #[inline(always)]
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
         self.offsets.windows(2).map(|bounds| bounds[0]..bounds[1])
     }
 
     #[inline(always)]
-    fn key(&self, at: usize) -> Option<usize> {
+    pub(crate) fn key(&self, at: usize) -> Option<usize> {
         match self.keys {
             Keys::I32(keys) => keys.get(at).copied().map(position),
             Keys::I64(keys) => keys.get(at).copied().map(position),
@@ -245,9 +224,9 @@ mod tests {
         let (mut random, offsets, rows) = (Random(4), [0, 0, 1, 4, 4, 30], 5);
         // Small integers, so that every sum is exact.
         let mut draw =
-            |len: usize| (0..len).map(|_| random.below(9) as f32 - 4.0).collect::<Vec<_>>();
+            |len: usize| (0..len).map(|_| random.below(9) as f64 - 4.0).collect::<Vec<_>>();
         let keys: Vec<i32> = (0..30).map(|i| i * i % 7 % 5).collect();
-        for width in [1, 3, 4, 16, 23, 64, 149, 2 * SLICE + 21] {
+        for width in [1, 3, 4, 16, 23, 64, 149, 2069] {
             let (table, weights, grad) = (draw(rows * width), draw(30), draw(5 * width));
             let mut expected = [5 * width, rows * width, 30 * width, 30].map(|len| vec![0.0; len]);
             for (at, &key) in keys.iter().enumerate() {
@@ -263,8 +242,8 @@ mod tests {
             let (keys, weights) = (Keys::I32(&keys), Some(&weights[..]));
             let bags = Bags { keys, offsets: &offsets, weights, mean: false, width };
             for isa in Isa::supported() {
-                let mut actual = expected.each_ref().map(|values| vec![f32::NAN; values.len()]);
-                bags.pool(isa, &Poll::never(), &table, &mut actual[0]);
+                let mut actual = expected.each_ref().map(|values| vec![f64::NAN; values.len()]);
+                bags.pool_doubles(isa, &Poll::never(), (&table, None), &mut actual[0], width);
                 actual[1].fill(0.0);
                 let (low, high) = actual[1].split_at_mut(2 * width);
                 bags.add_table_grad(isa, &grad, 0, low);

@@ -30,6 +30,7 @@ mod softmax;
 mod stream;
 mod strided;
 mod sum;
+mod tables;
 mod team;
 #[cfg(test)]
 mod testing;
@@ -64,6 +65,7 @@ pub use shard::{ShardIds, ShardIdsMut, route};
 pub use softmax::Softmax;
 pub use stream::{Stores, Stream};
 pub use sum::Summand;
+pub use tables::{BlockScales, RowFormat, Table, encode_row, finite_range};
 pub use team::Team;
 pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};
 pub use transformer::{ScoresToWeights, spelled_gelu};

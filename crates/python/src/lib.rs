@@ -13,6 +13,7 @@ mod dtypes;
 mod elementwise;
 mod embedding_bag;
 mod errors;
+mod fused_rows;
 mod gil;
 mod interrupt;
 mod model;
@@ -42,7 +43,9 @@ mod _native {
     #[pymodule_export]
     use crate::compress::{CompressedLayer, compress};
     #[pymodule_export]
-    use crate::embedding_bag::{embedding_bag, embedding_bag_grad};
+    use crate::embedding_bag::{embedding_bag, embedding_bag_grad, embedding_bags};
+    #[pymodule_export]
+    use crate::fused_rows::{dequantize_rows, quantize_rows};
     #[pymodule_export]
     use crate::model::{Model, Port, load};
     #[pymodule_export]

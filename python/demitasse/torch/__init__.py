@@ -6,6 +6,8 @@ outputs. Tensors may have any strides. Errors are those of the functions on NumP
 
 `add_codebooks` makes a module's weights trainable codebooks. `ShardedEmbeddingBag` and
 `ShardedEmbedding` split a table over processes, and `save_checkpoint` saves it.
+`quantize_rows`, `embedding_bags` and `FrozenShardedEmbeddingBag` serve tables of packed rows, and
+have no gradients.
 """
 
 from importlib.util import find_spec
@@ -22,17 +24,22 @@ from demitasse.torch._embedding_bag import embedding_bag
 from demitasse.torch._export import export_onnx
 from demitasse.torch._partition import gather_by_key, lengths_partition, partition
 from demitasse.torch._scatter import scatter, scatter_nd_add
+from demitasse.torch._serving import dequantize_rows, embedding_bags, quantize_rows
 from demitasse.torch._sharded._checkpoint import load_checkpoint, save_checkpoint
+from demitasse.torch._sharded._frozen import FrozenShardedEmbeddingBag
 from demitasse.torch._sharded._modules import ShardedEmbedding, ShardedEmbeddingBag
 
 __all__ = [
+    "FrozenShardedEmbeddingBag",
     "ShardedEmbedding",
     "ShardedEmbeddingBag",
     "add",
     "add_codebooks",
     "decode",
+    "dequantize_rows",
     "divide",
     "embedding_bag",
+    "embedding_bags",
     "export_onnx",
     "gather_by_key",
     "lengths_partition",
@@ -40,6 +47,7 @@ __all__ = [
     "load_codebooks",
     "multiply",
     "partition",
+    "quantize_rows",
     "save_checkpoint",
     "scatter",
     "scatter_nd_add",

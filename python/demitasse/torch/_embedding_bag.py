@@ -1,15 +1,13 @@
 """`embedding_bag`."""
 
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 import demitasse as dt
+from demitasse.torch._serving import Mode, embedding_bags
 from demitasse.torch._tensors import array, check_tensors
-
-# An operator's schema has no type narrower than `str`. The engine checks the value.
-_Mode = Literal["sum", "mean"]
 
 
 def embedding_bag(
@@ -18,19 +16,29 @@ def embedding_bag(
     lengths: Tensor,
     weights: Tensor | None = None,
     *,
-    mode: _Mode = "sum",
+    mode: Mode = "sum",
     sparse: bool = False,
+    bits: int | None = None,
+    padding_idx: int | None = None,
 ) -> Tensor:
     """Pool the rows of each bag of keys, as `demitasse.embedding_bag` does.
 
     `table` and `weights` have gradients. With `sparse`, the table's is a sparse tensor, whose cost
     does not depend on the table's size, but which `torch.compile` cannot trace.
 
+    A lookup in float16 or packed rows, or with `padding_idx`, is for inference: a backward pass
+    through it raises RuntimeError.
+
     >>> table = torch.tensor([1.0, 10.0, 100.0])
     >>> embedding_bag(table, keys=torch.tensor([2, 0, 1]), lengths=torch.tensor([2, 0, 1]))
     tensor([101.,   0.,  10.])
     """
     check_tensors(table=table, keys=keys, lengths=lengths)
+    if bits is not None or padding_idx is not None or table.dtype == torch.float16:
+        sums = embedding_bags(
+            [table], keys, lengths, weights, mode=mode, bits=[bits], padding_idx=[padding_idx]
+        )
+        return sums if bits is not None else sums.view(sums.shape[0], *table.shape[1:])
     if weights is not None:
         check_tensors(weights=weights)
     return _embedding_bag(table, keys, lengths, weights, mode, sparse)
@@ -42,7 +50,7 @@ def _embedding_bag(
 ) -> Tensor:
     factors = None if weights is None else array(weights)
     return torch.from_numpy(
-        dt.embedding_bag(array(table), array(keys), array(lengths), factors, mode=cast(_Mode, mode))
+        dt.embedding_bag(array(table), array(keys), array(lengths), factors, mode=cast(Mode, mode))
     )
 
 
@@ -66,7 +74,7 @@ def _embedding_bag_grad(
     """The table's gradient, with a row for each key if `by_key`, then that of any weights."""
     factors = None if weights is None else array(weights)
     arrays = (array(table), array(keys), array(lengths), array(grad), factors)
-    gradients = dt.embedding_bag_grad(*arrays, mode=cast(_Mode, mode), sparse=by_key)
+    gradients = dt.embedding_bag_grad(*arrays, mode=cast(Mode, mode), sparse=by_key)
     return [torch.from_numpy(gradient) for gradient in gradients if gradient is not None]
 
 

@@ -1,7 +1,7 @@
 //! What an operator is, for the rewrites that look for particular ones.
 
 use super::elementwise::Comparison;
-use super::embedding::{DecodeRows, GatherBlocks};
+use super::embedding::{DecodeBlockRows, DecodeRows, GatherBlocks};
 use super::layers::{AveragePool, Conv, Im2Col, IntegerLayer, IntegerProduct, Layer, MatMulBlocks};
 use super::levels::{Grid, SumLevels, Thresholds};
 use super::lowbit::QConvOperator;
@@ -70,6 +70,7 @@ pub(crate) enum Kind<'a> {
     // The passes make these.
     Stored(&'a StoredTensor),
     DecodeRows(&'a DecodeRows),
+    DecodeBlockRows(&'a DecodeBlockRows),
     Layer(&'a Layer),
     IntegerLayer(&'a IntegerLayer),
     ToLevels(&'a Thresholds),

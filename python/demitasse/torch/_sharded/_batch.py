@@ -1,7 +1,7 @@
 """Checking the arguments of a forward call, and putting them in one form."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -33,6 +33,20 @@ class Batch:
         weights = None if self.weights is None else self.weights[torch.from_numpy(kept)]
         return Batch(self.keys[kept], lengths.astype(np.int32), weights)
 
+    def means(self, sums: torch.Tensor) -> torch.Tensor:
+        return sums / torch.from_numpy(np.maximum(self.lengths, 1)).unsqueeze(1)
+
+
+class BagSettings(Protocol):
+    """The attributes of `torch.nn.EmbeddingBag` that say how to read a batch."""
+
+    num_embeddings: int
+    include_last_offset: bool
+    padding_idx: int | None
+
+    @property
+    def mode(self) -> str: ...
+
 
 def read_keys(input: torch.Tensor, rows: int) -> NDArray[Any]:
     """The keys, flat."""
@@ -45,20 +59,20 @@ def read_keys(input: torch.Tensor, rows: int) -> NDArray[Any]:
 
 
 def read_bags(
+    table: BagSettings,
     input: torch.Tensor,
     offsets: torch.Tensor | None,
     weights: torch.Tensor | None,
-    *,
-    rows: int,
     dtype: torch.dtype,
-    include_last_offset: bool,
 ) -> Batch:
-    """Reads the arguments of `torch.nn.EmbeddingBag.forward`."""
-    keys = read_keys(input, rows)
+    """Reads the arguments of `torch.nn.EmbeddingBag.forward`, and leaves out any padding."""
+    if weights is not None and table.mode != "sum":
+        raise ValueError(f"mode is {table.mode!r}, but must be 'sum' with per_sample_weights")
+    keys = read_keys(input, table.num_embeddings)
     if input.dim() == 2 and offsets is None:
         lengths = np.full(input.shape[0], input.shape[1])
     elif input.dim() == 1 and offsets is not None:
-        lengths = _read_lengths(offsets, len(keys), include_last_offset)
+        lengths = _read_lengths(offsets, len(keys), table.include_last_offset)
     else:
         raise ValueError(
             f"input has shape {list(input.shape)}, but must be 1-d with offsets or 2-d without"
@@ -74,7 +88,8 @@ def read_bags(
                 f"but input has shape {list(input.shape)}"
             )
         weights = weights.reshape(-1)[:used]
-    return Batch(keys[:used], lengths.astype(np.int32), weights)
+    batch = Batch(keys[:used], lengths.astype(np.int32), weights)
+    return batch if table.padding_idx is None else batch.without(table.padding_idx)
 
 
 def _read_lengths(offsets: torch.Tensor, keys: int, include_last_offset: bool) -> NDArray[Any]:

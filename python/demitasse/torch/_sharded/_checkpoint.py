@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from demitasse.torch._sharded._group import is_distributed
 from demitasse.torch._sharded._layout import Layout
-from demitasse.torch._sharded._table import ShardedTable
+from demitasse.torch._sharded._trainable import TrainableTable
 
 # `torch.distributed.checkpoint` is slow to import, so the functions import it when first called.
 
@@ -154,7 +154,7 @@ class _Names:
         self.layouts: dict[torch.Tensor, Layout] = {
             module.weight: module._layout
             for _, module in modules
-            if isinstance(module, ShardedTable)
+            if isinstance(module, TrainableTable)
         }
 
     def stored(self, key: str) -> str:

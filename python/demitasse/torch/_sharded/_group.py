@@ -57,6 +57,14 @@ class Group:
         )
         return received
 
+    def raise_any(self, own: Exception | None) -> None:
+        """Raises on every rank if any of them has an error."""
+        if self.size > 1:
+            failed = self.exchange_one_each(np.full(self.size, own is not None, np.int64))
+            own = self.first_error(own) if failed.any() else None
+        if own is not None:
+            raise own
+
     def first_error(self, own: Exception | None) -> Exception:
         """The error of the lowest rank that has one, with that rank's number in its message."""
         errors: list[Exception | None] = [None] * self.size

@@ -2,15 +2,14 @@
 
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from demitasse.torch._sharded._batch import Batch, read_bags, read_keys
-from demitasse.torch._sharded._table import Fused, ShardedTable
+from demitasse.torch._sharded._trainable import Fused, TrainableTable
 
 
-class ShardedEmbeddingBag(ShardedTable):
+class ShardedEmbeddingBag(TrainableTable):
     """A `torch.nn.EmbeddingBag` whose rows are split over the ranks of a process group.
 
     Every rank calls it, each with its own batch, and every rank calls `backward`. A row's gradient
@@ -92,29 +91,14 @@ class ShardedEmbeddingBag(ShardedTable):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Gives a row for each of this rank's bags. A bad batch on any rank raises on all."""
-        batch = self._checked(lambda: self._read(input, offsets, per_sample_weights))
-        sums = self._sums(batch, pooled=True)
-        if self.mode == "sum":
-            return sums
-        return sums / torch.from_numpy(np.maximum(batch.lengths, 1)).unsqueeze(1)
-
-    def _read(
-        self, input: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
-    ) -> Batch:
-        if weights is not None and self.mode != "sum":
-            raise ValueError(f"mode is {self.mode!r}, but must be 'sum' with per_sample_weights")
-        batch = read_bags(
-            input,
-            offsets,
-            weights,
-            rows=self.num_embeddings,
-            dtype=self.weight.dtype,
-            include_last_offset=self.include_last_offset,
+        batch = self._checked(
+            lambda: read_bags(self, input, offsets, per_sample_weights, self.weight.dtype)
         )
-        return batch if self.padding_idx is None else batch.without(self.padding_idx)
+        sums = self._sums(batch, pooled=True)
+        return sums if self.mode == "sum" else batch.means(sums)
 
 
-class ShardedEmbedding(ShardedTable):
+class ShardedEmbedding(TrainableTable):
     """A `torch.nn.Embedding` whose rows are split over the ranks of a process group.
 
     `ShardedEmbeddingBag` describes the rules and the keyword-only arguments.

@@ -45,10 +45,12 @@ _HEADER = np.dtype(
 
 @dataclass(frozen=True)
 class Owner:
-    """This rank's part of a table. `serve` pools a batch of local rows."""
+    """This rank's part of a table. `serve` pools a batch of local rows, as `dtype`."""
 
     rows: int
-    weight: torch.Tensor
+    width: int
+    dtype: torch.dtype
+    needs_gradient: bool
     serve: Callable[[Batch], torch.Tensor]
 
 
@@ -64,9 +66,9 @@ def look_up(group: Group, owner: Owner, batch: Batch, *, pooled: bool) -> torch.
     """The sum of each bag. Unless `pooled`, the bags have one key each, and go by rows."""
     by_sums, by_rows = _BySums(group, batch), _ByRows(group, batch)
     weights = batch.weights
-    trains = owner.weight.requires_grad and torch.is_grad_enabled()
+    trains = owner.needs_gradient and torch.is_grad_enabled()
     learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    width, element = owner.weight.shape[1], owner.weight.element_size()
+    width, element = owner.width, owner.dtype.itemsize
     row_bytes = width * element * (1 + trains)
     key_bytes = batch.keys.itemsize
     weight_bytes = element * ((weights is not None) + learns_weights)

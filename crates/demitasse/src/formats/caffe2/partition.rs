@@ -34,13 +34,13 @@ fn routes_and_inputs(node: &mut Builder, keys: Value, shards: usize) -> Result<L
     Ok(values)
 }
 
-pub(super) fn pool(node: &mut Builder, mean: bool) -> Result<Value> {
-    node.add(EmbeddingBag { mean }, &[node.input(0)?, node.input(1)?, node.input(2)?])
+pub(super) fn pool(node: &mut Builder, mean: bool, bits: Option<u32>) -> Result<Value> {
+    node.add(EmbeddingBag { mean, bits }, &[node.input(0)?, node.input(1)?, node.input(2)?])
 }
 
 /// The weights come second, before the keys and the lengths.
-pub(super) fn weighted_sum(node: &mut Builder) -> Result<Value> {
+pub(super) fn weighted_sum(node: &mut Builder, bits: Option<u32>) -> Result<Value> {
     node.ignore(&["grad_on_weights"]);
     let inputs = [node.input(0)?, node.input(2)?, node.input(3)?, node.input(1)?];
-    node.add(EmbeddingBag { mean: false }, &inputs)
+    node.add(EmbeddingBag { mean: false, bits }, &inputs)
 }

@@ -7,7 +7,7 @@ use super::{codebook, fill, layers, linear, partition, scatter, shape};
 use crate::ops::codebook::{Decode, DecodeGradient, DecodeOnce};
 use crate::ops::elementwise::LeakyRelu;
 use crate::ops::elementwise::{self as function, BinaryGradient, Comparison, Connective};
-use crate::ops::embedding::LengthsSum;
+use crate::ops::embedding::{DequantizeRows, LengthsSum, QuantizeRows};
 use crate::ops::reduce::Reduction;
 use crate::ops::shape::{Flatten, Squeeze, Transpose, Unsqueeze};
 use crate::tensor::DType;
@@ -103,9 +103,26 @@ pub(super) fn find(operator: &str) -> Option<Build> {
         "LengthsPartition" => |node| partition::partition(node, true),
         "GatherByKey" => partition::gather_by_key,
         "LengthsSum" => |node| node.apply(LengthsSum),
-        "SparseLengthsSum" => |node| partition::pool(node, false),
-        "SparseLengthsMean" => |node| partition::pool(node, true),
-        "SparseLengthsWeightedSum" => partition::weighted_sum,
+        "SparseLengthsSum" => |node| partition::pool(node, false, None),
+        "SparseLengthsMean" => |node| partition::pool(node, true, None),
+        "SparseLengthsWeightedSum" => |node| partition::weighted_sum(node, None),
+
+        // Tables of packed rows.
+        "FloatToFused8BitRowwiseQuantized" => |node| node.apply(QuantizeRows { bits: 8 }),
+        "Fused8BitRowwiseQuantizedToFloat" => |node| node.apply(DequantizeRows { bits: 8 }),
+        "SparseLengthsSumFused8BitRowwise" => |node| partition::pool(node, false, Some(8)),
+        "SparseLengthsMeanFused8BitRowwise" => |node| partition::pool(node, true, Some(8)),
+        "SparseLengthsWeightedSumFused8BitRowwise" => |node| partition::weighted_sum(node, Some(8)),
+        "FloatToFused4BitRowwiseQuantized" => |node| node.apply(QuantizeRows { bits: 4 }),
+        "Fused4BitRowwiseQuantizedToFloat" => |node| node.apply(DequantizeRows { bits: 4 }),
+        "SparseLengthsSumFused4BitRowwise" => |node| partition::pool(node, false, Some(4)),
+        "SparseLengthsMeanFused4BitRowwise" => |node| partition::pool(node, true, Some(4)),
+        "SparseLengthsWeightedSumFused4BitRowwise" => |node| partition::weighted_sum(node, Some(4)),
+        "FloatToFused2BitRowwiseQuantized" => |node| node.apply(QuantizeRows { bits: 2 }),
+        "Fused2BitRowwiseQuantizedToFloat" => |node| node.apply(DequantizeRows { bits: 2 }),
+        "SparseLengthsSumFused2BitRowwise" => |node| partition::pool(node, false, Some(2)),
+        "SparseLengthsMeanFused2BitRowwise" => |node| partition::pool(node, true, Some(2)),
+        "SparseLengthsWeightedSumFused2BitRowwise" => |node| partition::weighted_sum(node, Some(2)),
 
         // Scatters.
         "ScatterAssign" => scatter::assign,

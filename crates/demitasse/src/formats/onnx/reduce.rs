@@ -4,7 +4,8 @@ use super::builder::Builder;
 use super::shape::input_and_list;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
-use crate::ops::elementwise::{Add, Mul};
+use crate::ops::Kind;
+use crate::ops::elementwise::{Add, Cast, Mul};
 use crate::ops::layers::{AveragePool, MaxPool};
 use crate::ops::normalize::{LayerNorm, Lrn, Softmax};
 use crate::ops::reduce::{ArgMax, CumSum, GlobalPool, Reduce, Reduction, TopK};
@@ -47,8 +48,17 @@ pub(super) fn global_pool(node: &mut Builder, reduction: Reduction) -> Result<Va
 pub(super) fn reduce(node: &mut Builder, reduction: Reduction) -> Result<Value> {
     let keeps_axes = node.flag("keepdims")?.unwrap_or(true);
     let defaults_to_all = !node.flag("noop_with_empty_axes")?.unwrap_or(false);
-    let inputs = input_and_list(node, "axes")?;
-    node.add(Reduce { reduction, keeps_axes, defaults_to_all }, &inputs)
+    let op = Reduce { reduction, keeps_axes, defaults_to_all };
+    let mut inputs = input_and_list(node, "axes")?;
+    let is_half = |table| node.graph.type_of(table).is_some_and(|known| known.dtype == DType::F16);
+    if !matches!(node.graph.source(inputs[0]), (Kind::Gather { .. }, &[table, _]) if is_half(table))
+    {
+        return node.add(op, &inputs);
+    }
+    // Nothing computes in float16, but the rows of such a table can be pooled in float32.
+    inputs[0] = node.add(Cast(DType::F32), &inputs[..1])?;
+    let pooled = node.add(op, &inputs)?;
+    node.add(Cast(DType::F16), &[pooled])
 }
 
 pub(super) fn cumulative_sum(node: &mut Builder) -> Result<Value> {

@@ -6,9 +6,11 @@ mod chain;
 mod codes;
 mod fold;
 mod fuse;
+mod halves;
 mod layout;
 mod lower;
 mod pack;
+mod pooled;
 mod recognize;
 mod reshapes;
 
@@ -20,6 +22,7 @@ use crate::tensor::Tensor;
 /// The work that is done at load, because it needs to know nothing of the inputs.
 pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
     let releases = optimize && !graph.keeps_weights;
+    let casts = if releases { halves::gather_first(graph)? } else { Vec::new() };
     let tables = if releases || graph.keeps_codes {
         codes::take_codes(cx, graph, releases)?
     } else {
@@ -31,6 +34,7 @@ pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<
         reshapes::read_sizes(graph)?;
     }
     codes::restore_names(graph, tables)?;
+    halves::restore_names(graph, casts)?;
     graph.prune();
     cx.check_stop()
 }
@@ -38,8 +42,9 @@ pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<
 /// The work that is done for each [`Template`](super::Template), once the values have their types.
 pub(super) fn optimize(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
     type Pass = fn(Context, &mut Graph) -> Result<()>;
-    const PASSES: [Pass; 7] = [
+    const PASSES: [Pass; 8] = [
         fold::fold,
+        pooled::pooled,
         recognize::recognize,
         layout::layout,
         lower::lower,

@@ -1,14 +1,17 @@
 //! Pooled lookups: one sum of a table's rows for each bag of keys.
 
 use bytemuck::Pod;
-use demitasse_kernels::{Bags, Real};
+use demitasse_kernels::Bags;
 
+use super::pool::{Lookup, check_keys};
+use super::shares::Cells;
+use super::table::{EmbeddingTable, decoded_type};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::keys::{as_keys, check_key_type};
 use crate::ops::lengths;
 use crate::ops::{List, Operand, Operator, evaluate_into, evaluate_one, exactly, single};
-use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut, match_dtype};
+use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 
 /// How [`embedding_bag`] combines the rows of a bag.
 #[derive(Clone, Copy, Debug)]
@@ -18,14 +21,22 @@ pub enum Pooling<'a> {
     Sum,
     /// Their mean.
     Mean,
-    /// Their sum, each times its key's weight. The weights have the table's type.
+    /// Their sum, each times its key's weight. The weights have the result's type.
     WeightedSum(TensorView<'a>),
+}
+
+impl<'a> Pooling<'a> {
+    pub(super) fn weights(self) -> Option<TensorView<'a>> {
+        if let Self::WeightedSum(weights) = self { Some(weights) } else { None }
+    }
 }
 
 /// Looks keys up in a table, and gives one row for each bag. An empty bag gives zeros.
 ///
-/// `table` is float32 or float64, with rows of any shape. `keys` is int32 or int64, and each must be
-/// in `0..rows`. `lengths` is int32, and cuts the keys into consecutive bags. Both are 1-d.
+/// `table` has rows of any shape. It is float32, float64, or float16, which is summed as float32.
+/// `keys` is int32 or int64, and each must be in `0..rows`. `lengths` is int32, and cuts the keys into
+/// consecutive bags. Both are 1-d. [`embedding_bags`](crate::embedding_bags) also takes packed rows
+/// and padding.
 ///
 /// ```
 /// use demitasse::{Pooling, Tensor, embedding_bag};
@@ -62,6 +73,8 @@ pub fn embedding_bag_into(
 #[derive(Debug)]
 pub(crate) struct EmbeddingBag {
     pub mean: bool,
+    /// The width of the codes, if the rows are packed.
+    pub bits: Option<u32>,
 }
 
 impl EmbeddingBag {
@@ -70,23 +83,15 @@ impl EmbeddingBag {
         pooling: Pooling<'a>,
     ) -> (Self, List<TensorView<'a>>) {
         let mut inputs = List::from_slice(&required);
-        if let Pooling::WeightedSum(weights) = pooling {
-            inputs.push(weights);
-        }
-        (Self { mean: matches!(pooling, Pooling::Mean) }, inputs)
+        inputs.extend(pooling.weights());
+        (Self { mean: matches!(pooling, Pooling::Mean), bits: None }, inputs)
     }
 
     /// Checks the values of the keys and lengths, and gives the bags' offsets.
     pub(super) fn checked_offsets(cx: Context, inputs: &[TensorView]) -> Result<Vec<usize>> {
         let (rows, keys) = (inputs[0].shape()[0], inputs[1]);
         let offsets = lengths::offsets(inputs[2].values(), keys.len())?;
-        let outside = cx.sized_for(keys.as_bytes().len() / 32).find_least(keys.len(), |share| {
-            let found = as_keys(keys).part(share.start, share.len()).first_outside(cx.isa, rows);
-            found.map(|(at, key)| (share.start + at, key))
-        });
-        if let Some((at, key)) = outside {
-            bail!(Index, "keys[{at}] is {key}, but the table has {rows} rows");
-        }
+        check_keys(cx, as_keys(keys), 0..keys.len(), rows)?;
         Ok(offsets)
     }
 
@@ -110,43 +115,46 @@ impl Operator for EmbeddingBag {
         let ([table, keys, lengths] | [table, keys, lengths, _]) = inputs else {
             bail!(Value, "the number of inputs is {}, but must be 3 or 4", inputs.len());
         };
-        table.require_dtype("the table", &[DType::F32, DType::F64])?;
-        ensure!(table.rank() > 0, Value, "the table has shape [], but must have an axis");
+        let mut pooled = decoded_type(*table, self.bits)?;
         check_key_type(keys)?;
         lengths.require_dtype("lengths", &[DType::I32])?;
         let ([count], [bags]) = (keys.dims("keys")?, lengths.dims("lengths")?);
-        if let Some(weights) = inputs.get(3) {
-            weights.require_dtype("weights", &[table.dtype])?;
-            let shape = weights.shape;
-            ensure!(
-                shape == [count],
-                Value,
-                "weights has shape {shape:?}, but there are {count} keys"
-            );
-        }
-        let mut pooled = table.with_shape(table.shape);
+        inputs.get(3).map_or(Ok(()), |&weights| check_weights(weights, pooled.dtype, count))?;
         pooled.shape[0] = bags;
         single(pooled)
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        let offsets = Self::checked_offsets(cx, inputs)?;
-        match_dtype!(inputs[0].dtype(), T in floats => {
-            pool::<T>(cx, self.bags(inputs, &offsets), inputs[0].values(), outputs[0].values());
-        });
+        let table = EmbeddingTable { bits: self.bits, ..EmbeddingTable::new(inputs[0]) };
+        let cells =
+            Cells { tables: &[table.checked()?], offsets: &Self::checked_offsets(cx, inputs)? };
+        let (keys, weights) = (as_keys(inputs[1]), inputs.get(3).copied());
+        Lookup { cells, keys, weights, mean: self.mean }.pool(cx, &mut outputs[0]);
         Ok(())
     }
+}
+
+/// Checks that there is a weight of type `dtype` for each of `count` keys.
+pub(super) fn check_weights(weights: Operand, dtype: DType, count: usize) -> Result<()> {
+    weights.require_dtype("weights", &[dtype])?;
+    let shape = weights.shape;
+    ensure!(shape == [count], Value, "weights has shape {shape:?}, but there are {count} keys");
+    Ok(())
 }
 
 /// Inputs: rows, and lengths that cut them into bags. It is a lookup of each row in turn.
 #[derive(Debug)]
 pub(crate) struct LengthsSum;
 
+impl LengthsSum {
+    const LOOKUP: EmbeddingBag = EmbeddingBag { mean: false, bits: None };
+}
+
 impl Operator for LengthsSum {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         let [rows, lengths] = exactly(inputs)?;
         let keys = TensorType::new(DType::I64, rows.shape.get(..1).unwrap_or_default());
-        EmbeddingBag { mean: false }.infer(&[rows, Operand::from(&keys), lengths])
+        Self::LOOKUP.infer(&[rows, Operand::from(&keys), lengths])
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
@@ -156,24 +164,8 @@ impl Operator for LengthsSum {
             return lengths::offsets(lengths.values(), count).map(drop);
         }
         let keys = Tensor::vector((0..count as i64).collect());
-        EmbeddingBag { mean: false }.run(cx, &[rows, keys.view(), lengths], outputs)
+        Self::LOOKUP.run(cx, &[rows, keys.view(), lengths], outputs)
     }
-}
-
-/// A context sized for visiting the row of every key.
-pub(super) fn sized_for_rows<'a, T>(cx: Context<'a>, bags: &Bags<T>) -> Context<'a> {
-    cx.sized_for(bags.offsets[bags.offsets.len() - 1].saturating_mul(1 + bags.width / 16))
-}
-
-fn pool<T: Real + Send + Sync>(cx: Context, bags: Bags<T>, table: &[T], mut out: &mut [T]) {
-    if out.is_empty() {
-        return;
-    }
-    let cx = sized_for_rows(cx, &bags);
-    let tasks = lengths::runs(bags.offsets, cx.threads).map_while(|(_, offsets)| {
-        Some((Bags { offsets, ..bags }, out.split_off_mut(..(offsets.len() - 1) * bags.width)?))
-    });
-    cx.for_each(tasks, |(bags, out)| cx.polling(|poll| bags.pool(cx.isa, poll, table, out)));
 }
 
 #[cfg(test)]

@@ -3,12 +3,12 @@
 use bytemuck::Pod;
 use demitasse_kernels::{Bags, Real};
 
-use super::bag::{EmbeddingBag, Pooling, sized_for_rows};
+use super::bag::{EmbeddingBag, Pooling};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::ops::lengths;
 use crate::ops::{List, Operand, Operator, evaluate, single};
-use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut, match_dtype};
+use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut, match_dtype};
 
 /// The gradients of [`embedding_bag`](crate::embedding_bag)'s table and, if there are any, of its
 /// weights. `grad` has the type and shape of its result.
@@ -56,6 +56,7 @@ struct EmbeddingBagGradient {
 impl Operator for EmbeddingBagGradient {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         let (grad, inputs) = (inputs[0], &inputs[1..]);
+        inputs[0].require_dtype("the table", &[DType::F32, DType::F64])?;
         let pooled = self.forward.infer(inputs)?.swap_remove(0);
         grad.require_dtype("grad", &[pooled.dtype])?;
         ensure!(
@@ -113,6 +114,11 @@ impl EmbeddingBagGradient {
             });
         }
     }
+}
+
+/// A context sized for visiting the row of every key.
+fn sized_for_rows<'a, T>(cx: Context<'a>, bags: &Bags<T>) -> Context<'a> {
+    cx.sized_for(bags.offsets[bags.offsets.len() - 1].saturating_mul(1 + bags.width / 16))
 }
 
 /// Shares out the bags, with their rows of `grad`, and `per_key` elements of `out` for each key.

@@ -73,6 +73,10 @@ impl Operator for DecodeBlockRows {
             self.matrix.decode_row(row, out)
         })
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::DecodeBlockRows(self)
+    }
 }
 
 /// `decode_row` writes a row along the table's last axis.

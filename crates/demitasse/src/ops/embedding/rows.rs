@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::pooled_gather::CompressedRows;
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::matrix::QuantizedMatrix;
@@ -20,6 +21,10 @@ pub(crate) struct DecodeRows {
 impl DecodeRows {
     pub(crate) fn new(matrix: QuantizedMatrix, shape: Shape) -> Self {
         Self { matrix: Arc::new(matrix), table: TensorType { dtype: DType::F32, shape } }
+    }
+
+    pub(crate) fn rows(&self) -> CompressedRows {
+        CompressedRows::Codes(Arc::clone(&self.matrix), self.table.shape.clone())
     }
 
     /// The same lookup of the codes themselves, and what each stands for, if that is the same in all rows.

@@ -13,5 +13,5 @@ mod strides;
 
 pub(crate) use self::bits::PackedBits;
 pub(crate) use self::block_format::{BlockCodes, BlockFormat, Packing};
-pub(crate) use self::quantized::{QuantizedMatrix, WholeSet, largest_magnitude};
+pub(crate) use self::quantized::{QuantizedMatrix, Values, WholeSet, largest_magnitude};
 pub(crate) use self::stored::{Parameter, StoredTensor};

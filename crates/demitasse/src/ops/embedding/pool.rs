@@ -1,0 +1,94 @@
+//! Running the kernels over the bags of one table or of many.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use demitasse_kernels::{Bags, Keys};
+
+use super::shares::{Cells, Run};
+use crate::context::Context;
+use crate::error::{Result, bail};
+use crate::tensor::{DType, TensorView, TensorViewMut, cast};
+
+/// Refuses the first of the keys at `positions` that is not in `0..rows`.
+pub(super) fn check_keys(
+    cx: Context,
+    keys: Keys,
+    positions: Range<usize>,
+    rows: usize,
+) -> Result<()> {
+    let outside = cx.sized_for(positions.len() / 4).find_least(positions.len(), |share| {
+        let start = positions.start + share.start;
+        let found = keys.part(start, share.len()).first_outside(cx.isa, rows);
+        found.map(|(at, key)| (start + at, key))
+    });
+    if let Some((at, key)) = outside {
+        bail!(Index, "keys[{at}] is {key}, but the table has {rows} rows");
+    }
+    Ok(())
+}
+
+/// A lookup whose keys are all in range. The weights have the type of the sums.
+pub(super) struct Lookup<'a> {
+    pub cells: Cells<'a>,
+    pub keys: Keys<'a>,
+    pub weights: Option<TensorView<'a>>,
+    pub mean: bool,
+}
+
+impl<'a> Lookup<'a> {
+    /// `out` has a row for each bag, in which the tables' sums lie side by side.
+    pub(super) fn pool(&self, cx: Context, out: &mut TensorViewMut) {
+        if out.view().is_empty() {
+            return;
+        }
+        match out.dtype() {
+            DType::F64 => self.pool_doubles(cx, out.values()),
+            _ => self.pool_floats(cx, out.values()),
+        }
+    }
+
+    fn pool_floats(&self, cx: Context, out: &mut [f32]) {
+        let stride = self.cells.stride();
+        let prefetch = |run: &Run<'a>| self.bags::<f32>(run).prefetch_rows(&run.table.table);
+        self.cells.for_each_share(cx, out, |cells, out| {
+            // Peeking asks for the next table's first rows, which arrive while this one is summed.
+            let mut runs = self.cells.runs(cells).inspect(prefetch).peekable();
+            cx.polling(|poll| {
+                while let Some(run) = runs.next() {
+                    runs.peek();
+                    let out = &mut out[run.start..];
+                    self.bags(&run).pool_rows(cx.isa, poll, &run.table.table, out, stride);
+                }
+            });
+        });
+    }
+
+    fn pool_doubles(&self, cx: Context, out: &mut [f64]) {
+        let stride = self.cells.stride();
+        self.cells.for_each_share(cx, out, |cells, out| {
+            cx.polling(|poll| {
+                for run in self.cells.runs(cells) {
+                    let table = (cast(run.table.table.bytes), run.table.table.padding);
+                    self.bags(&run).pool_doubles(
+                        cx.isa,
+                        poll,
+                        table,
+                        &mut out[run.start..],
+                        stride,
+                    );
+                }
+            });
+        });
+    }
+
+    fn bags<T: Pod>(&self, run: &Run<'a>) -> Bags<'a, T> {
+        Bags {
+            keys: self.keys,
+            offsets: run.offsets,
+            weights: self.weights.as_ref().map(TensorView::values),
+            mean: self.mean,
+            width: run.table.width,
+        }
+    }
+}
