@@ -30,6 +30,7 @@ from caffe2_nets import NetDef, op  # noqa: E402
 from onnx_models import make_model, node  # noqa: E402
 from quantized_models import attention, attention_model, blocks, one_node  # noqa: E402
 from random_networks import Network, RandomNetwork  # noqa: E402
+from test_recurrent import BATCH, FEATURES, quant_lstm  # noqa: E402
 
 MAX_BYTES = 16384
 # In the order in which src/model.rs numbers them.
@@ -96,8 +97,10 @@ def networks() -> Iterator[bytes]:
         levels = layer.quant("x", 1 / 64, bits)
         layer.add("Conv", levels, values / 128, pads=[kernel // 2] * 4, strides=[stride] * 2)
         yield layer.serialize({"x": ("f4", (1, channels, 15 * stride, 7 * stride))})
+    yield quant_lstm(np.zeros((2, BATCH, FEATURES), "f4"))[0]
     rng = np.random.default_rng(0)
     for kind, x, w in [
+        ("Conv", (1, 2, 3, 3, 3), (4, 2, 2, 2, 2)),
         ("Conv", (1, 4, 4, 4), (4, 4, 3, 3)),
         ("Gemm", (1, 40), (40, 4)),
         ("MatMul", (1, 40), (40, 4)),
@@ -144,6 +147,21 @@ def runtime_operators() -> Iterator[bytes]:
     return (model.SerializeToString() for model, _ in models)
 
 
+def local_functions() -> Iterator[bytes]:
+    """Nested calls that pass an attribute on, in floats of each width."""
+    leak, call = node("LeakyRelu", ["x"], ["y"]), node("Leak", ["x"], ["t"], domain="local")
+    for each in leak, call:
+        each.attribute.add(name="alpha", ref_attr_name="alpha", type=onnx.AttributeProto.FLOAT)
+    bodies = {"Leak": [leak], "Block": [call, node("Add", ["t", "x"], ["y"])]}
+    for dtype in "f2", "f4":
+        block = node("Block", ["x"], ["y"], domain="local", alpha=0.5)
+        model = make_model([block], {"x": (dtype, (2, 3))})
+        for name, body in bodies.items():
+            parts = ["x"], ["y"], body, model.opset_import, ["alpha"]
+            model.functions.append(onnx.helper.make_function("local", name, *parts))
+        yield model.SerializeToString()
+
+
 def array_files() -> Iterator[bytes]:
     for dtype, order in itertools.product(DTYPES, "<>"):
         array = np.arange(6).reshape(2, 3).astype(order + dtype, order="F" if order == ">" else "C")
@@ -168,7 +186,7 @@ def image_files() -> Iterator[bytes]:
 
 def main() -> None:
     (ROOT / "fuzz/corpus").mkdir(exist_ok=True)
-    nets, models = list(caffe2_nets()), list(networks())
+    nets, models = list(caffe2_nets()), [*networks(), *local_functions()]
     texts = (
         text_format.MessageToBytes(net, pointy_brackets=at % 2, use_short_repeated_primitives=True)
         for at, net in enumerate(nets)

@@ -91,7 +91,7 @@ def test_a_layer_takes_its_scale_its_bias_and_a_residual(tmp_path):
     loaded = dt.load(path)
     (expected,) = with_onnxruntime(onnx.load(path), inputs)
     np.testing.assert_array_equal(loaded.run(inputs)["y"], expected)
-    assert operators(loaded.steps())[-1] == "IntegerLayer"
+    assert operators(loaded.steps())[-1] == "MatMulInteger"
 
 
 @pytest.mark.parametrize("kind", ["DynamicQuantizeMatMul", "MatMulIntegerToFloat"])

@@ -8,10 +8,11 @@ use std::path::Path;
 
 use super::narrow::Narrow;
 use super::proto::{AttributeProto, NodeProto};
-use super::tensor;
+use super::{small_floats, tensor};
 use crate::error::{Result, bail, ensure};
 use crate::formats::builder::{NodeBuilder, to_size};
 use crate::graph::{Graph, Origin, Value};
+use crate::ops::elementwise::SmallFloat;
 use crate::ops::layers::{Padding, Window};
 use crate::tensor::{DType, Shape, Tensor};
 
@@ -26,7 +27,8 @@ pub(super) struct Source<'a> {
     /// The type of the output, if the node is a quantizer to fewer bits than a byte, or of a lookup's
     /// table of such codes.
     pub narrow: Option<Narrow>,
-    folder: Option<&'a Path>,
+    /// The model's file, beside which its external data may be.
+    path: Option<&'a Path>,
     proto: &'a NodeProto,
     attributes_read: Vec<Cell<bool>>,
 }
@@ -36,11 +38,11 @@ impl<'a> Builder<'a> {
         graph: &'a mut Graph,
         proto: &'a NodeProto,
         opset: i64,
-        folder: Option<&'a Path>,
+        path: Option<&'a Path>,
         narrow: Option<Narrow>,
     ) -> Self {
         let attributes_read = vec![Cell::new(false); proto.attribute.len()];
-        let source = Source { opset, narrow, folder, proto, attributes_read };
+        let source = Source { opset, narrow, path, proto, attributes_read };
         Self::with_source(graph, origin(proto), &proto.input, source)
     }
 
@@ -71,6 +73,16 @@ impl Builder<'_> {
             Some((index, name)) => bail!(Unsupported, "output {index}, {name:?}, is not supported"),
             None => Ok(()),
         }
+    }
+
+    /// The type that an input has in the file, if that is a float of 16 or 8 bits.
+    pub(super) fn small_input(&self, index: usize) -> Option<SmallFloat> {
+        self.graph.small_floats.get(self.proto.input.get(index)?).copied()
+    }
+
+    /// The same for the first output.
+    pub(super) fn small_output(&self) -> Option<SmallFloat> {
+        self.graph.small_floats.get(self.proto.output.first()?).copied()
     }
 
     /// A list of integers that older opsets hold in the attribute `name`, and newer ones in an input.
@@ -119,6 +131,15 @@ impl<'a> Builder<'a> {
         }
     }
 
+    pub(super) fn strings(&self, name: &str) -> Result<Option<Vec<&'a str>>> {
+        let found = self.typed(name, AttributeProto::STRINGS, "a list of strings")?;
+        let texts = found.map(|found| found.strings.iter().map(|s| str::from_utf8(s)).collect());
+        match texts.transpose() {
+            Ok(texts) => Ok(texts),
+            Err(_) => bail!(Format, "attribute {name:?} is not UTF-8"),
+        }
+    }
+
     /// A string that names one of `choices`. The first is the default.
     pub(super) fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
         let given = self.string(name)?.unwrap_or(choices[0].0);
@@ -147,19 +168,22 @@ impl<'a> Builder<'a> {
         Ok(found.map(|found| found.floats.as_slice()))
     }
 
-    /// An integer that stands for an element type.
+    /// An integer that stands for an element type. A float of 16 or 8 bits is float32 here.
     pub(super) fn dtype(&self, name: &str) -> Result<Option<DType>> {
-        self.int(name)?.map(tensor::dtype).transpose()
+        let computed = |code| {
+            small_floats::format(code).map_or_else(|| tensor::dtype(code), |_| Ok(DType::F32))
+        };
+        self.int(name)?.map(computed).transpose()
     }
 
     /// A dense or a sparse tensor.
     pub(super) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let read = |found: &AttributeProto| match (found.kind, &found.t, &found.sparse_tensor) {
             (AttributeProto::TENSOR, Some(dense), _) => {
-                tensor::read(dense, self.folder, self.graph.memory)
+                tensor::read_wide(dense, self.path, self.graph.memory)
             }
             (AttributeProto::SPARSE_TENSOR, _, Some(sparse)) => {
-                tensor::read_sparse(sparse, self.folder, self.graph.memory)
+                tensor::read_sparse(sparse, self.path, self.graph.memory)
             }
             _ => bail!(Format, "attribute {name:?} must be a tensor"),
         };

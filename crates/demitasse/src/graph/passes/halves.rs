@@ -1,4 +1,4 @@
-//! Keeps a float16 table that a file casts as a whole from being folded into float32.
+//! Keeps the cast of a whole float16 table from being folded into float32.
 
 use std::collections::{HashMap, HashSet};
 

@@ -41,8 +41,14 @@ fn find(graph: &Graph, node: &Node) -> Option<(Arc<Origin>, PooledGather, List<V
 }
 
 /// The node that looks `value` up, its rows, and the inputs of a [`PooledGather`] from them.
-fn lookup(graph: &Graph, value: Value) -> Option<(&Node, CompressedRows, List<Value>)> {
+fn lookup(graph: &Graph, mut value: Value) -> Option<(&Node, CompressedRows, List<Value>)> {
     let passing = |value| graph.producer(value).filter(|_| graph.has_one_reader(value));
+    // Float16 is widened at its source, which leaves a file's own cast with nothing to do.
+    while let Some(cast) = passing(value).filter(|node| matches!(node.op.kind(), Kind::Cast))
+        && [value, cast.inputs[0]].iter().all(|&value| graph.has_dtype(value, DType::F32))
+    {
+        value = cast.inputs[0];
+    }
     let node = passing(value).filter(|_| graph.has_dtype(value, DType::F32))?;
     match node.op.kind() {
         Kind::DecodeRows(lookup) => return Some((node, lookup.rows(), node.inputs.clone())),

@@ -7,6 +7,7 @@ pub(crate) mod api;
 mod arithmetic;
 mod broadcast;
 mod cast;
+mod classify;
 mod clip;
 mod compare;
 mod fit;
@@ -16,6 +17,7 @@ mod gradient;
 mod logic;
 mod number;
 mod power;
+mod small_float;
 mod source;
 mod sum;
 #[cfg(test)]
@@ -24,6 +26,7 @@ mod unary;
 
 use std::borrow::Cow;
 use std::fmt::Debug;
+use std::ops::Range;
 
 use bytemuck::Pod;
 use demitasse_kernels::Isa;
@@ -31,7 +34,8 @@ use demitasse_kernels::Isa;
 pub(crate) use self::arithmetic::{Add, Div, Mod, Mul, Sub};
 use self::broadcast::{Buffer, TILE};
 pub(crate) use self::broadcast::{Tiling, broadcast_shapes, for_each_tile};
-pub(crate) use self::cast::Cast;
+pub(crate) use self::cast::{Cast, CastLike};
+pub(crate) use self::classify::{IsInf, IsNan};
 pub(crate) use self::clip::{Clip, Max, Min, PRelu, clamp};
 pub(crate) use self::compare::{Comparison, Where};
 pub(crate) use self::fit::Fit;
@@ -42,6 +46,7 @@ pub(crate) use self::logic::{
 };
 pub(crate) use self::number::Number;
 pub(crate) use self::power::Pow;
+pub(crate) use self::small_float::{RoundTo, SmallFloat, StoreAs};
 pub(crate) use self::sum::SumLike;
 pub(crate) use self::unary::*;
 use super::{Kind, List, Operand, Operator, Role, short_type_name, single};
@@ -111,6 +116,11 @@ impl<'a> Tile<'a> {
         Self { dtype, bytes: &bytemuck::bytes_of(buffer)[..len * dtype.size()] }
     }
 
+    pub(crate) fn part(self, range: Range<usize>) -> Self {
+        let size = self.dtype.size();
+        Self { bytes: &self.bytes[range.start * size..range.end * size], ..self }
+    }
+
     /// The elements as a type that matches `dtype`. Bools are `u8`, and true is anything but 0.
     pub(crate) fn values<T: Pod>(self) -> &'a [T] {
         debug_assert_eq!(size_of::<T>(), self.dtype.size());
@@ -126,6 +136,11 @@ impl<'a> TileMut<'a> {
 
     fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
+    }
+
+    pub(crate) fn part(&mut self, range: Range<usize>) -> TileMut<'_> {
+        let size = self.dtype.size();
+        TileMut { dtype: self.dtype, bytes: &mut self.bytes[range.start * size..range.end * size] }
     }
 
     pub(crate) fn values<T: Pod>(self) -> &'a mut [T] {
@@ -234,9 +249,7 @@ impl Class {
             Self::Numbers => (is_integer || is_float, "an integer type, float32 or float64"),
             Self::Bools => (is_bool, "bool"),
             Self::IntegersOrBools => (is_integer || is_bool, "bool or an integer type"),
-            Self::NumbersOrBools => {
-                (dtype != DType::F16, "bool, an integer type, float32 or float64")
-            }
+            Self::NumbersOrBools => (!dtype.is_half(), "bool, an integer type, float32 or float64"),
             Self::Summands => (
                 is_float || matches!(dtype, DType::I32 | DType::I64),
                 "int32, int64, float32 or float64",
