@@ -171,7 +171,7 @@ pub(crate) struct Compress {
     #[arg(long, value_name = "8")]
     pub activations: Option<u32>,
     /// Sample inputs, as for `run --input`, which make the result more faithful; may be repeated
-    #[arg(long, value_name = "[NAME=]FILE", requires = "bits")]
+    #[arg(long, value_name = "[NAME=]FILE", num_args = 1.., requires = "bits")]
     pub calibrate: Vec<OsString>,
     #[command(flatten)]
     pub normalization: Normalization,

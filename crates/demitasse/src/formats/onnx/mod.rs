@@ -14,6 +14,7 @@ mod elementwise;
 mod external;
 mod functions;
 mod group_norm;
+mod half_tables;
 mod indexing;
 mod linear;
 mod narrow;
@@ -116,12 +117,14 @@ pub(super) fn read(
     proto.sparse_initializer.retain(|sparse| !replaced.contains(&*sparse.values.name));
 
     let (mut graph, mut narrow_values) = (Graph::new(memory), NarrowValues::default());
+    let half_tables = half_tables::find(&proto);
     for dense in &proto.initializer {
         let tensor = match Narrow::new(dense.data_type.into()) {
             Some(narrow) => {
                 narrow_values.0.insert(&dense.name, narrow);
                 narrow.read(dense, path, graph.memory)
             }
+            None if half_tables.contains(&*dense.name) => tensor::read(dense, path, graph.memory),
             None => tensor::read_wide(dense, path, graph.memory),
         };
         add_initializer(&mut graph, &dense.name, dense.data_type, tensor)?;
@@ -131,6 +134,7 @@ pub(super) fn read(
         add_initializer(&mut graph, &sparse.values.name, sparse.values.data_type, tensor)?;
     }
     let defaults = add_inputs(&mut graph, &proto.input)?;
+    half_tables::add_casts(&mut graph, &half_tables)?;
     check_terminals("outputs", proto.output.len())?;
     graph.rounds_activations = rounds_activations;
     graph.whole_inputs = annotation::whole_inputs(&graph.inputs, &proto.quantization_annotation);

@@ -2,6 +2,7 @@
 //!
 //! Inputs and constants are widened as they enter the graph, so no other importer meets these types.
 //! The graph notes which names have them in the file, and outputs get theirs back as they leave.
+//! Only [embedding tables](super::half_tables) wait for their rows to be looked up.
 
 use std::sync::Arc;
 
