@@ -61,7 +61,7 @@ pub use pool::Pool;
 pub use prefetch::{prefetch, prefetch_row};
 pub use reduce::reduce;
 pub use rounding::ROUNDER;
-pub use scatter::{Band, gather_rows};
+pub use scatter::{Stripe, gather_rows};
 pub use shard::{ShardIds, ShardIdsMut, route};
 pub use softmax::Softmax;
 pub use stream::{Stores, Stream};

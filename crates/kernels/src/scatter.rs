@@ -1,7 +1,7 @@
 //! Moving rows to and from a table, by row number.
 //!
-//! A scatter works on a [`Band`] of the table and passes over the updates to other rows. Threads that
-//! take a band each never share a row, and each row gets its updates in their order.
+//! A scatter works on a [`Stripe`] of the table and passes over the updates to other rows. Threads that
+//! take a stripe each never share a row, and each row gets its updates in their order.
 //!
 //! The updates that matter are first picked out in batches, without a branch. Their rows are then
 //! known ahead, and are prefetched.
@@ -20,7 +20,7 @@ const INPUT_AHEAD: usize = 256;
 
 /// Consecutive rows of a table, of `width` elements each, from row `first` on.
 #[derive(Debug)]
-pub struct Band<'a, T> {
+pub struct Stripe<'a, T> {
     /// The elements of the rows.
     pub values: &'a mut [T],
     /// The table's number for the first row.
@@ -29,7 +29,7 @@ pub struct Band<'a, T> {
     pub width: usize,
 }
 
-/// An update, and the row of the band that it goes to.
+/// An update, and the row of the stripe that it goes to.
 #[derive(Clone, Copy, Default)]
 struct Move {
     row: usize,
@@ -37,7 +37,7 @@ struct Move {
     clears: bool,
 }
 
-impl<T: Copy + Default> Band<'_, T> {
+impl<T: Copy + Default> Stripe<'_, T> {
     /// Sets `table[rows[i]]` to `combine(table[rows[i]], updates[i])` for each `i` in turn. If
     /// `clears`, each of `rows` starts from zero.
     #[inline]
@@ -108,7 +108,7 @@ impl<T: Copy + Default> Band<'_, T> {
         self.for_each_row(rows, |row| row.fill(T::default()));
     }
 
-    /// Calls `change` on each of `rows` that is in the band, as often as it is named.
+    /// Calls `change` on each of `rows` that is in the stripe, as often as it is named.
     pub fn for_each_row(&mut self, rows: &[u64], change: impl Fn(&mut [T])) {
         let width = self.width;
         for_each_batch(rows, self.first, self.len(), false, &mut |moves| {
@@ -125,7 +125,7 @@ impl<T: Copy + Default> Band<'_, T> {
         self.values.len() / self.width
     }
 
-    /// Like [`Self::accumulate`], for rows of one element. Tells whether all of `rows` were in the band.
+    /// Like [`Self::accumulate`], for rows of one element. Tells whether all of `rows` were in the stripe.
     pub fn combine_elements(
         self,
         rows: &[u64],
@@ -233,18 +233,18 @@ mod tests {
     }
 
     #[test]
-    fn bands_match_the_reference() {
+    fn stripes_match_the_reference() {
         // Tables on both sides of the size up to which rows are tracked, and several batches.
         for (len, count) in [(5, 0), (5, 40), (700, 3), (700, 2 * BATCH + 7)] {
             for width in [1, 2, 16, 35, 144] {
                 let rows: Vec<u64> =
                     (0..count).map(|i| ((i / 2).pow(2) * 7 % len) as u64).collect();
                 let updates: Vec<u32> = (1..=(count * width) as u32).collect();
-                let in_bands = |scatter: &dyn Fn(Band<u32>)| {
+                let in_stripes = |scatter: &dyn Fn(Stripe<u32>)| {
                     let mut table = vec![9; len * width];
                     let (low, high) = table.split_at_mut(2 * width);
-                    scatter(Band { values: low, first: 0, width });
-                    scatter(Band { values: high, first: 2, width });
+                    scatter(Stripe { values: low, first: 0, width });
+                    scatter(Stripe { values: high, first: 2, width });
                     table
                 };
                 let reference = |clears: bool, combine: fn(u32, u32) -> u32| {
@@ -256,13 +256,14 @@ mod tests {
                     }
                     table
                 };
-                let assigned = in_bands(&|band| band.assign(&rows, &updates));
+                let assigned = in_stripes(&|stripe| stripe.assign(&rows, &updates));
                 assert_eq!(assigned, reference(false, |_, update| update));
                 for (isa, clears) in
                     Isa::supported().into_iter().flat_map(|isa| [(isa, false), (isa, true)])
                 {
-                    let mixed =
-                        in_bands(&|band| band.accumulate(isa, (&rows, &updates), clears, mix));
+                    let mixed = in_stripes(&|stripe| {
+                        stripe.accumulate(isa, (&rows, &updates), clears, mix)
+                    });
                     assert_eq!(mixed, reference(clears, mix), "{isa:?}, {count} x {width}");
                 }
             }

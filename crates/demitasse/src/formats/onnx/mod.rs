@@ -33,8 +33,8 @@ mod shape;
 mod small_floats;
 mod table;
 mod tensor;
-mod volume;
 mod tensor_file;
+mod volume;
 
 use std::collections::HashSet;
 use std::path::Path;

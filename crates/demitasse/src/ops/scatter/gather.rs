@@ -3,7 +3,7 @@
 use demitasse_kernels::gather_rows;
 
 use super::addressing::{Addressing, Rows};
-use super::bands::for_each_band;
+use super::stripes::for_each_stripe;
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::{List, Operand, Operator, Role, exactly, single};
@@ -59,7 +59,7 @@ impl Operator for ScatterGradient {
         outputs[0].as_bytes_mut().copy_from_slice(grad.as_bytes());
         if self.drops_old_values {
             match_width!(grad.dtype(), T => {
-                for_each_band(cx, outputs[0].values::<T>(), &rows, &|mut band| band.clear(rows.numbers()));
+                for_each_stripe(cx, outputs[0].values::<T>(), &rows, &|mut stripe| stripe.clear(rows.numbers()));
             });
         }
         gather(cx, grad, &rows, &mut outputs[1]);

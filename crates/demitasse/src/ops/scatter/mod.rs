@@ -4,10 +4,10 @@
 //! differ only in their [`Addressing`] and in how they [`Combine`] an update with the old value.
 
 mod addressing;
-mod bands;
 mod functions;
 mod gather;
 mod reductions;
+mod stripes;
 #[cfg(test)]
 mod tests;
 mod update;

@@ -18,7 +18,7 @@ fn threads_keep_the_order_of_a_rows_updates() {
     let (len, count, width) = (50, 5000, 67);
     let (x, updates) = (noise(&[len, width], 0), noise(&[count, width], 1));
     let (decay, weight) = (Tensor::scalar(0.99f32), Tensor::scalar(-0.3f32));
-    // The second index leaves all bands but one empty.
+    // The second index leaves all stripes but one empty.
     for spread in [len, 1] {
         let numbers = (0..count).map(|i| (i * i % spread) as i64);
         let index = Tensor::new(&[count, 1], numbers.collect()).unwrap();

@@ -1,10 +1,10 @@
 //! Writing updates to the parts of a tensor that an index names.
 
-use demitasse_kernels::Band;
+use demitasse_kernels::Stripe;
 
 use super::addressing::{Addressing, Rows};
-use super::bands::for_each_band;
 use super::reductions;
+use super::stripes::for_each_stripe;
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::ops::elementwise::Number;
@@ -78,7 +78,7 @@ impl Operator for Scatter {
         let (dtype, clears) = (x.dtype(), self.combine == Combine::ZeroThenAdd);
         match self.combine {
             Combine::Assign => match_width!(dtype, T => {
-                for_each_band(cx, table.values::<T>(), &rows, &|band| band.assign(rows.numbers(), updates.values()));
+                for_each_stripe(cx, table.values::<T>(), &rows, &|stripe| stripe.assign(rows.numbers(), updates.values()));
             }),
             Combine::Add | Combine::ZeroThenAdd => {
                 match_dtype!(dtype, T in floats => add::<T>(cx, table, &rows, updates, clears),
@@ -130,8 +130,8 @@ pub(super) fn check_updates(
 /// puts the table back as it was and gives `false`.
 fn try_add<T: Number + Default>(table: &mut [T], numbers: &[u64], updates: &[T]) -> bool {
     let backup = table.to_vec();
-    let band = Band { values: table, first: 0, width: 1 };
-    let is_done = band.combine_elements(numbers, updates, T::plus);
+    let stripe = Stripe { values: table, first: 0, width: 1 };
+    let is_done = stripe.combine_elements(numbers, updates, T::plus);
     if !is_done {
         table.copy_from_slice(&backup);
     }
@@ -145,7 +145,7 @@ fn add<T: Number + Default>(
     updates: TensorView,
     clears: bool,
 ) {
-    for_each_band(cx, table.values::<T>(), rows, &|band| {
-        band.accumulate(cx.isa, (rows.numbers(), updates.values()), clears, T::plus);
+    for_each_stripe(cx, table.values::<T>(), rows, &|stripe| {
+        stripe.accumulate(cx.isa, (rows.numbers(), updates.values()), clears, T::plus);
     });
 }

@@ -1,7 +1,7 @@
 //! The sparse step of gradient descent: decay some rows, then add scaled slices to them.
 
 use super::Addressing;
-use super::bands::for_each_band;
+use super::stripes::for_each_stripe;
 use super::update::check_updates;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
@@ -33,14 +33,14 @@ impl Operator for ScatterWeightedSum {
             let read = |weight: TensorView| widen(weight.values()[0]);
             let (table, decay) = (outputs[0].values::<T>(), read(decay));
             if decay != 1.0 {
-                for_each_band(cx, table, &rows, &|mut band| {
-                    band.for_each_row(rows.numbers(), |row| row.iter_mut().for_each(|value| *value *= decay));
+                for_each_stripe(cx, table, &rows, &|mut stripe| {
+                    stripe.for_each_row(rows.numbers(), |row| row.iter_mut().for_each(|value| *value *= decay));
                 });
             }
             for &[updates, weight] in terms {
                 let (updates, weight) = ((rows.numbers(), updates.values::<T>()), read(weight));
-                for_each_band(cx, table, &rows, &|band| {
-                    band.accumulate(cx.isa, updates, false, move |old, update| old + weight * update);
+                for_each_stripe(cx, table, &rows, &|stripe| {
+                    stripe.accumulate(cx.isa, updates, false, move |old, update| old + weight * update);
                 });
             }
         });
