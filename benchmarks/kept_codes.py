@@ -1,6 +1,6 @@
-"""Measure all-MiniLM-L6-v2 at 8 bits, kept as codes, against the float model.
+"""Measure all-MiniLM-L6-v2 at 8 and 4 bits, which run from their codes, against the float model.
 
-Usage: python kept_codes.py
+Usage: python benchmarks/kept_codes.py
 
 Memory is the growth of a fresh process over the imported package, after it has loaded the model and
 embedded the sentences. Fidelity is the least cosine between the two models' sentence embeddings.
@@ -63,9 +63,11 @@ def main() -> None:
 
     fresh = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
     with tempfile.TemporaryDirectory() as folder, fresh:
-        small = Path(folder, "small.onnx")
-        dt.compress(original, small, bits=8)
-        forms = [("float", original, False), ("decoded once", small, False), ("kept", small, True)]
+        forms = [("float", original, False)]
+        for bits in 8, 4:
+            small = Path(folder, f"{bits}.onnx")
+            dt.compress(original, small, bits=bits)
+            forms += [(f"{bits} bits", small, False), ("keep_codes", small, True)]
         results = [fresh.apply(embed, (path, keep, sentences)) for _, path, keep in forms]
     for (name, _, _), (embeddings, megabytes, seconds) in zip(forms, results, strict=True):
         cosine, share = (embeddings * results[0][0]).sum(axis=1).min(), megabytes / results[0][1]

@@ -106,6 +106,9 @@ typedef struct DemitasseOutput {
 // `uint64_t`
 #define DEMITASSE_UINT64 13
 
+// The upper half of a `float`
+#define DEMITASSE_BFLOAT16 16
+
 // The call succeeded.
 #define DEMITASSE_OK 0
 
