@@ -101,7 +101,8 @@ def test_calibrated_convolutions_pass_bytes_to_each_other(compress, bits):
     constants = {"a": normal(24, 3, 3, 3) / 5, "b": normal(24, 24, 3, 3) / 15}
     nodes = [
         node("Conv", ["x", "a"], ["first"], pads=[1] * 4),
-        node("Relu", ["first"], ["h"]),
+        node("Relu", ["first"], ["positive"]),
+        node("MaxPool", ["positive"], ["h"], kernel_shape=[2, 2]),
         node("Conv", ["h", "b"], ["second"], pads=[1] * 4),
         node("Add", ["second", "h"], ["y"]),
     ]
@@ -112,6 +113,7 @@ def test_calibrated_convolutions_pass_bytes_to_each_other(compress, bits):
     assert relative_error(y, *with_onnxruntime(model, inputs)) < 0.13
     assert relative_error(y, *with_onnxruntime(small, inputs)) < 0.01
     assert kernels(loaded.steps()) == ["integer"] * 2
+    assert "ToLevels" not in [step.operator for step in loaded.steps()]
     with pytest.warns(UserWarning, match="convolutions need samples to calibrate on"):
         compress(model, bits, activations=8)
 
@@ -146,3 +148,11 @@ def test_work_that_exceeds_the_memory_limit_is_refused(compress):
     compress(model, 4, max_memory=5_000_000)
     with pytest.raises(MemoryError, match='tensor "w"'):
         compress(model, 4, max_memory=1_500_000)
+
+
+def test_a_filters_errors_cancel_on_a_smooth_image(compress):
+    weights, x = normal(16, 8, 3, 3), normal(1, 8, 1, 1) * np.ones((3, 3), np.float32)
+    model = make_model([node("Conv", ["x", "w"], ["y"])], {"x": x}, None, {"w": weights})
+    _, loaded, [layer] = compress(model, 4)
+    error = relative_error(loaded.run({"x": x})["y"], *with_onnxruntime(model, {"x": x}))
+    assert error < 0.7 * layer.error

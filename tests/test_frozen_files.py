@@ -13,7 +13,7 @@ from demitasse.torch import ShardedEmbedding, ShardedEmbeddingBag, load_checkpoi
 FROZEN = Path(__file__).resolve().parent / "data/frozen"
 
 
-@pytest.mark.parametrize("name", ["exact", "clustered", "quantized"])
+@pytest.mark.parametrize("name", ["exact", "clustered", "quantized", "blocks"])
 @pytest.mark.parametrize("options", [{}, {"keep_codes": True}, {"optimize": False}], ids=str)
 def test_a_compressed_model(name, options):
     with np.load(FROZEN / f"{name}.npz") as expected:

@@ -35,11 +35,13 @@ pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<CodedChannels> {
 
 /// Codes of at most `bits` bits. Channels lie along `axis`, and share the codebook after scaling.
 /// If it `is_whole`, its entries are whole multiples of one step, as integer kernels need.
+/// Each weight makes up for a share, `diffusion`, of what those before it in its channel have lost.
 pub(super) fn closest(
     cx: Context,
     weights: &Tensor,
     axis: usize,
     (bits, is_whole): (u32, bool),
+    diffusion: f32,
 ) -> Result<CodedChannels> {
     /// The values after scaling, their sorted copy, and the codes.
     const BYTES_FOR_EACH_WEIGHT: usize = 14;
@@ -54,10 +56,35 @@ pub(super) fn closest(
     let values = divided(weights, scales.as_ref());
     let codebook =
         if is_whole { whole_codebook(&values, bits) } else { fit_codebook(&values, bits) };
-    let codes = nearest_codes(cx, &codebook, &values);
+    let codes = match diffusion {
+        0.0 => nearest_codes(cx, &codebook, &values),
+        _ => diffused_codes(cx, &codebook, &values, shape[axis + 1..].iter().product(), diffusion),
+    };
     let mut coded = CodedChannels { shape: shape.into(), codebook, codes, scales };
     restore_lengths(&mut coded, weights)?;
     Ok(coded)
+}
+
+/// For channels that are runs of `len` values.
+fn diffused_codes(
+    cx: Context,
+    codebook: &[f32],
+    values: &[f32],
+    len: usize,
+    share: f32,
+) -> Vec<u16> {
+    let bounds = Vec::from_iter(codebook.windows(2).map(|pair| pair[0].midpoint(pair[1])));
+    let mut codes = vec![0; values.len()];
+    cx.sized_for(20 * values.len()).for_each_share(&mut codes, len, |first, codes| {
+        for (codes, values) in codes.chunks_mut(len).zip(values[first * len..].chunks(len)) {
+            let mut lost = 0.0;
+            for (code, value) in codes.iter_mut().zip(values) {
+                let nearest = bounds.partition_point(|&bound| bound < value + share * lost);
+                (*code, lost) = (nearest as u16, lost + value - codebook[nearest]);
+            }
+        }
+    });
+    codes
 }
 
 /// Above 4 bits the entries are evenly spaced, since whole ones have too little room to be anything else.

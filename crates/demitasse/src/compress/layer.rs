@@ -123,7 +123,13 @@ impl Layer {
         let (values, products) = (document.values(&self.weight)?, Vec::from_iter(self.products()));
         let coded = match (coding::exact(&values, bits), self.blocks(bits)) {
             (Some(exact), _) => Coded::Channels(exact),
-            (None, None) => Coded::Channels(coding::closest(cx, &values, axis, (bits, is_whole))?),
+            (None, None) => Coded::Channels(coding::closest(
+                cx,
+                &values,
+                axis,
+                (bits, is_whole),
+                self.diffusion(bits),
+            )?),
             (None, Some([_, block])) => {
                 let (matrix, sizes) = (Matrix::new(values.view(), axis), [bits as usize, block]);
                 // With several inputs, what suits one could harm another.
@@ -158,6 +164,16 @@ impl Layer {
         }
         self.coded = Some(coded);
         Ok(())
+    }
+
+    /// Neighbouring pixels are alike, so errors that cancel over a kernel's taps do little harm. Channels
+    /// share only their mean. Very few entries leave no room to make up for an error at once.
+    fn diffusion(&self, bits: u32) -> f32 {
+        match self.products().any(|product| !product.is_dense()) {
+            true if bits > 2 && self.shape[2..].iter().any(|&taps| taps > 1) => 0.5,
+            true => 1.0 / 32.0,
+            false => 0.0,
+        }
     }
 
     /// Turns `values` into what the codes lose of them, and notes how much that is.

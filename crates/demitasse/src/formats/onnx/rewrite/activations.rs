@@ -2,7 +2,7 @@
 
 use super::super::annotation::ACTIVATIONS;
 use super::super::proto::{NodeProto, StringStringEntryProto};
-use super::{Document, Editor, Product};
+use super::{Document, Editor, Product, standard_type};
 use crate::tensor::Tensor;
 
 /// The first opset that has `QuantizeLinear`.
@@ -12,6 +12,15 @@ impl Document {
     /// Whether [`Editor::quantize_input`] would leave the file valid.
     pub(crate) fn takes_quantizers(&self) -> bool {
         self.opset >= QUANTIZE_OPSET
+    }
+
+    /// The input of the max pool that makes this value, if nothing else reads that, or else the value.
+    /// Rounding either gives the same, and a pool of bytes is quicker.
+    fn before_pooling<'a>(&'a self, name: &'a str) -> &'a str {
+        let makes_it =
+            |node: &&NodeProto| standard_type(node) == "MaxPool" && node.output == [name];
+        let input = self.graph.node.iter().find(makes_it).and_then(|pool| pool.input.first());
+        input.filter(|input| self.is_read_once(input)).map_or(name, String::as_str)
     }
 }
 
@@ -27,8 +36,8 @@ impl Editor<'_> {
     /// Rounds the input of `product` to 256 levels that span a range around zero. Every node then reads
     /// it so, which lets a residual be bytes too.
     pub(crate) fn quantize_input(&mut self, product: Product, [least, most]: [f32; 2]) {
-        let (nodes, scale) = (&self.document.graph.node, (most - least) / f32::from(u8::MAX));
-        let name = nodes[product.node].input[0].as_str();
+        let scale = (most - least) / f32::from(u8::MAX);
+        let name = self.document.before_pooling(self.document.input_of(product));
         if !scale.is_normal() || self.redirections.contains_key(name) {
             return;
         }
