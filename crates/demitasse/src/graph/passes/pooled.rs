@@ -27,7 +27,7 @@ fn find(graph: &Graph, node: &Node) -> Option<(Arc<Origin>, PooledGather, List<V
     let mean = match reduce.reduction {
         Reduction::Sum => false,
         Reduction::Mean => true,
-        Reduction::Max => return None,
+        _ => return None,
     };
     let (gather, rows, inputs) = lookup(graph, gathered)?;
     let axes = graph.constant(axes)?.view().to_integers("axes").ok()?;
