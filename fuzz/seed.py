@@ -189,6 +189,7 @@ def image_files() -> Iterator[bytes]:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "the result is poor")
     (ROOT / "fuzz/corpus").mkdir(exist_ok=True)
     nets, models = list(caffe2_nets()), [*networks(), *local_functions()]
     texts = (

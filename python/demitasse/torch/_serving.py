@@ -91,7 +91,8 @@ def _integer(name: str, value: object) -> int:
 
 def _given(name: str, setting: _ForEachTable, tables: int) -> list[int]:
     """The index and the value of each table that has one, in turn. A schema's list has no None."""
-    values = setting if isinstance(setting, Sequence) else [setting] * tables
+    is_list = isinstance(setting, Sequence) or getattr(setting, "ndim", 0) > 0
+    values = list(cast(Sequence[object], setting)) if is_list else [setting] * tables
     if len(values) != tables:
         raise ValueError(f"{name} has length {len(values)}, but there are {tables} tables")
     given = [(at, _integer(name, value)) for at, value in enumerate(values) if value is not None]
@@ -164,3 +165,13 @@ def _(
     )
     dtype = torch.float64 if tables[0].dtype == torch.float64 else torch.float32
     return keys.new_empty((lengths.numel() // len(tables), width), dtype=dtype)
+
+
+def _refuse_backward(*_: object) -> None:
+    raise RuntimeError(
+        "a lookup in several tables, in packed or float16 rows, or with padding_idx is for "
+        "inference, and has no gradient"
+    )
+
+
+_embedding_bags.register_autograd(_refuse_backward)
