@@ -169,8 +169,8 @@ def _(
 
 def _refuse_backward(*_: object) -> None:
     raise RuntimeError(
-        "a lookup in several tables, in packed or float16 rows, or with padding_idx is for "
-        "inference, and has no gradient"
+        "embedding_bags has no gradient: a lookup in several tables, in packed or float16 rows, "
+        "or with padding_idx is for inference"
     )
 
 
