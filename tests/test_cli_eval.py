@@ -193,6 +193,40 @@ def test_folders_that_are_numbers_are_those_classes(arrays):
     assert "number of its class" in arrays.notes
 
 
+def test_a_line_may_describe_its_class(arrays):
+    save_folders(names := ["great", "great dane", "7", "70", "a,b", *"cdefghi"])
+    for form in "{}, a dog", "{},seven", "{}\tx", "{}":
+        lines = [form.format(name) for name in names]
+        Path("classes.txt").write_text("\n".join(lines))
+        assert measured(arrays, "--input=data", "--labels=classes.txt") == accuracy(SCORES, LABELS)
+    Path("classes.txt").write_text("\n".join([*names, "great white"]))
+    assert measured(arrays, "--input=data", "--labels=classes.txt") == accuracy(SCORES, LABELS)
+
+
+def test_an_unrelated_subfolder_does_not_make_labels_into_names(arrays):
+    Path("data/notes").mkdir(parents=True)
+    np.save("data/x.npy", SCORES)
+    np.savetxt("y.txt", LABELS, "%d")
+    assert measured(arrays, "--input=data", "--labels=y.txt") == accuracy(SCORES, LABELS)
+
+
+def test_the_threads_do_not_change_the_batches(arrays):
+    nodes = [node("ReduceMean", ["x"], ["m"], axes=[0]), node("Sub", ["x", "m"], ["y"])]
+    arrays.model(nodes, {"x": ("f4", [None, 12])})
+    call = ["eval", "model.onnx", "--input=x.npy", "--labels=y.npy", "--json"]
+    assert len({arrays(*call, f"--threads={count}").stdout for count in (1, 2, 5)}) == 1
+
+
+def test_samples_do_not_share_a_dynamic_scale(arrays):
+    nodes = [
+        node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+        node("DequantizeLinear", ["q", "scale", "zero"], ["y"]),
+    ]
+    arrays.model(nodes, {"x": ("f4", [None, 12])})
+    np.save("x.npy", SCORES * np.float32([1, 1, 1e4] * 25)[:, None])
+    assert measured(arrays, "--input=x.npy", "--labels=y.npy") == accuracy(SCORES, LABELS)
+
+
 def peak_kib(command, *arguments):
     """A small launcher keeps this process's own peak out of the child's."""
     launcher = (
@@ -240,3 +274,17 @@ def test_more_samples_take_no_more_memory(command, few, many, side):
     for before, after in zip(*peaks, strict=True):
         assert (before[0], after[0]) == (few, many)
         assert after[1] < before[1] + 1024, peaks
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the peak in KiB")
+def test_labelled_files_take_little_more_memory_than_their_names(command):
+    command.identity("f4", [1, 4])
+    Image.new("L", (2, 2)).save("first.png")
+    Path("in").mkdir()
+    peaks = []
+    for start, count in (0, 100), (100, 8100):
+        for at in range(start, count):
+            os.link("first.png", f"in/{at:04}.png")
+        Path("y.txt").write_text("0\n" * count)
+        peaks.append(peak_kib(command, "--input=in", "--labels=y.txt")[1])
+    assert (peaks[1] - peaks[0]) * 1024 / 8000 < 200, peaks

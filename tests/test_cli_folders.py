@@ -39,6 +39,38 @@ def test_the_model_may_follow_the_flag(folder):
     assert "<MODEL>" in folder("run", "--input", "in/a.npy", status=2).stderr
 
 
+def test_a_model_after_a_glob_gets_a_tip(folder):
+    done = folder("run", "--input", "in/a.npy", "in/b.npy", "model.onnx", status=2)
+    assert "put MODEL before --input" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        ("x.csv", b"1,2", "is not a .npy"),
+        ("x.pkl", b"\x80\x04N.", "pickled"),
+        ("x.bin", b"", "empty"),
+        ("output_0.pb", b"other", "is not a .npy"),
+        ("x.txt", b"P1\nP2\nP3\n", "is not a .npy"),
+    ],
+)
+def test_a_file_with_a_flag_to_itself_is_never_skipped(folder, name, contents, cause):
+    Path(name).write_bytes(contents)
+    assert cause in folder.refusal("--input", "in/a.npy", "in/b.npy", "--input", name)
+    assert_same(folder.outputs("--input", "in/a.npy", "--input", name, "in/b.npy")["y"], X[:2])
+    flags = ["--bits=4", "--output=small.onnx", "--calibrate=in/a.npy", "--calibrate", name]
+    assert cause in folder("compress", "model.onnx", *flags, status=1).stderr
+
+
+def test_a_hidden_link_that_leads_nowhere_is_skipped(folder):
+    Path("in/.#a.npy").symlink_to("nowhere")
+    for files in ["in"], sorted(Path("in").iterdir()):
+        assert_same(folder.outputs("--input", *files)["y"], X)
+        assert ".#a.npy" in folder.notes
+    Path("in/d.npy").symlink_to("nowhere")
+    assert "d.npy" in folder.refusal("--input", "in")
+
+
 def test_no_sample_is_dropped_in_silence(folder):
     Path("empty").mkdir()
     assert "holds no image" in folder.refusal("--input", "empty")

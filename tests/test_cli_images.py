@@ -267,3 +267,21 @@ def test_a_picture_is_clipped_with_a_note_and_is_one_image(command):
     assert "one image" in command.refusal("--input", "in.png", "in.png", "--output", "out.png")
     with Image.open("out.png") as picture:
         assert_same(np.asarray(picture), np.minimum(GREY.astype("i4") * 2, 255).astype("u1"))
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        b"P1\n2 1\n1 0\n",
+        b"P2\n# " + b"long " * 60 + b"\n2 1\n15\n0 15\n",
+        b"P3 2 1 255 0 0 0 255 255 255\n",
+        b"P4\n2 1\n\x80",
+        b"P5\n2 1\n1023\n\0\0\x03\xff",
+        b"P6\n2 1\n255\n\0\0\0\xff\xff\xff",
+    ],
+    ids=range(1, 7),
+)
+def test_netpbm_images(command, contents):
+    command.identity("u1", [1, 1, 1, 2])
+    (command.folder / "in.pnm").write_bytes(contents)
+    assert command.outputs("--input=in.pnm")["y"].ravel().tolist() == [0, 255]

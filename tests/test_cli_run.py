@@ -311,3 +311,11 @@ def test_a_closed_pipe_ends_quietly(chain):
     with open(writer, "wb") as pipe:
         assert chain.run("--input", "x.npy", stdout=pipe).stderr == ""
         chain.run(stderr=pipe, status=1)
+
+
+def test_an_output_may_have_the_longest_name(command):
+    command.identity("f4", [2])
+    np.save("x.npy", np.float32([1, 2]))
+    name = "y" * 251 + ".npy"
+    command.run("--input=x.npy", "--output", name, "--max-memory=.5G")
+    assert np.load(name).tolist() == [1, 2]

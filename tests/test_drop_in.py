@@ -48,6 +48,7 @@ def script(make_session, path):
     session = make_session(
         path, sess_options=options, providers=["CPUExecutionProvider"], disabled_optimizers=[]
     )
+    session.set_providers(["CPUExecutionProvider"], provider_options=[{}])
     ports = [
         (each.name, each.type, each.shape) for each in session.get_inputs() + session.get_outputs()
     ]
@@ -148,6 +149,14 @@ def test_a_model_is_pickled_with_its_file_and_its_options(tmp_path):
             model.run({"x": np.zeros((1 << 18, 3), "f4")})
     caffe2 = dt.load(net(op("Add", "x b", "y")), net(fill("b", X)))
     assert pickle.loads(pickle.dumps(caffe2)).run({"x": X})["y"].tolist() == (2 * X).tolist()
+
+
+def test_a_name_does_not_pass_for_external_data(tmp_path):
+    proto = make_model([node("Relu", ["location"], ["y"])], {"location": X})
+    onnx.save(proto, path := tmp_path / "model.onnx")
+    pickled = pickle.dumps(dt.load(path))
+    path.unlink()
+    assert pickle.loads(pickled).run({"location": X})["y"].tolist() == np.maximum(X, 0).tolist()
 
 
 def test_a_pickle_never_stands_for_a_file_that_has_changed(tmp_path, monkeypatch):

@@ -88,10 +88,21 @@ def _stamp(path: str) -> tuple[int, int] | None:
 def _reduce(model: Model) -> tuple[Callable[..., Model], tuple[Any, ...]]:
     source, init, options = _calls[model]
     contents, init = (each.read() if isinstance(each, _File) else each for each in (source, init))
-    if isinstance(source, _File) and contents and _EXTERNAL_DATA in contents:
+    if isinstance(source, _File) and contents and _needs_path(contents, init, options):
         digest = hashlib.sha256(contents).digest()
         return functools.partial(_load_unchanged, **options), (source.path, init, digest)
     return functools.partial(load, **options), (contents, init)
+
+
+def _needs_path(contents: bytes, init: bytes | None, options: dict[str, Any]) -> bool:
+    """A name or a weight may spell the key too, so only a load can tell."""
+    if _EXTERNAL_DATA not in contents:
+        return False
+    try:
+        _native.load(contents, init, **options)
+    except ValueError:
+        return True
+    return False
 
 
 def _load_unchanged(path: str, init: bytes | None, digest: bytes, **options: Any) -> Model:

@@ -85,3 +85,10 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         """ONNX Runtime's name for the CPU, where the model runs."""
         return ["CPUExecutionProvider"]
+
+    def set_providers(
+        self,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+    ) -> None:
+        """Do nothing: the model runs on the CPU whatever `providers` says."""

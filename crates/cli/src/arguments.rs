@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use clap::error::ErrorKind;
-use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use demitasse::{Model, Options};
 
 use crate::budget::parse_size;
@@ -42,9 +42,24 @@ impl Arguments {
                 }
             };
             let grammar = Self::command().mut_subcommands(|command| command.mut_args(one_file));
-            Self::from_arg_matches(&grammar.try_get_matches_from(words).map_err(|_| error)?)
+            let matches = grammar.try_get_matches_from(words);
+            Self::from_arg_matches(&matches.map_err(|_| with_order_tip(error, words))?)
         })
     }
+}
+
+/// A flag that takes many files takes a model that follows them too.
+fn with_order_tip(mut error: clap::Error, words: &[OsString]) -> clap::Error {
+    let lacks_model = matches!(
+        error.get(ContextKind::InvalidArg),
+        Some(ContextValue::Strings(missing)) if missing.iter().any(|name| name == "<MODEL>")
+    );
+    let is_given = |flag: &&str| words.iter().any(|word| word == flag);
+    if lacks_model && let Some(flag) = ["--input", "--calibrate"].into_iter().find(is_given) {
+        let tip = format!("put MODEL before {flag}");
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 #[derive(Subcommand)]
@@ -167,6 +182,8 @@ pub(crate) struct Compress {
     /// The width of the codes, from 1 to 16 [default: pack only what loses nothing]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
     pub bits: Option<u32>,
+    #[command(flatten)]
+    pub globbed: Globbed,
     /// Sample inputs, as for `run --input`, to correct biases and share out the bits; may be repeated
     #[arg(long, value_name = "[NAME=]FILE", requires = "bits")]
     pub calibrate: Vec<OsString>,
@@ -214,11 +231,41 @@ impl ModelFile {
 
 #[derive(Args)]
 pub(crate) struct InputFiles {
+    #[command(flatten)]
+    pub globbed: Globbed,
     /// Arrays (.npy, .npz, .safetensors, .pb), images, or a folder of them; several for one input form a batch
     #[arg(long = "input", value_name = "[NAME=]FILE", num_args = 1..)]
     pub files: Vec<OsString>,
     #[command(flatten)]
     pub normalization: Normalization,
+}
+
+/// For each value of `--input` or `--calibrate`, whether it shares its flag with others, as a glob's
+/// do. This must be a field before the flag's own, which takes the values away.
+#[derive(Clone)]
+pub(crate) struct Globbed(pub Vec<bool>);
+
+impl FromArgMatches for Globbed {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let uses = |id| matches.try_get_raw_occurrences(id).ok().flatten();
+        let counts =
+            ["files", "calibrate"].into_iter().filter_map(uses).flatten().map(Iterator::count);
+        Ok(Self(counts.flat_map(|count| vec![count > 1; count]).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|new| *self = new)
+    }
+}
+
+impl Args for Globbed {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        command
+    }
 }
 
 #[derive(Args, Clone)]

@@ -13,8 +13,12 @@ pub(crate) fn compress(
     max_memory: Option<usize>,
     notes: &mut Vec<String>,
 ) -> Result<String> {
-    let Compress { model: path, output, bits, calibrate, normalization } = arguments;
-    let files = InputFiles { files: calibrate.clone(), normalization: normalization.clone() };
+    let Compress { model: path, output, bits, globbed, calibrate, normalization } = arguments;
+    let files = InputFiles {
+        globbed: globbed.clone(),
+        files: calibrate.clone(),
+        normalization: normalization.clone(),
+    };
     let options = max_memory.into_iter().fold(Options::new(), Options::max_memory);
     // Only calibration runs the model, and so needs all its operators to be supported.
     let model = (!calibrate.is_empty()).then(|| options.load(path)).transpose()?;

@@ -55,7 +55,10 @@ pub(super) fn find(reader: &Reader, labels: Option<&OsStr>) -> Result<Option<Cla
     let (is_by_order, mut note) = (labels.is_none() && numbers.is_none(), None);
     let classes = match (labels, numbers) {
         (Some(path), _) => {
-            listed(&names, path, reader).with_context(|| format!("the labels {path:?}"))?
+            let classes =
+                listed(&names, path, reader).with_context(|| format!("the labels {path:?}"))?;
+            let Some(classes) = classes else { return Ok(None) };
+            classes
         }
         (None, Some(numbers)) => {
             note = (!numbers.iter().copied().eq(0..names.len())).then(|| {
@@ -71,25 +74,30 @@ pub(super) fn find(reader: &Reader, labels: Option<&OsStr>) -> Result<Option<Cla
 }
 
 /// The line of each name in a text file. A line may go on to describe its class, as ImageNet's do.
-fn listed(names: &[String], path: &Path, reader: &Reader) -> Result<Vec<usize>> {
-    let lines = labels::lines(path, reader.budget)?;
-    let mut by_word = HashMap::<&str, Vec<usize>>::new();
-    for (at, line) in lines.iter().enumerate() {
-        by_word.entry(first_word(line)).or_default().push(at);
+/// `None` if the lines are the labels of samples instead: numbers that name no folder.
+fn listed(names: &[String], path: &Path, reader: &Reader) -> Result<Option<Vec<usize>>> {
+    let text = labels::read_text(path, reader.budget)?;
+    // For each name, the lines that are just that, and those that go on.
+    let mut found: HashMap<&str, [Vec<usize>; 2]> =
+        names.iter().map(|name| (name.as_str(), Default::default())).collect();
+    for (at, line) in labels::lines(&text).enumerate() {
+        let breaks = line.rmatch_indices(|letter: char| letter.is_whitespace() || letter == ',');
+        let mut longest_first = std::iter::once(line).chain(breaks.map(|(end, _)| &line[..end]));
+        if let Some(name) = longest_first.find(|start| found.contains_key(start)) {
+            found.entry(name).or_default()[usize::from(name != line)].push(at);
+        }
+    }
+    let is_number = |line: &str| line.parse().is_ok_and(f64::is_finite);
+    if found.values().flatten().all(Vec::is_empty) && labels::lines(&text).all(is_number) {
+        return Ok(None);
     }
     let class = |name: &String| {
-        let mut found = by_word.get(first_word(name)).cloned().unwrap_or_default();
-        if name != first_word(name) || found.iter().any(|&at| lines[at] == *name) {
-            found.retain(|&at| lines[at] == *name);
-        }
-        ensure!(found.len() == 1, "{} lines name the folder {name:?}, but one must", found.len());
-        Ok(found[0])
+        let [exact, described] = &found[name.as_str()];
+        let lines = if exact.is_empty() { described } else { exact };
+        ensure!(lines.len() == 1, "{} lines name the folder {name:?}, but one must", lines.len());
+        Ok(lines[0])
     };
-    names.iter().map(class).collect()
-}
-
-fn first_word(line: &str) -> &str {
-    line.split_whitespace().next().unwrap_or_default()
+    names.iter().map(class).collect::<Result<_>>().map(Some)
 }
 
 impl ClassFolders {
@@ -102,7 +110,7 @@ impl ClassFolders {
         // The order of the files cannot change the result, so their names are not gathered and sorted.
         let (mut done, mut total) = (0, 0);
         for (folder, _) in &self.classes {
-            self.strays.walk(folder, false, |_| {
+            self.strays.walk(folder, |_| {
                 total += 1;
                 Ok(())
             })?;
@@ -116,7 +124,7 @@ impl ClassFolders {
                 groups.clear();
                 Ok(())
             };
-            Strays::default().walk(folder, false, |path| {
+            Strays::default().walk(folder, |path| {
                 groups.push(
                     reader.sources(self.named, &path, None).with_context(|| format!("{path:?}"))?,
                 );

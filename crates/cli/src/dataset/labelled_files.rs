@@ -2,26 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::ops::Range;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::labels::{self, Labels};
-use super::reader::{Group, Reader};
+use super::reader::{Group, Reader, Source};
 use super::{Sample, Sink};
 use crate::files::{self, Archive};
-use crate::inputs::paths;
+use crate::inputs::paths::{self, Listed};
 
 pub(super) fn stream(
     reader: &mut Reader,
     argument: Option<&OsStr>,
     sink: &mut dyn Sink,
 ) -> Result<()> {
-    let files = paths::list(&reader.ports, &reader.arguments.files, &mut reader.notes)?;
+    let files = paths::list(&reader.ports, reader.arguments, &mut reader.notes)?;
     let (name, path) = match (argument, files.as_slice()) {
         (Some(argument), _) => labels::split_argument(argument),
         (None, [(_, path)]) if has_labels(reader, path).with_context(|| format!("{path:?}"))? => {
-            (None, path.as_path())
+            (None, &**path)
         }
         (None, _) => bail!(
             "the samples have no labels; give them with --labels, or give a folder with a subfolder for each class"
@@ -30,16 +31,16 @@ pub(super) fn stream(
     reader.warnings.extend(order_warning(&files));
     let (place, budget) = (|| format!("the labels {path:?}"), reader.budget);
     let mut array = find_array(reader, path, name).with_context(place)?;
-    let groups = group(reader, &files, path, array.as_ref())?;
+    let runs = find_runs(reader, &files, path, array.as_ref())?;
     let labels = match &mut array {
         Some((archive, position)) => archive.rows(*position, budget).and_then(Labels::from_array),
-        None => labels::lines(path, budget).and_then(|lines| Labels::from_lines(&lines)),
+        None => labels::read_text(path, budget).and_then(|text| Labels::from_text(&text)),
     };
     let mut labels = labels.with_context(place)?;
 
     let count =
-        |group: &Group| reader.count(&group[0]).with_context(|| format!("{:?}", group[0].path));
-    let total = groups.iter().map(count).sum::<Result<usize>>()?;
+        |group: Group| reader.count(&group[0]).with_context(|| format!("{:?}", group[0].path));
+    let total = groups(&files, &runs).map(count).sum::<Result<usize>>()?;
     ensure!(
         total == labels.count,
         "there are {total} samples, but {path:?} has {} labels",
@@ -47,14 +48,16 @@ pub(super) fn stream(
     );
 
     let mut sink = Counting { sink, done: 0, total };
-    for groups in groups.chunks(Reader::groups_at_once()) {
-        reader.feed(groups, &mut || labels.next(budget).with_context(place), &mut sink)?;
+    let mut groups = groups(&files, &runs).peekable();
+    while groups.peek().is_some() {
+        let some = Vec::from_iter(groups.by_ref().take(Reader::groups_at_once()));
+        reader.feed(&some, &mut || labels.next(budget).with_context(place), &mut sink)?;
     }
     labels.finish().with_context(place)
 }
 
 /// Files that are numbered without leading zeros are sorted otherwise than their labels probably are.
-fn order_warning(files: &[(Option<usize>, PathBuf)]) -> Option<String> {
+fn order_warning(files: &[Listed]) -> Option<String> {
     files.array_windows().find_map(|[(_, earlier), (_, later)]| {
         let [a, b] = [earlier, later].map(|path| path.to_string_lossy());
         let [a_words, b_words] =
@@ -91,16 +94,43 @@ fn find_array(reader: &Reader, path: &Path, name: Option<&OsStr>) -> Result<Opti
     Ok(Some((archive, position)))
 }
 
+/// Neighbours in the list of files that give the same thing to an input. A folder of images is one
+/// run, so it costs no memory beyond its names.
+struct Run {
+    files: Range<usize>,
+    array: Option<usize>,
+}
+
+/// The runs of each input.
+type Runs = BTreeMap<usize, Vec<Run>>;
+
 /// Pairs the first source of each input, then the second, and so on.
-fn group(
+fn groups(files: &[Listed], runs: &Runs) -> impl Iterator<Item = Group> {
+    let mut columns = Vec::from_iter(runs.iter().map(|(&input, runs)| {
+        runs.iter().flat_map(move |run| {
+            let source = move |(_, path): &Listed| Source {
+                input,
+                path: path.to_path_buf(),
+                array: run.array,
+            };
+            files[run.files.clone()].iter().map(source)
+        })
+    }));
+    std::iter::from_fn(move || {
+        let group = Vec::from_iter(columns.iter_mut().filter_map(Iterator::next));
+        (!group.is_empty()).then_some(group)
+    })
+}
+
+fn find_runs(
     reader: &mut Reader,
-    files: &[(Option<usize>, PathBuf)],
+    files: &[Listed],
     labels_path: &Path,
     labels: Option<&LabelArray>,
-) -> Result<Vec<Group>> {
+) -> Result<Runs> {
     let labels_path = labels_path.canonicalize()?;
-    let mut by_input = BTreeMap::<usize, Group>::new();
-    for (named, path) in files {
+    let mut by_input = Runs::new();
+    for (at, (named, path)) in files.iter().enumerate() {
         let own_labels =
             labels.filter(|_| path.canonicalize().is_ok_and(|path| path == labels_path));
         // A folder of samples may hold the file of labels too.
@@ -109,26 +139,24 @@ fn group(
         }
         let sources = reader.sources(*named, path, own_labels.map(|labels| labels.1));
         for source in sources.with_context(|| format!("{path:?}"))? {
-            by_input.entry(source.input).or_default().push(source);
+            let runs = by_input.entry(source.input).or_default();
+            match runs.last_mut() {
+                Some(run) if run.files.end == at && run.array == source.array => run.files.end += 1,
+                _ => runs.push(Run { files: at..at + 1, array: source.array }),
+            }
         }
     }
     let name = |input: usize| reader.ports.all[input].name();
-    let mut groups: Vec<Group> = Vec::new();
-    for (input, sources) in by_input {
-        match groups.first() {
-            None => groups.resize_with(sources.len(), Vec::new),
-            Some(first) => ensure!(
-                sources.len() == groups.len(),
-                "input {:?} comes in {} files and input {:?} in {}, but they must pair up",
-                name(first[0].input),
-                groups.len(),
-                name(input),
-                sources.len()
-            ),
-        }
-        groups.iter_mut().zip(sources).for_each(|(group, source)| group.push(source));
+    let count = |runs: &[Run]| runs.iter().map(|run| run.files.len()).sum::<usize>();
+    let mut counts = by_input.iter().map(|(&input, runs)| (name(input), count(runs)));
+    if let Some((first, expected)) = counts.next()
+        && let Some((other, count)) = counts.find(|&(_, count)| count != expected)
+    {
+        bail!(
+            "input {first:?} comes in {expected} files and input {other:?} in {count}, but they must pair up"
+        );
     }
-    Ok(groups)
+    Ok(by_input)
 }
 
 /// Reports each sample as progress.

@@ -40,18 +40,16 @@ pub(super) fn choose(names: &[String], wanted: Option<&OsStr>) -> Result<usize> 
     }
 }
 
-/// The lines of a text file, trimmed, without the blank ones at its end.
-pub(super) fn lines(path: &Path, budget: Budget) -> Result<Vec<String>> {
+pub(super) fn read_text(path: &Path, budget: Budget) -> Result<String> {
     budget.check(path.metadata()?.len(), "the file")?;
-    let text = String::from_utf8(fs::read(path)?)
+    String::from_utf8(fs::read(path)?)
         .ok()
-        .context("the file is neither an array nor text in UTF-8")?;
-    Ok(text
-        .trim_start_matches('\u{feff}')
-        .trim_end()
-        .lines()
-        .map(|line| line.trim().into())
-        .collect())
+        .context("the file is neither an array nor text in UTF-8")
+}
+
+/// The lines of a text, trimmed, without the blank ones at its end.
+pub(super) fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.trim_start_matches('\u{feff}').trim_end().lines().map(str::trim)
 }
 
 /// Labels, in the order of the samples.
@@ -72,14 +70,14 @@ impl<'a> Labels<'a> {
         Ok(Self { rows, count, done: 0 })
     }
 
-    pub(super) fn from_lines(lines: &[String]) -> Result<Self> {
-        let parse = |(at, line): (usize, &String)| {
+    pub(super) fn from_text(text: &str) -> Result<Self> {
+        let parse = |(at, line): (usize, &str)| {
             let number = line.parse::<f64>().ok();
             number.with_context(|| {
                 format!("line {} is {line:?}, but must be the number of a class", at + 1)
             })
         };
-        let values = lines.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()?;
+        let values = lines(text).enumerate().map(parse).collect::<Result<Vec<_>>>()?;
         Self::from_array(Rows::whole(Tensor::new(&[values.len()], values)?))
     }
 

@@ -40,6 +40,7 @@ impl Format {
             [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => {
                 Self::Image(ImageFormat::Tiff)
             }
+            _ if is_netpbm(start) => Self::Image(ImageFormat::Pnm),
             _ if is_onnx_tensor(start) => Self::Onnx,
             [0x80, 2..=5, ..] => bail!("the file is pickled; save its array with numpy.save"),
             _ if start.starts_with(LFS_POINTER) => {
@@ -47,7 +48,7 @@ impl Format {
             }
             _ => bail!(
                 "the file is not a .npy, .npz, .safetensors or ONNX tensor file, nor a PNG, JPEG, \
-                 BMP, WebP or TIFF image"
+                 BMP, WebP, TIFF, PBM, PGM or PPM image"
             ),
         })
     }
@@ -62,6 +63,19 @@ pub(super) fn read_start(file: &mut File) -> io::Result<Vec<u8>> {
 /// Whether a regular file starts like one of arrays or an image.
 pub(crate) fn is_data(path: &Path) -> io::Result<bool> {
     Ok(Format::recognize(&read_start(&mut File::open(path)?)?).is_ok())
+}
+
+/// Text may start with "P1" too, but does not go on with a width and a height.
+fn is_netpbm(start: &[u8]) -> bool {
+    let [b'P', b'1'..=b'6', b' ' | b'\t' | b'\r' | b'\n' | b'#', ..] = start else { return false };
+    let lines = start[2..].split(|byte| b"\r\n".contains(byte));
+    let words = lines
+        .filter_map(|line| line.split(|&byte| byte == b'#').next())
+        .flat_map(|line| line.split(u8::is_ascii_whitespace));
+    let sizes = Vec::from_iter(words.filter(|word| !word.is_empty()).take(2));
+    // A long comment may push them out of sight.
+    (sizes.len() == 2 || start.len() as u64 == SIGNATURE_BYTES)
+        && sizes.concat().iter().all(u8::is_ascii_digit)
 }
 
 /// The format has no signature. Writers put the sizes first, and then the element type.

@@ -1,4 +1,4 @@
-//! PNG, JPEG, BMP, WebP and TIFF images.
+//! PNG, JPEG, BMP, WebP, TIFF and Netpbm images.
 
 use std::io::{self, BufRead, Read, Write};
 

@@ -41,17 +41,21 @@ pub(crate) struct Strays {
 }
 
 impl Strays {
-    /// Calls `visit` on each file of data under `folder`. Only a walk `in_order` of names holds a
-    /// whole folder's listing in memory.
+    /// Calls `visit` on each file of data under `folder`, in no fixed order.
     pub(crate) fn walk(
         &mut self,
         folder: &Path,
-        in_order: bool,
         mut visit: impl FnMut(PathBuf) -> Result<()>,
     ) -> Result<()> {
-        let walk = WalkDir::new(folder).follow_links(true).min_depth(1);
-        let mut entries = if in_order { walk.sort_by_file_name() } else { walk }.into_iter();
+        let mut entries = WalkDir::new(folder).follow_links(true).min_depth(1).into_iter();
         while let Some(entry) = entries.next() {
+            // An editor's lock file is a hidden link that leads nowhere.
+            if let Err(error) = &entry
+                && let Some(path) = error.path().filter(|&path| path != folder && is_hidden(path))
+            {
+                self.add(path);
+                continue;
+            }
             let entry = entry.with_context(|| format!("cannot list {folder:?}"))?;
             let kind = entry.file_type();
             if is_hidden(entry.path()) {
@@ -68,14 +72,13 @@ impl Strays {
         Ok(())
     }
 
-    /// Whether a regular file, which is one of many, is no sample.
+    /// Whether a path, which is one of many, is no sample.
     pub(crate) fn skips(&mut self, path: &Path) -> Result<bool> {
-        let has_ending =
-            |known: &&str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(known));
-        let is_named_as_data = DATA_ENDINGS.iter().any(has_ending) && !is_hidden(path);
-        // ONNX's test data keeps the expected outputs beside the inputs.
-        let is_stray = name_of(path).starts_with("output_") && has_ending(&"pb")
-            || !(is_named_as_data || is_data(path).with_context(|| format!("{path:?}"))?);
+        let is_stray = if path.is_file() {
+            is_stray_file(path)?
+        } else {
+            is_hidden(path) && path.is_symlink() && !path.exists()
+        };
         if is_stray {
             self.add(path);
         }
@@ -84,9 +87,9 @@ impl Strays {
 
     pub(crate) fn add(&mut self, path: &Path) {
         self.count += 1;
-        if self.first.len() < NAMED {
-            self.first.push(path.into());
-        }
+        self.first.push(path.into());
+        self.first.sort();
+        self.first.truncate(NAMED);
     }
 
     pub(crate) fn note(&self) -> Option<String> {
@@ -100,6 +103,15 @@ impl Strays {
             }
         }
     }
+}
+
+fn is_stray_file(path: &Path) -> Result<bool> {
+    let has_ending =
+        |known: &&str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(known));
+    let is_named_as_data = DATA_ENDINGS.iter().any(has_ending) && !is_hidden(path);
+    // ONNX's test data keeps the expected outputs beside the inputs.
+    Ok(name_of(path).starts_with("output_") && has_ending(&"pb")
+        || !(is_named_as_data || is_data(path).with_context(|| format!("{path:?}"))?))
 }
 
 /// Whether a file or a folder is the system's, such as `.DS_Store`, or an archiver's.

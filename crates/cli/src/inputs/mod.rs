@@ -37,7 +37,7 @@ impl<'a> Inputs<'a> {
         Remarks { warnings, notes }: &mut Remarks,
     ) -> Result<Self> {
         let ports = Ports::new(model);
-        let paths = paths::list(&ports, &arguments.files, notes)?;
+        let paths = paths::list(&ports, arguments, notes)?;
         let parts = ports.all.iter().map(|_| Vec::new()).collect();
         let mut binder = Binder {
             ports: &ports,

@@ -1,31 +1,36 @@
 //! From `--input` arguments to the files that they stand for.
 
-use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::ffi::OsStr;
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use clap_lex::OsStrExt;
 
 use super::Ports;
+use crate::arguments::InputFiles;
 use crate::files::Strays;
 
-/// Each file of data, with the input that its argument names. A folder's are in order of name.
+/// A file of data, with the input that its argument names.
+pub(crate) type Listed = (Option<usize>, Box<Path>);
+
+/// Each file of data. A folder's are in order of name.
 pub(crate) fn list(
     ports: &Ports,
-    arguments: &[OsString],
+    arguments: &InputFiles,
     notes: &mut Vec<String>,
-) -> Result<Vec<(Option<usize>, PathBuf)>> {
+) -> Result<Vec<Listed>> {
     let (mut files, mut strays) = (Vec::new(), Strays::default());
-    for argument in arguments {
+    for (argument, &is_globbed) in arguments.files.iter().zip(&arguments.globbed.0) {
         let (input, path) = split_argument(ports, argument)?;
-        let may_be_from_glob = arguments.len() > 1 && input.is_none() && path.is_file();
+        let may_be_from_glob = is_globbed && input.is_none();
         if path.is_dir() {
             let before = files.len();
-            strays.walk(path, true, |file| {
-                files.push((input, file));
+            strays.walk(path, |file| {
+                files.push((input, Box::<Path>::from(file.as_path())));
                 Ok(())
             })?;
             ensure!(files.len() > before, "the folder {path:?} holds no image and no array");
+            files[before..].sort_unstable();
         } else if !(may_be_from_glob && strays.skips(path)?) {
             files.push((input, path.into()));
         }

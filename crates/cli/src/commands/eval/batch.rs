@@ -11,15 +11,19 @@ use crate::dataset::{Sample, Sink};
 use crate::display::Progress;
 use crate::inputs::{Ports, array};
 
-/// A batch ends at so many samples for each thread, or sooner at so many bytes. Larger ones run no
-/// faster, and a model with an open batch size holds every sample's activations at once.
-const SAMPLES_PER_THREAD: usize = 16;
-const BYTES_PER_THREAD: usize = 2 << 20;
+/// A share ends at so many samples, or sooner at so many bytes.
+const SAMPLES_PER_SHARE: usize = 16;
+const BYTES_PER_SHARE: usize = 2 << 20;
+/// The shares in a batch that the model sees whole. Its samples may affect each other, so this must
+/// not depend on the threads. The model holds all their activations at once.
+const SHARES_PER_OPEN_BATCH: usize = 4;
 
 pub(super) struct Batcher<'a> {
     model: &'a Model,
     ports: Ports<'a>,
     fetch: Option<&'a str>,
+    /// Whether the model takes a quantization scale from the whole batch, once that is known.
+    shares_scale: Option<bool>,
     pending: Vec<Pending>,
     tally: Tally,
     warnings: Vec<String>,
@@ -39,6 +43,7 @@ impl<'a> Batcher<'a> {
             model,
             ports,
             fetch,
+            shares_scale: None,
             pending: Vec::new(),
             tally: Tally::default(),
             warnings: Vec::new(),
@@ -58,8 +63,32 @@ impl<'a> Batcher<'a> {
             // There is no batch axis.
             return Some(1);
         }
-        let first_size = |(input, _): &(usize, Tensor)| *self.ports.all[*input].shape()?.first()?;
-        inputs.iter().filter_map(first_size).find(|&size| size > 1)
+        inputs.iter().filter_map(|&(input, _)| self.first_size(input)).find(|&size| size > 1)
+    }
+
+    fn first_size(&self, input: usize) -> Option<usize> {
+        *self.ports.all[input].shape()?.first()?
+    }
+
+    /// The size for a batch of such samples, where the model leaves a choice.
+    fn chosen_size(&mut self, inputs: &[(usize, Tensor)]) -> usize {
+        let bytes: usize = inputs.iter().map(|(_, tensor)| tensor.as_bytes().len()).sum();
+        let share = (BYTES_PER_SHARE / bytes.max(1)).clamp(1, SAMPLES_PER_SHARE);
+        if inputs.iter().all(|&(input, _)| self.first_size(input) == Some(1)) {
+            // The model runs these one by one.
+            return share * demitasse::get_num_threads();
+        }
+        let shares_scale = *self.shares_scale.get_or_insert_with(|| {
+            let views =
+                inputs.iter().map(|(at, tensor)| (self.ports.all[*at].name(), tensor.view()));
+            // Any error is left for the run to report.
+            let steps = self.model.steps(&Vec::from_iter(views)).unwrap_or_default();
+            steps
+                .iter()
+                .flat_map(|step| step.operator().split('+'))
+                .any(|name| name == "DynamicRange")
+        });
+        if shares_scale { 1 } else { share * SHARES_PER_OPEN_BATCH }
     }
 
     fn run(&mut self) -> Result<()> {
@@ -108,11 +137,7 @@ impl Sink for Batcher<'_> {
         if !self.pending.first().is_none_or(joins) {
             self.run()?;
         }
-        let size = self.fixed_size(&inputs).unwrap_or_else(|| {
-            let bytes: usize = inputs.iter().map(|(_, tensor)| tensor.as_bytes().len()).sum();
-            demitasse::get_num_threads()
-                * (BYTES_PER_THREAD / bytes.max(1)).clamp(1, SAMPLES_PER_THREAD)
-        });
+        let size = self.fixed_size(&inputs).unwrap_or_else(|| self.chosen_size(&inputs));
         self.pending.push(Pending { inputs, label, file: file.into() });
         if self.pending.len() >= size { self.run() } else { Ok(()) }
     }
