@@ -16,8 +16,13 @@ pub(crate) fn compress(
     max_memory: Option<usize>,
     remarks: &mut Remarks,
 ) -> Result<String> {
-    let Compress { model: path, output, bits, activations, calibrate, normalization } = arguments;
-    let files = InputFiles { files: calibrate.clone(), normalization: normalization.clone() };
+    let Compress { model: path, output, bits, activations, globbed, calibrate, normalization } =
+        arguments;
+    let files = InputFiles {
+        globbed: globbed.clone(),
+        files: calibrate.clone(),
+        normalization: normalization.clone(),
+    };
     // Only calibration runs the model, and so needs all its operators to be supported.
     let samples = (!calibrate.is_empty())
         .then(|| read_samples(path, &files, max_memory, remarks))
