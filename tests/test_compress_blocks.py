@@ -156,3 +156,24 @@ def test_a_filters_errors_cancel_on_a_smooth_image(compress):
     _, loaded, [layer] = compress(model, 4)
     error = relative_error(loaded.run({"x": x})["y"], *with_onnxruntime(model, {"x": x}))
     assert error < 0.7 * layer.error
+
+
+@pytest.mark.filterwarnings("ignore:the result is poor")
+def test_a_lone_output_is_compared_across_the_samples(compress):
+    nodes = [
+        node("MatMul", ["x", "w"], ["h"]),
+        node("ReduceMax", ["h"], ["top"], axes=[1]),
+        node("Softplus", ["top"], ["y"]),
+    ]
+    x = normal(8, 64, seed=1)
+    model = make_model(nodes, {"x": x[:1]}, None, {"w": normal(64, 40)})
+    _, loaded, report = compress(model, 1, x)
+    outputs = (each.run({"x": x})["y"].ravel() for each in (dt.load(model), loaded))
+    assert report.cosine == pytest.approx(np.corrcoef(*outputs)[0, 1], abs=1e-4)
+
+
+def test_a_float16_model_is_told_what_to_do(compress):
+    x, weights = np.float16(normal(1, 64)), np.float16(normal(64, 40))
+    model = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": x}, None, {"w": weights})
+    with pytest.warns(UserWarning, match="export the model in float32"):
+        compress(model, 4)

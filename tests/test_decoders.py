@@ -148,3 +148,19 @@ def test_a_norm_after_a_skip_gives_their_sum_too(kind):
     check(*one_node(kind, arrays, ["x", "skip"], ["y", "", "", "sum"], epsilon=0.1))
     with pytest.raises(ValueError, match='output 1, "mean", is not supported'):
         run(*one_node(kind, arrays, ["x", "skip"], ["y", "mean"]))
+
+
+@pytest.mark.parametrize("kind", ["Gelu", "BiasGelu", "FastGelu"])
+def test_onnxruntimes_gelus(kind):
+    arrays = {"x": floats(2, 3, 40)} | ({} if kind == "Gelu" else {"bias": floats(40)})
+    check(*one_node(kind, arrays, "x"))
+
+
+def test_a_token_that_sees_nothing_gives_zeros():
+    arrays, attributes = attention([6], 6, 0, k_quant_type="NONE", kv_cache_bit_width=0)
+    bias = np.zeros((1, 1, 6, 6), np.float32)
+    bias[..., :2] = -np.inf
+    model, inputs = attention_model(arrays | {"bias": bias}, attributes)
+    result = run(model, inputs)[0]
+    assert not result[:, :2].any()
+    np.testing.assert_allclose(result[:, 2:], with_onnxruntime(model, inputs)[0][:, 2:], atol=2e-5)

@@ -62,6 +62,9 @@ impl Assessment {
         let (sizes, is_calibrated) =
             ([document.bytes().len(), contents.len()], !batches.is_empty());
         let (cosine, times, remark) = match compare(document, contents, batches, progress) {
+            Ok((None, times)) => {
+                (None, Some(times), "for time alone, since no float output varies".into())
+            }
             Ok((cosine, times)) if is_calibrated => {
                 (cosine, Some(times), "on some of the samples".into())
             }
@@ -104,7 +107,8 @@ fn compare(
         };
         batches = made_up;
     }
-    let (mut totals, mut times) = (vec![[0.0; 2]; models[0].outputs().len()], [Duration::MAX; 2]);
+    let (mut totals, mut times) =
+        (vec![Agreement::default(); models[0].outputs().len()], [Duration::MAX; 2]);
     // The first run makes a plan, so a lone batch goes twice.
     for batch in
         samples::some_of(&batches, BATCHES).chain(batches.first().filter(|_| batches.len() == 1))
@@ -117,28 +121,52 @@ fn compare(
         };
         let (expected, actual) = (run(0, &models[0])?, run(1, &models[1])?);
         for (total, (expected, actual)) in totals.iter_mut().zip(expected.iter().zip(&actual)) {
-            cosines(expected, actual)
-                .for_each(|cosine| *total = [total[0] + cosine, total[1] + 1.0]);
+            total.add(expected, actual);
         }
     }
-    let means = totals.iter().filter(|[_, count]| *count > 0.0).map(|[sum, count]| sum / count);
-    Ok((means.min_by(f64::total_cmp), times))
+    Ok((totals.iter().filter_map(Agreement::cosine).min_by(f64::total_cmp), times))
 }
 
-/// For each row of `expected` that has a direction. A row of one or two values keeps its mean.
-fn cosines<'a>(expected: &'a Tensor, actual: &'a Tensor) -> impl Iterator<Item = f64> + 'a {
-    let len = expected.shape().last().map_or(1, |&len| len.max(1));
-    let rows = |tensor: &'a Tensor| tensor.as_slice::<f32>().unwrap_or_default().chunks_exact(len);
-    rows(expected).zip(rows(actual)).filter_map(move |(a, b)| {
-        let mean = |row: &[f32]| {
-            if len > 2 { row.iter().copied().map(f64::from).sum::<f64>() / len as f64 } else { 0.0 }
-        };
-        let (a_mean, b_mean, mut sums) = (mean(a), mean(b), [0.0; 3]);
-        for (&a, &b) in a.iter().zip(b) {
-            let (a, b) = (f64::from(a) - a_mean, f64::from(b) - b_mean);
-            sums = [sums[0] + a * b, sums[1] + a * a, sums[2] + b * b];
+/// How one output of the two models compares, over the runs so far.
+#[derive(Clone, Default)]
+struct Agreement {
+    sum: f64,
+    rows: usize,
+    /// A row of one or two values has no direction, so each of its columns is compared down the rows.
+    columns: [Vec<[f32; 2]>; 2],
+}
+
+impl Agreement {
+    fn add(&mut self, expected: &Tensor, actual: &Tensor) {
+        let (Ok(a), Ok(b)) = (expected.as_slice::<f32>(), actual.as_slice::<f32>()) else { return };
+        let len = expected.shape().iter().copied().rfind(|&size| size > 1).unwrap_or(1);
+        for (a, b) in a.chunks(len).zip(b.chunks(len)) {
+            let pairs = a.iter().zip(b).map(|(&a, &b)| [a, b]);
+            if len <= self.columns.len() {
+                self.columns.iter_mut().zip(pairs).for_each(|(column, pair)| column.push(pair));
+            } else if let Some(cosine) = centred_cosine(pairs) {
+                (self.sum, self.rows) = (self.sum + cosine, self.rows + 1);
+            }
         }
-        let cosine = sums[0] / (sums[1] * sums[2]).sqrt();
-        sums[1].is_normal().then_some(if cosine.is_nan() { 0.0 } else { cosine })
-    })
+    }
+
+    fn cosine(&self) -> Option<f64> {
+        let columns =
+            self.columns.iter().filter_map(|column| centred_cosine(column.iter().copied()));
+        columns.chain((self.rows > 0).then(|| self.sum / self.rows as f64)).min_by(f64::total_cmp)
+    }
+}
+
+/// Takes pairs of an expected value and an actual one. It leaves out those of which the first is not
+/// finite, such as a masked score. `None` if the rest of those are all alike.
+fn centred_cosine(pairs: impl Iterator<Item = [f32; 2]> + Clone) -> Option<f64> {
+    let pairs = pairs.filter(|[a, _]| a.is_finite()).map(|pair| pair.map(f64::from));
+    let [a_sum, b_sum, count] =
+        pairs.clone().fold([0.0; 3], |sums, [a, b]| [sums[0] + a, sums[1] + b, sums[2] + 1.0]);
+    let [both, first, second] = pairs.fold([0.0; 3], |sums, [a, b]| {
+        let (a, b) = (a - a_sum / count, b - b_sum / count);
+        [sums[0] + a * b, sums[1] + a * a, sums[2] + b * b]
+    });
+    let cosine = both / (first * second).sqrt();
+    first.is_normal().then_some(if cosine.is_nan() { 0.0 } else { cosine })
 }

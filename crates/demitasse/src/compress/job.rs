@@ -80,6 +80,9 @@ impl<'a> Job<'a> {
             _ => {}
         }
         if let Some(bits) = bits {
+            if self.layers.is_empty() && !packs_any && self.document.has_half_weights() {
+                self.warnings.push("only float32 weights are compressed, but these have 16 bits: export the model in float32".into());
+            }
             self.code_with_loss(bits, samples)?;
         }
         let contents = self.write()?;
@@ -262,7 +265,7 @@ impl<'a> Job<'a> {
         let needed = match &self.calibration {
             _ if convolutions.peek().is_none() => return,
             None => "samples to calibrate on, which give the ranges of their inputs",
-            Some(_) if !self.document.takes_quantizers() => "a model of opset 10 or later",
+            Some(_) if !self.document.takes_quantizers() => "a model of opset 11 or later",
             Some(calibration) => {
                 return convolutions.for_each(|product| {
                     editor.quantize_input(product, calibration.input_of(product).range)

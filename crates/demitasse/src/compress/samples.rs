@@ -71,7 +71,7 @@ pub(super) fn batches(model: &Model, samples: &[(&str, TensorView)]) -> Result<V
 /// Seeded random inputs that the model takes, if any of a few guesses at its open sizes and its range
 /// of integers do.
 pub(super) fn made_up(model: &Model, mut memory: Memory) -> Option<Vec<Feeds>> {
-    const BATCHES: u64 = 4;
+    const BATCHES: u64 = 8;
 
     let mut make = |guess, seed| {
         let mut random = fastrand::Rng::with_seed(seed);

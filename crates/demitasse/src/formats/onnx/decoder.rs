@@ -3,6 +3,7 @@
 use super::builder::Builder;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
+use crate::ops::Operator;
 use crate::ops::decoder::{CachedAttention, Heads, Pairs, Rotary};
 use crate::ops::elementwise::{Add, Mul};
 use crate::ops::normalize::{LayerNorm, RmsNorm};
@@ -48,6 +49,13 @@ fn after_skip(
     node.outputs(&[result, result, result, sum])
 }
 
+/// An activation, after any bias.
+pub(super) fn biased(node: &mut Builder, activation: impl Operator) -> Result<Value> {
+    let x = node.input(0)?;
+    let x = node.optional_input(1).map_or(Ok(x), |bias| node.add(Add, &[x, bias]))?;
+    node.add(activation, &[x])
+}
+
 pub(super) fn rotary_embedding(node: &mut Builder) -> Result<Value> {
     let inputs = [node.input(0)?, node.input(1)?, node.input(2)?, node.input_or_absent(3)];
     node.add(rotary(node)?, &inputs)
@@ -82,7 +90,9 @@ pub(super) fn group_query_attention(node: &mut Builder) -> Result<Value> {
         Value,
         "num_heads is {queries}, but must be a positive multiple of kv_num_heads, which is {keys}"
     );
-    for (name, default) in [("causal", 1), ("qk_output", 0), ("sliding_window_cache", 0)] {
+    for (name, default) in
+        [("causal", 1), ("qk_output", 0), ("sliding_window_cache", 0), ("kv_cache_bit_width", 0)]
+    {
         node.require_default(name, default)?;
     }
     ensure!(
@@ -90,6 +100,11 @@ pub(super) fn group_query_attention(node: &mut Builder) -> Result<Value> {
         Unsupported,
         "attribute \"smooth_softmax\" is not supported"
     );
+    for name in ["k_quant_type", "v_quant_type"] {
+        node.choice(name, &[("NONE", ())])?;
+    }
+    // They apply only to inputs that are refused.
+    node.ignore(&["k_norm_epsilon", "q_norm_epsilon", "qk_norm_epsilon"]);
     let window = node.int("local_window_size")?.unwrap_or(-1);
     ensure!(
         window == -1 || window > 0,

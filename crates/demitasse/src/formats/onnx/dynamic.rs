@@ -1,7 +1,8 @@
 //! Imports dynamic int8: an input is quantized by its own range, and multiplied in integers.
 
 use super::builder::Builder;
-use crate::error::Result;
+use super::volume;
+use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Cast, Mul};
 use crate::ops::layers::{Conv, IntegerProduct};
@@ -20,6 +21,7 @@ pub(super) fn matmul(node: &mut Builder) -> Result<Value> {
 }
 
 pub(super) fn conv(node: &mut Builder) -> Result<Value> {
+    ensure!(!volume::is_3d(node)?, Unsupported, "the kernel is 3-D, but must be 1-D or 2-D");
     // The weights' own shape is what counts.
     node.ignore(&["kernel_shape"]);
     let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };

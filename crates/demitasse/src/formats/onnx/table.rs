@@ -187,6 +187,8 @@ fn row(domain: Domain, operator: &str) -> Option<Build> {
             decoder::rms_normalization
         }
         (Standard, "RotaryEmbedding") => decoder::rotary_embedding,
+        (Microsoft, "BiasGelu" | "Gelu") => |node| decoder::biased(node, function::Gelu),
+        (Microsoft, "FastGelu") => |node| decoder::biased(node, function::GeluTanh),
         (Microsoft, "GroupQueryAttention") => decoder::group_query_attention,
         (Microsoft, "RotaryEmbedding") => decoder::microsoft_rotary_embedding,
         (Microsoft, "SkipLayerNormalization") => decoder::skip_layer_normalization,

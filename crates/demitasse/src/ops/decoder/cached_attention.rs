@@ -205,7 +205,11 @@ impl<'a> Call<'a> {
             if let Some(cap) = op.cap {
                 scores.iter_mut().for_each(|score| *score = libm::tanhf(*score * scale / cap));
             }
-            softmax.apply(cx.isa, scores, &bias(row)[own]);
+            match &bias(row)[own] {
+                // Padding sees nothing. NaN for it would reach every token in the next layer.
+                bias if bias.iter().all(|&term| term == f32::NEG_INFINITY) => scores.fill(0.0),
+                bias => softmax.apply(cx.isa, scores, bias),
+            }
             before.fill(0.0);
             after.fill(0.0);
         };

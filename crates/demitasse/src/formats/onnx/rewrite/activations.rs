@@ -5,8 +5,8 @@ use super::super::proto::{NodeProto, StringStringEntryProto};
 use super::{Document, Editor, Product, standard_type};
 use crate::tensor::Tensor;
 
-/// The first opset that has `QuantizeLinear`.
-const QUANTIZE_OPSET: i64 = 10;
+/// `QuantizeLinear` is older by one, but ONNX Runtime's optimizer adds a `Round` beside it.
+const QUANTIZE_OPSET: i64 = 11;
 
 impl Document {
     /// Whether [`Editor::quantize_input`] would leave the file valid.

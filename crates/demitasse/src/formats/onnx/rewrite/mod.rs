@@ -32,6 +32,9 @@ use crate::tensor::Tensor;
 /// The values of `TensorProto.DataType` for integers of 8, 4 and 2 bits.
 const INTEGER_TYPES: [i32; 6] = [2, 3, 21, 22, 25, 26];
 
+/// Those for float16 and bfloat16.
+const HALF_TYPES: [i32; 2] = [10, 16];
+
 /// An ONNX file, with any external data moved inside.
 pub(crate) struct Document {
     bytes: Bytes,
@@ -95,6 +98,13 @@ impl Document {
 
     pub(crate) fn bytes(&self) -> Bytes {
         self.bytes.clone()
+    }
+
+    /// Whether some matrix is stored as float16 or bfloat16.
+    pub(crate) fn has_half_weights(&self) -> bool {
+        self.constants
+            .values()
+            .any(|tensor| tensor.dims.len() >= 2 && HALF_TYPES.contains(&tensor.data_type))
     }
 
     /// Whether some tensor is stored as codes into a codebook already.
