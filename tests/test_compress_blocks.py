@@ -177,3 +177,10 @@ def test_a_float16_model_is_told_what_to_do(compress):
     model = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": x}, None, {"w": weights})
     with pytest.warns(UserWarning, match="export the model in float32"):
         compress(model, 4)
+
+
+def test_an_input_may_feed_a_convolution_and_a_dense_layer(compress):
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Conv", ["x", "v"], ["b"])]
+    x, constants = normal(4, 8, 32), {"w": normal(32, 40), "v": normal(40, 8, 3)}
+    model = make_model(nodes, {"x": x[:1]}, ["a", "b"], constants)
+    assert compress(model, 4, x, activations=8)[2].cosine > 0.98

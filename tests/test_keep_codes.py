@@ -72,3 +72,15 @@ def test_other_constants_keep_their_names_without_optimizing(bits):
     net.add("MatMul", "x", coded(net, bits, (5, 3), 1))
     model = dt.load(net.serialize({"x": x}), optimize=False, keep_codes=True)
     assert model.run({"x": x}, spare)[spare].tolist() == [[0.5, 1]]
+
+
+def test_entries_that_span_more_than_a_byte_stay_exact(bits):
+    net, x = Network(), np.ones((2, 4), np.float32)
+    codes = net.add("Cast", np.uint8([[0], [1], [2], [2]]), to=TensorProto.INT32)
+    net.add(
+        "MatMul",
+        net.quant("x", 1.0, min(bits + 1, 8)),
+        net.add("Gather", np.float32([-128, 1, 128]), codes),
+    )
+    (y,) = dt.load(net.serialize({"x": x})).run({"x": x}).values()
+    assert y.tolist() == [[129]] * 2

@@ -11,10 +11,10 @@ use crate::ops::codebook::Gram;
 use crate::runtime::Model;
 use crate::tensor::{DType, Shape, Tensor};
 
-/// By the name of each input.
+/// By the name of each input, and whether dense layers read it.
 pub(super) struct Calibration<'a> {
     document: &'a Document,
-    inputs: BTreeMap<&'a str, Statistics>,
+    inputs: BTreeMap<(&'a str, bool), Statistics>,
 }
 
 pub(super) struct Statistics {
@@ -44,7 +44,8 @@ impl<'a> Calibration<'a> {
                 range: [0.0; 2],
                 gram: None,
             };
-            let statistics = inputs.entry(document.input_of(product)).or_insert_with(new);
+            let statistics =
+                inputs.entry((document.input_of(product), product.is_dense())).or_insert_with(new);
             if let (None, Some(columns)) = (&statistics.gram, columns) {
                 statistics.gram = Some(Gram::new(cx, columns)?);
             }
@@ -59,12 +60,14 @@ impl<'a> Calibration<'a> {
         batches: &[Feeds],
         progress: &Progress,
     ) -> Result<()> {
-        let names = Vec::from_iter(self.inputs.keys().copied());
+        let mut names = Vec::from_iter(self.inputs.keys().map(|&(name, _)| name));
+        names.dedup();
         progress.expect(batches.len());
         for batch in batches {
             let values =
                 samples::run(model, batch, Some(&names[..]).filter(|names| !names.is_empty()))?;
-            for ((name, statistics), value) in self.inputs.iter_mut().zip(values) {
+            for ((name, _), statistics) in &mut self.inputs {
+                let value = &values[names.partition_point(|other| other < name)];
                 let is_finite = value
                     .as_slice::<f32>()?
                     .iter()
@@ -74,7 +77,7 @@ impl<'a> Calibration<'a> {
                     Value,
                     "the samples lead to NaN or infinity in {name:?}, but must not"
                 );
-                statistics.add(cx, &value)?;
+                statistics.add(cx, value)?;
             }
             progress.advance()?;
         }
@@ -85,7 +88,7 @@ impl<'a> Calibration<'a> {
     }
 
     pub(super) fn input_of(&self, product: Product) -> &Statistics {
-        &self.inputs[self.document.input_of(product)]
+        &self.inputs[&(self.document.input_of(product), product.is_dense())]
     }
 }
 

@@ -131,8 +131,8 @@ impl Dimensions {
             _ => bail!(
                 Value,
                 "seqlens_k[{index}] is {length}, but must be from {} to {}",
-                least - 1,
-                total - 1
+                least as i64 - 1,
+                total as i64 - 1
             ),
         };
         lengths.iter().enumerate().map(span).collect()

@@ -119,6 +119,9 @@ impl QuantizedMatrix {
         if let Values::Codebook(entries) = &mut self.values {
             let step = find_step(isa, entries, i8::MIN.unsigned_abs().into())?;
             entries.iter_mut().for_each(|entry| *entry = whole_multiple(*entry, step));
+            if entries.contains(&-128.0) && entries.contains(&128.0) {
+                return None;
+            }
             self.scales.iter_mut().for_each(|scale| *scale *= step);
         }
         self.bound().is_finite().then_some(self)
