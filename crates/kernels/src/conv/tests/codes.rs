@@ -57,7 +57,8 @@ fn matrix(
     let pack = |row: usize, out: &mut [u8]| {
         out.fill(0);
         for (at, &code) in codes[row * columns..][..columns].iter().enumerate() {
-            out[at * bits / 8] |= (code << (at * bits % 8)) as u8;
+            let bytes = (code << (at * bits % 8)).to_le_bytes();
+            out[at * bits / 8..].iter_mut().zip(bytes).for_each(|(out, byte)| *out |= byte);
         }
     };
     let values = book.as_deref().map_or(CodeValues::Even(&zero_point), CodeValues::Codebook);
