@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 from onnx_models import make_model, node
@@ -111,7 +112,9 @@ def test_calibrated_convolutions_pass_bytes_to_each_other(compress, bits):
     small, loaded, _ = compress(model, bits, x, activations=8)
     y = loaded.run(inputs)["y"]
     assert relative_error(y, *with_onnxruntime(model, inputs)) < 0.13
-    assert relative_error(y, *with_onnxruntime(small, inputs)) < 0.01
+    # With its optimizer, which must not take the layers for its own int8 ones.
+    session = onnxruntime.InferenceSession(small.SerializeToString())
+    assert relative_error(y, *session.run(None, inputs)) < 0.002
     assert kernels(loaded.steps()) == ["integer"] * 2
     assert "ToLevels" not in [step.operator for step in loaded.steps()]
     with pytest.warns(UserWarning, match="convolutions need samples to calibrate on"):

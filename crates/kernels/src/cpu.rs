@@ -116,6 +116,9 @@ impl Isa {
     /// Every level that this CPU has, from the oldest to the newest.
     pub fn supported() -> Vec<Self> {
         let levels = LEVELS.iter().filter(|&&(_, features)| Features::detect().contains(features));
+        // An emulator is slow, and is started for one level. The older ones have runs of their own.
+        let emulated = std::env::var("EXPECT_ISA").ok().filter(|_| cfg!(test));
+        let levels = levels.filter(|(name, _)| emulated.as_ref().is_none_or(|only| only == name));
         levels.map(|&(_, features)| Self::within(features)).collect()
     }
 

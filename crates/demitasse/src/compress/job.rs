@@ -265,7 +265,7 @@ impl<'a> Job<'a> {
         let needed = match &self.calibration {
             _ if convolutions.peek().is_none() => return,
             None => "samples to calibrate on, which give the ranges of their inputs",
-            Some(_) if !self.document.takes_quantizers() => "a model of opset 11 or later",
+            Some(_) if !self.document.takes_quantizers() => "a model of opset 10 or later",
             Some(calibration) => {
                 return convolutions.for_each(|product| {
                     editor.quantize_input(product, calibration.input_of(product).range)

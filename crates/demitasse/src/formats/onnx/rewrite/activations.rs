@@ -5,8 +5,8 @@ use super::super::proto::{NodeProto, StringStringEntryProto};
 use super::{Document, Editor, Product, standard_type};
 use crate::tensor::Tensor;
 
-/// `QuantizeLinear` is older by one, but ONNX Runtime's optimizer adds a `Round` beside it.
-const QUANTIZE_OPSET: i64 = 11;
+/// The first opset that has `QuantizeLinear`.
+const QUANTIZE_OPSET: i64 = 10;
 
 impl Document {
     /// Whether [`Editor::quantize_input`] would leave the file valid.
@@ -44,15 +44,23 @@ impl Editor<'_> {
         let zero_point =
             self.constant(name, "zero_point", &Tensor::scalar((-least / scale).round() as u8));
         let scale = self.constant(name, "scale", &Tensor::scalar(scale));
-        let [codes, rounded] = ["levels", "rounded"].map(|part| self.new_name(name, part));
-        let pair = [("QuantizeLinear", name, &codes), ("DequantizeLinear", &codes, &rounded)];
-        let pair = pair.map(|(operator, input, output)| NodeProto {
+        let one = self.constant(name, "unit", &Tensor::scalar(1f32));
+        let [codes, whole, rounded] =
+            ["levels", "whole", "rounded"].map(|part| self.new_name(name, part));
+        // Right after a `DequantizeLinear`, ONNX Runtime would round a layer's weights again, with one
+        // scale for all filters. So the scale is a step of its own.
+        let steps = [
+            ("QuantizeLinear", vec![name.into(), scale.clone(), zero_point.clone()], &codes),
+            ("DequantizeLinear", vec![codes.clone(), one, zero_point], &whole),
+            ("Mul", vec![whole.clone(), scale], &rounded),
+        ];
+        let steps = steps.map(|(operator, input, output)| NodeProto {
             op_type: operator.into(),
-            input: vec![input.into(), scale.clone(), zero_point.clone()],
+            input,
             output: vec![output.clone()],
             ..NodeProto::default()
         });
-        self.insertions.entry(self.document.readers[name][0].0).or_default().extend(pair);
+        self.insertions.entry(self.document.readers[name][0].0).or_default().extend(steps);
         self.redirections.insert(name, rounded);
     }
 }
