@@ -187,3 +187,64 @@ def test_an_input_may_feed_a_convolution_and_a_dense_layer(compress):
     x, constants = normal(4, 8, 32), {"w": normal(32, 40), "v": normal(40, 8, 3)}
     model = make_model(nodes, {"x": x[:1]}, ["a", "b"], constants)
     assert compress(model, 4, x, activations=8)[2].cosine > 0.98
+
+
+@pytest.mark.parametrize("source", ["x", "pooled"])
+def test_only_layers_read_a_rounded_image(compress, source):
+    nodes = [
+        node("Relu", ["x"], ["positive"]),
+        node("MaxPool", ["positive"], ["pooled"], kernel_shape=[2, 2]),
+        node("Conv", [source, "w"], ["y"]),
+        node("Cast", [source], ["ids"], to=onnx.TensorProto.INT64),
+        node("Add", [source, "one"], ["more"]),
+        node("MaxPool", [source], ["most"], kernel_shape=[2, 2]),
+    ]
+    x, constants = 300 * normal(4, 8, 6, 6), {"w": normal(16, 8, 3, 3), "one": np.float32(1)}
+    outputs, inputs = ["y", "ids", "more", "most", "pooled"], {"x": x[:1]}
+    model = make_model(nodes, inputs, outputs, constants)
+    loaded = compress(model, 8, x, activations=8)[1]
+    (y, *others), (exact, *expected) = loaded.run(inputs).values(), with_onnxruntime(model, inputs)
+    assert relative_error(y, exact) < 0.03
+    assert kernels(loaded.steps()) == ["integer"]
+    for actual, wanted in zip(others, expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "image", "filters"),
+    [("MatMul", (1, 64), (64, 64)), ("Conv", (1, 8, 5, 5), (16, 8, 3, 3))],
+)
+def test_a_layer_whose_input_is_constant_goes_uncalibrated(compress, kind, image, filters):
+    nodes = [
+        node(kind, ["queries", "v"], ["learned"]),
+        node(kind, ["x", "w"], ["h"]),
+        node("Add", ["learned", "h"], ["y"]),
+    ]
+    constants = {"queries": normal(*image), "v": normal(*filters, seed=1), "w": normal(*filters)}
+    x = normal(8, *image[1:], seed=2)
+    model, inputs = make_model(nodes, {"x": x[:1]}, None, constants), {"x": x[:1]}
+    _, loaded, report = compress(model, 8, x, activations=8)
+    assert {"v", "w"} <= {layer.name for layer in report if layer.bits == 8}
+    assert relative_error(loaded.run(inputs)["y"], *with_onnxruntime(model, inputs)) < 0.03
+
+
+def test_weights_are_followed_into_functions(compress):
+    body = [
+        node("Constant", [], ["own"], value=onnx.numpy_helper.from_array(normal(64, 8))),
+        node("MatMul", ["input", "weights"], ["h"]),
+        node("MatMul", ["h", "own"], ["output"]),
+    ]
+    x, call = normal(8, 64, seed=1), node("Block", ["x", "w"], ["y"], domain="local")
+    model = make_model([call], {"x": x}, None, {"w": normal(64, 64)})
+    model.ir_version = 8
+    model.functions.append(
+        onnx.helper.make_function(
+            "local", "Block", ["input", "weights"], ["output"], body, model.opset_import[:1]
+        )
+    )
+    with pytest.warns(UserWarning, match=r'own"\] are not compressed'):
+        small, loaded, [layer] = compress(model, 6, x)
+    assert (layer.name, layer.bits) == ("w", 6)
+    [expected] = with_onnxruntime(model, {"x": x})
+    for y in loaded.run({"x": x})["y"], *with_onnxruntime(small, {"x": x}):
+        assert 0 < relative_error(y, expected) < 0.05

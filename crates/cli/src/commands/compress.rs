@@ -48,7 +48,10 @@ pub(crate) fn compress(
     let assessment = assessment.into_inner().expect("the model was written");
     remarks.warnings.extend_from_slice(assessment.warnings());
     if layers.is_empty() {
-        remarks.notes.push("the model has no float32 weights, so it is copied as it is".into());
+        remarks.notes.push(
+            "the model has no float32 weights that can be compressed, so it is copied as it is"
+                .into(),
+        );
         return Ok(String::new());
     }
 

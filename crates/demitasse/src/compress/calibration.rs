@@ -60,6 +60,8 @@ impl<'a> Calibration<'a> {
         batches: &[Feeds],
         progress: &Progress,
     ) -> Result<()> {
+        // A constant input, such as learned queries, is gone once the model is loaded.
+        self.inputs.retain(|(name, _), _| model.can_fetch(name));
         let mut names = Vec::from_iter(self.inputs.keys().map(|&(name, _)| name));
         names.dedup();
         progress.expect(batches.len());
@@ -87,8 +89,9 @@ impl<'a> Calibration<'a> {
             .try_for_each(|gram| gram.flush(*cx))
     }
 
-    pub(super) fn input_of(&self, product: Product) -> &Statistics {
-        &self.inputs[&(self.document.input_of(product), product.is_dense())]
+    /// `None` if the input is a constant, which leaves the product uncalibrated.
+    pub(super) fn input_of(&self, product: Product) -> Option<&Statistics> {
+        self.inputs.get(&(self.document.input_of(product), product.is_dense()))
     }
 }
 

@@ -9,7 +9,7 @@ use super::progress::Progress;
 use super::samples::{self, Feeds};
 use super::{CompressedLayer, widths};
 use crate::context::Context;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, abridged, bail};
 use crate::formats::rewrite::{Coded, Document, Editor, Weight};
 use crate::runtime::Model;
 use crate::tensor::{Tensor, TensorView};
@@ -17,6 +17,9 @@ use crate::tensor::{Tensor, TensorView};
 /// To learn which tensors matter, so many groups of them are each tried on so many batches.
 const TRIALS: usize = 12;
 const TRIAL_BATCHES: usize = 8;
+
+/// The longest list of names in a warning.
+const MAX_LIST_BYTES: usize = 512;
 
 const ALREADY_QUANTIZED: &str = "the model's weights are integers already: run it as it is, or compress the float model that it came from";
 
@@ -78,6 +81,10 @@ impl<'a> Job<'a> {
             ),
             (false, true) if !packs_any => self.warnings.push(ALREADY_QUANTIZED.into()),
             _ => {}
+        }
+        if let names @ [_, ..] = &self.document.weights_in_functions()[..] {
+            let names = abridged(format!("{names:?}"), MAX_LIST_BYTES);
+            self.warnings.push(format!("the weights {names} are not compressed, because they are constants inside functions: inline the functions first"));
         }
         if let Some(bits) = bits {
             if self.layers.is_empty() && !packs_any && self.document.has_half_weights() {
@@ -268,7 +275,9 @@ impl<'a> Job<'a> {
             Some(_) if !self.document.takes_quantizers() => "a model of opset 10 or later",
             Some(calibration) => {
                 return convolutions.for_each(|product| {
-                    editor.quantize_input(product, calibration.input_of(product).range)
+                    if let Some(input) = calibration.input_of(product) {
+                        editor.quantize_input(product, input.range);
+                    }
                 });
             }
         };

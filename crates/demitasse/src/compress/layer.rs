@@ -1,6 +1,6 @@
 //! One tensor of weights on its way to codes.
 
-use super::calibration::Calibration;
+use super::calibration::{Calibration, Statistics};
 use super::{CompressedLayer, coding, samples};
 use crate::context::Context;
 use crate::error::{Result, ensure};
@@ -136,7 +136,7 @@ impl Layer {
                 let gram =
                     calibration.zip(products.first().filter(|_| feeds_back && products.len() == 1));
                 let gram = gram.and_then(|(calibration, &product)| {
-                    calibration.input_of(product).gram.as_ref()
+                    calibration.input_of(product)?.gram.as_ref()
                 });
                 let bytes = CodedBlocks::bytes_to_code(matrix, sizes, cx.threads)
                     + gram.map_or(0, |gram| gram.bytes_to_factor());
@@ -153,7 +153,9 @@ impl Layer {
         for (product, calibration) in
             products.into_iter().flat_map(|product| calibration.map(|known| (product, known)))
         {
-            let Some(mean) = calibration.input_of(product).mean() else { continue };
+            let Some(mean) = calibration.input_of(product).and_then(Statistics::mean) else {
+                continue;
+            };
             let shifts = mean_output(cx, document, product, (&lost, axis), mean)?;
             ensure!(
                 shifts.iter().all(|shift| shift.is_finite()),

@@ -150,6 +150,12 @@ impl Model {
         Ok(outputs)
     }
 
+    /// Whether a run of an ONNX model can fetch this value. Loading drops the constants that it has
+    /// folded or packed.
+    pub(crate) fn can_fetch(&self, name: &str) -> bool {
+        matches!(&self.source, Source::Fixed { program, .. } if program.can_fetch(name))
+    }
+
     /// Like [`run_with`](Self::run_with), but fetches floats of 16 bits as they are computed, in float32.
     pub(super) fn run_wide(
         &self,

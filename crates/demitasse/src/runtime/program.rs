@@ -73,6 +73,10 @@ impl Program {
         Ok(Job { graph, is_optimized: optimize, templates: Cache::new() })
     }
 
+    pub(super) fn can_fetch(&self, name: &str) -> bool {
+        self.graph.names.contains_key(name)
+    }
+
     fn fetched(&self, name: &str) -> Result<Terminal> {
         match self.graph.names.get(name) {
             Some(&value) => Ok(Terminal::untyped(name, value)),

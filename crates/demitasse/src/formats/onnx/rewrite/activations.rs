@@ -14,13 +14,59 @@ impl Document {
         self.opset >= QUANTIZE_OPSET
     }
 
-    /// The input of the max pool that makes this value, if nothing else reads that, or else the value.
-    /// Rounding either gives the same, and a pool of bytes is quicker.
+    /// The input of the max pool that makes this value, if rounding that instead affects no other reader.
+    /// Otherwise the value itself. Rounding either gives the same, and a pool of bytes is quicker.
     fn before_pooling<'a>(&'a self, name: &'a str) -> &'a str {
-        let makes_it =
-            |node: &&NodeProto| standard_type(node) == "MaxPool" && node.output == [name];
-        let input = self.graph.node.iter().find(makes_it).and_then(|pool| pool.input.first());
+        let pool = self.producer(name).filter(|&node| standard_type(node) == "MaxPool");
+        let input =
+            pool.filter(|pool| self.pools_for_layers(pool)).and_then(|pool| pool.input.first());
         input.filter(|input| self.is_read_once(input)).map_or(name, String::as_str)
+    }
+
+    /// The inputs of nodes that should get this value as bytes. Any other reader may need it exact, as
+    /// an index or a comparison does.
+    fn readers_of_bytes(&self, name: &str) -> Vec<(usize, usize)> {
+        let takes_bytes = |&(node, position): &(usize, usize)| {
+            self.is_layer_input((node, position)) || self.pools_for_layers(&self.graph.node[node])
+        };
+        self.readers[name].iter().copied().filter(takes_bytes).collect()
+    }
+
+    /// Whether this input of a node is a convolution's image, or a residual that is added to its sums.
+    fn is_layer_input(&self, (node, position): (usize, usize)) -> bool {
+        let node = &self.graph.node[node];
+        match (standard_type(node), &node.input[..]) {
+            ("Conv", _) => position == 0,
+            ("Add", [left, right]) => self.is_convolved(if position == 0 { right } else { left }),
+            _ => false,
+        }
+    }
+
+    /// Whether a convolution makes this value, with at most a batch norm after it.
+    fn is_convolved(&self, name: &str) -> bool {
+        let source = match self.producer(name) {
+            Some(norm) if standard_type(norm) == "BatchNormalization" => {
+                norm.input.first().and_then(|input| self.producer(input))
+            }
+            other => other,
+        };
+        source.is_some_and(|node| standard_type(node) == "Conv")
+    }
+
+    /// Whether `node` is a pool whose result only layers read.
+    fn pools_for_layers(&self, node: &NodeProto) -> bool {
+        let ("MaxPool" | "AveragePool", [output]) = (standard_type(node), &node.output[..]) else {
+            return false;
+        };
+        // The survey also counts the graph's outputs and the readers in nested graphs.
+        self.readers.get(output).is_some_and(|readers| {
+            self.survey.reads.get(output) == Some(&readers.len())
+                && readers.iter().all(|&reader| self.is_layer_input(reader))
+        })
+    }
+
+    fn producer(&self, name: &str) -> Option<&NodeProto> {
+        self.graph.node.iter().find(|node| node.output.first().is_some_and(|output| output == name))
     }
 }
 
@@ -33,12 +79,14 @@ impl Editor<'_> {
         );
     }
 
-    /// Rounds the input of `product` to 256 levels that span a range around zero. Every node then reads
-    /// it so, which lets a residual be bytes too.
+    /// Rounds the input of `product` to 256 levels that span a range around zero. Other convolutions,
+    /// their pools and their residuals read it rounded too, so that it need not be kept as floats.
     pub(crate) fn quantize_input(&mut self, product: Product, [least, most]: [f32; 2]) {
         let scale = (most - least) / f32::from(u8::MAX);
         let name = self.document.before_pooling(self.document.input_of(product));
-        if !scale.is_normal() || self.redirections.contains_key(name) {
+        let readers = self.document.readers_of_bytes(name);
+        let Some(&first) = readers.first() else { return };
+        if !scale.is_normal() || self.redirections.contains_key(&first) {
             return;
         }
         let zero_point =
@@ -60,7 +108,7 @@ impl Editor<'_> {
             output: vec![output.clone()],
             ..NodeProto::default()
         });
-        self.insertions.entry(self.document.readers[name][0].0).or_default().extend(steps);
-        self.redirections.insert(name, rounded);
+        self.insertions.entry(first.0).or_default().extend(steps);
+        self.redirections.extend(readers.into_iter().map(|reader| (reader, rounded.clone())));
     }
 }

@@ -23,8 +23,8 @@ pub(crate) struct Editor<'a> {
     additions: HashMap<usize, NodeProto>,
     /// By the index of a node: what goes before it.
     pub(super) insertions: HashMap<usize, Vec<NodeProto>>,
-    /// The value that the nodes of the main graph read in place of each of these.
-    pub(super) redirections: HashMap<&'a str, String>,
+    /// By the index of a node and the position of an input: the value that it reads instead.
+    pub(super) redirections: HashMap<(usize, usize), String>,
     pub(super) metadata: Vec<StringStringEntryProto>,
     removed_constants: HashSet<String>,
     changed_initializers: HashMap<&'a str, Tensor>,
@@ -174,9 +174,10 @@ impl<'a> Editor<'a> {
         body: &[u8],
     ) -> Result<()> {
         let (mut body, addition) = (Cow::Borrowed(body), self.additions.get(&index));
-        if node.input.iter().any(|name| self.redirections.contains_key(name.as_str())) {
-            let inputs =
-                node.input.iter().map(|name| self.redirections.get(name.as_str()).unwrap_or(name));
+        let redirection = |position: usize| self.redirections.get(&(index, position));
+        if (0..node.input.len()).any(|position| redirection(position).is_some()) {
+            let inputs = node.input.iter().enumerate();
+            let inputs = inputs.map(|(position, name)| redirection(position).unwrap_or(name));
             body = wire::replace(&body, &[], tag::NODE_INPUT, inputs)?.into();
         }
         if let Some(add) = addition {

@@ -23,7 +23,7 @@ use self::weights::{Readers, readers};
 use self::wire::tag;
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use super::table::Domain;
-use super::{OLDEST_OPSET, annotation, order, tensor};
+use super::{OLDEST_OPSET, annotation, functions, order, tensor};
 use crate::error::{Result, ensure};
 use crate::formats::{caffe2, check_is_model};
 use crate::limits::Memory;
@@ -47,6 +47,8 @@ pub(crate) struct Document {
     /// The names of those outputs.
     constant_nodes: HashSet<String>,
     readers: Readers,
+    /// The nodes with every call of a function replaced by its body, if the model has functions.
+    expanded: Option<(Vec<NodeProto>, Readers)>,
     /// Whether the file already lets its layers round their inputs.
     rounds_activations: bool,
     survey: Survey,
@@ -72,6 +74,15 @@ impl Document {
         let rounds_activations = annotation::allows_rounding(&model.metadata_props);
         let graph = model.graph.unwrap_or_default();
         check_order(&graph)?;
+        let expanded = if model.functions.is_empty() {
+            None
+        } else {
+            let mut copy = graph.clone();
+            functions::inline(&mut copy, &model.functions, opset, memory)?;
+            check_order(&copy)?;
+            let readers = readers(&copy);
+            Some((copy.node, readers))
+        };
 
         let initializers = graph.initializer.iter().map(|tensor| (&tensor.name, tensor));
         let constants = (initializers.chain(graph.node.iter().filter_map(constant_of)))
@@ -85,6 +96,7 @@ impl Document {
         Ok(Self {
             constant_nodes,
             readers: readers(&graph),
+            expanded,
             rounds_activations,
             bytes,
             graph,

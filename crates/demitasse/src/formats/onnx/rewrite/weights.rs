@@ -9,7 +9,8 @@ use super::super::proto::{
 };
 use super::super::table::Domain;
 use super::editor::initializer;
-use super::{Document, Scales, attribute, standard_type};
+use super::{Document, Scales, attribute, constant_of, standard_type};
+use crate::ops::resolve_axis;
 use crate::tensor::{DType, Tensor};
 
 /// How many transposes may lie between weights and their layer.
@@ -73,20 +74,37 @@ impl Document {
         let mut seen = HashSet::new();
         let inputs = self.graph.node.iter().flat_map(|node| &node.input);
         let weight = |name: &String| {
-            let tensor = self.constants.get(name)?;
-            let is_float = super::tensor::dtype(tensor.data_type.into()).ok() == Some(DType::F32);
-            if !is_float || tensor.dims.len() < 2 || tensor.dims.contains(&0) {
-                return None;
-            }
+            let tensor = self.constants.get(name).filter(|tensor| could_be_weights(tensor))?;
             Some(Weight { name: name.clone(), usage: self.usage(name, &tensor.dims)? })
         };
         inputs.filter(|&name| seen.insert(name)).filter_map(weight).collect()
     }
 
+    /// The names of the weights that are constants in the body of a function, which is never edited.
+    pub(crate) fn weights_in_functions(&self) -> Vec<&str> {
+        let is_weights = |(name, tensor): &(&String, &TensorProto)| {
+            !self.constants.contains_key(*name)
+                && could_be_weights(tensor)
+                && self.channel_axis(name, tensor.dims.len(), MAX_DETOUR).is_some()
+        };
+        let constants = self.expanded.iter().flat_map(|(nodes, _)| nodes).filter_map(constant_of);
+        constants.filter(is_weights).map(|(name, _)| name.as_str()).collect()
+    }
+
+    /// The nodes that read a value, in the main graph or in a function that it is passed to, each with
+    /// the position of the input.
+    fn uses(&self, name: &str) -> impl Iterator<Item = (&NodeProto, usize)> {
+        let (nodes, readers) = match &self.expanded {
+            Some((nodes, readers)) => (nodes, readers),
+            None => (&self.graph.node, &self.readers),
+        };
+        readers.get(name).into_iter().flatten().map(|&(node, position)| (&nodes[node], position))
+    }
+
     fn usage(&self, name: &str, dims: &[i64]) -> Option<Usage> {
-        if let [(node, 0)] = self.readers[name][..]
+        if let [(node, 0)] = Vec::from_iter(self.uses(name))[..]
             && self.is_read_once(name)
-            && let Some(quantizer) = self.quantizer(&self.graph.node[node], dims)
+            && let Some(quantizer) = self.quantizer(node, dims)
         {
             return Some(Usage::Latent(quantizer));
         }
@@ -95,7 +113,7 @@ impl Document {
         Some(Usage::Direct { axis, products })
     }
 
-    /// Lists the layers whose filters lie along `axis` of a value of some `rank`.
+    /// Lists the layers of the main graph whose filters lie along `axis` of a value of some `rank`.
     fn find_products(
         &self,
         name: &str,
@@ -167,8 +185,7 @@ impl Document {
 
     /// The axis of the channels, according to the first layer that reads the value.
     fn channel_axis(&self, name: &str, rank: usize, detour: usize) -> Option<usize> {
-        self.readers.get(name)?.iter().find_map(|&(node, position)| {
-            let node = &self.graph.node[node];
+        self.uses(name).find_map(|(node, position)| {
             let int = |name| attribute(node, name).map_or(0, |attribute| attribute.i);
             let onward = || self.channel_axis(node.output.first()?, rank, detour.checked_sub(1)?);
             match (standard_type(node), position) {
@@ -177,10 +194,10 @@ impl Document {
                 ("Gemm", 0) => Some(usize::from(int("transA") != 0)),
                 ("Gemm", 1) => Some(usize::from(int("transB") == 0)),
                 ("MatMul", 0 | 1) => Some(rank - 2 + position),
-                ("Gather", 0) => resolve(int("axis"), rank),
+                ("Gather", 0) => resolve_axis(int("axis"), rank).ok(),
                 ("Identity", 0) => onward(),
                 ("Transpose", 0) => match attribute(node, "perm") {
-                    Some(order) => resolve(*order.ints.get(onward()?)?, rank),
+                    Some(order) => resolve_axis(*order.ints.get(onward()?)?, rank).ok(),
                     None => Some(rank - 1 - onward()?),
                 },
                 _ => None,
@@ -199,7 +216,9 @@ impl Document {
         let scale = self.constant(node.input.get(1)?)?;
         let axis = match scale.shape() {
             _ if scale.len() == 1 => 0,
-            _ if is_linear => resolve(attribute(&node, "axis").map_or(1, |a| a.i), dims.len())?,
+            _ if is_linear => {
+                resolve_axis(attribute(&node, "axis").map_or(1, |a| a.i), dims.len()).ok()?
+            }
             shape => {
                 let axis = shape.iter().position(|&size| size == scale.len())?;
                 (dims.len() + axis).checked_sub(shape.len())?
@@ -244,8 +263,7 @@ impl Document {
     }
 }
 
-/// An axis that may count from the end.
-fn resolve(axis: i64, rank: usize) -> Option<usize> {
-    let axis = if axis < 0 { axis + rank as i64 } else { axis };
-    usize::try_from(axis).ok().filter(|&axis| axis < rank)
+fn could_be_weights(tensor: &TensorProto) -> bool {
+    let is_float = super::tensor::dtype(tensor.data_type.into()).ok() == Some(DType::F32);
+    is_float && tensor.dims.len() >= 2 && !tensor.dims.contains(&0)
 }
