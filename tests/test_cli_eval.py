@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from onnx import TensorProto
 from onnx_models import node
 from PIL import Image
 
@@ -122,6 +123,35 @@ def test_several_inputs_advance_together(command):
     assert 'but input "b" in "in.npz" has 1' in refusal(command, "--input=in.npz")
 
 
+def test_a_list_of_classes_is_not_taken_for_scores(arrays):
+    nodes = [
+        node("Cast", ["x"], ["bytes"], to=TensorProto.UINT8),
+        node("TopK", ["x", "k"], ["best", "y"]),
+        node("Cast", ["y"], ["narrow"], to=TensorProto.INT32),
+    ]
+    arrays.model(nodes, {"x": ("f4", [None, 12])}, ["y"], {"k": np.int64([12])})
+    arguments = ["--input=x.npy", "--labels=y.npy"]
+    for fetch in [], ["--fetch=narrow"]:
+        assert "may list classes" in refusal(arrays, *arguments, *fetch)
+    assert measured(arrays, *arguments, "--fetch=bytes") == accuracy(SCORES, LABELS)
+
+
+def test_both_models_round_their_activations(command):
+    # Each block's first input is large and has no weight, so rounding loses all the others.
+    rng = np.random.default_rng(0)
+    x, codes = rng.standard_normal((40, 64), "f4"), rng.integers(256, size=(8, 2, 16), dtype="u1")
+    x[:, ::32], codes[..., 0] = 1e4, 0x88
+    sizes = {"K": 64, "N": 8, "bits": 4, "block_size": 32}
+    layer = node("MatMulNBits", ["x", "w", "s"], ["y"], domain="com.microsoft", **sizes)
+    command.model([layer], {"x": ("f4", [None, 64])}, None, {"w": codes, "s": np.ones(16, "f4")})
+    weights = np.stack([codes & 15, codes >> 4], -1).reshape(8, 64) - 8.0
+    np.savez("in.npz", x=x, labels=(x @ weights.T).argmax(1))
+    arguments = ["--input=in.npz", "--against=model.onnx"]
+    assert measured(command, *arguments)[1] == command.found["against"]["top1"] == 1
+    rounded = measured(command, *arguments, "--activations=8")[1]
+    assert rounded == command.found["against"]["top1"] < 0.5
+
+
 def test_a_class_for_an_output_and_scores_that_are_nan(arrays):
     arrays.model(
         [node("Relu", ["x"], ["r"]), node("ArgMax", ["r"], ["y"], axis=1)],
@@ -217,12 +247,21 @@ def test_the_threads_do_not_change_the_batches(arrays):
     assert len({arrays(*call, f"--threads={count}").stdout for count in (1, 2, 5)}) == 1
 
 
-def test_samples_do_not_share_a_dynamic_scale(arrays):
-    nodes = [
-        node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
-        node("DequantizeLinear", ["q", "scale", "zero"], ["y"]),
-    ]
-    arrays.model(nodes, {"x": ("f4", [None, 12])})
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [
+            node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+            node("DequantizeLinear", ["q", "scale", "zero"], ["y"]),
+        ],
+        [node("DynamicQuantizeMatMul", ["x", "w", "one"], ["y"], domain="com.microsoft")],
+    ],
+    ids=["alone", "in a layer"],
+)
+def test_samples_do_not_share_a_dynamic_scale(arrays, nodes):
+    """Such a model is known by a step's name. One scale would turn most rows into zeros."""
+    constants = {"w": np.eye(12, dtype="i1"), "one": np.float32(1)}
+    arrays.model(nodes, {"x": ("f4", [None, 12])}, None, constants)
     np.save("x.npy", SCORES * np.float32([1, 1, 1e4] * 25)[:, None])
     assert measured(arrays, "--input=x.npy", "--labels=y.npy") == accuracy(SCORES, LABELS)
 

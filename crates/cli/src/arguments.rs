@@ -221,18 +221,23 @@ pub(crate) struct ModelFile {
 
 impl ModelFile {
     pub(crate) fn load(&self, options: Options) -> demitasse::Result<Model> {
-        self.load_with(
-            self.activations
-                .into_iter()
-                .fold(options.keep_codes(self.keep_codes), Options::activations),
-        )
+        self.load_with(self.with_rounding(options.keep_codes(self.keep_codes)))
+    }
+
+    /// Loads the model of `--against`, to run as this one does.
+    pub(crate) fn load_other(&self, path: &Path, options: Options) -> demitasse::Result<Model> {
+        self.with_pairings(self.with_rounding(options)).load(path)
+    }
+
+    fn with_rounding(&self, options: Options) -> Options {
+        self.activations.into_iter().fold(options, Options::activations)
     }
 
     pub(crate) fn load_with(&self, options: Options) -> demitasse::Result<Model> {
         self.init.iter().fold(self.with_pairings(options), Options::init).load(&self.path)
     }
 
-    pub(crate) fn with_pairings(&self, options: Options) -> Options {
+    fn with_pairings(&self, options: Options) -> Options {
         self.shared
             .iter()
             .fold(self.per_sample.iter().fold(options, Options::per_sample), Options::shared)

@@ -25,7 +25,7 @@ pub(crate) fn verify(model: &Model, arguments: &Verify, remarks: &mut Remarks) -
     let options = Options::new().max_memory(model.max_memory());
     match &arguments.against {
         Some(other) => {
-            let other = arguments.model.with_pairings(options).load(other)?;
+            let other = arguments.model.load_other(other, options)?;
             let others = Inputs::read(&other, &arguments.inputs, &mut Remarks::default())?;
             others.require_all()?;
             compare_outputs(&model.run(&inputs.views())?, &other.run(&others.views())?)

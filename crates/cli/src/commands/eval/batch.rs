@@ -81,7 +81,8 @@ impl<'a> Batcher<'a> {
         let shares_scale = *self.shares_scale.get_or_insert_with(|| {
             let views =
                 inputs.iter().map(|(at, tensor)| (self.ports.all[*at].name(), tensor.view()));
-            // Any error is left for the run to report.
+            // Any error is left for the run to report. A step's name is not a stable interface, so
+            // `test_samples_do_not_share_a_dynamic_scale` fails if this one changes.
             let steps = self.model.steps(&Vec::from_iter(views)).unwrap_or_default();
             steps
                 .iter()

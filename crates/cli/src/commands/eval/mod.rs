@@ -23,8 +23,9 @@ pub(crate) fn eval(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Res
         bail!("input {name:?} is declared shared, but eval cuts every input into samples");
     }
     // A bad second model should not come to light only after a long first pass.
-    let options = arguments.model.with_pairings(Options::new().max_memory(model.max_memory()));
-    let other = arguments.against.as_ref().map(|path| options.load(path)).transpose()?;
+    let load =
+        |path| arguments.model.load_other(path, Options::new().max_memory(model.max_memory()));
+    let other = arguments.against.as_deref().map(load).transpose()?;
 
     let mut results = vec![(arguments.model_path(), measure(model, arguments, remarks)?)];
     if let Some((other, path)) = other.zip(arguments.against.as_deref()) {

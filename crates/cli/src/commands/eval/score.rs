@@ -39,6 +39,13 @@ impl Tally {
                  scores or an integer class for each; --fetch chooses another value"
             ),
         };
+        // Quantized scores have 8 or 16 bits. Wider integers are usually indices, which would be
+        // scored as nonsense.
+        ensure!(
+            self.classes.is_none() || dtype.is_float() || dtype.size() <= 2,
+            "output {name:?} is {dtype} {shape:?}, which may list classes, as TopK does; scores must \
+             be floats or integers of at most 16 bits, and --fetch chooses another value"
+        );
         let values = Vec::from_iter(numbers(output).map(Number::to_f64));
         for (scores, (label, file)) in values.chunks(self.classes.unwrap_or(1)).zip(labels) {
             self.samples += 1;
