@@ -188,3 +188,20 @@ def test_profile_times_each_step():
     assert [step.operator for step in timed] == [step.operator for step in steps]
     assert all(0 < step.seconds < 10 for step in timed)
     assert {step.seconds for step in steps} == {None}
+
+
+def test_the_full_context_has_codes_of_4_bits():
+    nodes = [
+        node("QuantizeLinear", ["x", "scale", "zero"], ["codes"]),
+        node("DequantizeLinear", ["codes", "scale", "zero"], ["y"]),
+    ]
+    model = make_model(nodes, {"x": X}, None, {"scale": np.float32(0.5)}, opset=21)
+    model.graph.initializer.append(onnx.helper.make_tensor("zero", onnx.TensorProto.INT4, [], [0]))
+    codes = np.clip(2 * X, -8, 7)
+    context = execute_onnx(model, {"x": X}, True)
+    assert (context["codes"].tolist(), context["y"].tolist()) == (
+        codes.tolist(),
+        (codes / 2).tolist(),
+    )
+    context = execute_onnx(model, {"x": X}, True, end_node=nodes[0])
+    assert context["codes"].tolist() == codes.tolist()

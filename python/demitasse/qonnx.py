@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ def execute_onnx(
 
     It returns the outputs by name, or with `return_full_exec_context` every tensor of the graph.
     Only the nodes from `start_node` to `end_node` run. A tensor that they do not reach is zeros.
+    Computed codes of 4 or 2 bits come as int8 or uint8.
     `input_dict` may replace an initializer. Unlike in qonnx, a missing input raises ValueError.
 
     The last four models stay loaded. They are known by their contents, so an edit takes effect.
@@ -63,7 +64,9 @@ def execute_onnx(
 
     loaded, values = _load(request), {}
     if loaded is not None:
-        values = loaded.run({port.name: input_dict[port.name] for port in loaded.inputs})
+        # Fetched by name, since codes of 4 or 2 bits cannot be a graph's outputs.
+        wanted = _written(graph.node[start:end]) if return_full_exec_context else None
+        values = loaded.run({port.name: input_dict[port.name] for port in loaded.inputs}, wanted)
     if return_full_exec_context:
         declared = [*graph.input, *graph.output, *graph.value_info]
         names = [each.name for each in (*declared, *graph.initializer)]
@@ -95,13 +98,17 @@ def _load(request: _Request) -> Model | None:
     return model
 
 
+def _written(nodes: Iterable[onnx.NodeProto]) -> list[str]:
+    return [name for node in nodes for name in node.output if name]
+
+
 def _cut(request: _Request) -> onnx.ModelProto:
     """A copy with only the nodes to run, whose inputs are the fed tensors."""
     proto: onnx.ModelProto = onnx.ModelProto.FromString(request.contents)
     graph = proto.graph
     del graph.node[request.nodes.stop :]
     del graph.node[: request.nodes.start]
-    written = dict.fromkeys(name for node in graph.node for name in node.output if name)
+    written = set(_written(graph.node))
     read = dict.fromkeys(name for node in graph.node for name in node.input if name)
     stored = {tensor.name for tensor in graph.initializer}
     stored |= {tensor.values.name for tensor in graph.sparse_initializer}
@@ -115,14 +122,18 @@ def _cut(request: _Request) -> onnx.ModelProto:
     inputs = [onnx.ValueInfoProto(name=name) for name in fed]
     for each in inputs:
         each.MergeFrom(declared.get(each.name, onnx.ValueInfoProto()))
-    wanted = written if request.gives_all else [each.name for each in graph.output]
+    wanted = [each.name for each in graph.output if each.name in written]
+    if request.gives_all and graph.node:
+        # A graph needs an output, though the results will be fetched. Codes may not be one.
+        others = [node for node in graph.node if node.op_type != "QuantizeLinear"]
+        wanted = _written(others) or [graph.node[0].input[0]]
 
     for position in reversed(range(len(graph.initializer))):
         if graph.initializer[position].name in fed:
             del graph.initializer[position]
     del graph.input[:], graph.output[:]
     graph.input.extend(inputs)
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name in written)
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
     return proto
 
 
