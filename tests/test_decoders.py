@@ -164,3 +164,33 @@ def test_a_token_that_sees_nothing_gives_zeros():
     result = run(model, inputs)[0]
     assert not result[:, :2].any()
     np.testing.assert_allclose(result[:, 2:], with_onnxruntime(model, inputs)[0][:, 2:], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "message"),
+    [
+        ("RMSNormalization", [(3, 1), (5,)], "the scale"),
+        ("RMSNormalization", [(5,), (1, 5)], "the scale"),
+        ("SkipSimplifiedLayerNormalization", [(1, 1, 4), (2, 3, 4), (4,)], "the skip"),
+        ("SkipSimplifiedLayerNormalization", [(1, 2, 1), (1, 2, 1), (4,)], "the scale"),
+        ("SkipLayerNormalization", [(1, 1, 4), (1, 1, 4), (4,), (4,), (3, 4)], "the bias"),
+        ("BiasGelu", [(4, 1), (3,)], "the bias"),
+        ("FastGelu", [(4, 1), (3,)], "the bias"),
+    ],
+)
+def test_no_other_input_enlarges_the_first(kind, shapes, message):
+    arrays = {name: floats(*shape) for name, shape in zip("xabcd", shapes, strict=False)}
+    domain = {"domain": ""} if kind == "RMSNormalization" else {}
+    with pytest.raises(ValueError, match=f"{message} has shape .* must broadcast to the input's"):
+        run(*one_node(kind, arrays, "x", opset=23, **domain))
+
+
+@pytest.mark.parametrize(
+    ("positions", "channels", "message"),
+    [([1], 8, r"are for \[1\] tokens"), ([[0, 1, 2]], 4, "have 4 pairs, but must have 2")],
+)
+def test_onnxs_rotary_embedding_needs_exact_shapes(positions, channels, message):
+    arrays = {"x": floats(1, 2, 3, 8), "cos": floats(9, 4), "sin": floats(9, 4)}
+    settings = {"opset": 23, "domain": "", "rotary_embedding_dim": channels}
+    with pytest.raises(ValueError, match=message):
+        run(*one_node("RotaryEmbedding", arrays | {"at": np.int64(positions)}, "x", **settings))

@@ -3,10 +3,11 @@
 use super::builder::Builder;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
-use crate::ops::Operator;
 use crate::ops::decoder::{CachedAttention, Heads, Pairs, Rotary};
 use crate::ops::elementwise::{Add, Mul};
 use crate::ops::normalize::{LayerNorm, RmsNorm};
+use crate::ops::shape::ReshapeBy;
+use crate::ops::{Operand, Operator};
 
 pub(super) fn rms_normalization(node: &mut Builder) -> Result<Value> {
     // The sums are always in double precision.
@@ -15,7 +16,8 @@ pub(super) fn rms_normalization(node: &mut Builder) -> Result<Value> {
         axis: node.int("axis")?.unwrap_or(-1),
         epsilon: node.float("epsilon")?.unwrap_or(1e-5),
     };
-    let normalized = node.add(norm, &[node.input(0)?])?;
+    let x = checked_input(node, &[(1, "the scale")])?;
+    let normalized = node.add(norm, &[x])?;
     node.add(Mul, &[normalized, node.input(1)?])
 }
 
@@ -40,7 +42,8 @@ fn after_skip(
     bias: usize,
     normalize: fn(&mut Builder, Value, f32) -> Result<Value>,
 ) -> Result<Value> {
-    let mut sum = node.add(Add, &[node.input(0)?, node.input(1)?])?;
+    let x = checked_input(node, &[(1, "the skip"), (2, "the scale"), (bias, "the bias")])?;
+    let mut sum = node.add(Add, &[x, node.input(1)?])?;
     if let Some(bias) = node.optional_input(bias) {
         sum = node.add(Add, &[sum, bias])?;
     }
@@ -49,16 +52,40 @@ fn after_skip(
     node.outputs(&[result, result, result, sum])
 }
 
+/// The first input, checked against those `others` that the node has, by position and name. A sum or
+/// a product broadcasts both ways, but these must not enlarge the input.
+fn checked_input(node: &mut Builder, others: &[(usize, &'static str)]) -> Result<Value> {
+    let given = others.iter().filter_map(|&(at, name)| node.optional_input(at).zip(Some(name)));
+    let (others, names): (Vec<Value>, Vec<&str>) = given.unzip();
+    let x = node.input(0)?;
+    if others.is_empty() {
+        return Ok(x);
+    }
+    let fits = ReshapeBy::check(move |inputs| {
+        let x = inputs[0].shape;
+        for (Operand { shape, .. }, name) in inputs[1..].iter().zip(&names) {
+            let mut sizes = shape.iter().rev().zip(x.iter().rev());
+            ensure!(
+                shape.len() <= x.len() && sizes.all(|(&own, &size)| own == size || own == 1),
+                Value,
+                "{name} has shape {shape:?}, but must broadcast to the input's, {x:?}"
+            );
+        }
+        Ok(())
+    });
+    node.add(fits, &[&[x], &others[..]].concat())
+}
+
 /// An activation, after any bias.
 pub(super) fn biased(node: &mut Builder, activation: impl Operator) -> Result<Value> {
-    let x = node.input(0)?;
+    let x = checked_input(node, &[(1, "the bias")])?;
     let x = node.optional_input(1).map_or(Ok(x), |bias| node.add(Add, &[x, bias]))?;
     node.add(activation, &[x])
 }
 
 pub(super) fn rotary_embedding(node: &mut Builder) -> Result<Value> {
     let inputs = [node.input(0)?, node.input(1)?, node.input(2)?, node.input_or_absent(3)];
-    node.add(rotary(node)?, &inputs)
+    node.add(Rotary { is_standard: true, ..rotary(node)? }, &inputs)
 }
 
 /// ONNX Runtime's has the positions second.
@@ -75,6 +102,7 @@ fn rotary(node: &Builder) -> Result<Rotary> {
         pairing: pairing(node, "interleaved")?,
         heads: count("num_heads")?,
         channels: count("rotary_embedding_dim")?,
+        is_standard: false,
     })
 }
 

@@ -94,6 +94,9 @@ pub(crate) struct Rotary {
     pub heads: Option<usize>,
     /// How many of a head's channels turn, if not all.
     pub channels: Option<usize>,
+    /// ONNX's own operator, unlike ONNX Runtime's, needs a position for each token, and tables with no
+    /// pairs to spare.
+    pub is_standard: bool,
 }
 
 impl Rotary {
@@ -128,6 +131,12 @@ impl Operator for Rotary {
             Value,
             "{channels} channels turn, but that must be even, and the tables have {pairs} pairs"
         );
+        ensure!(
+            !self.is_standard || channels == 2 * pairs,
+            Value,
+            "the tables have {pairs} pairs, but must have {}, since {channels} channels turn",
+            channels / 2
+        );
         let (name, shape) = match positions.is_absent() {
             true => ("the tables", &cos.shape[..2]),
             false => positions
@@ -135,7 +144,7 @@ impl Operator for Rotary {
                 .map(|()| ("the positions", positions.shape))?,
         };
         ensure!(
-            matches!(*shape, [] | [1])
+            (matches!(*shape, [] | [1]) && !self.is_standard)
                 || matches!(*shape, [own, len] if len == tokens && (own == batch || own == 1)),
             Value,
             "{name} are for {shape:?} tokens, but the input has {batch} sequences of {tokens}"
