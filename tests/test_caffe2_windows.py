@@ -62,6 +62,18 @@ def test_one_number_is_for_the_one_axis_of_a_1d_operator():
     x, w = np.float32([[[1, 5, 2, 4, 3]]]), np.ones((1, 1, 2), np.float32)
     settings = {"kernel": 2, "stride": 2, "pad": 1}
     operators = op("MaxPool1D", "x", "most", **settings), op("Conv1D", "x w", "sum", **settings)
-    outputs = dt.load(net(*operators)).run({"x": x, "w": w})
+    mean = op("AveragePool1D", "x", "mean", kernel=2, stride=2)
+    centred = op("MaxPool1D", "x", "centred", kernel=1, stride=5, legacy_pad=2)
+    outputs = dt.load(net(*operators, mean, centred)).run({"x": x, "w": w})
+    assert (outputs["mean"].tolist(), outputs["centred"].tolist()) == ([[[3, 3]]], [[[2]]])
     assert outputs["most"].tolist() == [[[1, 5, 4]]]
     assert outputs["sum"].tolist() == [[[1, 7, 7]]]
+
+
+@pytest.mark.parametrize("kind", ["MaxPool1D", "AveragePool1D", "Conv1D"])
+def test_a_1d_operator_takes_a_2d_image_as_caffe2_does(kind):
+    x = np.arange(16, dtype="f4").reshape(1, 1, 4, 4)
+    inputs = {"x": x} | ({"w": np.ones((1, 1, 2, 2), "f4")} if kind == "Conv1D" else {})
+    y = dt.load(net(op(kind, " ".join(inputs), "y", kernel=2, stride=2))).run(inputs)["y"]
+    reduce = {"MaxPool1D": np.max, "AveragePool1D": np.mean, "Conv1D": np.sum}[kind]
+    np.testing.assert_array_equal(y, reduce(x.reshape(1, 1, 2, 2, 2, 2), (3, 5)), strict=True)

@@ -13,8 +13,8 @@ use crate::tensor::Shape;
 
 pub(super) fn conv(node: &mut Builder) -> Result<Value> {
     let weights = filters(node)?;
-    let weights = with_stated_kernel(node, weights)?;
     let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
+    let weights = with_stated_kernel(node, weights, conv.window.clone())?;
     let has_relu = has_fused_relu(node, &conv.window)?;
     node.in_either_order(|node| {
         let x = node.cropped_image(&conv.window, Some(weights))?;
@@ -32,7 +32,7 @@ pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
     let (window, output_padding) = node.transposed_window()?;
     let overlap_add = OverlapAdd { window, groups, output_padding, output_sizes: Shape::new() };
     let weights = filters(node)?;
-    let weights = with_stated_kernel(node, weights)?;
+    let weights = with_stated_kernel(node, weights, overlap_add.window.clone())?;
     let weights = node.add(Transpose::CHANNELS_FIRST, &[weights])?;
     let by_tap = node.filter_for_each_tap(weights, groups, false)?;
     let kernel = node.add(ShapeOf { start: 2, ..ShapeOf::WHOLE }, &[weights])?;
@@ -48,11 +48,11 @@ pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {
 }
 
 /// Checks `weights`, which have their channels last, against the kernel that the node states.
-fn with_stated_kernel(node: &mut Builder, weights: Value) -> Result<Value> {
+fn with_stated_kernel(node: &mut Builder, weights: Value, window: Window) -> Result<Value> {
     let stated = node.kernel()?;
     let has_stated_kernel = ReshapeBy::check(move |weights| {
         let [_, kernel @ .., _] = weights[0].shape else { return Ok(()) };
-        let agrees = stated.is_empty() || kernel == stated.as_slice();
+        let agrees = stated.is_empty() || kernel == window.fit(&stated, weights[0].shape, 1);
         ensure!(agrees, Value, "the kernel is {stated:?}, but that of the weights is {kernel:?}");
         Ok(())
     });

@@ -73,12 +73,14 @@ impl Builder<'_> {
         let starts = MeasureBy::new(move |inputs| {
             let kernel = match inputs.get(1).map(|weights| weights.shape) {
                 Some([_, kernel @ .., _]) => kernel,
-                _ => &stated,
+                _ => window.fit(&stated, inputs[0].shape, 1),
             };
             let placed = window.place(inputs[0].shape, kernel)?;
             let starts = placed[2 - kernel.len()..].iter();
             let starts =
                 starts.map(|axis| axis.input.saturating_sub(axis.span(axis.output.max(1))) / 2);
+            // With a 1-D image, any second axis is that of the channels, which stay whole.
+            let starts = starts.chain([0]).take(axes);
             Ok(Tensor::vector(starts.map(|start| start as i64).collect()))
         });
         let starts = self.add(starts, &Vec::from_iter([x].into_iter().chain(weights)))?;
@@ -119,6 +121,8 @@ impl Builder<'_> {
             dilations: self.setting("dilation", AXES)?,
             padding,
             rounds_up: false,
+            // In Caffe2 these are only other names, so they take 2-D images too.
+            serves_1d: self.kind().ends_with("1D"),
         })
     }
 
@@ -140,9 +144,7 @@ impl Builder<'_> {
             return Ok(list);
         }
         if let Some(number) = self.size(name)? {
-            let count =
-                if self.kind().ends_with("1D") { suffixes.len() / 2 } else { suffixes.len() };
-            return Ok(Shape::from_elem(number, count));
+            return Ok(Shape::from_elem(number, suffixes.len()));
         }
         let set = suffixes.iter().map(|suffix| self.size(&format!("{name}_{suffix}")));
         Ok(set.collect::<Result<Option<Shape>>>()?.unwrap_or_default())

@@ -230,6 +230,7 @@ impl<'a> Builder<'a> {
             dilations: self.sizes("dilations")?.unwrap_or_default(),
             padding,
             rounds_up: self.flag("ceil_mode")?.unwrap_or(false),
+            serves_1d: false,
         })
     }
 

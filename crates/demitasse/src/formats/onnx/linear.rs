@@ -129,7 +129,7 @@ pub(super) fn im2col(node: &mut Builder) -> Result<Value> {
         strides: node.sizes("stride")?.unwrap_or_default(),
         dilations: node.sizes("dilations")?.unwrap_or_default(),
         padding: Padding::Explicit(node.sizes("pad_amount")?.unwrap_or_else(Shape::new)),
-        rounds_up: false,
+        ..Window::default()
     };
     node.apply(Im2Col { window, kernel, pad: node.float("pad_value")?.unwrap_or(0.0) })
 }

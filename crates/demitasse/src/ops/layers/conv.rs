@@ -50,7 +50,7 @@ impl Conv {
             "{filters} filters cannot be split into {groups} groups"
         );
         let is_dilated = self.window.dilations.last().is_some_and(|&dilation| dilation > 1);
-        let stride = match *self.window.strides {
+        let stride = match *self.window.fit(&self.window.strides, weights.shape, 1) {
             [across] => [1, across],
             [down, across] => [down, across],
             _ => [1, 1],

@@ -61,7 +61,9 @@ impl AveragePool {
     /// What every window's sum is divided by, if that is the same for all.
     pub(crate) fn divisor(&self) -> Option<usize> {
         let is_even = (self.counts_overhang || !self.window.rounds_up)
-            && (self.counts_padding || !self.window.may_pad());
+            && (self.counts_padding || !self.window.may_pad())
+            // Such a window's size depends on the image's rank.
+            && !self.window.serves_1d;
         self.kernel
             .iter()
             .try_fold(1usize, |area, &side| area.checked_mul(side))
@@ -102,7 +104,7 @@ fn infer(
     kernel: &[usize],
     counts_padding: bool,
 ) -> Result<List<TensorType>> {
-    let axes = window.place(x.shape, kernel)?;
+    let axes = window.place(x.shape, window.fit(kernel, x.shape, 1))?;
     let overlap = overlap(axes);
     ensure!(
         overlap <= MAX_OVERLAP,
@@ -140,6 +142,7 @@ fn prepare<'a>(
     kernel: &[usize],
     counts_padding: bool,
 ) -> Result<(Context<'a>, Pool, usize)> {
+    let kernel = window.fit(kernel, x.shape(), 1);
     let (axes, channels) = (window.place(x.shape(), kernel)?, x.shape()[x.shape().len() - 1]);
     let passes = axes[0].kernel.div_ceil(axes[0].stride) + axes[1].kernel.div_ceil(axes[1].stride);
     let cx = cx.sized_for((x.as_bytes().len() / 64).saturating_mul(passes));
@@ -186,7 +189,7 @@ mod tests {
         ) {
             let (shape, kernel) = ([2, image[0], image[1], channels], Shape::from_slice(&kernel));
             let padding = Padding::Explicit(pads[..].into());
-            let window = Window { strides: strides[..].into(), dilations: dilations[..].into(), padding, rounds_up };
+            let window = Window { strides: strides[..].into(), dilations: dilations[..].into(), padding, rounds_up, serves_1d: false };
             let Ok(axes) = window.place(&shape, &kernel) else { return Ok(()) };
             let levels: Vec<u8> = (0..shape.iter().product()).map(|i: usize| (i * i % 251) as u8).collect();
             let floats = Tensor::new(&shape, levels.iter().map(|&level| f32::from(level)).collect()).unwrap();

@@ -16,6 +16,8 @@ pub(crate) struct Window {
     pub padding: Padding,
     /// Whether a last window that runs past the padding counts, provided that it starts before the input's end.
     pub rounds_up: bool,
+    /// Whether a setting that repeats one number for two axes also serves a 1-D image.
+    pub serves_1d: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +54,17 @@ impl Window {
         !matches!(&self.padding, Padding::Explicit(pads) if pads.iter().all(|&pad| pad == 0))
     }
 
+    /// A `setting` as it applies to the channels-last `image`, which needs `count` numbers if it is 1-D.
+    pub(crate) fn fit<'a>(
+        &self,
+        setting: &'a [usize],
+        image: &[usize],
+        count: usize,
+    ) -> &'a [usize] {
+        let repeats = setting.len() == 2 * count && setting.iter().all(|&it| it == setting[0]);
+        if self.serves_1d && image.len() == 3 && repeats { &setting[..count] } else { setting }
+    }
+
     /// Places a `kernel` on the spatial axes of the channels-last `image`, as a height and a width.
     /// A 1-D image is one row.
     pub(crate) fn place(&self, image: &[usize], kernel: &[usize]) -> Result<[Axis; 2]> {
@@ -75,8 +88,8 @@ impl Window {
             "the image is {rank}-D, but this window slides over at least 1 axis and at most {N}"
         );
         let kernel = settings("kernel", kernel, rank, 1)?;
-        let strides = settings("strides", &self.strides, rank, 1)?;
-        let dilations = settings("dilations", &self.dilations, rank, 1)?;
+        let strides = settings("strides", self.fit(&self.strides, image, 1), rank, 1)?;
+        let dilations = settings("dilations", self.fit(&self.dilations, image, 1), rank, 1)?;
 
         let mut axes = [Axis::pointwise(1); N];
         for (index, axis) in axes[N - rank..].iter_mut().enumerate() {
@@ -85,11 +98,11 @@ impl Window {
             let extent = (kernel - 1) * dilation + 1;
             let (pad_before, pad_after) = match &self.padding {
                 Padding::Explicit(pads) => {
-                    let pads = settings("pads", pads, 2 * rank, 0)?;
+                    let pads = settings("pads", self.fit(pads, image, 2), 2 * rank, 0)?;
                     (pads[index], pads[rank + index])
                 }
                 Padding::RoundingUp(pads) => {
-                    let pad = settings("pads", pads, 2 * rank, 0)?[index];
+                    let pad = settings("pads", self.fit(pads, image, 2), 2 * rank, 0)?[index];
                     let gains_window = match (input + 2 * pad).checked_sub(extent) {
                         Some(room) => {
                             room % stride != 0
@@ -147,6 +160,7 @@ impl Window {
                 same @ Padding::Same { .. } => same.clone(),
             },
             rounds_up: self.rounds_up,
+            serves_1d: false,
         }
     }
 
