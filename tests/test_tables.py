@@ -272,3 +272,9 @@ def test_a_mapped_table_of_many_gigabytes_leaves_the_process_small(tmp_path):
         path.unlink(missing_ok=True)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) < 200 * 1024
+
+
+def test_a_length_beyond_int32_is_blamed_on_its_table():
+    tables = [np.ones((2, 3), "f4")] * 2
+    with pytest.raises(ValueError, match=r"tables\[1\]: lengths\[2\] is 1099511627776"):
+        dt.embedding_bags(tables, [0, 1], [1, 1, 2**40, 0])

@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 import torch
 from caffe2_nets import net, op
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 from onnx_models import make_model, node
 from plans import operators
 
@@ -42,6 +42,12 @@ def halves(casts_first):
     return [gather("halves", "picked"), cast], constants
 
 
+def halves_in_a_node():
+    nodes, constants = halves(False)
+    value = numpy_helper.from_array(constants["halves"])
+    return [node("Constant", [], ["halves"], value=value), *nodes], {}
+
+
 def blocks():
     constants = {
         "codes": RNG(0).integers(0, 256, (ROWS, 32), "u1"),
@@ -60,6 +66,7 @@ TABLES = {
     "signed, decoded later": dequantized_later("i1"),
     "float16, cast first": halves(True),
     "float16, cast later": halves(False),
+    "float16, in a node": halves_in_a_node(),
     "blocks": blocks(),
 }
 

@@ -44,7 +44,7 @@ pub(crate) fn embedding_bag<'py>(
     let py = table.py();
     let (bits, padding_idx) = (optional(bits, arguments::bits)?, optional(padding_idx, read_key)?);
     let table = Table::new(table, "table", bits, padding_idx)?;
-    let request = Request::new(keys, lengths, weights, table.sum_type())?;
+    let request = Request::new(keys, lengths, weights, table.sum_type(), 1)?;
     let (keys, lengths) = (request.keys.view()?, request.lengths.view());
     let (pooling, work) = (request.pooling(mode)?, request.work(table.row_len()));
     let rows = table.rows.view()?;
@@ -87,7 +87,7 @@ pub(crate) fn embedding_bags<'py>(
     let py = tables.py();
     let tables = read_tables(tables, bits, padding_idx)?;
     let dtype = tables.first().map_or(DType::F32, Table::sum_type);
-    let request = Request::new(keys, lengths, weights, dtype)?;
+    let request = Request::new(keys, lengths, weights, dtype, tables.len())?;
     let (keys, lengths, pooling) =
         (request.keys.view()?, request.lengths.view(), request.pooling(mode)?);
     let work = request.work(tables.iter().map(Table::row_len).max().unwrap_or(0));
@@ -119,7 +119,7 @@ pub(crate) fn embedding_bag_grad<'py>(
 ) -> PyResult<(Bound<'py, PyAny>, Option<Bound<'py, PyAny>>)> {
     let py = table.py();
     let table = Table::new(table, "table", None, None)?;
-    let request = Request::new(keys, lengths, weights, table.sum_type())?;
+    let request = Request::new(keys, lengths, weights, table.sum_type(), 1)?;
     let grad = Input::new(grad, "grad", Some(table.rows.dtype()))?;
     let work = request.work(table.row_len()).max(if sparse { 0 } else { table.rows.len() });
     let (table, keys, lengths) = (table.rows.view()?, request.keys.view()?, request.lengths.view());
@@ -234,15 +234,17 @@ struct Request<'py> {
 }
 
 impl<'py> Request<'py> {
-    /// `dtype` is that of the sums.
+    /// `dtype` is that of the sums, and `tables` is how many tables share the lengths.
     fn new(
         keys: &Bound<'py, PyAny>,
         lengths: &Bound<'py, PyAny>,
         weights: Option<&Bound<'py, PyAny>>,
         dtype: DType,
+        tables: usize,
     ) -> PyResult<Self> {
         let weights = weights.map(|weights| Input::new(weights, "weights", Some(dtype)));
-        let (keys, lengths) = (Input::indices(keys, "keys", DType::I64)?, read_lengths(lengths)?);
+        let (keys, lengths) =
+            (Input::indices(keys, "keys", DType::I64)?, read_lengths(lengths, tables)?);
         Ok(Self { keys, lengths, weights: weights.transpose()? })
     }
 

@@ -51,7 +51,7 @@ pub(crate) fn lengths_partition<'py>(
     #[pyo3(from_py_with = arguments::shards)] shards: usize,
     pack: bool,
 ) -> PyResult<Vec<Bound<'py, PyTuple>>> {
-    split(Some(read_lengths(lengths)?.view()), keys, extras, shards, pack)
+    split(Some(read_lengths(lengths, 1)?.view()), keys, extras, shards, pack)
 }
 
 fn split<'py>(
@@ -147,7 +147,8 @@ fn read_keys<'py>(keys: &Bound<'py, PyAny>) -> PyResult<Input<'py>> {
 }
 
 /// The library takes int32, but NumPy and PyTorch count in int64, so that is narrowed.
-pub(crate) fn read_lengths(lengths: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+/// The lengths go table by table. If there are several `tables`, an error names the one at fault.
+pub(crate) fn read_lengths(lengths: &Bound<'_, PyAny>, tables: usize) -> PyResult<Tensor> {
     let lengths = Input::new(lengths, "lengths", Some(DType::I64))?;
     let lengths = lengths.view()?;
     if lengths.dtype() != DType::I64 {
@@ -155,7 +156,13 @@ pub(crate) fn read_lengths(lengths: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     }
     let narrow = lengths.as_slice::<i64>().or_raise()?.iter().enumerate().map(|(bag, &length)| {
         i32::try_from(length).map_err(|_| {
-            PyValueError::new_err(format!("lengths[{bag}] is {length}, but must fit in int32"))
+            let table = match tables {
+                0 | 1 => String::new(),
+                _ => format!("tables[{}]: ", bag * tables / lengths.len()),
+            };
+            PyValueError::new_err(format!(
+                "{table}lengths[{bag}] is {length}, but must fit in int32"
+            ))
         })
     });
     Tensor::new(lengths.shape(), narrow.collect::<PyResult<_>>()?).or_raise()

@@ -6,19 +6,47 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::proto::{GraphProto, NodeProto};
+use super::proto::{GraphProto, NodeProto, TensorProto};
 use super::small_floats;
+use super::table::Domain;
 use crate::error::Result;
 use crate::graph::{Graph, Origin};
 use crate::ops::elementwise::Cast;
 use crate::tensor::DType;
 
+fn is_half_matrix(tensor: &TensorProto) -> bool {
+    let format = small_floats::format(tensor.data_type.into());
+    format.is_some_and(|format| format.dtype == Some(DType::F16)) && tensor.dims.len() >= 2
+}
+
+/// Turns the `Constant` nodes that could hold a table into initializers, which [`find`] looks at.
+/// `opsets` has an entry for each node, and still does afterwards.
+pub(super) fn hoist_constants(proto: &mut GraphProto, opsets: &mut Vec<i64>) {
+    let inputs: HashSet<&String> = proto.input.iter().map(|input| &input.name).collect();
+    let table = |node: &NodeProto| {
+        let ([], [name], [value]) = (&node.input[..], &node.output[..], &node.attribute[..]) else {
+            return None;
+        };
+        let is_constant = Domain::new(&node.domain) == Some(Domain::Standard)
+            && node.op_type == "Constant"
+            && value.name == "value";
+        // A clash with an input is an error in a node, but would be a default in an initializer.
+        let tensor = value.t.as_deref().filter(|_| is_constant && !inputs.contains(name))?;
+        is_half_matrix(tensor).then(|| TensorProto { name: name.clone(), ..tensor.clone() })
+    };
+    for (node, opset) in std::mem::take(&mut proto.node).into_iter().zip(std::mem::take(opsets)) {
+        if let Some(table) = table(&node) {
+            proto.initializer.push(table);
+        } else {
+            proto.node.push(node);
+            opsets.push(opset);
+        }
+    }
+}
+
 /// The float16 initializers that only `Gather` reads, directly or through a `Cast`.
 pub(super) fn find(proto: &GraphProto) -> BTreeSet<&str> {
-    let is_half = |code: i32| {
-        small_floats::format(code.into()).is_some_and(|format| format.dtype == Some(DType::F16))
-    };
-    let halves = proto.initializer.iter().filter(|it| is_half(it.data_type) && it.dims.len() >= 2);
+    let halves = proto.initializer.iter().filter(|tensor| is_half_matrix(tensor));
     let mut names: BTreeSet<&str> = halves.map(|tensor| &*tensor.name).collect();
     if names.is_empty() {
         return names;
@@ -45,7 +73,7 @@ pub(super) fn find(proto: &GraphProto) -> BTreeSet<&str> {
     names
 }
 
-/// Has the name of each of these constants stand for its values as float32.
+/// Casts each of these constants to float32, and points its name at the result.
 pub(super) fn add_casts(graph: &mut Graph, names: &BTreeSet<&str>) -> Result<()> {
     for &name in names {
         let origin = Arc::new(Origin { name: name.to_owned(), operator: "Cast".into() });

@@ -106,7 +106,7 @@ pub(super) fn read(
 ) -> Result<(Graph, Option<Replaceable>)> {
     let Decoded { graph: mut proto, functions, opset, has_defaults, rounds_activations } =
         decode(bytes.clone(), memory)?;
-    let opsets = functions::inline(&mut proto, &functions, opset, memory)?;
+    let mut opsets = functions::inline(&mut proto, &functions, opset, memory)?;
     if let Some(index) = proto.node.iter().position(|node| node.op_type.is_empty()) {
         bail!(Format, "node {index} has no operator type");
     }
@@ -115,6 +115,7 @@ pub(super) fn read(
     let replaced: HashSet<&str> = replaced.iter().copied().collect();
     proto.initializer.retain(|dense| !replaced.contains(&*dense.name));
     proto.sparse_initializer.retain(|sparse| !replaced.contains(&*sparse.values.name));
+    half_tables::hoist_constants(&mut proto, &mut opsets);
 
     let (mut graph, mut narrow_values) = (Graph::new(memory), NarrowValues::default());
     let half_tables = half_tables::find(&proto);
