@@ -95,7 +95,11 @@ def _reduce(model: Model) -> tuple[Callable[..., Model], tuple[Any, ...]]:
 
 
 def _needs_path(contents: bytes, init: bytes | None, options: dict[str, Any]) -> bool:
-    """A name or a weight may spell the key too, so only a load can tell."""
+    """Whether the model has external data.
+
+    The key's bytes may also occur by chance in a name or a weight, so a match is confirmed by
+    trying to load the model without its path.
+    """
     if _EXTERNAL_DATA not in contents:
         return False
     try:

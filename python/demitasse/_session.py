@@ -38,6 +38,9 @@ class InferenceSession:
 
     Of `sess_options`, only `intra_op_num_threads` has an effect. The model runs on the CPU whatever
     `providers` says. Any other keywords go to `load`, and errors are those of `load` and `Model`.
+
+    Weights given to `add_initializer` or `add_external_initializers` cannot be read back from
+    `sess_options`, so the file's own are used, without a warning. Put such weights in the model.
     """
 
     __module__ = "demitasse"

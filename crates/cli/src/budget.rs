@@ -50,7 +50,7 @@ pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> u64 {
 
 /// Reads a size such as `4096`, `512M` or `1.5GiB`. Every unit is a power of 1024.
 ///
-/// The `parse-size` crate cannot serve: it refuses `.5G`.
+/// Released versions take `.5G`, which the `parse-size` crate refuses.
 pub(crate) fn parse_size(text: &str) -> Result<usize, &'static str> {
     const RULE: &str = "it must be a positive size, such as 512M, 4G or a number of bytes";
 
