@@ -130,7 +130,7 @@ def test_the_report_compares_the_models(compress, tmp_path):
     assert report.sizes == (dense(weights).ByteSize(), (tmp_path / "out.onnx").stat().st_size)
     assert (min(report.seconds) > 0, report.remark) == (True, "on some of the samples")
     with pytest.warns(UserWarning, match="poor: .* Try calibrating on samples, or more bits"):
-        assert "made-up inputs" in compress(dense(weights), 1)[2].remark
+        assert "random inputs" in compress(dense(weights), 1)[2].remark
 
 
 def test_a_model_of_integer_weights_is_told_so(compress):
@@ -248,3 +248,22 @@ def test_weights_are_followed_into_functions(compress):
     [expected] = with_onnxruntime(model, {"x": x})
     for y in loaded.run({"x": x})["y"], *with_onnxruntime(small, {"x": x}):
         assert 0 < relative_error(y, expected) < 0.05
+
+
+def test_a_quantizer_is_found_within_a_function(compress):
+    body = [
+        node("QuantizeLinear", ["w", "scale", "zero"], ["codes"]),
+        node("DequantizeLinear", ["codes", "scale", "zero"], ["rounded"]),
+        node("MatMul", ["x", "rounded"], ["y"]),
+    ]
+    constants = {"w": normal(64, 64), "scale": np.float32(0.7), "zero": np.int8(0)}
+    names, inputs = ["x", *constants], {"x": normal(2, 64, seed=1)}
+    model = make_model([node("Block", names, ["y"], domain="local")], inputs, None, constants)
+    model.ir_version = 8
+    model.functions.append(
+        onnx.helper.make_function("local", "Block", names, ["y"], body, model.opset_import[:1])
+    )
+    _, loaded, [layer] = compress(model)
+    assert (layer.bits, layer.error) == (4, 0)
+    expected = inputs["x"] @ (np.round(constants["w"] / constants["scale"]) * constants["scale"])
+    np.testing.assert_allclose(loaded.run(inputs)["y"], expected, atol=1e-4)

@@ -56,6 +56,8 @@ pub(super) struct Survey {
     pub data_files: HashSet<PathBuf>,
     /// Counts the external data, which many tensors may share.
     memory: Memory,
+    /// A function's names are its own, so a read within one is not a read of the graph's value.
+    is_in_function: bool,
 }
 
 impl Survey {
@@ -81,13 +83,17 @@ impl Survey {
         ensure!(depth <= MAX_NESTING, Format, "messages are nested more than {MAX_NESTING} deep");
         if let Kind::Name | Kind::NameRead = kind {
             let name = String::from_utf8_lossy(message).into_owned();
-            *self.reads.entry(name).or_default() += usize::from(kind == Kind::NameRead);
+            *self.reads.entry(name).or_default() +=
+                usize::from(kind == Kind::NameRead && !self.is_in_function);
             return Ok(None);
         }
         let fields = wire::fields(message)?;
         let mut changed = HashMap::new();
         for (index, field) in fields.iter().enumerate() {
             if let (Some(kind), Some(body)) = (kind.of_field(field.tag), field.body) {
+                if depth == 0 {
+                    self.is_in_function = kind == Kind::Function;
+                }
                 changed.extend(self.visit(kind, body, path, depth + 1)?.map(|new| (index, new)));
             }
         }
