@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::progress::Progress;
+use super::random_inputs;
 use super::samples::{self, Feeds};
 use crate::error::{ErrorKind, Result, bail};
 use crate::formats::rewrite::Document;
@@ -52,7 +53,7 @@ impl Assessment {
         &self.warnings
     }
 
-    /// Without `batches`, the inputs are made up.
+    /// Without `batches`, the inputs are random.
     pub(super) fn new(
         (document, contents): (&Document, Bytes),
         batches: Vec<Feeds>,
@@ -62,16 +63,18 @@ impl Assessment {
         let (sizes, is_calibrated) =
             ([document.bytes().len(), contents.len()], !batches.is_empty());
         let (cosine, times, remark) = match compare(document, contents, batches, progress) {
-            Ok((None, times)) => {
-                (None, Some(times), "for time alone, since no float output varies".into())
-            }
+            Ok((None, times)) => (
+                None,
+                Some(times),
+                "for speed only, since the model has no float output that varies".into(),
+            ),
             Ok((cosine, times)) if is_calibrated => {
                 (cosine, Some(times), "on some of the samples".into())
             }
             Ok((cosine, times)) => (
                 cosine,
                 Some(times),
-                "on made-up inputs, which may flatter or wrong the model".into(),
+                "on random inputs, so real results may be better or worse".into(),
             ),
             Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
             Err(error) => (None, None, format!("the models could not be compared: {error}")),
@@ -102,10 +105,10 @@ fn compare(
     memory.add(memory.room() / 2);
     let models = [samples::load(document.bytes(), memory)?, samples::load(contents, memory)?];
     if batches.is_empty() {
-        let Some(made_up) = samples::made_up(&models[0], memory) else {
-            bail!(Value, "it takes samples, since no made-up inputs suit the model");
+        let Some(random) = random_inputs::batches(&models[0], memory) else {
+            bail!(Value, "the model refused random inputs, so samples are needed");
         };
-        batches = made_up;
+        batches = random;
     }
     let (mut totals, mut times) =
         (vec![Agreement::default(); models[0].outputs().len()], [Duration::MAX; 2]);
@@ -157,8 +160,8 @@ impl Agreement {
     }
 }
 
-/// Takes pairs of an expected value and an actual one. It leaves out those of which the first is not
-/// finite, such as a masked score. `None` if the rest of those are all alike.
+/// The correlation of `[expected, actual]` pairs. A pair is skipped if its expected value is not finite,
+/// as a masked score is. `None` if the remaining expected values are all equal.
 fn centred_cosine(pairs: impl Iterator<Item = [f32; 2]> + Clone) -> Option<f64> {
     let pairs = pairs.filter(|[a, _]| a.is_finite()).map(|pair| pair.map(f64::from));
     let [a_sum, b_sum, count] =

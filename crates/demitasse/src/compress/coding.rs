@@ -65,7 +65,7 @@ pub(super) fn closest(
     Ok(coded)
 }
 
-/// For channels that are runs of `len` values.
+/// Each channel is `len` consecutive values.
 fn diffused_codes(
     cx: Context,
     codebook: &[f32],
@@ -87,7 +87,8 @@ fn diffused_codes(
     codes
 }
 
-/// Above 4 bits the entries are evenly spaced, since whole ones have too little room to be anything else.
+/// A codebook of whole multiples of one step, which must fit in a byte. Up to 4 bits, a fitted codebook is
+/// rounded to those. Wider ones would use so many of the multiples that they are simply evenly spaced.
 fn whole_codebook(values: &[f32], bits: u32) -> Vec<f32> {
     let reach = if bits > 4 { ((1 << (bits - 1)) - 1) as f32 } else { REACH };
     let step = (largest_magnitude(values) / reach).max(f32::MIN_POSITIVE);

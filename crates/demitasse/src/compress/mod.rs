@@ -5,10 +5,13 @@ mod calibration;
 mod coding;
 mod destination;
 mod job;
-mod layer;
 mod progress;
+mod random_inputs;
 mod report;
 mod samples;
+mod trials;
+mod twins;
+mod weight_tensor;
 mod widths;
 
 use std::fmt;

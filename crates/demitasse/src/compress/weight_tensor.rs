@@ -11,7 +11,7 @@ use crate::tensor::{Shape, Tensor};
 /// About what the nodes that decode a tensor add to the file.
 const DECODER_BYTES: usize = 256;
 
-/// How to code a layer with loss.
+/// How to code a tensor with loss.
 pub(super) struct Settings {
     pub bits: u32,
     /// Whether integer kernels must be able to use the codebook.
@@ -20,7 +20,7 @@ pub(super) struct Settings {
     pub feeds_back: bool,
 }
 
-pub(super) struct Layer {
+pub(super) struct WeightTensor {
     pub weight: Weight,
     pub shape: Shape,
     /// None while the weights are floats.
@@ -34,7 +34,7 @@ pub(super) struct Layer {
     error: f64,
 }
 
-impl Layer {
+impl WeightTensor {
     /// Codes the weights, if that loses nothing.
     pub(super) fn new(
         cx: Context,
@@ -168,8 +168,11 @@ impl Layer {
         Ok(())
     }
 
-    /// Neighbouring pixels are alike, so errors that cancel over a kernel's taps do little harm. Channels
-    /// share only their mean. Very few entries leave no room to make up for an error at once.
+    /// The share of a filter's rounding error so far that its next weight makes up for.
+    ///
+    /// Neighbouring pixels are alike, so errors that cancel across a kernel's taps cancel in the output
+    /// too, and a large share pays. A small one suits a 1 × 1 kernel, whose channels have only their mean
+    /// in common, and 2 bits or fewer, where a quick correction adds more error than it removes.
     fn diffusion(&self, bits: u32) -> f32 {
         match self.products().any(|product| !product.is_dense()) {
             true if bits > 2 && self.shape[2..].iter().any(|&taps| taps > 1) => 0.5,

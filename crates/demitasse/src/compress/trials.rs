@@ -1,0 +1,50 @@
+//! Measuring which tensors matter most, by running the model with only some of them coded.
+
+use super::coding::relative_squared_error;
+use super::progress::Progress;
+use super::samples::{self, Feeds};
+use crate::error::Result;
+use crate::runtime::Model;
+
+/// The most trials. Each loads the model anew, so tensors are tried in groups.
+const MAX_TRIALS: usize = 12;
+/// The most batches that one trial runs.
+const MAX_BATCHES: usize = 8;
+
+/// The indices of the tensors for each trial, given their lengths. A group's tensors have similar
+/// sizes. Those that the `spare` bits could not widen beyond `bits` are left out.
+pub(super) fn groups(lens: &[usize], bits: u32, spare: u64) -> Vec<Vec<usize>> {
+    let extra = u64::from((bits + 1).next_power_of_two() - bits);
+    let mut tried = Vec::from_iter((0..lens.len()).filter(|&at| lens[at] as u64 * extra <= spare));
+    tried.sort_by_key(|&at| lens[at]);
+    let count = tried.len().min(MAX_TRIALS);
+    let start = |group: usize| group * tried.len() / count;
+    (0..count).map(|group| tried[start(group)..start(group + 1)].to_vec()).collect()
+}
+
+/// The first values of each of a model's float outputs, over a few batches.
+pub(super) struct Outputs(Vec<Vec<f32>>);
+
+impl Outputs {
+    pub(super) fn of(model: &Model, batches: &[Feeds], progress: &Progress) -> Result<Self> {
+        const MAX_VALUES: usize = 1 << 18;
+
+        let mut joined = vec![Vec::new(); model.outputs().len()];
+        for batch in samples::some_of(batches, MAX_BATCHES) {
+            progress.report()?;
+            for (joined, output) in joined.iter_mut().zip(samples::run(model, batch, None)?) {
+                joined.extend(output.as_slice::<f32>().unwrap_or_default().iter().take(MAX_VALUES));
+            }
+        }
+        Ok(Self(joined))
+    }
+
+    /// The sum of the outputs' relative squared errors. One that cannot be compared counts as 1.
+    pub(super) fn error_from(&self, reference: &Self) -> f64 {
+        let error = |(reference, output): (&Vec<f32>, &Vec<f32>)| {
+            let error = relative_squared_error(reference, output);
+            if reference.len() == output.len() && error.is_finite() { error } else { 1.0 }
+        };
+        reference.0.iter().zip(&self.0).map(error).sum()
+    }
+}
