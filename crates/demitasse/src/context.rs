@@ -16,8 +16,8 @@ use crate::threads::{PROCESS_THREADS, Threads};
 /// The least work that is worth handing to another thread, in nanoseconds.
 const MIN_SHARE_NANOS: usize = 8_000;
 
-/// The work in a piece, where a call can be stopped. An estimate may be many times too low.
-const PIECE_NANOS: usize = 1_000_000;
+/// The work between two checks for a stop. It is short, since an estimate may be many times too low.
+const NANOS_PER_CHECK: usize = 1_000_000;
 
 /// The instruction set in use: the CPU's best, unless the variable `DEMITASSE_ISA` caps it.
 pub fn instruction_set() -> Result<&'static str> {
@@ -160,9 +160,9 @@ impl<'a> Context<'a> {
         if out.is_empty() {
             return;
         }
-        let pieces = self.stop.map_or(0, |_| self.nanos / PIECE_NANOS);
-        let is_long = pieces > self.threads;
-        let count = if is_long { pieces.next_multiple_of(self.threads) } else { self.threads };
+        let checks = self.stop.map_or(0, |_| self.nanos / NANOS_PER_CHECK);
+        let is_long = checks > self.threads;
+        let count = if is_long { checks.next_multiple_of(self.threads) } else { self.threads };
         let rows = out.len().div_ceil(row_len).div_ceil(count);
         let shares = out.chunks_mut(rows * row_len).enumerate();
         let goes_on = || !(is_long && self.is_stopped());
@@ -204,7 +204,7 @@ mod tests {
             let done = AtomicUsize::new(0);
             let condition = || done.load(Ordering::Relaxed) >= 10;
             let stop = Stop::new(None, Some(&condition));
-            let cx = Context { stop: stop.as_ref(), ..cx }.sized_for(300 * PIECE_NANOS);
+            let cx = Context { stop: stop.as_ref(), ..cx }.sized_for(300 * NANOS_PER_CHECK);
             cx.for_each_share(&mut [0; 300], 1, |_, share| {
                 done.fetch_add(share.len(), Ordering::Relaxed);
             });

@@ -31,7 +31,7 @@ pub(super) fn stream(
     reader.warnings.extend(order_warning(&files));
     let (place, budget) = (|| format!("the labels {path:?}"), reader.budget);
     let mut array = find_array(reader, path, name).with_context(place)?;
-    let runs = find_runs(reader, &files, path, array.as_ref())?;
+    let ranges = find_ranges(reader, &files, path, array.as_ref())?;
     let labels = match &mut array {
         Some((archive, position)) => archive.rows(*position, budget).and_then(Labels::from_array),
         None => labels::read_text(path, budget).and_then(|text| Labels::from_text(&text)),
@@ -40,7 +40,7 @@ pub(super) fn stream(
 
     let count =
         |group: Group| reader.count(&group[0]).with_context(|| format!("{:?}", group[0].path));
-    let total = groups(&files, &runs).map(count).sum::<Result<usize>>()?;
+    let total = groups(&files, &ranges).map(count).sum::<Result<usize>>()?;
     ensure!(
         total == labels.count,
         "there are {total} samples, but {path:?} has {} labels",
@@ -48,7 +48,7 @@ pub(super) fn stream(
     );
 
     let mut sink = Counting { sink, done: 0, total };
-    let mut groups = groups(&files, &runs).peekable();
+    let mut groups = groups(&files, &ranges).peekable();
     while groups.peek().is_some() {
         let some = Vec::from_iter(groups.by_ref().take(Reader::groups_at_once()));
         reader.feed(&some, &mut || labels.next(budget).with_context(place), &mut sink)?;
@@ -95,25 +95,25 @@ fn find_array(reader: &Reader, path: &Path, name: Option<&OsStr>) -> Result<Opti
 }
 
 /// Neighbours in the list of files that give the same thing to an input. A folder of images is one
-/// run, so it costs no memory beyond its names.
-struct Run {
+/// range, so it costs no memory beyond its names.
+struct FileRange {
     files: Range<usize>,
     array: Option<usize>,
 }
 
-/// The runs of each input.
-type Runs = BTreeMap<usize, Vec<Run>>;
+/// The ranges of each input.
+type FileRanges = BTreeMap<usize, Vec<FileRange>>;
 
 /// Pairs the first source of each input, then the second, and so on.
-fn groups(files: &[Listed], runs: &Runs) -> impl Iterator<Item = Group> {
-    let mut columns = Vec::from_iter(runs.iter().map(|(&input, runs)| {
-        runs.iter().flat_map(move |run| {
+fn groups(files: &[Listed], ranges: &FileRanges) -> impl Iterator<Item = Group> {
+    let mut columns = Vec::from_iter(ranges.iter().map(|(&input, ranges)| {
+        ranges.iter().flat_map(move |range| {
             let source = move |(_, path): &Listed| Source {
                 input,
                 path: path.to_path_buf(),
-                array: run.array,
+                array: range.array,
             };
-            files[run.files.clone()].iter().map(source)
+            files[range.files.clone()].iter().map(source)
         })
     }));
     std::iter::from_fn(move || {
@@ -122,14 +122,14 @@ fn groups(files: &[Listed], runs: &Runs) -> impl Iterator<Item = Group> {
     })
 }
 
-fn find_runs(
+fn find_ranges(
     reader: &mut Reader,
     files: &[Listed],
     labels_path: &Path,
     labels: Option<&LabelArray>,
-) -> Result<Runs> {
+) -> Result<FileRanges> {
     let labels_path = labels_path.canonicalize()?;
-    let mut by_input = Runs::new();
+    let mut by_input = FileRanges::new();
     for (at, (named, path)) in files.iter().enumerate() {
         let own_labels =
             labels.filter(|_| path.canonicalize().is_ok_and(|path| path == labels_path));
@@ -139,16 +139,18 @@ fn find_runs(
         }
         let sources = reader.sources(*named, path, own_labels.map(|labels| labels.1));
         for source in sources.with_context(|| format!("{path:?}"))? {
-            let runs = by_input.entry(source.input).or_default();
-            match runs.last_mut() {
-                Some(run) if run.files.end == at && run.array == source.array => run.files.end += 1,
-                _ => runs.push(Run { files: at..at + 1, array: source.array }),
+            let ranges = by_input.entry(source.input).or_default();
+            match ranges.last_mut() {
+                Some(range) if range.files.end == at && range.array == source.array => {
+                    range.files.end += 1
+                }
+                _ => ranges.push(FileRange { files: at..at + 1, array: source.array }),
             }
         }
     }
     let name = |input: usize| reader.ports.all[input].name();
-    let count = |runs: &[Run]| runs.iter().map(|run| run.files.len()).sum::<usize>();
-    let mut counts = by_input.iter().map(|(&input, runs)| (name(input), count(runs)));
+    let count = |ranges: &[FileRange]| ranges.iter().map(|range| range.files.len()).sum::<usize>();
+    let mut counts = by_input.iter().map(|(&input, ranges)| (name(input), count(ranges)));
     if let Some((first, expected)) = counts.next()
         && let Some((other, count)) = counts.find(|&(_, count)| count != expected)
     {

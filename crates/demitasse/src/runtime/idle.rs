@@ -1,7 +1,7 @@
 //! The scratch of finished runs, which waits for later ones.
 //!
 //! Runs take from the first shelves and put back there, so the later ones are used only while many
-//! runs overlap. What a burst leaves on them is freed once some runs have passed it over.
+//! runs overlap. Scratch on those is freed once several runs have finished without needing it.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};

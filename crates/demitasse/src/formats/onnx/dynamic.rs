@@ -10,9 +10,15 @@ use crate::ops::quantize::{DynamicRange, QuantizeLinear};
 use crate::ops::shape::Transpose;
 use crate::tensor::DType;
 
+struct Quantized {
+    codes: Value,
+    scale: Value,
+    zero_point: Value,
+}
+
 pub(super) fn quantize(node: &mut Builder) -> Result<Value> {
-    let outputs = quantized(node)?;
-    node.outputs(&outputs)
+    let Quantized { codes, scale, zero_point } = quantized(node)?;
+    node.outputs(&[codes, scale, zero_point])
 }
 
 pub(super) fn matmul(node: &mut Builder) -> Result<Value> {
@@ -34,34 +40,41 @@ pub(super) fn conv(node: &mut Builder) -> Result<Value> {
 
 /// ONNX Runtime's optimizer joins the quantizer, the product and what follows into this.
 pub(super) fn quantize_and_matmul(node: &mut Builder) -> Result<Value> {
-    let (input, weights) =
-        (quantized(node)?, [node.input(1)?, node.input(2)?, node.input_or_absent(3)]);
+    let (input, weights) = (quantized(node)?, operand(node, 1, 2, 3)?);
     scaled_product(node, input, weights, 4)
 }
 
 /// The same without the quantizer, which several products share.
 pub(super) fn matmul_to_float(node: &mut Builder) -> Result<Value> {
-    let input = [node.input(0)?, node.input(2)?, node.input_or_absent(4)];
-    let weights = [node.input(1)?, node.input(3)?, node.input_or_absent(5)];
+    let input = operand(node, 0, 2, 4)?;
+    let weights = operand(node, 1, 3, 5)?;
     scaled_product(node, input, weights, 6)
 }
 
-/// The first input's codes, scale and zero point.
-fn quantized(node: &mut Builder) -> Result<[Value; 3]> {
-    let x = node.input(0)?;
-    let range = node.add_several(DynamicRange, &[x], 2)?;
-    Ok([node.add(QuantizeLinear, &[x, range[0], range[1]])?, range[0], range[1]])
+/// The operand whose parts are the node's inputs at these positions.
+fn operand(node: &mut Builder, codes: usize, scale: usize, zero_point: usize) -> Result<Quantized> {
+    let (codes, scale) = (node.input(codes)?, node.input(scale)?);
+    Ok(Quantized { codes, scale, zero_point: node.input_or_absent(zero_point) })
 }
 
-/// Each operand is its codes, scale and zero point. Any bias is the input at `bias`.
+/// The first input, quantized by its own range.
+fn quantized(node: &mut Builder) -> Result<Quantized> {
+    let x = node.input(0)?;
+    let range = node.add_several(DynamicRange, &[x], 2)?;
+    let (scale, zero_point) = (range[0], range[1]);
+    Ok(Quantized { codes: node.add(QuantizeLinear, &[x, scale, zero_point])?, scale, zero_point })
+}
+
+/// Any bias is the input at `bias`.
 fn scaled_product(
     node: &mut Builder,
-    input: [Value; 3],
-    weights: [Value; 3],
+    input: Quantized,
+    weights: Quantized,
     bias: usize,
 ) -> Result<Value> {
-    let scale = node.add(Mul, &[input[1], weights[1]])?;
-    let sums = node.add(IntegerProduct(None), &[input[0], input[2], weights[0], weights[2]])?;
+    let scale = node.add(Mul, &[input.scale, weights.scale])?;
+    let operands = [input.codes, input.zero_point, weights.codes, weights.zero_point];
+    let sums = node.add(IntegerProduct(None), &operands)?;
     let floats = node.add(Cast(DType::F32), &[sums])?;
     let result = node.add(Mul, &[floats, scale])?;
     node.optional_input(bias).map_or(Ok(result), |bias| node.add(Add, &[result, bias]))

@@ -6,7 +6,6 @@
 use super::builder::Builder;
 use super::qonnx::{ROUNDING_MODES, bit_width, float_input};
 use super::recurrent::{batch_first, project};
-use super::shape::nothing;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::quantize::{CodeRange, Quant, Rounding};
@@ -36,7 +35,7 @@ pub(super) fn quant_lstm_cell(node: &mut Builder) -> Result<Value> {
         project(node, x, weights)?,
         joined_weights(node, HIDDEN_WEIGHTS)?,
         joined_biases(node)?,
-        node.constant(nothing()),
+        node.absent(),
         node.input(1)?,
         node.input(2)?,
     ];

@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use super::builder::Builder;
-use super::shape::nothing;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::List;
@@ -53,7 +52,7 @@ fn layer<const N: usize, C: Cell>(
     let recurrent = by_direction(node, recurrent, ("R", 3), 0, count)?;
     let biases = biases(node)?;
     let biases = biases.map(|biases| by_direction(node, biases, ("B", 2), 0, count)).transpose()?;
-    let none = node.constant(nothing());
+    let none = node.absent();
     let lengths = node.optional_input(4).unwrap_or(none);
     let state_axis = usize::from(is_batch_first);
     let mut later_inputs = Vec::new();

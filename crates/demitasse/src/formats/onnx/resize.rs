@@ -1,7 +1,6 @@
 //! Imports Resize, and Upsample, which it replaced.
 
 use super::builder::Builder;
-use super::shape::nothing;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::resize::{Alignment, Aspect, Filter, Method, Nearest, Resize};
@@ -31,7 +30,7 @@ const ASPECTS: &[(&str, Aspect)] =
 pub(super) fn resize(node: &mut Builder) -> Result<Value> {
     // The older form takes only scales, and has no say in coordinates or rounding.
     let (alignment, nearest, [region, scales, sizes]) = if node.opset < 11 {
-        let none = node.constant(nothing());
+        let none = node.absent();
         let scales = match node.floats("scales")? {
             Some(scales) => node.constant(Tensor::vector(scales.to_vec())),
             None => node.input(1)?,
@@ -40,7 +39,7 @@ pub(super) fn resize(node: &mut Builder) -> Result<Value> {
     } else {
         let alignment = node.choice("coordinate_transformation_mode", ALIGNMENTS)?;
         let nearest = node.choice("nearest_mode", NEAREST)?;
-        (alignment, nearest, [1, 2, 3].map(|index| node.input_or(index, nothing())))
+        (alignment, nearest, [1, 2, 3].map(|index| node.input_or_absent(index)))
     };
     let op = Resize {
         method: method(node, nearest)?,

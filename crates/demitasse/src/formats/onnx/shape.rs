@@ -115,8 +115,8 @@ pub(super) fn gather(node: &mut Builder) -> Result<Value> {
 
 pub(super) fn slice(node: &mut Builder) -> Result<Value> {
     let (starts, ends) = (required_list(node, "starts", 1)?, required_list(node, "ends", 2)?);
-    let axes = node.ints_or_input("axes", 3)?.unwrap_or_else(|| node.constant(nothing()));
-    let steps = node.input_or(4, nothing());
+    let axes = node.ints_or_input("axes", 3)?.unwrap_or_else(|| node.absent());
+    let steps = node.input_or_absent(4);
     node.add(Slice, &[node.input(0)?, starts, ends, axes, steps])
 }
 
@@ -127,10 +127,13 @@ pub(super) fn pad(node: &mut Builder) -> Result<Value> {
     let mode = node.choice("mode", &modes)?;
     let pads = required_list(node, "pads", 1)?;
     let attribute = node.float("value")?.filter(|value| value.to_bits() != 0);
-    let given = node.input_or(2, attribute.map_or_else(nothing, Tensor::scalar));
+    let given = match attribute {
+        Some(value) => node.input_or(2, Tensor::scalar(value)),
+        None => node.input_or_absent(2),
+    };
     // The other modes move levels as well as floats, so they must not keep a typed constant.
-    let constant = if mode == Constant { given } else { node.constant(nothing()) };
-    let axes = node.input_or(3, nothing());
+    let constant = if mode == Constant { given } else { node.absent() };
+    let axes = node.input_or_absent(3);
     node.add(Pad { mode }, &[node.input(0)?, pads, constant, axes])
 }
 
@@ -152,11 +155,6 @@ fn blocks(node: &Builder) -> Result<Blocks> {
         side: node.required("blocksize", Builder::size)?,
         channel_major: node.choice("mode", &[("DCR", false), ("CRD", true)])?,
     })
-}
-
-/// The empty list, which operators take for an input that is left out.
-pub(super) fn nothing() -> Tensor {
-    Tensor::vector(Vec::<i64>::new())
 }
 
 fn required_list(node: &mut Builder, name: &str, index: usize) -> Result<Value> {

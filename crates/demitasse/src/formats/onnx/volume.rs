@@ -3,7 +3,6 @@
 //! A volume is `[batch, depth, height, width, channels]`, and its planes are a batch of images.
 
 use super::builder::Builder;
-use super::shape::nothing;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::layers::{Conv, DepthPads, StackDepth, Window};
@@ -55,14 +54,15 @@ pub(super) fn convolve(
     split_axis(node, planes, 0, stacked)
 }
 
-/// `x`, with the zeros that `conv` needs along the depth. A step of their own lets them become levels.
+/// Pads the depth of `x` with the zeros that `conv` needs. This is a separate `Pad` so that the passes
+/// can apply it to quantized levels, and keep the convolution on integers.
 fn pad_depth(node: &mut Builder, conv: &Conv, x: Value, weight_sizes: Value) -> Result<Value> {
     if !conv.window.along([Some(0), None]).may_pad() {
         return Ok(x);
     }
     let sizes = node.add(ShapeOf::WHOLE, &[x])?;
     let pads = node.add(DepthPads(conv.clone()), &[sizes, weight_sizes])?;
-    let [zero, axes] = [nothing(), Tensor::vector(vec![1i64])].map(|tensor| node.constant(tensor));
+    let (zero, axes) = (node.absent(), node.constant(Tensor::vector(vec![1i64])));
     node.add(Pad { mode: PadMode::Constant }, &[x, pads, zero, axes])
 }
 

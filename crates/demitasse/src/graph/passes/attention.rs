@@ -104,12 +104,15 @@ impl<'a> Scores<'a> {
             else {
                 return None;
             };
-            let stage = |node: &Node, read: usize, dtype| {
+            let operation = |node: &Node, read: usize, dtype| {
                 (Arc::clone(&node.op), List::from_slice(&[read]), dtype)
             };
             Some((
                 levels.inputs[0],
-                Some(Fused::new(1, [stage(levels, 0, DType::U8), stage(floats, 1, DType::F32)])),
+                Some(Fused::new(
+                    1,
+                    [operation(levels, 0, DType::U8), operation(floats, 1, DType::F32)],
+                )),
             ))
         };
         found().unwrap_or((value, None))

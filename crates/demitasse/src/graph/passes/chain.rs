@@ -67,9 +67,9 @@ fn join(graph: &Graph, members: &[Node]) -> Node {
         }
     }
     let number = |value: &Value| inputs.iter().chain(&results).position(|known| known == value);
-    let stages = members.iter().rev().map(|node| {
+    let operations = members.iter().rev().map(|node| {
         let dtype = graph.type_of(node.outputs[0]).expect("only typed nodes are fused").dtype;
         (Arc::clone(&node.op), node.inputs.iter().filter_map(number).collect(), dtype)
     });
-    Node { op: Arc::new(Fused::new(inputs.len(), stages)), inputs, ..members[0].clone() }
+    Node { op: Arc::new(Fused::new(inputs.len(), operations)), inputs, ..members[0].clone() }
 }

@@ -63,7 +63,8 @@ pub(super) fn take_codes(
     })?;
     pack(cx, graph, Take::Codes)?;
 
-    // A value with a name would be computed, so that it could be fetched.
+    // Named values are kept for fetching, so folding would expand each whole table to float32. Their
+    // names are set aside until that pass is over.
     let (named, unneeded) = (std::mem::take(&mut graph.names), decoded_for_nothing(graph));
     let mut named_tables = Vec::new();
     for (name, value) in named {

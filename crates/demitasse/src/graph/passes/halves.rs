@@ -27,7 +27,8 @@ pub(super) fn gather_first(graph: &mut Graph) -> Result<Vec<NamedCast>> {
         let rows = graph.repeat(node, &[cast.inputs[0], node.inputs[1]])?;
         Ok(Some(graph.repeat(cast, &rows)?[0]))
     })?;
-    // A value with a name would be computed, so that it could be fetched.
+    // Named values are kept for fetching, so folding would expand each whole table to float32. Their
+    // names are set aside until that pass is over.
     let named =
         graph.names.extract_if(|_, value| casts.contains_key(value)).map(|(name, value)| {
             let (cast, table) = casts[&value].clone();

@@ -56,7 +56,8 @@ pub(super) fn optimize(cx: Context, graph: &mut Graph, optimize: bool) -> Result
     for pass in &PASSES[..if optimize { PASSES.len() } else { 1 }] {
         graph.prune();
         pass(cx.with_memory(graph.memory), graph)?;
-        // A pass takes a probe that was stopped for one that failed, and would settle for less.
+        // A pass skips a rewrite if running an operator for it fails, even because of a stop. The slower
+        // graph that results must not be kept.
         cx.check_stop()?;
     }
     graph.prune();

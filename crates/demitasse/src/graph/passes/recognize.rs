@@ -45,10 +45,11 @@ fn clamp(graph: &Graph, node: &Node) -> Option<Found> {
         _ if value == node.inputs[0] => Some(2),
         _ => (scalar(graph, value)?.to_bits() == scalar(graph, bound)?.to_bits()).then_some(1),
     };
-    let stage = |node: &Node, dtype| {
+    let operation = |node: &Node, dtype| {
         Some((Arc::clone(&node.op), node.inputs.iter().map(place).collect::<Option<_>>()?, dtype))
     };
-    let fused = Fused::new(2, [stage(compare, DType::Bool)?, stage(node, DType::F32)?]).monotone();
+    let fused =
+        Fused::new(2, [operation(compare, DType::Bool)?, operation(node, DType::F32)?]).monotone();
     let is_order = !matches!(comparison, Comparison::Equal | Comparison::NotEqual);
     let keeps_shape = graph.shape_of(bound)?.len() <= graph.shape_of(x)?.len();
     (is_order && keeps_shape).then(|| (Arc::new(fused) as _, [x, bound][..].into(), 1))

@@ -9,7 +9,7 @@ use super::rotary::{Angles, Pairs};
 use super::sizes::{Dimensions, Heads};
 use crate::context::Context;
 use crate::error::Result;
-use crate::ops::{List, Operand, Operator};
+use crate::ops::{List, Operand, Operator, exactly};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// About how many queries share one packing of the keys. With fewer, a causal mask wastes less.
@@ -41,7 +41,11 @@ pub(crate) struct CachedAttention {
 /// One run.
 struct Call<'a> {
     op: &'a CachedAttention,
-    inputs: &'a [TensorView<'a>],
+    /// The queries, keys and values of the new tokens.
+    new: [TensorView<'a>; 3],
+    /// The cached keys and values.
+    cached: [TensorView<'a>; 2],
+    bias: TensorView<'a>,
     sizes: Dimensions,
     /// As [`Dimensions::spans`] gives them.
     spans: Vec<[usize; 2]>,
@@ -122,10 +126,11 @@ impl<'a> Call<'a> {
             op.heads,
             &inputs.iter().map(|&input| input.into()).collect::<Vec<_>>(),
         )?;
-        let spans = sizes.spans(inputs[5].values())?;
-        let (tokens, positions) = (sizes.tokens, inputs[9]);
-        let angles =
-            (inputs[7].shape().len() == 2).then(|| Angles::new([inputs[7], inputs[8]], op.pairing));
+        let [queries, keys, values, past_keys, past_values, lengths, _, cos, sin, positions, bias] =
+            exactly(inputs)?;
+        let (new, cached) = ([queries, keys, values], [past_keys, past_values]);
+        let (spans, tokens) = (sizes.spans(lengths.values())?, sizes.tokens);
+        let angles = (cos.shape().len() == 2).then(|| Angles::new([cos, sin], op.pairing));
         let position = |token: usize| match spans[token / tokens] {
             _ if !positions.is_empty() => positions.values()[token],
             [past, len] => (past + token % tokens).min(len - 1) as i64,
@@ -134,7 +139,7 @@ impl<'a> Call<'a> {
             let rows = (0..sizes.batch * tokens).map(|token| angles.row(position(token)));
             rows.collect::<Result<_>>().map(|rows| (angles, rows))
         };
-        Ok(Self { op, inputs, sizes, angles: angles.map(rows).transpose()?, spans })
+        Ok(Self { op, new, cached, bias, sizes, angles: angles.map(rows).transpose()?, spans })
     }
 
     /// The heads of queries for each head of keys.
@@ -147,9 +152,9 @@ impl<'a> Call<'a> {
     #[inline(always)]
     fn read(&self, part: usize, token: usize, head: usize, out: &mut [f32]) {
         let Heads { queries, keys } = self.op.heads;
-        let (source, first) = match self.inputs[part].shape().len() {
-            3 => (self.inputs[part], 0),
-            _ => (self.inputs[0], queries + (part - 1) * keys),
+        let (source, first) = match self.new[part].shape().len() {
+            3 => (self.new[part], 0),
+            _ => (self.new[0], queries + (part - 1) * keys),
         };
         let start = token * source.shape()[2] + (first + head) * out.len();
         out.copy_from_slice(&source.values()[start..][..out.len()]);
@@ -165,7 +170,7 @@ impl<'a> Call<'a> {
         let (new, unused) = rest.split_at_mut(tokens * width);
         if !old.is_empty() {
             old.copy_from_slice(
-                &self.inputs[2 + part].values()[index * past * width..][..old.len()],
+                &self.cached[part - 1].values()[index * past * width..][..old.len()],
             );
         }
         for (token, out) in (index / heads * tokens..).zip(new.chunks_mut(width)) {
@@ -191,10 +196,10 @@ impl<'a> Call<'a> {
         let scale = op.scale.unwrap_or_else(|| (width as f32).sqrt().recip());
         let (mut softmax, zeros) =
             (ScoresToWeights::new(op.cap.unwrap_or(scale), seen.len()), vec![0.0; total]);
-        let bias = |row: usize| match *self.inputs[10].shape() {
+        let bias = |row: usize| match *self.bias.shape() {
             [sequences, heads, ..] => {
                 let matrix = sequence % sequences * heads + (first_head + row % group) % heads;
-                &self.inputs[10].values()[(matrix * tokens + first + row / group) * total..]
+                &self.bias.values()[(matrix * tokens + first + row / group) * total..]
             }
             _ => &zeros[..],
         };
@@ -206,7 +211,8 @@ impl<'a> Call<'a> {
                 scores.iter_mut().for_each(|score| *score = libm::tanhf(*score * scale / cap));
             }
             match &bias(row)[own] {
-                // Padding sees nothing. NaN for it would reach every token in the next layer.
+                // A padding token has every key masked, so its softmax would be NaN, which the next
+                // layer would spread to every token. It gets zeros instead.
                 bias if bias.iter().all(|&term| term == f32::NEG_INFINITY) => scores.fill(0.0),
                 bias => softmax.apply(cx.isa, scores, bias),
             }

@@ -13,17 +13,17 @@ use crate::tensor::DType;
 
 /// Runs the very loops that its functions would run alone, so it gives the same bits.
 ///
-/// Its values are numbered: first the operands, then the result of each stage. The last is its own.
+/// Its values are numbered: first the operands, then the result of each operation. The last is its own.
 #[derive(Debug)]
 pub(crate) struct Fused {
     operand_count: usize,
-    stages: Vec<Stage>,
+    operations: Vec<Operation>,
     buffer_count: usize,
     is_monotone: bool,
 }
 
 #[derive(Debug)]
-struct Stage {
+struct Operation {
     op: Arc<dyn Operator>,
     reads: List<usize>,
     dtype: DType,
@@ -32,23 +32,25 @@ struct Stage {
 }
 
 impl Fused {
-    /// Each stage is a pointwise operator that is not partial, the numbers of the values that it
+    /// Each operation is a pointwise operator that is not partial, the numbers of the values that it
     /// reads, and the type of its result.
     pub(crate) fn new(
         operand_count: usize,
-        stages: impl IntoIterator<Item = (Arc<dyn Operator>, List<usize>, DType)>,
+        operations: impl IntoIterator<Item = (Arc<dyn Operator>, List<usize>, DType)>,
     ) -> Self {
-        let stage = |(op, reads, dtype)| Stage { op, reads, dtype, buffer: 0 };
-        let mut stages: Vec<Stage> = stages.into_iter().map(stage).collect();
+        let operation = |(op, reads, dtype)| Operation { op, reads, dtype, buffer: 0 };
+        let mut operations: Vec<Operation> = operations.into_iter().map(operation).collect();
         // Reusing buffers keeps a long chain in the first-level cache.
         let mut holds: Vec<usize> = Vec::new();
-        for index in 0..stages.len() - 1 {
-            let is_dead = |value| stages[index..].iter().all(|stage| !stage.reads.contains(value));
+        for index in 0..operations.len() - 1 {
+            let is_dead = |value| {
+                operations[index..].iter().all(|operation| !operation.reads.contains(value))
+            };
             let buffer = holds.iter().position(is_dead).unwrap_or(holds.len());
             holds.resize(holds.len().max(buffer + 1), 0);
-            (holds[buffer], stages[index].buffer) = (operand_count + index, buffer);
+            (holds[buffer], operations[index].buffer) = (operand_count + index, buffer);
         }
-        Self { operand_count, stages, buffer_count: holds.len(), is_monotone: false }
+        Self { operand_count, operations, buffer_count: holds.len(), is_monotone: false }
     }
 
     /// The same function, of which the caller knows that it is monotone in its first operand.
@@ -56,25 +58,27 @@ impl Fused {
         Self { is_monotone: true, ..self }
     }
 
-    /// The `len` elements of each value that `stage` reads.
+    /// The `len` elements of each value that `operation` reads.
     fn tiles<'a>(
         &self,
-        stage: &Stage,
+        operation: &Operation,
         operands: &[Tile<'a>],
         len: usize,
         buffer: impl Fn(usize) -> &'a Buffer,
     ) -> List<Tile<'a>> {
         let tile = |&value: &usize| match value.checked_sub(self.operand_count) {
-            Some(index) => {
-                Tile::in_buffer(buffer(self.stages[index].buffer), self.stages[index].dtype, len)
-            }
+            Some(index) => Tile::in_buffer(
+                buffer(self.operations[index].buffer),
+                self.operations[index].dtype,
+                len,
+            ),
             None => operands[value],
         };
-        stage.reads.iter().map(tile).collect()
+        operation.reads.iter().map(tile).collect()
     }
 }
 
-impl Stage {
+impl Operation {
     fn function(&self) -> &dyn Function {
         match self.op.role() {
             Role::Pointwise(function) => function,
@@ -86,28 +90,28 @@ impl Stage {
 impl Function for Fused {
     fn result_type(&self, operands: &[DType]) -> Result<DType> {
         let mut dtypes = operands.to_vec();
-        for stage in &self.stages {
-            let read: List<DType> = stage.reads.iter().map(|&value| dtypes[value]).collect();
-            dtypes.push(stage.function().result_type(&read)?);
+        for operation in &self.operations {
+            let read: List<DType> = operation.reads.iter().map(|&value| dtypes[value]).collect();
+            dtypes.push(operation.function().result_type(&read)?);
         }
         Ok(dtypes[dtypes.len() - 1])
     }
 
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
         let len = out.len();
-        let (last, earlier) = self.stages.split_last().expect("there is a stage");
+        let (last, earlier) = self.operations.split_last().expect("there is an operation");
         with_buffers(self.buffer_count, |buffers| {
-            for stage in earlier {
-                let (before, rest) = buffers.split_at_mut(stage.buffer);
+            for operation in earlier {
+                let (before, rest) = buffers.split_at_mut(operation.buffer);
                 let (own, after) = rest.split_at_mut(1);
                 let other = |index: usize| {
-                    before.get(index).unwrap_or_else(|| &after[index - stage.buffer - 1])
+                    before.get(index).unwrap_or_else(|| &after[index - operation.buffer - 1])
                 };
-                let tiles = self.tiles(stage, operands, len, other);
-                stage.function().apply(
+                let tiles = self.tiles(operation, operands, len, other);
+                operation.function().apply(
                     isa,
                     &tiles,
-                    TileMut::in_buffer(&mut own[0], stage.dtype, len),
+                    TileMut::in_buffer(&mut own[0], operation.dtype, len),
                 );
             }
             last.function().apply(
@@ -124,6 +128,11 @@ impl Function for Fused {
 
     /// The names of the functions in order, such as `Mul+Add+Tanh`.
     fn contents(&self) -> Cow<'static, str> {
-        self.stages.iter().map(|stage| stage.op.description()).collect::<Vec<_>>().join("+").into()
+        self.operations
+            .iter()
+            .map(|operation| operation.op.description())
+            .collect::<Vec<_>>()
+            .join("+")
+            .into()
     }
 }

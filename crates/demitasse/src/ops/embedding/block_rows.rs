@@ -89,8 +89,18 @@ fn decode(
 ) -> Result<()> {
     let (columns, len) = (table.shape[table.shape.len() - 1], table.shape[1..].iter().product());
     gather_rows(cx, [table.shape[0], len], indices, out.values(), |index, out| {
-        out.chunks_mut(columns)
-            .zip(index * len / columns..)
-            .for_each(|(out, row)| decode_row(row, out));
+        decode_entry(index, columns, out, &decode_row);
     })
+}
+
+/// Writes the table's entry at `index` along its first axis. That is several of the rows, of `columns`
+/// values each, that `decode_row` writes.
+pub(super) fn decode_entry(
+    index: usize,
+    columns: usize,
+    out: &mut [f32],
+    decode_row: impl Fn(usize, &mut [f32]),
+) {
+    let rows = index * (out.len() / columns)..;
+    out.chunks_mut(columns).zip(rows).for_each(|(out, row)| decode_row(row, out));
 }

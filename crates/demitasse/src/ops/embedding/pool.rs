@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use demitasse_kernels::{Bags, Keys};
 
-use super::shares::{Cells, Run};
+use super::shares::{Cells, TableBags};
 use crate::context::Context;
 use crate::error::{Result, bail};
 use crate::tensor::{DType, TensorView, TensorViewMut, cast};
@@ -50,15 +50,16 @@ impl<'a> Lookup<'a> {
 
     fn pool_floats(&self, cx: Context, out: &mut [f32]) {
         let stride = self.cells.stride();
-        let prefetch = |run: &Run<'a>| self.bags::<f32>(run).prefetch_rows(&run.table.table);
+        let prefetch =
+            |part: &TableBags<'a>| self.bags::<f32>(part).prefetch_rows(&part.table.table);
         self.cells.for_each_share(cx, out, |cells, out| {
             // Peeking asks for the next table's first rows, which arrive while this one is summed.
-            let mut runs = self.cells.runs(cells).inspect(prefetch).peekable();
+            let mut parts = self.cells.bags_in(cells).inspect(prefetch).peekable();
             cx.polling(|poll| {
-                while let Some(run) = runs.next() {
-                    runs.peek();
-                    let out = &mut out[run.start..];
-                    self.bags(&run).pool_rows(cx.isa, poll, &run.table.table, out, stride);
+                while let Some(part) = parts.next() {
+                    parts.peek();
+                    let out = &mut out[part.start..];
+                    self.bags(&part).pool_rows(cx.isa, poll, &part.table.table, out, stride);
                 }
             });
         });
@@ -68,13 +69,13 @@ impl<'a> Lookup<'a> {
         let stride = self.cells.stride();
         self.cells.for_each_share(cx, out, |cells, out| {
             cx.polling(|poll| {
-                for run in self.cells.runs(cells) {
-                    let table = (cast(run.table.table.bytes), run.table.table.padding);
-                    self.bags(&run).pool_doubles(
+                for part in self.cells.bags_in(cells) {
+                    let table = (cast(part.table.table.bytes), part.table.table.padding);
+                    self.bags(&part).pool_doubles(
                         cx.isa,
                         poll,
                         table,
-                        &mut out[run.start..],
+                        &mut out[part.start..],
                         stride,
                     );
                 }
@@ -82,13 +83,13 @@ impl<'a> Lookup<'a> {
         });
     }
 
-    fn bags<T: Pod>(&self, run: &Run<'a>) -> Bags<'a, T> {
+    fn bags<T: Pod>(&self, part: &TableBags<'a>) -> Bags<'a, T> {
         Bags {
             keys: self.keys,
-            offsets: run.offsets,
+            offsets: part.offsets,
             weights: self.weights.as_ref().map(TensorView::values),
             mean: self.mean,
-            width: run.table.width,
+            width: part.table.width,
         }
     }
 }

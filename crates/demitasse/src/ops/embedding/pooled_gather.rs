@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use demitasse_kernels::{BlockMatrix, BlockScales, Keys, RowFormat, Table};
 
+use super::block_rows::decode_entry;
 use super::pool::Lookup;
 use super::shares::Cells;
 use super::table::Checked;
@@ -48,13 +49,10 @@ impl PooledGather {
         match &self.rows {
             CompressedRows::Halves => unreachable!("the kernel reads float16"),
             CompressedRows::Codes(matrix, _) => matrix.decode_row(key, out),
-            // The matrix has a row for each run along the table's last axis.
             CompressedRows::Blocks(matrix, _) => {
-                let columns = matrix.shape().columns;
-                let rows = key * (out.len() / columns)..;
-                out.chunks_mut(columns)
-                    .zip(rows)
-                    .for_each(|(out, row)| matrix.decode_row(row, out));
+                decode_entry(key, matrix.shape().columns, out, |row, out| {
+                    matrix.decode_row(row, out)
+                });
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Sharing the sums of several tables out among threads.
 //!
 //! The output has a cell for each bag of each table, and those of one bag lie side by side. A share is
-//! a run of cells, so that even a single bag can use a thread for each table.
+//! a range of cells, so that even a single bag can use a thread for each table.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ pub(super) struct Cells<'a> {
 }
 
 /// The bags of one table that lie in one share.
-pub(super) struct Run<'a> {
+pub(super) struct TableBags<'a> {
     pub table: &'a Checked<'a>,
     pub offsets: &'a [usize],
     /// Where the first bag's sums start in the share.
@@ -51,13 +51,13 @@ impl<'a> Cells<'a> {
     }
 
     /// What each table has in `cells`, if anything.
-    pub(super) fn runs(self, cells: Range<usize>) -> impl Iterator<Item = Run<'a>> {
+    pub(super) fn bags_in(self, cells: Range<usize>) -> impl Iterator<Item = TableBags<'a>> {
         let (stride, origin, mut next_column) = (self.stride(), self.place(cells.start), 0);
         let bounds = self.bags_before(cells.start).zip(self.bags_before(cells.end));
         self.by_table().zip(bounds).filter_map(move |((table, offsets), (first, end))| {
             let column = next_column;
             next_column += table.width;
-            (first < end && table.width > 0).then(|| Run {
+            (first < end && table.width > 0).then(|| TableBags {
                 table,
                 offsets: &offsets[first..=end],
                 start: first * stride + column - origin,

@@ -36,7 +36,7 @@ pub(crate) enum Fusion {
     Floats,
     /// Times one number, or one for each filter.
     Scaled,
-    /// Plus the like.
+    /// Plus a bias: one number, or one for each filter.
     Biased,
     /// Plus a tensor of the output's shape.
     Added,

@@ -4,13 +4,14 @@
 use demitasse_kernels::{FilterShape, Isa};
 
 use super::integer_layer::{check_input, zero_points};
+use super::product::batch_offset;
 use super::{Conv, Geometry, IntegerLayer, MatMul};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::limits::Memory;
 use crate::ops::elementwise::broadcast_shapes;
 use crate::ops::{Kind, List, Operand, Operator, exactly, single};
-use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, strides};
 
 /// A [`Conv`] or else a [`MatMul`] in int32. Inputs: the input, its zero point, the weights and theirs,
 /// which may have one value for each filter. A zero point may be [absent](Operand::is_absent).
@@ -121,14 +122,15 @@ impl Operator for IntegerProduct {
             .map(|operand| operand.shape().split_at(operand.shape().len().saturating_sub(2)));
         let (batch, len) = (broadcast_shapes([left, right])?, matrix.iter().product::<usize>());
         let (rows, filters) = (len / matrix[matrix.len() - 1], weights.shape()[right.len() + 1]);
+        let matrix_at = |sizes, index| batch_offset(sizes, &strides(sizes), &batch, index);
         for (index, out) in out.values::<i32>().chunks_mut(rows * filters).enumerate() {
             cx.check_stop()?;
-            let (mut cx, own) = (cx, index_in(left, &batch, index));
+            let (mut cx, own) = (cx, matrix_at(left, index));
             let layer = self.layer(
                 cx.isa,
                 &mut cx.memory,
                 (weights, &weights_zeros),
-                index_in(right, &batch, index),
+                matrix_at(right, index),
             )?;
             let part = TensorView::from_bytes(
                 input.dtype(),
@@ -149,14 +151,4 @@ impl Operator for IntegerProduct {
     fn kind(&self) -> Kind<'_> {
         Kind::IntegerProduct(self)
     }
-}
-
-/// Maps an index into the result's `batch` to one into an operand's `own`, with broadcasting.
-fn index_in(own: &[usize], batch: &[usize], mut index: usize) -> usize {
-    let (mut found, mut stride) = (0, 1);
-    for (&own, &size) in own.iter().rev().zip(batch.iter().rev()) {
-        found += index % size % own * stride;
-        (index, stride) = (index / size, stride * own);
-    }
-    found
 }

@@ -26,8 +26,7 @@ pub(crate) struct Layer {
     geometry: Geometry,
     weights: Arc<Weights>,
     input: Input,
-    /// In double precision, so that folding several operators rounds only once.
-    terms: Arc<[[f64; 3]]>,
+    terms: Arc<[Terms]>,
     has_residual: bool,
     finish: Option<Arc<Finish>>,
     /// The largest magnitude of a float input for which `finish` is known to hold.
@@ -36,6 +35,14 @@ pub(crate) struct Layer {
     epilogue: Arc<Epilogue>,
     /// Quantized weights, once a plan has packed them. Until then, each run decodes them.
     filters: Option<Arc<Filters>>,
+}
+
+/// The numbers of one filter. In double precision, folding several operators rounds only once.
+#[derive(Clone, Copy, Debug)]
+struct Terms {
+    scale: f64,
+    bias: f64,
+    residual_scale: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -58,7 +65,8 @@ impl Layer {
             Form::Floats(_) => WhyFloat::Weights,
             Form::Whole { .. } | Form::Blocks { .. } => WhyFloat::Input,
         });
-        let terms: Arc<[_]> = vec![[1.0, 0.0, 0.0]; weights.shape.filters].into();
+        let identity = Terms { scale: 1.0, bias: 0.0, residual_scale: 0.0 };
+        let terms: Arc<[_]> = vec![identity; weights.shape.filters].into();
         Self {
             geometry,
             weights: Arc::new(weights),
@@ -91,7 +99,9 @@ impl Layer {
         let recipe = self.weights.recipe(coding, Outputs::Any).ok_or(WhyFloat::Range)?;
         let layer = self.edited(|layer| {
             layer.input = Input::Levels { bits: grid.bits(), coding, recipe };
-            for (filter, [scale, ..]) in Arc::make_mut(&mut layer.terms).iter_mut().enumerate() {
+            for (filter, Terms { scale, .. }) in
+                Arc::make_mut(&mut layer.terms).iter_mut().enumerate()
+            {
                 *scale *= f64::from(self.weights.scale(filter)) * f64::from(input_step(filter));
             }
         });
@@ -146,7 +156,7 @@ impl Layer {
             Arc::make_mut(&mut layer.terms)
                 .iter_mut()
                 .zip(bias)
-                .for_each(|(terms, &bias)| terms[1] = bias.into())
+                .for_each(|(terms, &bias)| terms.bias = bias.into())
         })
     }
 
@@ -159,8 +169,9 @@ impl Layer {
         self.then(|layer| {
             for (filter, terms) in Arc::make_mut(&mut layer.terms).iter_mut().enumerate() {
                 let (scale, bias) = affine(filter);
-                *terms = terms.map(|term| term * scale);
-                terms[1] += bias;
+                terms.scale *= scale;
+                terms.bias = terms.bias * scale + bias;
+                terms.residual_scale *= scale;
             }
         })
     }
@@ -169,7 +180,7 @@ impl Layer {
     pub(crate) fn then_add(&self, grid: Option<&Grid>) -> Option<Self> {
         self.then(|layer| {
             layer.has_residual = true;
-            for (filter, [_, bias, residual_scale]) in
+            for (filter, Terms { bias, residual_scale, .. }) in
                 Arc::make_mut(&mut layer.terms).iter_mut().enumerate()
             {
                 let (first, gap, step) = grid
@@ -206,7 +217,7 @@ impl Layer {
         const ORDINARY: f32 = 1e10;
 
         // Half is left for the roundings.
-        let room = |[scale, bias, _]: &[f64; 3]| {
+        let room = |Terms { scale, bias, .. }: &Terms| {
             (f64::from(reach) / 2.0 - bias.abs()) / scale.abs().max(1.0)
         };
         let largest_sum = self.terms.iter().map(room).fold(f64::INFINITY, f64::min);
@@ -231,7 +242,8 @@ impl Layer {
 
     /// An infinite term would turn a zero sum into NaN, where the separate operators would not.
     fn has_finite_terms(&self) -> bool {
-        self.terms.as_flattened().iter().all(|&term| (term as f32).is_finite())
+        let numbers = |terms: &Terms| [terms.scale, terms.bias, terms.residual_scale];
+        self.terms.iter().flat_map(numbers).all(|term| (term as f32).is_finite())
     }
 
     fn edited(&self, edit: impl FnOnce(&mut Self)) -> Self {
@@ -242,7 +254,7 @@ impl Layer {
     }
 }
 
-fn epilogue(terms: &[[f64; 3]], finish: Option<&Finish>) -> Arc<Epilogue> {
+fn epilogue(terms: &[Terms], finish: Option<&Finish>) -> Arc<Epilogue> {
     let (activation, thresholds) = match finish {
         None => (Activation::NONE, None),
         Some(&Finish::Clamp(low, high)) => (Activation::Clamp(low, high), None),
@@ -250,9 +262,10 @@ fn epilogue(terms: &[[f64; 3]], finish: Option<&Finish>) -> Arc<Epilogue> {
             (thresholds.activation(terms.len()), Some(thresholds))
         }
     };
-    let affine = |(filter, terms): (usize, &[f64; 3])| {
+    let affine = |(filter, terms): (usize, &Terms)| {
         let sign = thresholds.map_or(1.0, |thresholds| thresholds.sign(filter));
-        let [scale, bias, residual_scale] = terms.map(|term| term as f32 * sign);
+        let [scale, bias, residual_scale] =
+            [terms.scale, terms.bias, terms.residual_scale].map(|term| term as f32 * sign);
         Affine { scale, bias, residual_scale }
     };
     Arc::new(Epilogue::new(&terms.iter().enumerate().map(affine).collect::<Vec<_>>(), activation))

@@ -22,15 +22,9 @@ impl<'a> Matrices<'a> {
     }
 
     /// The values from the start of the matrix that has this `index` in a `batch`, with broadcasting.
-    pub(super) fn at(&self, batch: &[usize], mut index: usize) -> &'a [f32] {
-        let mut start = 0;
-        for ((&own, &stride), &size) in
-            self.shape.iter().zip(&self.strides).rev().skip(2).zip(batch.iter().rev())
-        {
-            start += if own == 1 { 0 } else { index % size * stride };
-            index /= size;
-        }
-        &self.values[start..]
+    pub(super) fn at(&self, batch: &[usize], index: usize) -> &'a [f32] {
+        let outer = &self.shape[..self.shape.len().saturating_sub(2)];
+        &self.values[batch_offset(outer, &self.strides, batch, index)..]
     }
 
     /// The distance between the rows of a matrix, which is 0 if there is one.
@@ -48,6 +42,22 @@ impl<'a> Matrices<'a> {
             _ => (FilterShape::dense(1, self.values.len()), [0, 1]),
         }
     }
+}
+
+/// Maps an `index` into the result's `batch` to an offset in an operand, with broadcasting. The
+/// operand's batch axes have these `sizes` and start its `strides`.
+pub(super) fn batch_offset(
+    sizes: &[usize],
+    strides: &[usize],
+    batch: &[usize],
+    mut index: usize,
+) -> usize {
+    let mut offset = 0;
+    for ((&own, &stride), &size) in sizes.iter().zip(strides).rev().zip(batch.iter().rev()) {
+        offset += if own == 1 { 0 } else { index % size * stride };
+        index /= size;
+    }
+    offset
 }
 
 pub(super) fn permuted(list: &[usize], axes: Option<&Shape>) -> Shape {

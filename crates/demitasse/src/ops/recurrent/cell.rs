@@ -34,11 +34,11 @@ pub(crate) trait Cell: Debug + Send + Sync + 'static {
     }
 
     /// Updates the `states`, which follow one another. A state or a spare is `[sequences, units]`.
-    fn advance(&self, step: &Step, states: &mut [f32], spares: [&mut [f32]; SPARES]);
+    fn advance(&self, step: &TimeStep, states: &mut [f32], spares: [&mut [f32]; SPARES]);
 }
 
-/// One step of some sequences, on one thread.
-pub(crate) struct Step<'a> {
+/// One time step of some sequences, on one thread.
+pub(crate) struct TimeStep<'a> {
     pub(super) cx: Context<'a>,
     pub(super) poll: &'a Poll<'a>,
     pub(super) units: usize,
@@ -51,7 +51,7 @@ pub(crate) struct Step<'a> {
     pub(super) parameters: &'a [TensorView<'a>],
 }
 
-impl Step<'_> {
+impl TimeStep<'_> {
     /// A gate's input: both of its products, and then its bias.
     pub(super) fn sum(&self, gate: usize, hidden: &[f32], out: &mut [f32]) {
         self.multiply(gate, hidden, out);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cell::{Cell, SPARES, Step, update};
+use super::cell::{Cell, SPARES, TimeStep, update};
 use crate::error::{Result, ensure};
 use crate::ops::Operand;
 use crate::ops::elementwise::{Function, clamp, map_floats};
@@ -18,7 +18,7 @@ pub(crate) struct Activation {
 }
 
 impl Activation {
-    fn apply(&self, step: &Step, sums: &mut [f32], out: &mut [f32]) {
+    fn apply(&self, step: &TimeStep, sums: &mut [f32], out: &mut [f32]) {
         if let Some(limit) = self.clip {
             sums.iter_mut().for_each(|sum| *sum = clamp(*sum, -limit, limit));
         }
@@ -39,7 +39,7 @@ impl Cell for Rnn {
         1
     }
 
-    fn advance(&self, step: &Step, hidden: &mut [f32], [sums, ..]: [&mut [f32]; SPARES]) {
+    fn advance(&self, step: &TimeStep, hidden: &mut [f32], [sums, ..]: [&mut [f32]; SPARES]) {
         step.sum(0, hidden, sums);
         self.0.apply(step, sums, hidden);
     }
@@ -63,7 +63,7 @@ impl Cell for Gru {
         3
     }
 
-    fn advance(&self, step: &Step, hidden: &mut [f32], spares: [&mut [f32]; SPARES]) {
+    fn advance(&self, step: &TimeStep, hidden: &mut [f32], spares: [&mut [f32]; SPARES]) {
         let [sums, kept, reset, candidate] = spares;
         for (gate, out) in [&mut *kept, &mut *reset].into_iter().enumerate() {
             step.sum(gate, hidden, sums);
@@ -122,7 +122,7 @@ impl Cell for Lstm {
         Ok(())
     }
 
-    fn advance(&self, step: &Step, states: &mut [f32], spares: [&mut [f32]; SPARES]) {
+    fn advance(&self, step: &TimeStep, states: &mut [f32], spares: [&mut [f32]; SPARES]) {
         let [sums, input, other, _] = spares;
         let (hidden, cell) = states.split_at_mut(sums.len());
         let open = |gate: usize, cell: &[f32], sums: &mut [f32], out: &mut [f32]| {

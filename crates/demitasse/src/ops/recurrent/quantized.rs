@@ -1,6 +1,6 @@
 //! The LSTM cell of Brevitas, which quantizes every sum, gate, product and state.
 
-use super::cell::{Cell, SPARES, Step, update};
+use super::cell::{Cell, SPARES, TimeStep, update};
 use crate::error::{Result, ensure};
 use crate::ops::Operand;
 use crate::ops::elementwise::{Function, Sigmoid, Tanh, for_each_tile, map_floats};
@@ -40,7 +40,7 @@ impl QuantLstm {
         "hidden_state_tanh",
     ];
 
-    fn quantize(&self, step: &Step, quantizer: usize, values: &[f32], out: &mut [f32]) {
+    fn quantize(&self, step: &TimeStep, quantizer: usize, values: &[f32], out: &mut [f32]) {
         const FITS: &str = "a buffer is whole rows";
 
         let shape = [values.len() / step.units, step.units];
@@ -90,7 +90,7 @@ impl Cell for QuantLstm {
         })
     }
 
-    fn advance(&self, step: &Step, states: &mut [f32], spares: [&mut [f32]; SPARES]) {
+    fn advance(&self, step: &TimeStep, states: &mut [f32], spares: [&mut [f32]; SPARES]) {
         let [raw, input, other, kept] = spares;
         let (hidden, cell) = states.split_at_mut(raw.len());
         let isa = step.cx.isa;

@@ -4,7 +4,7 @@
 
 use demitasse_kernels::{FilterShape, Filters, Poll};
 
-use super::cell::{Cell, SPARES, Step};
+use super::cell::{Cell, SPARES, TimeStep};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::layers::{Matrices, Packed};
@@ -22,8 +22,9 @@ use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 /// | Each first state, or none for zeros | `[batch, units]` |
 /// | The cell's parameters | |
 ///
-/// "None" is an empty list of int64. The outputs are every hidden state, `[batch, steps, units]`, and
-/// each last state. Both are zeros where a sequence has no step to give them.
+/// "None" is an [absent](Operand::is_absent) input. The outputs are every hidden state,
+/// `[batch, steps, units]`, and each last state. Both are zeros where a sequence has no step to give
+/// them.
 #[derive(Debug)]
 pub(crate) struct Recurrent {
     pub cell: Box<dyn Cell>,
@@ -34,12 +35,8 @@ pub(crate) struct Recurrent {
 /// How many inputs come before the states.
 const FIXED_INPUTS: usize = 4;
 
-fn is_left_out(input: Operand) -> bool {
-    input.dtype == DType::I64 && input.shape == [0]
-}
-
 fn check_optional(name: &str, input: Operand, dtype: DType, shape: &[usize]) -> Result<()> {
-    if !is_left_out(input) {
+    if !input.is_absent() {
         input.require_dtype(name, &[dtype])?;
         let given = input.shape;
         ensure!(given == shape, Value, "{name} has shape {given:?}, but must have {shape:?}");
@@ -78,7 +75,7 @@ impl Operator for Recurrent {
         outputs: &mut [TensorViewMut],
     ) -> Result<()> {
         let &[batch, steps, units] = outputs[0].shape() else { unreachable!("infer said so") };
-        let given = |at: usize| Some(inputs[at]).filter(|&input| !is_left_out(input.into()));
+        let given = |at: usize| Some(inputs[at]).filter(|&input| !Operand::from(input).is_absent());
         let floats = |at: usize| given(at).map_or(&[][..], |input| input.values::<f32>());
         let (gates, states) = (self.cell.gates(), self.cell.states());
         let (lengths, parameters) = (given(3), &inputs[FIXED_INPUTS + states..]);
@@ -188,14 +185,15 @@ impl Job<'_> {
         }
         let length = |row: usize| self.lengths.map_or(steps, |all| all[first + row] as usize);
         let rows = 0..len / units;
-        for turn in 0..rows.clone().map(length).max().unwrap_or(0) {
+        for position in 0..rows.clone().map(length).max().unwrap_or(0) {
             if poll.stops(64 * gates * len) {
                 return;
             }
             // A sequence that has ended is stepped with the others, but nothing of it is kept.
-            let live = rows.clone().filter(|&row| turn < length(row));
-            let live =
-                live.map(|row| (row, if op.is_reversed { length(row) - 1 - turn } else { turn }));
+            let live = rows.clone().filter(|&row| position < length(row));
+            let live = live.map(|row| {
+                (row, if op.is_reversed { length(row) - 1 - position } else { position })
+            });
             for (row, time) in live.clone() {
                 let sums = &self.projected[((first + row) * steps + time) * gates * units..];
                 for (gate, sums) in projected.chunks_mut(len).zip(sums.chunks(units)) {
@@ -204,13 +202,13 @@ impl Job<'_> {
             }
             let mut spares = spares.chunks_mut(len);
             let spares = std::array::from_fn(|_| spares.next().expect("there are so many"));
-            let step = Step { cx, poll, units, projected, weights, bias, parameters };
+            let step = TimeStep { cx, poll, units, projected, weights, bias, parameters };
             op.cell.advance(&step, states, spares);
             for (row, time) in live {
                 let own = row * units..(row + 1) * units;
                 every_hidden[(row * steps + time) * units..][..units]
                     .copy_from_slice(&states[own.clone()]);
-                if turn + 1 == length(row) {
+                if position + 1 == length(row) {
                     for (last, state) in last_states.iter_mut().zip(states.chunks(len)) {
                         last[own.clone()].copy_from_slice(&state[own.clone()]);
                     }

@@ -154,9 +154,9 @@ impl Unary {
             grad.shape(),
             x.shape()
         );
-        let stages =
+        let operations =
             [(function, [1][..].into(), x.dtype()), (gradient, [0, 1, 2][..].into(), x.dtype())];
-        super::apply(&Fused::new(2, stages), &[grad, x])
+        super::apply(&Fused::new(2, operations), &[grad, x])
     }
 
     fn apply_to(self, x: Option<TensorView>, out: TensorViewMut) -> Result<()> {
