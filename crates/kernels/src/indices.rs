@@ -1,6 +1,6 @@
 //! Codes and keys: positions in a table, in any of the widths that they come in.
 
-use crate::Isa;
+use crate::{Isa, prefetch_row};
 
 /// The codes of a codebook's entries.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +46,10 @@ fn first_outside<T>(isa: Isa, values: &[T], bound: usize) -> Option<(usize, i64)
 where
     T: Copy + Default + Ord + Into<i64> + TryFrom<usize> + TryFrom<i8>,
 {
+    const BLOCK_BYTES: usize = 512;
+    /// A page, since the hardware's own prefetching stops at the end of each.
+    const BLOCKS_AHEAD: usize = 8;
+
     // A bound that the type cannot hold is above every value.
     let (zero, bound) = (T::default(), T::try_from(bound).ok());
     if bound.is_none() && T::try_from(-1i8).is_err() {
@@ -56,9 +60,12 @@ where
     let any = isa.vectorize(
         #[inline(always)]
         move || {
-            let mut any = false;
-            for &value in values {
-                any |= is_outside(value);
+            let (mut any, block_len) = (false, BLOCK_BYTES / size_of::<T>());
+            for (index, block) in values.chunks(block_len).enumerate() {
+                prefetch_row(values, index + BLOCKS_AHEAD, block_len);
+                for &value in block {
+                    any |= is_outside(value);
+                }
             }
             any
         },

@@ -8,15 +8,18 @@ use std::ops::Range;
 use super::decoder::{Affine, Codebook, Decoder, Floats, Fused, Halves, Scales};
 use super::format::{RowFormat, Table};
 use super::widen::Widen;
-use super::window::{AHEAD, Window};
+use super::window::{FAR_AHEAD, Window};
 use crate::bags::Bags;
 use crate::gemm::arch;
 use crate::gemm::arch::vector::{LANES, Target, Vector};
-use crate::prefetch::{prefetch, prefetch_row};
+use crate::prefetch::{prefetch, prefetch_far, prefetch_row};
 use crate::{Isa, Poll};
 
 /// The most vectors of sums that are held at once.
 const MAX_VECTORS: usize = 4;
+
+/// How many bags ahead the memory for their sums is asked for.
+const BAGS_AHEAD: usize = 4;
 
 /// The bytes of a cache line.
 const LINE: usize = 64;
@@ -25,7 +28,7 @@ impl Bags<'_, f32> {
     /// Asks for the first rows, which [`Self::pool_rows`] would otherwise have to wait for.
     pub fn prefetch_rows(&self, table: &Table) {
         let (keys, row_bytes) = (self.span(), table.format.row_bytes(self.width));
-        for key in keys.take(AHEAD).filter_map(|at| self.key(at)) {
+        for key in keys.take(FAR_AHEAD).filter_map(|at| self.key(at)) {
             prefetch_row(table.bytes, key, row_bytes);
         }
     }
@@ -132,7 +135,8 @@ impl Job<'_, '_> {
                 for (bag, keys) in self.bags.ranges().enumerate() {
                     // A store that misses the cache would hold up all those after it.
                     for column in (0..self.bags.width).step_by(LANES) {
-                        prefetch(out, (bag + 1) * self.stride + column);
+                        let at = (bag + BAGS_AHEAD) * self.stride + column;
+                        prefetch_far(out.as_ptr().wrapping_add(at).cast());
                     }
                     let out = &mut out[bag * self.stride..][..self.bags.width];
                     let mut part = Part { keys, block: 0, column: 0 };
@@ -178,10 +182,13 @@ impl Job<'_, '_> {
         let (columns, trailers) = (from(offset), from(row_bytes - D::TRAILER));
         let (mut sums, mut at) = ([target.zero(); N], part.keys.start);
         while at < part.keys.end {
-            let (keys, later_keys, weights) = window.view(at..part.keys.end);
+            let ([keys, later_keys, far_keys], weights) = window.view(at..part.keys.end);
             at += keys.len();
-            for ((&key, &later), &weight) in keys.iter().zip(later_keys).zip(weights) {
-                for line in 0..len.div_ceil(LINE) {
+            for (((&key, &later), &far), &weight) in
+                keys.iter().zip(later_keys).zip(far_keys).zip(weights)
+            {
+                prefetch(columns, far * row_bytes);
+                for line in 1..len.div_ceil(LINE) {
                     prefetch(columns, later * row_bytes + line * LINE);
                 }
                 prefetch(columns, later * row_bytes + (last - offset));
@@ -205,18 +212,21 @@ impl Job<'_, '_> {
                     let values = decoder.decode(target, shared, &bytes[index * vector_bytes..]);
                     *sum = match D::MAY_FUSE {
                         true => values.mul_add_f32(weight, *sum),
+                        false if bags.weights.is_none() => sum.add_f32(values),
                         false => sum.add_f32(values.mul_f32(weight)),
                     };
                 }
             }
         }
+        if let Some(out) = out.as_chunks_mut::<LANES>().0.first_chunk_mut::<N>() {
+            for (out, sum) in out.iter_mut().zip(sums) {
+                *out = sum.cast();
+            }
+            return N * LANES;
+        }
         let mut lanes = [[0f32; LANES]; N];
         for (lanes, sum) in lanes.iter_mut().zip(sums) {
             *lanes = sum.cast();
-        }
-        if let Some(out) = out.get_mut(..N * LANES) {
-            out.copy_from_slice(lanes.as_flattened());
-            return N * LANES;
         }
         out.copy_from_slice(&lanes.as_flattened()[..out.len()]);
         out.len()

@@ -10,16 +10,20 @@ use crate::indices::{Keys, position};
 use crate::prefetch::prefetch;
 
 /// How many keys ahead a row is asked for.
-pub(super) const AHEAD: usize = 16;
+const AHEAD: usize = 16;
+
+/// The same for a row's first line. Asking for it also looks up the row's page, which would otherwise
+/// hold up the requests for the other lines.
+pub(super) const FAR_AHEAD: usize = 2 * AHEAD;
 
 /// The most keys in a view.
 const LEN: usize = 128;
 
 pub(super) struct Window<'a> {
     bags: Bags<'a, f32>,
-    /// The positions of the keys that can be viewed. [`AHEAD`] more follow them.
+    /// The positions of the keys that can be viewed. [`FAR_AHEAD`] more follow them.
     held: Range<usize>,
-    keys: [usize; LEN + AHEAD],
+    keys: [usize; LEN + FAR_AHEAD],
 }
 
 impl<'a> Window<'a> {
@@ -28,16 +32,16 @@ impl<'a> Window<'a> {
         Self { bags, held: 0..0, keys: [0; _] }
     }
 
-    /// The first keys at some `positions`, those that are [`AHEAD`] of them, and their weights.
+    /// The first keys at some `positions`, those [`AHEAD`] and [`FAR_AHEAD`] of them, and their weights.
     #[inline(always)]
-    pub(super) fn view(&mut self, positions: Range<usize>) -> (&[usize], &[usize], &[f32]) {
+    pub(super) fn view(&mut self, positions: Range<usize>) -> ([&[usize]; 3], &[f32]) {
         let (start, len) = (positions.start, positions.len().min(LEN));
         if start < self.held.start || start + len > self.held.end {
             self.move_to(start);
         }
-        let keys = &self.keys[start - self.held.start..][..len + AHEAD];
+        let keys = &self.keys[start - self.held.start..][..len + FAR_AHEAD];
         let weights = self.bags.weights.map_or(&[1.0; LEN][..], |weights| &weights[start..]);
-        (&keys[..len], &keys[AHEAD..], &weights[..len])
+        ([&keys[..len], &keys[AHEAD..][..len], &keys[FAR_AHEAD..]], &weights[..len])
     }
 
     /// Past the last bag, the keys are stale. They are only prefetched.
@@ -45,7 +49,9 @@ impl<'a> Window<'a> {
     fn move_to(&mut self, start: usize) {
         fn copy<K: Copy + Into<i64>>(keys: &[K], out: &mut [usize]) {
             out.iter_mut().zip(keys).for_each(|(out, &key)| *out = position(key));
-            (LEN..2 * LEN + AHEAD).step_by(64 / size_of::<K>()).for_each(|at| prefetch(keys, at));
+            (LEN + FAR_AHEAD..2 * LEN + FAR_AHEAD)
+                .step_by(64 / size_of::<K>())
+                .for_each(|at| prefetch(keys, at));
         }
 
         match self.bags.keys.part(start, self.bags.span().end - start) {
