@@ -59,6 +59,7 @@ pub(crate) fn multiply(
         }
         let lines = weights.panels(block.clone(), decoded);
         for rows in chunks(windows.starts.len()) {
+            out.prefetch(rows.clone(), filters.clone());
             let bytes = &mut scratch.reserve(rows.len() * stride)[..rows.len() * stride];
             let mut sums = BlockMut::new(bytes, stride);
             for panel in block.clone() {

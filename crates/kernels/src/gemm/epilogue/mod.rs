@@ -27,6 +27,7 @@ pub use self::quantizer::Quantizer;
 pub use self::terms::{Activation, Affine, Epilogue};
 use crate::activations::{Activations, ActivationsMut};
 use crate::cpu::Isa;
+use crate::prefetch::prefetch_row;
 use crate::strided::BlockMut;
 
 /// A rectangle of a layer's output, and the epilogue that fills it.
@@ -73,6 +74,19 @@ impl<'a> Output<'a> {
         let taken = Self { block: self.block.split_off_columns(bytes), ..*self };
         self.first_channel = end;
         taken
+    }
+
+    /// Asks for the memory that [`Self::write`] will fill, if the pixels lie too far apart for the
+    /// hardware to do so.
+    pub(crate) fn prefetch(&mut self, pixels: Range<usize>, channels: Range<usize>) {
+        const FAR_BYTES: usize = 2048;
+
+        let size = self.epilogue.value_bytes();
+        if self.epilogue.channels * size >= FAR_BYTES && pixels.len() > 1 {
+            let column = (channels.start - self.first_channel) * size;
+            let mut part = self.block.part(pixels.start, pixels.len(), column);
+            part.iter_mut(channels.len() * size).for_each(|row| prefetch_row(row, 0, row.len()));
+        }
     }
 
     /// Writes some pixels, counted from the rectangle's first, and some of the layer's channels.

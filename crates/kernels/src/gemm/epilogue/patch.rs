@@ -96,6 +96,20 @@ impl Patch<'_> {
         self.out.split_off_columns(channels * self.epilogue.value_bytes());
     }
 
+    /// Does `N` vectors of channels at a time, for as long as there are so many.
+    #[inline(always)]
+    fn clamp<T: Target, const N: usize>(&mut self, target: T, low: f32, high: f32) {
+        let (low, high) = (target.splat(low), target.splat(high));
+        while self.channels.len() >= N * LANES {
+            self.map::<T, _, N>(
+                target,
+                #[inline(always)]
+                |v| v.at_least_f32(low).at_most_f32(high).cast::<[u8; 64]>(),
+            );
+            self.advance(N * LANES);
+        }
+    }
+
     /// Does the first `N` vectors of channels by their exact lines, if there are such.
     #[inline(always)]
     fn requantize<T: Target, const N: usize>(&mut self, target: T, lines: &Lines) -> bool {
@@ -147,14 +161,14 @@ impl Patch<'_> {
         if let Some(few) = quantizer.few(target, first) {
             if self.sums.are_integers && !matches!(self.residual, Some(Activations::Floats(_))) {
                 // Finite terms make no NaN of whole numbers.
-                self.map(
+                self.map::<T, _, 1>(
                     target,
                     #[inline(always)]
                     |v| few.level(v).low_bytes(),
                 );
                 return false;
             }
-            self.map(
+            self.map::<T, _, 1>(
                 target,
                 #[inline(always)]
                 |v| {
@@ -164,7 +178,7 @@ impl Patch<'_> {
             );
         } else {
             let ramp = quantizer.ramp(target, first);
-            self.map(
+            self.map::<T, _, 1>(
                 target,
                 #[inline(always)]
                 |v| match ramp.estimate(target, v) {
@@ -228,34 +242,53 @@ impl Patch<'_> {
         Some(saw_nan)
     }
 
-    /// Stores `activate(v)` for the first vector of channels of each pixel.
+    /// Stores `activate(v)` for the first `N` vectors of channels of each pixel.
     #[inline(always)]
-    fn map<T: Target, R: Pod>(&mut self, target: T, mut activate: impl FnMut(T::Vector) -> R) {
+    fn map<T: Target, R: Pod, const N: usize>(
+        &mut self,
+        target: T,
+        mut activate: impl FnMut(T::Vector) -> R,
+    ) {
         let (Self { epilogue, sums, residual_stride, .. }, count) = (&*self, self.out.rows());
         let (epilogue, sums, stride, first) =
             (*epilogue, *sums, *residual_stride, self.channels.start);
-        let (scale, bias) = (epilogue.scale.load(target, first), epilogue.bias.load(target, first));
-        let (offset, residual_scale) =
-            (epilogue.offset.load(target, first), epilogue.residual_scale.load(target, first));
-        let pixels = rows(sums.bytes, sums.stride, count).zip(self.out.iter_mut(size_of::<R>()));
+        let mut terms = [[target.zero(); 4]; N];
+        for (terms, first) in terms.iter_mut().zip((first..).step_by(LANES)) {
+            *terms = [
+                epilogue.offset.load(target, first),
+                epilogue.scale.load(target, first),
+                epilogue.bias.load(target, first),
+                epilogue.residual_scale.load(target, first),
+            ];
+        }
+        let pixels = rows::<[[u8; 64]; N]>(sums.bytes, sums.stride, count)
+            .zip(self.out.iter_mut(N * size_of::<R>()));
         macro_rules! for_each_pixel {
-            ($residuals:expr, |$v:ident, $residual:pat_param| $value:expr) => {
-                for ((row, out), $residual) in pixels.zip($residuals) {
-                    let $v = sums.offset_floats(target, row, offset).mul_f32(scale).add_f32(bias);
-                    out.copy_from_slice(bytemuck::bytes_of(&activate($value)));
+            ($residuals:expr $(, |$residual:ident| $floats:expr)?) => {
+                for ((row, out), _residuals) in pixels.zip($residuals) {
+                    let outs = out.chunks_exact_mut(size_of::<R>());
+                    for (index, out) in outs.enumerate().take(N) {
+                        let [offset, scale, bias, _residual_scale] = terms[index];
+                        let sums = sums.offset_floats(target, &row[index], offset);
+                        let v = sums.mul_f32(scale).add_f32(bias);
+                        $(
+                            let $residual = &_residuals[index];
+                            let v = v.add_f32($floats.mul_f32(_residual_scale));
+                        )?
+                        out.copy_from_slice(bytemuck::bytes_of(&activate(v)));
+                    }
                 }
             };
         }
         match self.residual {
-            None => for_each_pixel!(0..count, |v, _| v),
+            None => for_each_pixel!(0..count),
             Some(Activations::Floats(values)) => {
-                let values = rows::<[u8; 64]>(bytemuck::cast_slice(values), 4 * stride, count);
-                for_each_pixel!(values, |v, r| v.add_f32(target.load(r).mul_f32(residual_scale)));
+                let values = rows::<[[u8; 64]; N]>(bytemuck::cast_slice(values), 4 * stride, count);
+                for_each_pixel!(values, |floats| target.load(floats));
             }
             Some(Activations::Levels(levels)) => {
-                for_each_pixel!(rows(levels, stride, count), |v, r| {
-                    v.add_f32(target.load_widened(r).i32_to_f32().mul_f32(residual_scale))
-                });
+                let levels = rows::<[[u8; LANES]; N]>(levels, stride, count);
+                for_each_pixel!(levels, |levels| target.load_widened(levels).i32_to_f32());
             }
         }
     }
@@ -323,15 +356,9 @@ impl Task for &mut Patch<'_> {
             &Activation::Clamp(low, high) => target.vectorize(
                 #[inline(always)]
                 || {
-                    let (low, high) = (target.splat(low), target.splat(high));
-                    while self.channels.len() >= LANES {
-                        self.map(
-                            target,
-                            #[inline(always)]
-                            |v| v.at_least_f32(low).at_most_f32(high).cast::<[u8; 64]>(),
-                        );
-                        self.advance(LANES);
-                    }
+                    // A pixel's vectors are best written together, since they share cache lines.
+                    self.clamp::<T, 4>(target, low, high);
+                    self.clamp::<T, 1>(target, low, high);
                 },
             ),
             Activation::KeepInteger => target.vectorize(
