@@ -48,6 +48,12 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line>;
 
+    /// How many steps the kernel's narrowest accumulators can take on these packed weights, if it is
+    /// they that decide.
+    fn segment(&self, _weights: &[Line]) -> usize {
+        0
+    }
+
     /// How this kernel reads weights that stay as codes, if it can.
     fn decoder(&self, _target: Self::Target) -> Option<Box<dyn Decoder>> {
         None
@@ -165,6 +171,10 @@ pub(crate) trait AnyKernel: Debug + Send + Sync {
     fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput);
     fn multiply(&self, job: Job);
 
+    fn segment(&self, _weights: &[Line]) -> usize {
+        0
+    }
+
     fn decoder(&self) -> Option<Box<dyn Decoder>> {
         None
     }
@@ -233,6 +243,10 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line> {
         self.kernel.pack_weights(weights)
+    }
+
+    fn segment(&self, weights: &[Line]) -> usize {
+        self.kernel.segment(weights)
     }
 
     fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput) {

@@ -21,6 +21,8 @@ pub(crate) struct PackedWeights {
     pub(super) depth: usize,
     pub(super) cell_bytes: usize,
     pub(super) store: Store,
+    /// As [`AnyKernel::segment`] gives it.
+    pub(super) segment: usize,
     /// For each panel, what the encoding's shift takes from each filter's sum.
     pub(super) filter_terms: Vec<Line>,
     /// What was taken from all of each filter's weights, so that they fit bytes. It is empty if they did.
@@ -36,8 +38,9 @@ pub(super) enum Store {
 
 impl PackedWeights {
     pub(crate) fn new(kernel: Arc<dyn AnyKernel>, weights: Weights) -> Self {
-        let store = Store::Lines(kernel.pack_weights(weights));
-        let mut packed = Self::with_store(kernel, store);
+        let lines = kernel.pack_weights(weights);
+        let segment = kernel.segment(&lines);
+        let mut packed = Self { segment, ..Self::with_store(kernel, Store::Lines(lines)) };
         let layout = packed.layout;
         if let Some(encoding) =
             layout.encoding.filter(|encoding| encoding.shift != 0 && !layout.has_scales)
@@ -70,6 +73,7 @@ impl PackedWeights {
         let layout = kernel.layout();
         Self {
             store,
+            segment: 0,
             kernel,
             layout,
             steps: layout.steps(),

@@ -82,7 +82,7 @@ pub(crate) struct Job<'a> {
     pub filter_terms: &'a [Line],
     /// If the kernel gave cells a term, that of the window at each cell.
     pub window_terms: &'a [i32],
-    /// What the kernel chose when it packed the input.
+    /// What the kernel chose when it packed the input or the weights.
     pub segment: usize,
     pub sums: BlockMut<'a>,
 }
@@ -302,7 +302,8 @@ impl<'a, const MR: usize> Tile<'a, MR> {
         target: T,
         sums: impl Fn(usize, usize) -> T::Vector,
     ) {
-        let Self { is_first, windows, window_terms, .. } = *self;
+        let Self { windows, window_terms, .. } = *self;
+        let is_first = std::mem::take(&mut self.is_first);
         let filter_terms = self.filter_terms::<T, N>(target);
         let mut rows = self.stored::<N>();
         // A loop would not be unrolled, and would move the microkernel's sums to memory.

@@ -120,6 +120,21 @@ fn the_largest_operands_overflow_no_partial_sum() {
     }
 }
 
+/// Small weights are summed in 16 bits for longer than large ones could be.
+#[test]
+fn a_run_of_large_weights_among_small_ones_overflows_nothing() {
+    let side = axis(3, 3, 1, 1, [1, 1]);
+    let case = Case::new(1, [side; 2], [1, 60, 2], unsigned(256), Vec::new());
+    let len = case.shape.filter_len();
+    for (small, large, run) in [(1, -8, 0..1), (2, 7, 200..290), (-3, -8, 490..540), (5, -8, 3..9)]
+    {
+        let weight = |at| if run.contains(&at) { large } else { small };
+        let weights: Vec<i16> =
+            (0..len).map(weight).chain((0..len).map(|at| at as i16 % 7)).collect();
+        case.check_levels(&vec![255; len], &weights);
+    }
+}
+
 #[test]
 fn depthwise_windows_slide_by_any_stride_and_any_height() {
     for (height, width, stride) in
