@@ -69,6 +69,14 @@ def test_an_input_is_rounded_only_if_the_file_or_the_caller_allows(rows, level, 
     assert (step.weight_bits, step.activation_bits) == (4, 8 if rounds else None)
 
 
+def test_a_layer_that_cannot_round_says_why():
+    tensors, attributes, _ = blocks(37, 48, block=16)
+    model, inputs = one_node("MatMulNBits", {"x": floats(2, 48), **tensors}, "x", **attributes)
+    _, [step] = run(model, inputs, activations=8)
+    assert step.activation_bits is None
+    assert "blocks of a multiple of 32" in step.note
+
+
 def test_only_8_bit_activations_are_offered():
     model, _ = one_node("Relu", {"x": floats(1)}, "x", domain="")
     with pytest.raises(ValueError, match="activations is 4, but"):

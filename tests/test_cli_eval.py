@@ -233,6 +233,27 @@ def test_a_line_may_describe_its_class(arrays):
     assert measured(arrays, "--input=data", "--labels=classes.txt") == accuracy(SCORES, LABELS)
 
 
+def test_a_list_of_classes_cannot_shift_them_in_silence(arrays):
+    save_folders(names := list("abcdefghijkl"))
+    arguments = "--input=data", "--labels=classes.txt"
+    Path("classes.txt").write_bytes("\r".join(names).encode())
+    assert measured(arrays, *arguments) == accuracy(SCORES, LABELS)
+    assert "warning" not in arrays.notes
+    Path("classes.txt").write_text("\n".join([*names[:3], "", *names[3:]]))
+    assert "line 4 is blank" in refusal(arrays, *arguments)
+    Path("classes.txt").write_text("\n".join(["name", *names]))
+    Path("data/l").rename("l")
+    measured(arrays, *arguments)
+    assert "the model has 12 classes, but --labels has 13 lines" in arrays.notes
+
+
+def test_run_takes_the_archive_that_eval_takes(arrays):
+    np.savez("both.npz", labels=LABELS, images=SCORES)
+    assert "labels" in arrays("run", "model.onnx", "--input=both.npz", "--output=out.npy").stderr
+    np.testing.assert_array_equal(np.load("out.npy"), SCORES)
+    arrays("run", "model.onnx", "--input=both.npz", "--activations=4", status=2)
+
+
 def test_an_unrelated_subfolder_does_not_make_labels_into_names(arrays):
     Path("data/notes").mkdir(parents=True)
     np.save("data/x.npy", SCORES)

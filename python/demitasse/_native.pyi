@@ -34,7 +34,7 @@ def load(
     timeout: float | None = None,
 ) -> Model: ...
 def compress(
-    model: _File,
+    model: _File | _Proto | _Wrapper,
     output: str | PathLike[str] | PathLike[bytes],
     bits: int | None = None,
     calibrate: Mapping[str, ArrayLike] | ArrayLike | None = None,

@@ -27,3 +27,7 @@ class CompressionReport(list[CompressedLayer]):
         super().__init__(layers)
         self.sizes, self.cosine, self.remark = tuple(sizes), cosine, remark
         self.seconds = None if seconds is None else tuple(seconds)
+
+    def __repr__(self) -> str:
+        facts = f"sizes={self.sizes}, cosine={self.cosine}, seconds={self.seconds}"
+        return f"<demitasse.CompressionReport of {len(self)} tensors: {facts}>"

@@ -50,6 +50,9 @@ def execute_onnx(
     if not isinstance(proto, onnx.ModelProto):
         kind = type(model).__name__
         raise TypeError(f"model is of type {kind}, but must be a ModelWrapper or a ModelProto")
+    if not isinstance(input_dict, Mapping):
+        kind = type(input_dict).__name__
+        raise TypeError(f"input_dict is of type {kind}, but must be a dict of arrays by name")
     graph = proto.graph
     start = 0 if start_node is None else _position(graph, start_node, "start_node")
     end = len(graph.node) if end_node is None else _position(graph, end_node, "end_node") + 1

@@ -48,6 +48,10 @@ impl Arguments {
     }
 }
 
+fn parse_activations(text: &str) -> Result<u32, &'static str> {
+    if text == "8" { Ok(8) } else { Err("activations can be rounded only to 8 bits") }
+}
+
 /// A flag that takes many files takes a model that follows them too.
 fn with_order_tip(mut error: clap::Error, words: &[OsString]) -> clap::Error {
     let lacks_model = matches!(
@@ -183,7 +187,7 @@ pub(crate) struct Compress {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
     pub bits: Option<u32>,
     /// Let the layers round their inputs to 8 bits, so that they run on integer kernels
-    #[arg(long, value_name = "8")]
+    #[arg(long, value_name = "8", value_parser = parse_activations)]
     pub activations: Option<u32>,
     #[command(flatten)]
     pub globbed: Globbed,
@@ -206,7 +210,7 @@ pub(crate) struct ModelFile {
     #[arg(long)]
     keep_codes: bool,
     /// Let layers with quantized weights round their inputs to 8 bits: faster, and nearly the same
-    #[arg(long, value_name = "8")]
+    #[arg(long, value_name = "8", value_parser = parse_activations)]
     activations: Option<u32>,
     /// Where samples run one by one, give each its own row of this input; may be repeated
     #[arg(long, value_name = "NAME")]

@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 
 use demitasse::{Compressor, Options};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMapping, PyTuple};
+use pyo3::types::{PyDict, PyList, PyMapping, PyString, PyTuple};
 
 use crate::arguments;
-use crate::errors::{OrRaise, warn};
+use crate::errors::{OrRaise, warn, wrong_type};
 use crate::interrupt::Signals;
 use crate::model::{File, Model, path_from};
 
@@ -18,7 +18,7 @@ use crate::model::{File, Model, path_from};
 /// result is run beside the original, and a poor one gets a UserWarning.
 ///
 /// Args:
-///     model: a path, or the bytes of a file that has no external data.
+///     model: a path, or the bytes of a file that has no external data, or its `onnx.ModelProto`.
 ///     output: the path to write. The file appears whole or not at all, and must not be the model.
 ///     bits: the width of the codes, from 1 to 16. Below 8, the smallest tensors get wider codes.
 ///         Those and the scales add about an eighth to the total. With None, weights are packed only
@@ -39,7 +39,9 @@ pub(crate) fn compress<'py>(
     max_memory: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let activations = activations.map(arguments::activations).transpose()?;
-    let (py, file) = (model.py(), File::new(model, "the model")?);
+    let py = model.py();
+    let model = py.import("demitasse._loading")?.call_method1("_path_or_bytes", (model,))?;
+    let file = File::new(&model, "the model")?;
     let output = path_from(output, "output", "a path")?;
     let bits = bits.map(arguments::bits).transpose()?;
     let max_memory = max_memory.map(arguments::max_memory).transpose()?;
@@ -85,6 +87,13 @@ pub(crate) fn compress<'py>(
 
 /// Gives a bare array the name of the model's only input.
 fn by_name<'py>(model: &Model, samples: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let is_records = samples
+        .cast::<PyList>()
+        .is_ok_and(|list| list.iter().any(|item| item.cast::<PyMapping>().is_ok()));
+    if is_records || samples.is_instance_of::<PyString>() || samples.hasattr("__fspath__")? {
+        let forms = "an array, or one dict of arrays, with the samples along the first axis";
+        return Err(wrong_type("calibrate", samples, forms));
+    }
     let ([input], Err(_)) = (model.0.inputs(), samples.cast::<PyMapping>()) else {
         return Ok(samples.clone());
     };

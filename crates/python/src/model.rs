@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use demitasse::{Options, Tensor, TensorView};
 use numpy::PyArrayDescr;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyMapping, PyMemoryView, PyString, PyTuple};
@@ -242,6 +243,12 @@ impl Model {
                     port.name(),
                     into_numpy(py, Tensor::zeros(dtype, &shape).or_raise()?)?,
                 )?;
+            } else if port.default_value().is_none() {
+                return Err(PyValueError::new_err(format!(
+                    "input {:?} is missing, and its type or a size is open ({port}); give an example \
+                     in `inputs`",
+                    port.name()
+                )));
             }
         }
         Ok(zeros)

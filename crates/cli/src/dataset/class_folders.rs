@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::reader::{Group, Reader};
-use super::{Sink, labels};
+use super::{ClassOrder, Sink, labels};
 use crate::files::{self, Strays, is_hidden};
 use crate::inputs::paths;
 
@@ -15,8 +15,7 @@ pub(super) struct ClassFolders {
     named: Option<usize>,
     /// Each folder with its class.
     classes: Vec<(PathBuf, usize)>,
-    /// Whether the classes are only the folders' places in sorted order.
-    is_by_order: bool,
+    order: Option<ClassOrder>,
     note: Option<String>,
     strays: Strays,
 }
@@ -52,35 +51,35 @@ pub(super) fn find(reader: &Reader, labels: Option<&OsStr>) -> Result<Option<Cla
             .map(|folder| folder.file_name().unwrap_or_default().to_string_lossy().into_owned()),
     );
     let numbers: Option<Vec<usize>> = names.iter().map(|name| name.parse().ok()).collect();
-    let (is_by_order, mut note) = (labels.is_none() && numbers.is_none(), None);
-    let classes = match (labels, numbers) {
+    let mut note = None;
+    let (classes, order) = match (labels, numbers) {
         (Some(path), _) => {
-            let classes =
-                listed(&names, path, reader).with_context(|| format!("the labels {path:?}"))?;
-            let Some(classes) = classes else { return Ok(None) };
-            classes
+            let place = || format!("the labels {path:?}");
+            let text = labels::read_text(path, reader.budget).with_context(place)?;
+            let Some(classes) = listed(&names, &text).with_context(place)? else { return Ok(None) };
+            (classes, Some(ClassOrder::Lines(labels::lines(&text).count())))
         }
         (None, Some(numbers)) => {
             note = (!numbers.iter().copied().eq(0..names.len())).then(|| {
                 "each folder's name is taken as the number of its class, and not its place in sorted \
                  order; --labels can list the folders in another order".into()
             });
-            numbers
+            (numbers, None)
         }
-        (None, None) => (0..names.len()).collect(),
+        (None, None) => ((0..names.len()).collect(), Some(ClassOrder::Folders(names.len()))),
     };
     let classes = folders.into_iter().zip(classes).collect();
-    Ok(Some(ClassFolders { named, classes, is_by_order, note, strays }))
+    Ok(Some(ClassFolders { named, classes, order, note, strays }))
 }
 
 /// The line of each name in a text file. A line may go on to describe its class, as ImageNet's do.
 /// `None` if the lines are the labels of samples instead: numbers that name no folder.
-fn listed(names: &[String], path: &Path, reader: &Reader) -> Result<Option<Vec<usize>>> {
-    let text = labels::read_text(path, reader.budget)?;
+fn listed(names: &[String], text: &str) -> Result<Option<Vec<usize>>> {
     // For each name, the lines that are just that, and those that go on.
     let mut found: HashMap<&str, [Vec<usize>; 2]> =
         names.iter().map(|name| (name.as_str(), Default::default())).collect();
-    for (at, line) in labels::lines(&text).enumerate() {
+    for (at, line) in labels::lines(text).enumerate() {
+        ensure!(!line.is_empty(), "line {} is blank, but each line must give a class", at + 1);
         let breaks = line.rmatch_indices(|letter: char| letter.is_whitespace() || letter == ',');
         let mut longest_first = std::iter::once(line).chain(breaks.map(|(end, _)| &line[..end]));
         if let Some(name) = longest_first.find(|start| found.contains_key(start)) {
@@ -88,25 +87,28 @@ fn listed(names: &[String], path: &Path, reader: &Reader) -> Result<Option<Vec<u
         }
     }
     let is_number = |line: &str| line.parse().is_ok_and(f64::is_finite);
-    if found.values().flatten().all(Vec::is_empty) && labels::lines(&text).all(is_number) {
+    if found.values().flatten().all(Vec::is_empty) && labels::lines(text).all(is_number) {
         return Ok(None);
     }
     let class = |name: &String| {
         let [exact, described] = &found[name.as_str()];
         let lines = if exact.is_empty() { described } else { exact };
-        ensure!(lines.len() == 1, "{} lines name the folder {name:?}, but one must", lines.len());
+        ensure!(
+            lines.len() == 1,
+            "{} lines start with the name of the folder {name:?}, but one must",
+            lines.len()
+        );
         Ok(lines[0])
     };
     names.iter().map(class).collect::<Result<_>>().map(Some)
 }
 
 impl ClassFolders {
-    /// Returns the number of classes, if they are known only by their order.
     pub(super) fn stream(
         mut self,
         reader: &mut Reader,
         sink: &mut dyn Sink,
-    ) -> Result<Option<usize>> {
+    ) -> Result<Option<ClassOrder>> {
         // The order of the files cannot change the result, so their names are not gathered and sorted.
         let (mut done, mut total) = (0, 0);
         for (folder, _) in &self.classes {
@@ -137,6 +139,6 @@ impl ClassFolders {
             feed(reader, &mut groups)?;
         }
         reader.notes.extend(self.note.into_iter().chain(self.strays.note()));
-        Ok(self.is_by_order.then_some(self.classes.len()))
+        Ok(self.order)
     }
 }

@@ -11,6 +11,7 @@ use super::labels::{self, Labels};
 use super::reader::{Group, Reader, Source};
 use super::{Sample, Sink};
 use crate::files::{self, Archive};
+use crate::inputs::find_labels;
 use crate::inputs::paths::{self, Listed};
 
 pub(super) fn stream(
@@ -25,7 +26,7 @@ pub(super) fn stream(
             (None, &**path)
         }
         (None, _) => bail!(
-            "the samples have no labels; give them with --labels, or give a folder with a subfolder for each class"
+            "the samples have no labels; give them with --labels FILE, or --labels NAME=FILE for an array in an archive, or give a folder with a subfolder for each class"
         ),
     };
     reader.warnings.extend(order_warning(&files));
@@ -81,7 +82,7 @@ fn has_labels(reader: &Reader, path: &Path) -> Result<bool> {
     }
     let names = file.into_archive()?.names();
     let is_input = |at: usize| reader.ports.all.iter().any(|port| port.name() == names[at]);
-    Ok(names.len() > 1 && labels::find(&names).is_some_and(|at| !is_input(at)))
+    Ok(names.len() > 1 && find_labels(&names).is_some_and(|at| !is_input(at)))
 }
 
 /// `None` if the labels are text.

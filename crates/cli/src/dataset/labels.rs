@@ -10,10 +10,8 @@ use demitasse::Tensor;
 
 use crate::budget::Budget;
 use crate::files::Rows;
+use crate::inputs::find_labels;
 use crate::numbers::numbers;
-
-/// What the labels are usually called in an archive that has other arrays too.
-const USUAL_NAMES: [&str; 5] = ["labels", "label", "targets", "target", "y"];
 
 /// Splits `[NAME=]FILE`.
 pub(super) fn split_argument(argument: &OsStr) -> (Option<&OsStr>, &Path) {
@@ -23,18 +21,13 @@ pub(super) fn split_argument(argument: &OsStr) -> (Option<&OsStr>, &Path) {
     }
 }
 
-/// The position of the labels among an archive's arrays, if their name is a usual one.
-pub(super) fn find(names: &[String]) -> Option<usize> {
-    USUAL_NAMES.iter().find_map(|usual| names.iter().position(|name| name == usual))
-}
-
 /// The position of the labels in an archive that must have them.
 pub(super) fn choose(names: &[String], wanted: Option<&OsStr>) -> Result<usize> {
     match wanted {
         Some(wanted) => names.iter().position(|name| wanted == name.as_str()).with_context(|| {
             format!("the archive has no array {wanted:?}; its arrays are {names:?}")
         }),
-        None => find(names).or((names.len() == 1).then_some(0)).with_context(|| {
+        None => find_labels(names).or((names.len() == 1).then_some(0)).with_context(|| {
             format!("say which of the arrays {names:?} has the labels, as in --labels NAME=FILE")
         }),
     }
@@ -42,9 +35,10 @@ pub(super) fn choose(names: &[String], wanted: Option<&OsStr>) -> Result<usize> 
 
 pub(super) fn read_text(path: &Path, budget: Budget) -> Result<String> {
     budget.check(path.metadata()?.len(), "the file")?;
-    String::from_utf8(fs::read(path)?)
-        .ok()
-        .context("the file is neither an array nor text in UTF-8")
+    let text = String::from_utf8(fs::read(path)?).ok();
+    let text = text.context("the file is neither an array nor text in UTF-8")?;
+    // Excel's CSV for the Macintosh ends its lines with a carriage return alone.
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The lines of a text, trimmed, without the blank ones at its end.

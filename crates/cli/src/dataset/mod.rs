@@ -33,17 +33,40 @@ pub(crate) trait Sink {
     fn progress(&self, done: usize, total: usize);
 }
 
-/// Gives every sample to `sink`. Returns the number of classes if their folders' names alone gave
-/// their order, which is right only if no class is missing.
+/// The list whose order numbers the classes, and its length.
+#[derive(Clone, Copy)]
+pub(crate) enum ClassOrder {
+    Folders(usize),
+    Lines(usize),
+}
+
+impl ClassOrder {
+    /// A list of another length than the model's `classes` has probably shifted their numbers.
+    pub(crate) fn warning(self, classes: usize) -> Option<String> {
+        match self {
+            Self::Folders(count) if count != classes => Some(format!(
+                "the model has {classes} classes, but the {count} folders are taken as the first \
+                 ones; --labels can list every class"
+            )),
+            Self::Lines(count) if count != classes => Some(format!(
+                "the model has {classes} classes, but --labels has {count} lines; the first line is \
+                 taken as class 0, even if it is a header"
+            )),
+            _ => None,
+        }
+    }
+}
+
+/// Gives every sample to `sink`. Returns the list that numbered the classes, if one did.
 pub(crate) fn stream(
     model: &Model,
     files: &InputFiles,
     labels: Option<&OsStr>,
     sink: &mut dyn Sink,
     remarks: &mut Remarks,
-) -> Result<Option<usize>> {
+) -> Result<Option<ClassOrder>> {
     let mut reader = Reader::new(model, files);
-    let sorted_classes = match class_folders::find(&reader, labels)? {
+    let order = match class_folders::find(&reader, labels)? {
         Some(classes) => classes.stream(&mut reader, sink)?,
         None => labelled_files::stream(&mut reader, labels, sink).map(|()| None)?,
     };
@@ -51,5 +74,5 @@ pub(crate) fn stream(
     // A second model meets the same things again.
     reader.notes.into_iter().for_each(|note| note_once(&mut remarks.notes, note));
     reader.warnings.into_iter().for_each(|warning| note_once(&mut remarks.warnings, warning));
-    Ok(sorted_classes)
+    Ok(order)
 }

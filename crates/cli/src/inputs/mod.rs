@@ -16,7 +16,7 @@ use crate::budget::Budget;
 use crate::files::{self, Archive, Contents};
 use crate::remarks::Remarks;
 
-pub(crate) use ports::Ports;
+pub(crate) use ports::{Ports, find_labels};
 pub(crate) use stand_in::StandIn;
 
 /// A tensor for each of a model's inputs that has one, in the model's order.

@@ -7,6 +7,13 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use demitasse::{Model, Port};
 
+/// The position of the labels among an archive's arrays, if their name is a usual one.
+pub(crate) fn find_labels(names: &[String]) -> Option<usize> {
+    const USUAL: [&str; 5] = ["labels", "label", "targets", "target", "y"];
+
+    USUAL.iter().find_map(|usual| names.iter().position(|name| name == usual))
+}
+
 /// It is displayed as the list of the inputs that a run needs.
 pub(crate) struct Ports<'a> {
     pub needed: &'a [Port],
@@ -40,6 +47,15 @@ impl<'a> Ports<'a> {
         path: &Path,
         names: &[String],
     ) -> Result<Vec<Option<usize>>> {
+        let is_input = |name: &String| self.all.iter().any(|port| port.name() == name);
+        // Samples beside their labels need no name, if there is no choice of input.
+        if let (None, Some(input), Some(labels)) = (named, self.sole(), find_labels(names))
+            && names.len() == 2
+            && !names.iter().any(is_input)
+            && find_labels(&names[1 - labels..][..1]).is_none()
+        {
+            return Ok((0..2).map(|at| (at != labels).then_some(input)).collect());
+        }
         let lone = named
             .or_else(|| self.sole())
             .or_else(|| self.numbered(path))

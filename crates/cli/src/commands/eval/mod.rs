@@ -42,7 +42,7 @@ pub(crate) fn eval(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Res
 
 fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Tally> {
     let mut batcher = Batcher::new(&model, arguments.fetch.as_deref())?;
-    let folders = dataset::stream(
+    let order = dataset::stream(
         &model,
         &arguments.inputs,
         arguments.labels.as_deref(),
@@ -52,14 +52,7 @@ fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Tall
     let (tally, mut warnings) = batcher.finish()?;
     ensure!(tally.samples > 0, "there are no samples");
 
-    if let Some((folders, classes)) =
-        folders.zip(tally.classes).filter(|(folders, classes)| folders != classes)
-    {
-        warnings.push(format!(
-            "the model has {classes} classes, but the {folders} folders are taken as the first \
-             ones; --labels can list every class"
-        ));
-    }
+    warnings.extend(order.zip(tally.classes).and_then(|(order, classes)| order.warning(classes)));
     if tally.unordered > 0 {
         warnings.push(format!(
             "{} samples have a NaN among their scores, and count as wrong",

@@ -338,6 +338,7 @@ impl Operator for Layer {
         Some(match &self.input {
             &Input::Floats(why) => match (&self.filters, &weights.form) {
                 (Some(filters), _) | (_, Form::Blocks { filters, .. }) => {
+                    let why = if weights.may_round { WhyFloat::Rounding } else { why };
                     Report::of_floats(filters, weight_bits, why)
                 }
                 _ => {

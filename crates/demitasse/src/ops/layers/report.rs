@@ -51,6 +51,7 @@ pub(crate) enum WhyFloat {
     Variable,
     Weights,
     Input,
+    Rounding,
     ChannelScales,
     Padding,
     Range,
@@ -64,6 +65,10 @@ impl WhyFloat {
                 "its weights are not 8-bit multiples of one step for each filter or block"
             }
             Self::Input => "its input is not known to lie on one grid of 256 levels or fewer",
+            Self::Rounding => {
+                "rounding its input needs one group, blocks of a multiple of 32 weights, values that \
+                 are whole numbers, and on a CPU without dot products at most 4 bits"
+            }
             Self::ChannelScales => {
                 "its input's scale differs between the channels that one filter reads"
             }

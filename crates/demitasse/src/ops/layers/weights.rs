@@ -24,7 +24,7 @@ pub(crate) struct Weights {
     pub(super) bound: f32,
     pub(super) form: Form,
     /// Whether a float input may be rounded to 8 bits.
-    may_round: bool,
+    pub(super) may_round: bool,
     /// What plans have needed of a whole matrix. No thread waits for another to pack, since a forked
     /// process would wait forever.
     packings: ArcSwap<Vec<Packing>>,
@@ -87,10 +87,10 @@ impl Weights {
         let bits = matrix.shape().bits as u32;
         let filters =
             Arc::new(Filters::from_blocks(isa, shape, pad, (matrix, bound.is_finite()), may_round));
-        Self::new(isa, shape, pad, bound, Form::Blocks { filters, bits })
+        Self::new(isa, shape, pad, bound, Form::Blocks { filters, bits }).rounding(may_round)
     }
 
-    /// Lets whole weights round an input that stays floats.
+    /// Lets the layer round an input that stays floats.
     pub(crate) fn rounding(self, may_round: bool) -> Self {
         Self { may_round, ..self }
     }
