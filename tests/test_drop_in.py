@@ -184,13 +184,15 @@ def test_a_warning_at_load_points_to_the_caller():
 
 def test_compress_takes_a_proto_and_names_a_wrong_form_of_samples(tmp_path):
     weights = np.random.default_rng(0).normal(size=(64, 64)).astype("f4")
-    proto = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": ("f4", [None, 64])}, constants={"w": weights})
+    proto = make_model(
+        [node("MatMul", ["x", "w"], ["y"])], {"x": ("f4", [None, 64])}, constants={"w": weights}
+    )
     report = dt.compress(proto, tmp_path / "a.onnx", bits=4)
     dt.compress(proto.SerializeToString(), tmp_path / "b.onnx", bits=4)
     assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()
     assert f"cosine={report.cosine}" in str(report)
     for samples in "x.npy", tmp_path / "x.npy", [{"x": weights}]:
-        with pytest.raises(TypeError, match="calibrate .* one dict of arrays"):
+        with pytest.raises(TypeError, match=r"calibrate .* one dict of arrays"):
             dt.compress(proto, tmp_path / "c.onnx", bits=4, calibrate=samples)
     with pytest.raises(TypeError, match="input_dict is of type ndarray"):
         execute_onnx(proto, weights)

@@ -198,7 +198,7 @@ def test_a_step_shows_its_widths_and_kernel():
     assert step.microkernel.startswith(step.kernel.removeprefix("low-bit "))
     assert repr(step) == f'<demitasse.Step MatMul "v1": W1A2, {step.kernel}>'
     assert (step.shape, step.weight_bits, step.activation_bits) == ((2, 5, 128), 1, 2)
-    with pytest.raises(ValueError, match='input "x" is missing.*give an example'):
+    with pytest.raises(ValueError, match=r'input "x" is missing.*give an example'):
         model.steps()
 
 
