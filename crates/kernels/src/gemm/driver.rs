@@ -131,7 +131,7 @@ pub(crate) fn sum_panel(
             rows: rows.len(),
             filter_terms: &weights.filter_terms[panel * layout.step.filters / LANES..],
             window_terms: windows.terms.get(group..).unwrap_or_default(),
-            segment: windows.segment.max(weights.segment),
+            segment: weights.segment.unwrap_or(windows.segment),
             sums: sums.part(0, rows.len(), 0),
         });
     }

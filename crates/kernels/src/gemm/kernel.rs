@@ -48,10 +48,10 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line>;
 
-    /// How many steps the kernel's narrowest accumulators can take on these packed weights, if it is
-    /// they that decide.
-    fn segment(&self, _weights: &[Line]) -> usize {
-        0
+    /// How many steps the kernel's narrowest accumulators can take on these packed weights, with any
+    /// input. A kernel whose limit depends on the input sets [`PackedInput::segment`] instead.
+    fn segment(&self, _weights: &[Line]) -> Option<usize> {
+        None
     }
 
     /// How this kernel reads weights that stay as codes, if it can.
@@ -124,6 +124,7 @@ impl PackedInput {
     pub(crate) fn clear(&mut self) {
         self.is_written = false;
         self.cell_terms.clear();
+        self.segment = 0;
     }
 
     /// Room for the packed input, as [`Buffer::reserve`] gives it.
@@ -171,8 +172,8 @@ pub(crate) trait AnyKernel: Debug + Send + Sync {
     fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput);
     fn multiply(&self, job: Job);
 
-    fn segment(&self, _weights: &[Line]) -> usize {
-        0
+    fn segment(&self, _weights: &[Line]) -> Option<usize> {
+        None
     }
 
     fn decoder(&self) -> Option<Box<dyn Decoder>> {
@@ -245,7 +246,7 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
         self.kernel.pack_weights(weights)
     }
 
-    fn segment(&self, weights: &[Line]) -> usize {
+    fn segment(&self, weights: &[Line]) -> Option<usize> {
         self.kernel.segment(weights)
     }
 

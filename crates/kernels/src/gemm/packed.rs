@@ -21,8 +21,8 @@ pub(crate) struct PackedWeights {
     pub(super) depth: usize,
     pub(super) cell_bytes: usize,
     pub(super) store: Store,
-    /// As [`AnyKernel::segment`] gives it.
-    pub(super) segment: usize,
+    /// As [`Kernel::segment`](super::kernel::Kernel::segment) gives it.
+    pub(super) segment: Option<usize>,
     /// For each panel, what the encoding's shift takes from each filter's sum.
     pub(super) filter_terms: Vec<Line>,
     /// What was taken from all of each filter's weights, so that they fit bytes. It is empty if they did.
@@ -73,7 +73,7 @@ impl PackedWeights {
         let layout = kernel.layout();
         Self {
             store,
-            segment: 0,
+            segment: None,
             kernel,
             layout,
             steps: layout.steps(),

@@ -1,7 +1,7 @@
 //! A few keys at a time, in one type.
 //!
 //! The loop over rows waits for memory, and the fewer instructions it has, the more rows the CPU
-//! has in flight. Through a window it needs no test for the keys' type, their end, or weights.
+//! has in flight. Through a window it needs no test for the keys' type or their end.
 
 use std::ops::Range;
 
@@ -32,7 +32,8 @@ impl<'a> Window<'a> {
         Self { bags, held: 0..0, keys: [0; _] }
     }
 
-    /// The first keys at some `positions`, those [`AHEAD`] and [`FAR_AHEAD`] of them, and their weights.
+    /// The first keys at some `positions`, and their weights. The keys come three times: as they are,
+    /// shifted by [`AHEAD`] places, and shifted by [`FAR_AHEAD`].
     #[inline(always)]
     pub(super) fn view(&mut self, positions: Range<usize>) -> ([&[usize]; 3], &[f32]) {
         let (start, len) = (positions.start, positions.len().min(LEN));

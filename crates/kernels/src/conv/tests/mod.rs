@@ -135,6 +135,17 @@ fn a_run_of_large_weights_among_small_ones_overflows_nothing() {
     }
 }
 
+/// A thread's scratch outlives a layer, and a band of zeros allows the lookup kernels a long segment.
+#[test]
+fn a_layer_does_not_inherit_the_last_ones_segment() {
+    let side = axis(3, 3, 1, 1, [0, 0]);
+    let [narrow, wide] =
+        [4, 256].map(|levels| Case::new(1, [side; 2], [1, 64, 2], unsigned(levels), Vec::new()));
+    let len = narrow.shape.filter_len();
+    narrow.check_levels(&vec![0; len], &[vec![1; len], vec![-1; len]].concat());
+    wide.check_levels(&vec![255; len], &[vec![-8; len], vec![7; len]].concat());
+}
+
 #[test]
 fn depthwise_windows_slide_by_any_stride_and_any_height() {
     for (height, width, stride) in

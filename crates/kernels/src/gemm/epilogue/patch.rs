@@ -356,7 +356,7 @@ impl Task for &mut Patch<'_> {
             &Activation::Clamp(low, high) => target.vectorize(
                 #[inline(always)]
                 || {
-                    // A pixel's vectors are best written together, since they share cache lines.
+                    // A pixel's vectors are written together: an unaligned one straddles two lines.
                     self.clamp::<T, 4>(target, low, high);
                     self.clamp::<T, 1>(target, low, high);
                 },

@@ -44,15 +44,15 @@ impl<T: Target, const NR: usize> Kernel for Int8<T, NR> {
         self.layout.pack_bytes::<4>(weights)
     }
 
-    fn segment(&self, weights: &[Line]) -> usize {
+    fn segment(&self, weights: &[Line]) -> Option<usize> {
         /// Longer ones gain too little to be worth the search.
         const MAX_SEGMENT: usize = 64;
 
         if self.segment >= MAX_SEGMENT.min(self.layout.steps()) {
-            return self.segment;
+            return Some(self.segment);
         }
         let span = self.layout.encoding.expect("the kernel takes levels").span;
-        longest_segment::<NR>(weights.as_chunks().0, MAX_SEGMENT, i16::MAX / span as i16)
+        Some(longest_segment::<NR>(weights.as_chunks().0, MAX_SEGMENT, i16::MAX / span as i16))
     }
 
     #[inline(always)]
@@ -87,7 +87,8 @@ impl<T: Target, const NR: usize> Kernel for Int8<T, NR> {
 }
 
 /// The most steps, up to `segment`, over which no 16-bit lane's positive or negative weights ever add
-/// up to more than `limit`. Trained weights are mostly small, so that is several times the worst case.
+/// up to more than `limit`. Trained weights are mostly small, so they allow several times as many steps
+/// as the largest weights would.
 fn longest_segment<const NR: usize>(steps: &[[Line; NR]], mut segment: usize, limit: i16) -> usize {
     // Each lane's positive and negative totals, over the last `segment` steps.
     let mut totals = [[[0i16; 2 * LANES]; 2]; NR];
