@@ -254,6 +254,13 @@ def test_run_takes_the_archive_that_eval_takes(arrays):
     arrays("run", "model.onnx", "--input=both.npz", "--activations=4", status=2)
 
 
+def test_an_archive_with_labels_is_skipped_if_another_file_feeds_the_input(arrays):
+    np.savez("meta.npz", labels=LABELS, ids=SCORES + 1)
+    run = arrays("run", "model.onnx", "--input=meta.npz", "--input=x.npy", "--output=out.npy")
+    assert 'skipped ["labels", "ids"]' in run.stderr
+    np.testing.assert_array_equal(np.load("out.npy"), SCORES)
+
+
 def test_an_unrelated_subfolder_does_not_make_labels_into_names(arrays):
     Path("data/notes").mkdir(parents=True)
     np.save("data/x.npy", SCORES)

@@ -46,11 +46,13 @@ impl<'a> Inputs<'a> {
             notes,
             parts,
             unused: Vec::new(),
+            labelled: Vec::new(),
             has_image: false,
         };
         for (input, path) in &paths {
             binder.bind_file(*input, path).with_context(|| format!("{path:?}"))?;
         }
+        binder.bind_labelled()?;
         let Binder { budget, parts, unused, has_image, .. } = binder;
         check_image_flags(arguments, has_image)?;
 
@@ -126,13 +128,21 @@ struct Binder<'a> {
     notes: &'a mut Vec<String>,
     parts: Vec<Vec<Part<'a>>>,
     unused: Vec<String>,
+    /// Archives of samples and labels, each with its input. They feed it only if no other file does.
+    labelled: Vec<(usize, &'a Path, Box<dyn Archive>)>,
     has_image: bool,
 }
 
 impl<'a> Binder<'a> {
     fn bind_file(&mut self, named: Option<usize>, path: &'a Path) -> Result<()> {
         match files::read(path, self.budget)? {
-            Contents::Archive(mut archive) => self.bind_archive(named, path, archive.as_mut()),
+            Contents::Archive(mut archive) => {
+                match self.ports.samples_beside_labels(named, &archive.names()) {
+                    Some((input, _)) => self.labelled.push((input, path, archive)),
+                    None => self.bind_archive(named, path, archive.as_mut())?,
+                }
+                Ok(())
+            }
             Contents::Array(array) => self.bind_array(self.ports.target(named)?, path, array),
             Contents::Image(image) => {
                 let input = self.ports.target(named)?;
@@ -153,6 +163,20 @@ impl<'a> Binder<'a> {
                 Ok(())
             }
         }
+    }
+
+    fn bind_labelled(&mut self) -> Result<()> {
+        let labelled = std::mem::take(&mut self.labelled);
+        let is_fed = labelled.iter().any(|(input, ..)| !self.parts[*input].is_empty());
+        for (_, path, mut archive) in labelled {
+            if is_fed {
+                self.unused.extend(archive.names());
+            } else {
+                self.bind_archive(None, path, archive.as_mut())
+                    .with_context(|| format!("{path:?}"))?;
+            }
+        }
+        Ok(())
     }
 
     fn bind_archive(

@@ -47,14 +47,8 @@ impl<'a> Ports<'a> {
         path: &Path,
         names: &[String],
     ) -> Result<Vec<Option<usize>>> {
-        let is_input = |name: &String| self.all.iter().any(|port| port.name() == name);
-        // Samples beside their labels need no name, if there is no choice of input.
-        if let (None, Some(input), Some(labels)) = (named, self.sole(), find_labels(names))
-            && names.len() == 2
-            && !names.iter().any(is_input)
-            && find_labels(&names[1 - labels..][..1]).is_none()
-        {
-            return Ok((0..2).map(|at| (at != labels).then_some(input)).collect());
+        if let Some((input, samples)) = self.samples_beside_labels(named, names) {
+            return Ok((0..2).map(|at| (at == samples).then_some(input)).collect());
         }
         let lone = named
             .or_else(|| self.sole())
@@ -76,6 +70,22 @@ impl<'a> Ports<'a> {
             chosen.filter(|&input| named.is_none_or(|named| named == input))
         };
         Ok(names.iter().map(choose).collect())
+    }
+
+    /// An archive of samples and labels needs no names if there is no choice of input. This gives that
+    /// input, and the position of the samples.
+    pub(crate) fn samples_beside_labels(
+        &self,
+        named: Option<usize>,
+        names: &[String],
+    ) -> Option<(usize, usize)> {
+        let is_input = |name: &String| self.all.iter().any(|port| port.name() == name);
+        if named.is_some() || names.len() != 2 || names.iter().any(is_input) {
+            return None;
+        }
+        let samples = 1 - find_labels(names)?;
+        let input = self.sole().filter(|&input| self.all[input].default_value().is_none())?;
+        find_labels(&names[samples..=samples]).is_none().then_some((input, samples))
     }
 
     /// The input that a file of ONNX's test data, such as `input_1.pb`, is for.
