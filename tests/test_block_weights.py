@@ -74,7 +74,7 @@ def test_a_layer_that_cannot_round_says_why():
     model, inputs = one_node("MatMulNBits", {"x": floats(2, 48), **tensors}, "x", **attributes)
     _, [step] = run(model, inputs, activations=8)
     assert step.activation_bits is None
-    assert "blocks of a multiple of 32" in step.note
+    assert "in multiples of 32" in step.note
 
 
 def test_only_8_bit_activations_are_offered():

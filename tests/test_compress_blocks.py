@@ -267,3 +267,26 @@ def test_a_quantizer_is_found_within_a_function(compress):
     assert (layer.bits, layer.error) == (4, 0)
     expected = inputs["x"] @ (np.round(constants["w"] / constants["scale"]) * constants["scale"])
     np.testing.assert_allclose(loaded.run(inputs)["y"], expected, atol=1e-4)
+
+
+def test_weights_that_a_functions_branch_reads_are_not_quantized(command):
+    floats = onnx.helper.make_tensor_value_info("raw", onnx.TensorProto.FLOAT, None)
+    branch = onnx.helper.make_graph([node("Identity", ["w"], ["raw"])], "branch", [], [floats])
+    body = [
+        node("QuantizeLinear", ["w", "scale", "zero"], ["codes"]),
+        node("DequantizeLinear", ["codes", "scale", "zero"], ["rounded"]),
+        node("If", ["flag"], ["exact"], then_branch=branch, else_branch=branch),
+        node("Sub", ["exact", "rounded"], ["y"]),
+    ]
+    constants = {"w": normal(64, 64), "scale": np.float32(0.7), "zero": np.int8(0)}
+    names, inputs = ["flag", *constants], {"flag": np.array(True)}
+    model = make_model([node("Block", names, ["y"], domain="local")], inputs, None, constants)
+    model.ir_version = 8
+    model.functions.append(
+        onnx.helper.make_function("local", "Block", names, ["y"], body, model.opset_import[:1])
+    )
+    onnx.save(model, "model.onnx")
+    command("compress", "model.onnx", "--output=small.onnx")
+    [expected], [y] = (with_onnxruntime(m, inputs) for m in (model, onnx.load("small.onnx")))
+    assert expected.any()
+    np.testing.assert_array_equal(y, expected)

@@ -338,7 +338,8 @@ impl Operator for Layer {
         Some(match &self.input {
             &Input::Floats(why) => match (&self.filters, &weights.form) {
                 (Some(filters), _) | (_, Form::Blocks { filters, .. }) => {
-                    let why = if weights.may_round { WhyFloat::Rounding } else { why };
+                    let could_round = weights.may_round && why == WhyFloat::Input;
+                    let why = if could_round { WhyFloat::Rounding } else { why };
                     Report::of_floats(filters, weight_bits, why)
                 }
                 _ => {

@@ -66,8 +66,8 @@ impl WhyFloat {
             }
             Self::Input => "its input is not known to lie on one grid of 256 levels or fewer",
             Self::Rounding => {
-                "rounding its input needs one group, blocks of a multiple of 32 weights, values that \
-                 are whole numbers, and on a CPU without dot products at most 4 bits"
+                "rounding its input needs one group, blocks and channels in multiples of 32, values \
+                 that are whole numbers, and on a CPU without dot products at most 4 bits"
             }
             Self::ChannelScales => {
                 "its input's scale differs between the channels that one filter reads"

@@ -58,6 +58,8 @@ pub(super) struct Survey {
     memory: Memory,
     /// A function's names are its own, so a read within one is not a read of the graph's value.
     is_in_function: bool,
+    /// Whether a function has a nested graph, which may read any value that is passed to the function.
+    pub has_graph_in_function: bool,
 }
 
 impl Survey {
@@ -87,6 +89,7 @@ impl Survey {
                 usize::from(kind == Kind::NameRead && !self.is_in_function);
             return Ok(None);
         }
+        self.has_graph_in_function |= kind == Kind::Graph && self.is_in_function;
         let fields = wire::fields(message)?;
         let mut changed = HashMap::new();
         for (index, field) in fields.iter().enumerate() {

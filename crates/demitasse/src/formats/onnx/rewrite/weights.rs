@@ -104,6 +104,7 @@ impl Document {
     fn usage(&self, name: &str, dims: &[i64]) -> Option<Usage> {
         if let [(node, 0)] = Vec::from_iter(self.uses(name))[..]
             && self.is_read_once(name)
+            && !(self.survey.has_graph_in_function && self.is_passed_on(name, node))
             && let Some(quantizer) = self.quantizer(node, dims)
         {
             return Some(Usage::Latent(quantizer));
@@ -111,6 +112,12 @@ impl Document {
         let (axis, mut products) = (self.channel_axis(name, dims.len(), MAX_DETOUR)?, Vec::new());
         self.find_products(name, [axis, dims.len()], MAX_DETOUR, &mut products);
         Some(Usage::Direct { axis, products })
+    }
+
+    /// Whether `user` gets a value that is read once through a call of a function.
+    fn is_passed_on(&self, name: &str, user: &NodeProto) -> bool {
+        let reader = &self.graph.node[self.readers[name][0].0];
+        (&reader.domain, &reader.op_type) != (&user.domain, &user.op_type)
     }
 
     /// Lists the layers of the main graph whose filters lie along `axis` of a value of some `rank`.
