@@ -1,6 +1,7 @@
 //! What a kernel must supply, and the form in which the driver holds one.
 
 use std::fmt::Debug;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -68,9 +69,8 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
 
 /// A kernel's two ways through a [`BlockMatrix`]. They give the same bits.
 pub(crate) trait Decoder: Send + Sync {
-    /// For many rows: writes one strip as the microkernel reads it. Each step's part of it is at the
-    /// start of the next `stride` lines of `out`.
-    fn decode(&self, matrix: &BlockMatrix, strip: usize, out: &mut [Line], stride: usize);
+    /// For many rows: writes the panel of these `strips` as the microkernel reads it.
+    fn decode(&self, matrix: &BlockMatrix, strips: Range<usize>, out: &mut [Line]);
 
     /// For one packed row: writes its sums with the strips from `first` on, decoding in registers.
     fn multiply_row(&self, matrix: &BlockMatrix, first: usize, input: &[u8], sums: &mut [Line]);

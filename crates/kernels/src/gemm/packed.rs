@@ -111,10 +111,7 @@ impl PackedWeights {
         let (step, len) = (self.layout.step, self.panel_lines());
         let (lines, strips) = (buffer.reserve(panels.len() * len), step.filters / LANES);
         for (panel, lines) in panels.clone().zip(lines.chunks_mut(len)) {
-            for strip in 0..strips {
-                let out = &mut lines[strip * step.lines / strips..];
-                decoder.decode(matrix, panel * strips + strip, out, step.lines);
-            }
+            decoder.decode(matrix, panel * strips..(panel + 1) * strips, lines);
         }
         Panels {
             lines,

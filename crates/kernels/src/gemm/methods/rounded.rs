@@ -6,6 +6,7 @@
 
 use std::fmt::Debug;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use super::round_input::{RoundedStep, round_cells};
 use super::to_bytes::{self, DecodedStep, QUADS};
@@ -244,23 +245,25 @@ impl<S: StepSum> ToBytes<S> {
 }
 
 impl<S: StepSum> Decoder for ToBytes<S> {
-    fn decode(&self, matrix: &BlockMatrix, strip: usize, out: &mut [Line], stride: usize) {
+    fn decode(&self, matrix: &BlockMatrix, strips: Range<usize>, out: &mut [Line]) {
+        let out: &mut [DecodedStep] = out.as_chunks_mut().0;
         self.0.vectorize(
             #[inline(always)]
             || {
-                self.for_each_step(
-                    matrix,
-                    strip,
-                    #[inline(always)]
-                    |step, quads, [scales, zero_points]| {
-                        let out: &mut DecodedStep =
-                            out[step * stride..].first_chunk_mut().expect("each step has room");
-                        for (out, quad) in out.iter_mut().zip(quads) {
-                            *out = quad.cast();
-                        }
-                        (out[QUADS], out[QUADS + 1]) = (scales.cast(), zero_points.cast());
-                    },
-                );
+                for (index, strip) in strips.clone().enumerate() {
+                    self.for_each_step(
+                        matrix,
+                        strip,
+                        #[inline(always)]
+                        |step, quads, [scales, zero_points]| {
+                            let out = &mut out[step * strips.len() + index];
+                            for (out, quad) in out.iter_mut().zip(quads) {
+                                *out = quad.cast();
+                            }
+                            (out[QUADS], out[QUADS + 1]) = (scales.cast(), zero_points.cast());
+                        },
+                    );
+                }
             },
         );
     }

@@ -1,24 +1,23 @@
 //! Decoding a [`BlockMatrix`] for the float kernel, one column of a few strips at a time.
 
+use std::ops::Range;
+
 use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
 use crate::gemm::block_matrix::{BlockMatrix, BlockShape, Strip, stream};
 use crate::gemm::kernel::Decoder;
+use crate::prefetch::prefetch;
 
 pub(super) struct ToFloats<T>(pub T);
 
 impl<T: Target> Decoder for ToFloats<T> {
-    fn decode(&self, matrix: &BlockMatrix, strip: usize, out: &mut [Line], stride: usize) {
-        self.0.vectorize(
-            #[inline(always)]
-            || {
-                self.for_each_column(
-                    matrix,
-                    strip,
-                    #[inline(always)]
-                    |column, [weights]| out[column * stride] = weights.cast(),
-                );
-            },
-        );
+    fn decode(&self, matrix: &BlockMatrix, strips: Range<usize>, out: &mut [Line]) {
+        // The stores miss the first-level cache, and are quickest in order.
+        if const { T::Vector::REGISTERS >= 32 } && strips.len() == 4 {
+            return self.decode_strips::<4>(matrix, strips.start, out, 4);
+        }
+        for (index, strip) in strips.clone().enumerate() {
+            self.decode_strips::<1>(matrix, strip, &mut out[index..], strips.len());
+        }
     }
 
     fn multiply_row(&self, matrix: &BlockMatrix, first: usize, input: &[u8], sums: &mut [Line]) {
@@ -33,6 +32,36 @@ impl<T: Target> Decoder for ToFloats<T> {
 }
 
 impl<T: Target> ToFloats<T> {
+    /// Writes each column of `N` strips at the start of the next `stride` lines of `out`.
+    fn decode_strips<const N: usize>(
+        &self,
+        matrix: &BlockMatrix,
+        first: usize,
+        out: &mut [Line],
+        stride: usize,
+    ) {
+        const COLUMNS_AHEAD: usize = 8;
+
+        self.0.vectorize(
+            #[inline(always)]
+            || {
+                self.for_each_column::<N>(
+                    matrix,
+                    first,
+                    #[inline(always)]
+                    |column, weights| {
+                        for strip in 0..N {
+                            prefetch(out, (column + COLUMNS_AHEAD) * stride + strip);
+                        }
+                        for (out, weights) in out[column * stride..][..N].iter_mut().zip(weights) {
+                            *out = weights.cast();
+                        }
+                    },
+                );
+            },
+        );
+    }
+
     fn multiply_strips<const N: usize>(
         &self,
         matrix: &BlockMatrix,
