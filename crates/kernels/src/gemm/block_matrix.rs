@@ -172,6 +172,12 @@ impl BlockMatrix {
         }))
     }
 
+    /// The codes of `count` strips from the `first`, or of the last `count` if fewer are left.
+    pub(crate) fn codes(&self, first: usize, count: usize) -> &[Line] {
+        let end = (first + count).min(self.shape.strips());
+        &self.codes[end.saturating_sub(count) * self.shape.words()..end * self.shape.words()]
+    }
+
     /// Past the last strip, this is the last.
     #[inline(always)]
     pub(crate) fn strip(&self, index: usize) -> Strip<'_> {

@@ -116,7 +116,7 @@ impl PackedWeights {
         Panels {
             lines,
             first: panels.start,
-            next_codes: Some(matrix.strip(panels.end * strips).codes),
+            next_codes: Some(matrix.codes(panels.end * strips, panels.len() * strips)),
         }
     }
 
@@ -175,6 +175,6 @@ impl PackedWeights {
 pub(crate) struct Panels<'a> {
     pub(super) lines: &'a [Line],
     pub(super) first: usize,
-    /// If they were decoded, the start of the codes that will be next.
+    /// If they were decoded, the codes that will be next.
     pub(super) next_codes: Option<&'a [Line]>,
 }

@@ -104,6 +104,7 @@ impl Job<'_> {
         (tiles, self.windows) = self.windows.as_chunks::<MR>();
         let mut sums = self.sums.split_off_rows(tiles.len() * MR);
         let mut upcoming = self.upcoming.as_ptr().cast();
+        let upcoming_step = size_of_val(self.upcoming) / depth.len().max(1);
         for windows in tiles {
             let mut inputs = [input.as_ptr(); MR];
             for (input, &window) in inputs.iter_mut().zip(windows) {
@@ -127,6 +128,7 @@ impl Job<'_> {
                 window_terms,
                 segment,
                 upcoming,
+                upcoming_step,
                 rows: self.rows,
                 sums: sums.split_off_rows(MR),
             };
@@ -144,6 +146,8 @@ pub(crate) struct Tile<'a, const MR: usize> {
     left: Range<usize>,
     weights: &'a [Line],
     upcoming: *const u8,
+    /// The upcoming bytes for each of the job's steps.
+    upcoming_step: usize,
     rows: usize,
     is_first: bool,
     filter_terms: &'a [Line],
@@ -212,8 +216,10 @@ impl<'a, const MR: usize> Tile<'a, MR> {
             // `I` takes any bytes at any address.
             inputs.map(|input| unsafe { &*input.add(offset).cast::<I>() })
         };
+        // Codes are far shorter than their weights. Fetching past their end may reach pages that are
+        // not mapped, where each request walks the page tables again, at up to twice the layer's time.
         let step_pace = if IS_LONG {
-            ((LINES * size_of::<Line>() * MR) as u32).div_ceil(self.rows as u32)
+            (self.upcoming_step.min(LINES * size_of::<Line>()) * MR) as u32 / self.rows as u32
         } else {
             0
         };
