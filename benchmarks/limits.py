@@ -54,10 +54,10 @@ STEPS = {
 def kernel_of(step: dict[str, Any]) -> tuple[str, Kernel | None]:
     """The name of a layer's kernel, and its instructions if there is a loop for them."""
     name, _, target = step["microkernel"].split()
-    name = name.removeprefix("winograd-").removesuffix("-paired")
+    name = name.removeprefix("winograd-").removeprefix("decoding-").removesuffix("-paired")
     weight_bits = step["weight_bits"] if step["kernel"].startswith("low-bit") else None
     label = f"{name}, {weight_bits}-bit weights" if weight_bits else name
-    if not target.startswith("avx"):
+    if not target.startswith("avx") or name not in STEPS:
         return label, None
     (instructions, products), size = STEPS[name], 64 if target.startswith("avx512") else 32
     return label, Kernel(instructions, products * size // 4 // (weight_bits or 1), size)
