@@ -4,7 +4,7 @@
 
 use std::marker::PhantomData;
 
-use crate::prefetch::prefetch_far;
+use crate::prefetch::{prefetch, prefetch_far};
 
 /// The words of a cache line.
 pub(crate) const LINE: usize = 16;
@@ -21,22 +21,16 @@ pub enum Stores {
 impl Stores {
     /// The better way to write an output of this size.
     pub fn for_bytes(bytes: usize) -> Self {
-        if cfg!(target_arch = "x86_64") && bytes >= 16 << 20 {
-            Self::Streaming
-        } else {
-            Self::Cached
-        }
-    }
-
-    /// The same, where streaming means copying each finished tile to a [`Stream`].
-    pub fn for_tiles(bytes: usize) -> Self {
-        // A core of Intel's Skylake and Cascade Lake servers streams too slowly to repay the copy.
-        // They are the CPUs that have AVX-512 without VBMI.
+        // A core of Intel's Skylake and Cascade Lake servers streams more slowly than it reads and
+        // writes. They are the CPUs that have AVX-512 without VBMI.
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx512bw") && !is_x86_feature_detected!("avx512vbmi") {
-            return Self::Cached;
+        if bytes >= 16 << 20
+            && (!is_x86_feature_detected!("avx512bw") || is_x86_feature_detected!("avx512vbmi"))
+        {
+            return Self::Streaming;
         }
-        Self::for_bytes(bytes)
+        let _ = bytes;
+        Self::Cached
     }
 }
 
@@ -140,7 +134,10 @@ pub(crate) fn map_lines<A: Copy>(
         #[cfg(target_arch = "x86_64")]
         Stores::Streaming => x86::stream(body, lines, line),
         _ => {
+            const LINES_AHEAD: usize = 32;
+
             for (out, inputs) in lines.iter_mut().zip(body) {
+                prefetch(std::slice::from_ref(out), LINES_AHEAD);
                 *out = CacheLine(line(inputs));
             }
         }

@@ -64,7 +64,7 @@ pub(crate) fn for_each_tile(
     out: &mut TensorViewMut,
     apply: &(dyn Fn(&[Tile], TileMut) + Sync),
 ) {
-    let stores = Stores::for_tiles(out.as_bytes_mut().len());
+    let stores = Stores::for_bytes(out.as_bytes_mut().len());
     write_tiles(cx, operands, out, stores, apply);
 }
 

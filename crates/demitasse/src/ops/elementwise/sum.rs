@@ -142,7 +142,7 @@ fn sum_chunks<T: Summand + Pod>(
             chunk.parts.push(Part { term: terms[index], stretch, first, values, sums, sum_count });
         }
     }
-    let streams = tiling.streams(Stores::for_tiles(len.saturating_mul(dtype.size())), dtype);
+    let streams = tiling.streams(Stores::for_bytes(len.saturating_mul(dtype.size())), dtype);
     cx.sized_for(len / 2)
         .for_each(chunks.iter_mut(), |chunk| chunk.run(cx.isa, tiling, dtype, streams));
 
