@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use demitasse_kernels::{Isa, Stores, Stream};
+use demitasse_kernels::{Isa, Stores, Stream, prefetch_row};
 use smallvec::smallvec;
 
 use super::source::Source;
@@ -20,6 +20,9 @@ use crate::tensor::{DType, Shape, TensorView, TensorViewMut};
 
 /// Elements in a tile. The tiles of several operands fit in the first-level cache together.
 pub(super) const TILE: usize = 1024;
+
+/// A result of this size is seldom in any cache. Prefetching slows a smaller one.
+const UNCACHED_BYTES: usize = 16 << 20;
 
 /// The elements that one step of a vectorized loop is likely to take.
 const VECTOR: usize = 32;
@@ -94,6 +97,13 @@ pub(super) fn write_tiles(
             });
         }
         tiling.walk(positions, &mut |range, tiles| {
+            // The hardware stops fetching at the end of a page, which is about the end of a tile.
+            if len * size >= UNCACHED_BYTES {
+                let [a, b] = tiling.upcoming(range.end);
+                for upcoming in [a, b, &share[(range.end - first) * size..]] {
+                    prefetch_row(upcoming, 0, upcoming.len());
+                }
+            }
             let bytes = &mut share[(range.start - first) * size..][..range.len() * size];
             apply(tiles, TileMut { dtype, bytes });
         });
