@@ -19,10 +19,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--update-surface", action="store_true", help="rewrite tests/surface/*.txt")
-
-
 @pytest.fixture(scope="session")
 def cli():
     """The path of the `demitasse` command."""

@@ -164,7 +164,7 @@ def test_an_unknown_attribute_is_reported_once_for_each_type_and_net():
     predict = net(
         op("Relu", "x", "a", slope=0.5, use_cudnn=1, order="NCHW"),
         op("Relu", "a", "b", slope=0.5),
-        op("Tanh", "b", "y", slope=0.5, engine="DNNLOWP"),
+        op("Tanh", "b", "y", slope=0.5),
     )
     init = net(fill("x", [1]), op("ConstantFill", "", "z", shape=[1], mean=1.0))
     with pytest.warns(UserWarning, match="node") as caught:
@@ -172,6 +172,19 @@ def test_an_unknown_attribute_is_reported_once_for_each_type_and_net():
     assert [str(each.message) for each in caught] == [
         'node "a" (Relu) has the unknown attribute "slope", which is ignored',
         'node "y" (Tanh) has the unknown attribute "slope", which is ignored',
-        'node "y" (Tanh) asks for a DNNLOWP engine, which would quantize it, but runs in float',
         'the init net: node "z" (ConstantFill) has the unknown attribute "mean", which is ignored',
     ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine"),
+    [
+        ("FloatToFused4BitRowwiseQuantized", "GREEDY"),
+        ("FloatToFused2BitRowwiseQuantized", "OTHER,GREEDY"),
+        ("Tanh", "DNNLOWP"),
+        ("Relu", "DNNLOWP_16"),
+    ],
+)
+def test_an_engine_that_changes_the_result_is_refused(kind, engine):
+    with pytest.raises(ValueError, match=f'the engine "{engine.split(",")[-1]}".*remove `engine`'):
+        dt.load(net(op(kind, "x", "y", engine=engine)))

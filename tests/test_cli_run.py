@@ -317,5 +317,5 @@ def test_an_output_may_have_the_longest_name(command):
     command.identity("f4", [2])
     np.save("x.npy", np.float32([1, 2]))
     name = "y" * 251 + ".npy"
-    command.run("--input=x.npy", "--output", name, "--max-memory=.5G")
+    command.run("--input=x.npy", "--output", name, "--max-memory=0.5G")
     assert np.load(name).tolist() == [1, 2]

@@ -56,8 +56,8 @@ def test_codes_take_their_width_and_decode_to_the_reported_error(compress, bits,
     decoded = evaluate(small, "w", x=x)
     assert relative_error(decoded, weights) == pytest.approx(layer.error, rel=1e-3)
     assert layer.error < 1.7 / 2**bits
-    for keep_codes in (False, True):
-        y = dt.load(small.SerializeToString(), keep_codes=keep_codes).run({"x": x})["y"]
+    for optimize in (False, True):
+        y = dt.load(small.SerializeToString(), optimize=optimize).run({"x": x})["y"]
         np.testing.assert_allclose(y, x @ decoded, atol=1e-3)
 
 

@@ -14,7 +14,7 @@ FROZEN = Path(__file__).resolve().parent / "data/frozen"
 
 
 @pytest.mark.parametrize("name", ["exact", "clustered", "quantized", "blocks"])
-@pytest.mark.parametrize("options", [{}, {"keep_codes": True}, {"optimize": False}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"optimize": False}], ids=str)
 def test_a_compressed_model(name, options):
     with np.load(FROZEN / f"{name}.npz") as expected:
         y = dt.load(FROZEN / f"{name}.onnx", **options).run({"x": expected["x"]})["y"]

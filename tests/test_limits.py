@@ -353,3 +353,26 @@ def test_empty_inputs_and_unreachable_taps_take_no_time():
 def test_a_long_graph_runs():
     model = load(chain("Neg", 20_001), max_memory=None)
     assert model.run({"x": ONE})["v20001"].item() == -1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
+@pytest.mark.parametrize("mebibytes", [320, 512, 768])
+def test_many_threads_leave_room_under_a_cap_on_address_space(command, mebibytes):
+    import resource
+
+    # The first steps start the threads, and the later ones need new buffers.
+    nodes = [
+        node("Expand", ["x", "shape"], ["a"]),
+        node("CumSum", ["a", "axis"], ["b"]),
+        node("Add", ["a", "b"], ["c"]),
+        node("Concat", ["b", "c"], ["d"], axis=0),
+        node("ReduceMax", ["d"], ["y"], keepdims=0),
+    ]
+    constants = {"shape": np.int64([2048, 2048]), "axis": np.int64(1)}
+    command.model(nodes, {"x": np.float32([1])}, constants=constants)
+    np.save("x.npy", np.float32([1]))
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (mebibytes << 20,) * 2)
+
+    assert command.outputs("--input=x.npy", "--threads=64", preexec_fn=cap)["y"] == 2049

@@ -1,9 +1,12 @@
 """A model's own functions, against ONNX Runtime and NumPy."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, defs, helper
 from onnx_models import make_model, node
 
 import demitasse as dt
@@ -111,3 +114,34 @@ def test_copies_of_a_body_count_as_memory():
     functions[0] = function("F10", [node("Constant", [], ["y"], value_ints=range(10_000))])
     with pytest.raises(MemoryError, match="expanding the function"):
         dt.load(serialize([call("F0")], functions), max_memory=1 << 20)
+
+
+def standard_names():
+    """Each supported standard operator that came after opset 7, with its first opset."""
+    page = (Path(__file__).parent.parent / "docs/operators.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"`(\w+)`", page))
+    first = {}
+    for schema in defs.get_all_schemas_with_history():
+        if schema.domain == "" and schema.name in listed:
+            first[schema.name] = min(schema.since_version, first.get(schema.name, 1000))
+    return [(name, opset) for name, opset in sorted(first.items()) if opset > 7]
+
+
+def negated_by_a_function_named(name, opset):
+    body = helper.make_function(
+        "", name, ["a"], ["b"], [node("Neg", ["a"], ["b"])], [helper.make_opsetid("", opset)]
+    )
+    model = make_model([node(name, ["x"], ["y"])], {"x": X}, opset=opset)
+    model.functions.append(body)
+    return dt.load(model.SerializeToString()).run({"x": X})["y"]
+
+
+def test_a_function_runs_where_the_opset_lacks_its_name():
+    later = [(name, opset - 1) for name, opset in standard_names()]
+    assert ("Gelu", 19) in later
+    for name, opset in [*later, ("Trunc", 17), ("SimplifiedLayerNormalization", 23)]:
+        np.testing.assert_array_equal(negated_by_a_function_named(name, opset), -X, name)
+
+
+def test_the_operator_runs_where_the_opset_has_it():
+    np.testing.assert_array_equal(negated_by_a_function_named("Sign", 9), np.sign(X))

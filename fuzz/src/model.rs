@@ -14,7 +14,7 @@ const DTYPES: [DType; 12] = {
 pub fn load_and_run(file: &[u8]) {
     // The length picks the rarer settings, which leaves the whole input a model that the command reads.
     demitasse::set_num_threads(if file.len().is_multiple_of(8) { 3 } else { 1 }).unwrap();
-    let options = Options::new().max_memory(MAX_MEMORY).keep_codes(file.len().is_multiple_of(3));
+    let options = Options::new().max_memory(MAX_MEMORY);
     let outputs =
         [true, false].map(|optimize| match options.clone().optimize(optimize).load_bytes(file) {
             Ok(model) => run(&model),

@@ -25,7 +25,6 @@ def load(
     init: _File | _Proto | None = None,
     *,
     optimize: bool = True,
-    keep_codes: bool = False,
     activations: int | None = None,
     max_memory: int | None = None,
     per_sample: str | Iterable[str] | None = None,

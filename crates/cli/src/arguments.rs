@@ -206,9 +206,6 @@ pub(crate) struct ModelFile {
     /// The Caffe2 net that fills the weights of MODEL
     #[arg(long, value_name = "INIT_NET")]
     init: Option<PathBuf>,
-    /// Keep compressed weights as codes, which is also the default
-    #[arg(long)]
-    keep_codes: bool,
     /// Let layers with quantized weights round their inputs to 8 bits: faster, and nearly the same
     #[arg(long, value_name = "8", value_parser = parse_activations)]
     activations: Option<u32>,
@@ -225,7 +222,7 @@ pub(crate) struct ModelFile {
 
 impl ModelFile {
     pub(crate) fn load(&self, options: Options) -> demitasse::Result<Model> {
-        self.load_with(self.with_rounding(options.keep_codes(self.keep_codes)))
+        self.load_with(self.with_rounding(options))
     }
 
     /// Loads the model of `--against`, to run as this one does.

@@ -10,6 +10,7 @@ use demitasse_kernels::Team;
 use once_cell::race::OnceNonZeroUsize;
 
 use crate::error::{Result, ensure};
+use crate::limits::free_address_space;
 
 const MAX_THREADS: usize = 1024;
 
@@ -31,6 +32,15 @@ pub fn get_num_threads() -> usize {
 pub(crate) fn available_cpus() -> usize {
     static CPUS: OnceNonZeroUsize = OnceNonZeroUsize::new();
     CPUS.get_or_init(|| std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)).get()
+}
+
+/// Under `ulimit -v`, helpers may take a quarter of what is free. More would leave too little for the
+/// model, and an allocation that fails aborts the process.
+fn affordable_helpers() -> usize {
+    /// A stack, and the arena that glibc's allocator reserves for a thread.
+    const ADDRESS_SPACE_PER_THREAD: usize = (2 + 64) << 20;
+
+    free_address_space().map_or(MAX_THREADS, |free| free / 4 / ADDRESS_SPACE_PER_THREAD)
 }
 
 fn checked(threads: usize) -> Result<usize> {
@@ -76,7 +86,8 @@ impl Threads {
         let (process, mut helpers) = (std::process::id(), self.helpers.load());
         // A forked child has the parent's team, perhaps locked for good, but none of its threads.
         if helpers.as_ref().is_none_or(|helpers| helpers.process != process) {
-            let new = Arc::new(Helpers { process, team: Mutex::default() });
+            let new =
+                Arc::new(Helpers { process, team: Mutex::new(Team::new(affordable_helpers())) });
             self.helpers.compare_and_swap(&helpers, Some(new));
             helpers = self.helpers.load();
         }

@@ -24,6 +24,7 @@ type Work<'a> = &'a (dyn Fn() + Sync);
 pub struct Team {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
+    max_helpers: usize,
     /// The process that has the helpers. A forked child has a copy of the team, but none of them.
     process: u32,
 }
@@ -37,19 +38,19 @@ struct Shared {
     is_dismissed: AtomicBool,
 }
 
-impl Default for Team {
-    fn default() -> Self {
-        Self { shared: Arc::default(), helpers: Vec::new(), process: std::process::id() }
-    }
-}
-
 impl Team {
+    /// A team that never starts more than `max_helpers`.
+    pub fn new(max_helpers: usize) -> Self {
+        let (max_helpers, process) = (max_helpers.min(SEAT - 1), std::process::id());
+        Self { shared: Arc::default(), helpers: Vec::new(), max_helpers, process }
+    }
+
     /// Calls `work` on this thread and, at the same time, on up to `helpers` others. If those take
     /// longer, this thread calls `while_waiting` now and then.
     ///
     /// If either function forks, the child returns without the helpers' part of the work.
     pub fn run(&mut self, helpers: usize, work: Work, while_waiting: &dyn Fn()) {
-        let helpers = helpers.min(SEAT - 1);
+        let helpers = helpers.min(self.max_helpers);
         while self.helpers.len() < helpers {
             let shared = Arc::clone(&self.shared);
             match thread::Builder::new().name("demitasse".into()).spawn(move || shared.serve()) {
@@ -142,7 +143,7 @@ mod tests {
 
     #[test]
     fn every_helper_joins_and_has_left_on_return() {
-        let mut team = Team::default();
+        let mut team = Team::new(3);
         for helpers in [0, 2, 1, 3] {
             let (barrier, done) = (Barrier::new(helpers + 1), AtomicUsize::new(0));
             team.run(
@@ -160,8 +161,7 @@ mod tests {
 
     #[test]
     fn a_helpers_panic_reaches_the_caller_and_the_team_goes_on() {
-        let (mut team, barrier, caller) =
-            (Team::default(), Barrier::new(2), thread::current().id());
+        let (mut team, barrier, caller) = (Team::new(3), Barrier::new(2), thread::current().id());
         let work = || {
             barrier.wait();
             if thread::current().id() != caller {
@@ -175,8 +175,7 @@ mod tests {
 
     #[test]
     fn the_caller_is_called_while_it_waits_and_helpers_end_with_the_team() {
-        let (mut team, barrier, caller) =
-            (Team::default(), Barrier::new(2), thread::current().id());
+        let (mut team, barrier, caller) = (Team::new(3), Barrier::new(2), thread::current().id());
         let may_finish = AtomicBool::new(false);
         let work = || {
             barrier.wait();

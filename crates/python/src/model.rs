@@ -26,8 +26,7 @@ use crate::step::Step;
 ///
 /// A model with external data must be loaded from its path. Whatever in the file is legal, but
 /// probably not what its author meant, is reported as a UserWarning. With `optimize=False`, each
-/// operator runs in float, as the file has it. Compressed weights are then expanded to floats,
-/// unless `keep_codes` is true.
+/// operator runs in float, as the file has it. Compressed weights are then expanded to floats.
 ///
 /// `activations=8` lets the layers that have quantized weights round a float input to 8 bits, with a
 /// scale for each 32 values. That is faster, and changes the results a little.
@@ -48,13 +47,12 @@ use crate::step::Step;
 /// Raises OSError if the file cannot be read, and ValueError if it is damaged or has operators that
 /// demitasse does not implement.
 #[pyfunction]
-#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, keep_codes=false, activations=None, max_memory=None, per_sample=None, shared=None, threads=None, timeout=None))]
+#[pyo3(signature = (path_or_bytes, init=None, *, optimize=true, activations=None, max_memory=None, per_sample=None, shared=None, threads=None, timeout=None))]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub(crate) fn load(
     path_or_bytes: &Bound<'_, PyAny>,
     init: Option<&Bound<'_, PyAny>>,
     optimize: bool,
-    keep_codes: bool,
     activations: Option<&Bound<'_, PyAny>>,
     max_memory: Option<&Bound<'_, PyAny>>,
     per_sample: Option<&Bound<'_, PyAny>>,
@@ -62,8 +60,7 @@ pub(crate) fn load(
     threads: Option<&Bound<'_, PyAny>>,
     timeout: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Model> {
-    let (py, options) =
-        (path_or_bytes.py(), Options::new().optimize(optimize).keep_codes(keep_codes));
+    let (py, options) = (path_or_bytes.py(), Options::new().optimize(optimize));
     let activations = activations.map(arguments::activations).transpose()?;
     let options = activations.into_iter().fold(options, Options::activations);
     let max_memory = max_memory.map(arguments::max_memory).transpose()?;

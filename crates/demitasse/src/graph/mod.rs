@@ -108,8 +108,6 @@ pub(crate) struct Graph {
     pub names: HashMap<String, Value>,
     /// Whether weights keep their names, and so their memory, after they have been packed.
     pub keeps_weights: bool,
-    /// Whether weights that index a codebook stay so even if the graph is not optimized.
-    pub keeps_codes: bool,
     /// Whether layers with quantized weights may round a float input to 8 bits.
     pub rounds_activations: bool,
     /// The float inputs that the file declares to hold whole numbers, and which ones. A run may differ.

@@ -10,10 +10,21 @@ use nix::sys::sysinfo::sysinfo;
 /// space.
 pub(super) fn memory_bytes() -> Option<usize> {
     let installed = sysinfo().ok().and_then(|machine| machine.ram_total().try_into().ok());
-    let address_space =
-        getrlimit(Resource::RLIMIT_AS).ok().and_then(|(soft, _)| soft.try_into().ok());
     let of_groups = group_limit(&|path| read_to_string(path).ok());
-    [installed, address_space, of_groups].into_iter().flatten().min()
+    [installed, address_space(), of_groups].into_iter().flatten().min()
+}
+
+/// What the process has not yet mapped of its address space, if that has a limit.
+pub(crate) fn free_address_space() -> Option<usize> {
+    let limit = address_space()?;
+    let status = read_to_string("/proc/self/status").ok()?;
+    let mapped =
+        status.lines().find_map(|line| line.strip_prefix("VmSize:")?.strip_suffix("kB"))?;
+    Some(limit.saturating_sub(mapped.trim().parse::<usize>().ok()? << 10))
+}
+
+fn address_space() -> Option<usize> {
+    getrlimit(Resource::RLIMIT_AS).ok().and_then(|(soft, _)| soft.try_into().ok())
 }
 
 /// The least limit of the process's control group and of those above it. The `sysinfo` crate, in

@@ -7,9 +7,14 @@ mod machine {
     pub(super) fn memory_bytes() -> Option<usize> {
         None
     }
+
+    pub(crate) fn free_address_space() -> Option<usize> {
+        None
+    }
 }
 mod memory;
 
+pub(crate) use self::machine::free_address_space;
 pub(crate) use self::memory::Memory;
 
 /// How deep messages may nest, since reading them recurses. Protobuf's parsers have the same limit.

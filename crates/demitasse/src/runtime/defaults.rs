@@ -74,7 +74,6 @@ impl Defaults {
         let mut graph = (self.file.import(&names, Memory::new(Some(usual.memory.limit()))))
             .map_err(|error| error.within(format_args!("replacing the initializers {names:?}")))?;
         pairing::declare(&mut graph.inputs, &self.pairings)?;
-        graph.keeps_codes = usual.keeps_codes;
         graph.rounds_activations = usual.rounds_activations;
         Ok(graph)
     }

@@ -33,7 +33,6 @@ use crate::stop::{Condition, Stop};
 #[must_use]
 pub struct Options {
     optimize: bool,
-    keep_codes: bool,
     activations: Option<u32>,
     memory: Option<Memory>,
     init: Option<File>,
@@ -58,7 +57,6 @@ impl Options {
     pub fn new() -> Self {
         Self {
             optimize: true,
-            keep_codes: false,
             activations: None,
             memory: None,
             init: None,
@@ -73,13 +71,6 @@ impl Options {
     /// as the file has it.
     pub fn optimize(mut self, optimize: bool) -> Self {
         self.optimize = optimize;
-        self
-    }
-
-    /// Whether the weights of a compressed ONNX model stay as codes even if it is not
-    /// [optimized](Self::optimize). Otherwise they always do.
-    pub fn keep_codes(mut self, keep_codes: bool) -> Self {
-        self.keep_codes = keep_codes;
         self
     }
 
@@ -181,7 +172,6 @@ impl Options {
         match (file.import(self.memory.unwrap_or_else(|| Memory::new(None)))?, &self.init) {
             (Imported::Onnx(mut graph, replaceable), None) => {
                 pairing::declare(&mut graph.inputs, &self.pairings)?;
-                graph.keeps_codes = self.keep_codes;
                 graph.rounds_activations |= self.activations.is_some();
                 let defaults =
                     replaceable.map(|inputs| Box::new(Defaults::new(inputs, &self.pairings)));

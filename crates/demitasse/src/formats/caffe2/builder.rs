@@ -37,12 +37,10 @@ pub(super) fn import(graph: &mut Graph, proto: &OperatorDef, build: Build) -> Re
     let node = Builder::with_source(graph, origin, &proto.input, Source { proto, attributes });
     node.build_as(&proto.output, |node| {
         ensure!(!proto.output.is_empty(), Value, "the node has no outputs");
+        node.refuse_other_arithmetic()?;
         let first = build(node)?;
         for name in Vec::from_iter(node.attributes.unknown()) {
             node.warn(&format!("has the unknown attribute {name:?}, which is ignored"));
-        }
-        if node.engines().any(|engine| engine.starts_with(b"DNNLOWP")) {
-            node.warn("asks for a DNNLOWP engine, which would quantize it, but runs in float");
         }
         Ok(first)
     })
@@ -57,6 +55,26 @@ impl<'a> Builder<'a> {
     /// The engines that the operator asks for.
     pub(super) fn engines(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         self.proto.engine.split(|&byte| byte == b',')
+    }
+
+    /// Most engines only choose an implementation. These compute something else.
+    fn refuse_other_arithmetic(&self) -> Result<()> {
+        for engine in self.engines() {
+            let effect = match engine {
+                b"GREEDY" if self.kind().contains("BitRowwiseQuantized") => {
+                    "searches for the best range of each row"
+                }
+                _ if engine.starts_with(b"DNNLOWP") => "quantizes the operator",
+                _ => continue,
+            };
+            bail!(
+                Unsupported,
+                "the engine {:?} {effect}, which is not implemented; remove `engine` to get the \
+                 default engine's result",
+                String::from_utf8_lossy(engine)
+            );
+        }
+        Ok(())
     }
 
     /// `remark` follows the node's name. It is made once for each type of operator.

@@ -5,8 +5,10 @@ use std::collections::{HashMap, HashSet};
 use prost::Message;
 
 use super::builder::origin;
+use super::label;
+use super::opsets::{first_opset, standard_opset};
 use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
-use super::{label, standard_opset, table};
+use super::table::{self, Domain};
 use crate::error::{Result, abridged, bail, ensure};
 use crate::limits::{MAX_NESTING, MAX_PARTS, Memory};
 
@@ -31,7 +33,7 @@ pub(super) fn inline(
         return Ok(vec![opset; graph.node.len()]);
     }
     let library = Library::new(functions)?;
-    let parts = library.count_parts(&graph.node, &mut Vec::new(), &mut HashMap::new())?;
+    let parts = library.count_parts(&graph.node, opset, &mut Vec::new(), &mut HashMap::new())?;
     ensure!(
         parts <= MAX_PARTS,
         Format,
@@ -62,13 +64,18 @@ impl<'a> Library<'a> {
         Ok(Self(by_key))
     }
 
-    /// A supported operator is never expanded. The bodies that exporters give to quantizers are
-    /// slower, or only stand-ins.
-    fn callee(&self, node: &NodeProto) -> Option<&'a FunctionProto> {
+    /// A supported operator is not expanded: the bodies that exporters give to quantizers are slower, or
+    /// only stand-ins. But where `opset` has no operator of its name, a function is the only definition.
+    fn callee(&self, node: &NodeProto, opset: i64) -> Option<&'a FunctionProto> {
         // The shorter borrow lets the map be searched with the node's own strings.
         let by_key: &HashMap<Key<'_>, &'a FunctionProto> = &self.0;
         let function = by_key.get(&[&*node.domain, &*node.op_type, &*node.overload])?;
-        table::find(node).is_none().then_some(*function)
+        let is_operator = Domain::new(&node.domain).is_some_and(|domain| {
+            let is_in_opset = || first_opset(&node.op_type).is_some_and(|first| first <= opset);
+            table::row(domain, &node.op_type).is_some()
+                && (domain != Domain::Standard || is_in_opset())
+        });
+        (!is_operator).then_some(*function)
     }
 
     /// The size of `nodes` once they are expanded. A few functions that each call the next twice
@@ -76,16 +83,18 @@ impl<'a> Library<'a> {
     fn count_parts(
         &self,
         nodes: &[NodeProto],
+        opset: i64,
         callers: &mut Vec<Key<'a>>,
-        counted: &mut HashMap<Key<'a>, usize>,
+        counted: &mut HashMap<(Key<'a>, i64), usize>,
     ) -> Result<usize> {
         let mut total = 0usize;
         for node in nodes {
             total = total
                 .saturating_add(1 + node.input.len() + node.output.len() + node.attribute.len());
-            let Some(function) = self.callee(node) else { continue };
-            let callee = key(function);
-            if !counted.contains_key(&callee) {
+            let Some(function) = self.callee(node, opset) else { continue };
+            let (callee, opset) =
+                (key(function), standard_opset(&function.opset_import).unwrap_or(opset));
+            if !counted.contains_key(&(callee, opset)) {
                 ensure!(
                     !callers.contains(&callee),
                     Format,
@@ -94,14 +103,15 @@ impl<'a> Library<'a> {
                 );
                 check_depth(node, callers.len())?;
                 callers.push(callee);
-                let body = self.count_parts(&function.node, callers, counted)?;
+                let body = self.count_parts(&function.node, opset, callers, counted)?;
                 callers.pop();
                 let FunctionProto { input, output, attribute, defaults, opset_import, .. } =
                     function;
                 let signature = input.len() + output.len() + attribute.len() + defaults.len();
-                counted.insert(callee, body.saturating_add(signature + opset_import.len()));
+                counted
+                    .insert((callee, opset), body.saturating_add(signature + opset_import.len()));
             }
-            total = total.saturating_add(counted[&callee]);
+            total = total.saturating_add(counted[&(callee, opset)]);
         }
         Ok(total)
     }
@@ -122,7 +132,7 @@ struct Expansion<'a> {
 impl Expansion<'_> {
     /// Appends a node that lies within `depth` calls, or the nodes that it stands for.
     fn add(&mut self, node: NodeProto, opset: i64, depth: usize) -> Result<()> {
-        let Some(function) = self.library.callee(&node) else {
+        let Some(function) = self.library.callee(&node, opset) else {
             self.nodes.push(node);
             self.opsets.push(opset);
             return Ok(());

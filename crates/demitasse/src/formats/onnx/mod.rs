@@ -18,6 +18,7 @@ mod half_tables;
 mod indexing;
 mod linear;
 mod narrow;
+mod opsets;
 mod order;
 mod proto;
 mod qdq;
@@ -44,12 +45,11 @@ use prost::Message;
 
 use self::builder::Builder;
 use self::narrow::{Narrow, NarrowValues};
+use self::opsets::{OLDEST_OPSET, check_opset, is_standard, standard_opset};
 use self::proto::{
-    DimensionProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto,
-    ValueInfoProto,
+    DimensionProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto,
 };
 pub(crate) use self::reload::Reload;
-use self::table::Domain;
 pub use self::tensor_file::read_onnx_tensor;
 use super::refuse_unsupported;
 use super::size::{check_parts, check_terminals};
@@ -57,27 +57,6 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Pairing, Terminal, Value};
 use crate::limits::{MAX_RANK, Memory};
 use crate::tensor::Tensor;
-
-/// Before it, broadcasting and training modes followed other rules, some of them by default.
-const OLDEST_OPSET: i64 = 7;
-
-/// Operators that meant the same in the opsets before [`OLDEST_OPSET`], and so are read in those too.
-const UNCHANGED: &[&str] = &[
-    "Constant",
-    "Conv",
-    "Flatten",
-    "Gather",
-    "GlobalAveragePool",
-    "GlobalMaxPool",
-    "Identity",
-    "MatMul",
-    "MaxPool",
-    "Not",
-    "Relu",
-    "Shape",
-    "Softmax",
-    "Transpose",
-];
 
 /// The inputs that have an initializer as their default, and the means to import without it.
 pub(crate) struct Replaceable {
@@ -215,24 +194,6 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<Decoded> {
         has_defaults: ir_version >= 4,
         rounds_activations,
     })
-}
-
-fn standard_opset(imports: &[OperatorSetIdProto]) -> Option<i64> {
-    imports.iter().rfind(|import| is_standard(&import.domain)).map(|import| import.version)
-}
-
-fn is_standard(domain: &str) -> bool {
-    Domain::new(domain) == Some(Domain::Standard)
-}
-
-fn check_opset(node: &NodeProto, opset: i64) -> Result<()> {
-    ensure!(
-        opset >= OLDEST_OPSET || !is_standard(&node.domain) || UNCHANGED.contains(&&*node.op_type),
-        Unsupported,
-        "the model uses opset {opset}, but {} needs {OLDEST_OPSET} or later",
-        node.op_type.escape_debug()
-    );
-    Ok(())
 }
 
 /// An operator's name, with its domain unless that is the default.

@@ -49,7 +49,7 @@ pub(super) fn find(node: &NodeProto) -> Option<Build> {
     }
 }
 
-fn row(domain: Domain, operator: &str) -> Option<Build> {
+pub(super) fn row(domain: Domain, operator: &str) -> Option<Build> {
     use Domain::*;
 
     Some(match (domain, operator) {

@@ -24,21 +24,12 @@ pub(super) struct NamedTable {
     table: StoredTensor,
 }
 
-/// Without `takes_all`, only the tensors that index a codebook are taken in.
-pub(super) fn take_codes(
-    cx: Context,
-    graph: &mut Graph,
-    takes_all: bool,
-) -> Result<Vec<NamedTable>> {
-    fold_except(cx, graph, takes_all, widens_codes)?;
-    let (mut tables, mut steps) = (HashMap::new(), HashSet::new());
+pub(super) fn take_codes(cx: Context, graph: &mut Graph) -> Result<Vec<NamedTable>> {
+    fold_except(cx, graph, true, widens_codes)?;
+    let mut tables = HashMap::new();
     graph.rewrite(|graph, node| {
-        if let Some(stored) = decoded(cx.with_memory(graph.memory), graph, node)
-            .filter(|stored| takes_all || stored.has_codebook())
-        {
-            let value = graph.add(&node.origin, stored, &[])?;
-            steps.extend(node.inputs.iter().copied().chain([value]));
-            return Ok(Some(value));
+        if let Some(stored) = decoded(cx.with_memory(graph.memory), graph, node) {
+            return graph.add(&node.origin, stored, &[]).map(Some);
         }
         let (Kind::Gather { axis: 0 }, &[table, indices]) = (node.op.kind(), &node.inputs[..])
         else {
@@ -68,17 +59,15 @@ pub(super) fn take_codes(
     let (named, unneeded) = (std::mem::take(&mut graph.names), decoded_for_nothing(graph));
     let mut named_tables = Vec::new();
     for (name, value) in named {
-        if !(unneeded.contains(&value) && (takes_all || steps.contains(&value))) {
+        if !unneeded.contains(&value) {
             graph.names.insert(name, value);
         } else if let Some((origin, table)) = tables.get(&value).cloned() {
             named_tables.push(NamedTable { name, origin, table });
         }
     }
     graph.prune();
-    if takes_all {
-        forget_unused(graph);
-        graph.prune();
-    }
+    forget_unused(graph);
+    graph.prune();
     Ok(named_tables)
 }
 

@@ -23,11 +23,7 @@ use crate::tensor::Tensor;
 pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
     let releases = optimize && !graph.keeps_weights;
     let casts = if releases { halves::gather_first(graph)? } else { Vec::new() };
-    let tables = if releases || graph.keeps_codes {
-        codes::take_codes(cx, graph, releases)?
-    } else {
-        Vec::new()
-    };
+    let tables = if releases { codes::take_codes(cx, graph)? } else { Vec::new() };
     fold::fold_except(cx, graph, releases, |_, _| false)?;
     if optimize {
         pack::pack(cx, graph, pack::Take::Floats)?;

@@ -86,10 +86,6 @@ impl StoredTensor {
         &self.shape
     }
 
-    pub(crate) fn has_codebook(&self) -> bool {
-        matches!(self.origins, Origins::Codebooks { .. })
-    }
-
     /// `shape` must have as many elements.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Self {
         Self { shape: shape.into(), ..self.clone() }

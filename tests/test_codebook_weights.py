@@ -31,10 +31,9 @@ def coded(net, bits, shape, scale_axis):
 
 def steps_that_match_decoding_once(net, x):
     model = net.serialize({"x": x})
-    once, kept = dt.load(model, optimize=False), dt.load(model, keep_codes=True)
+    once, kept = dt.load(model, optimize=False), dt.load(model)
     (expected,), (actual,) = (each.run({"x": x}).values() for each in (once, kept))
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-3, strict=True)
-    np.testing.assert_array_equal(*dt.load(model).run({"x": x}).values(), actual)
     return kept.steps()
 
 
@@ -54,7 +53,7 @@ def test_a_lookup_decodes_only_its_rows(bits):
     net.add("Gather", coded(net, bits, (9, 5), 0), "x")
     steps = steps_that_match_decoding_once(net, np.int64([[0, -1], [8, 3]]))
     assert [step.operator for step in steps] == ["DecodeRows"]
-    model = dt.load(net.serialize({"x": np.int64([0, 0])}), keep_codes=True)
+    model = dt.load(net.serialize({"x": np.int64([0, 0])}))
     with pytest.raises(IndexError, match=r"indices\[1\] is 9, but axis 0 has size 9"):
         model.run({"x": np.int64([0, 9])})
 
@@ -70,7 +69,7 @@ def test_other_constants_keep_their_names_without_optimizing(bits):
     net, x = Network(), np.ones((3, 5), np.float32)
     spare = net.add("DequantizeLinear", np.int8([[1, 2]]), 0.5)
     net.add("MatMul", "x", coded(net, bits, (5, 3), 1))
-    model = dt.load(net.serialize({"x": x}), optimize=False, keep_codes=True)
+    model = dt.load(net.serialize({"x": x}), optimize=False)
     assert model.run({"x": x}, spare)[spare].tolist() == [[0.5, 1]]
 
 
