@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import onnx
 
+from demitasse._annotations import add_rounding, annotated_integers, rounded, rounding_tolerance
 from demitasse._native import Model, load
 
 if TYPE_CHECKING:
@@ -23,11 +24,19 @@ class _Request(NamedTuple):
     nodes: range
     fed: frozenset[str]
     gives_all: bool
+    integers: frozenset[str]
+    tolerance: float
     contents: bytes
 
 
+class _Loaded(NamedTuple):
+    model: Model
+    # For each tensor that the model rounds, the output that has it before rounding.
+    unrounded: dict[str, str]
+
+
 # Enough to compare a few models in a loop, and not to keep every version of one that is edited.
-_recent: deque[tuple[_Request, Model | None]] = deque(maxlen=4)
+_recent: deque[tuple[_Request, _Loaded | None]] = deque(maxlen=4)
 
 
 def execute_onnx(
@@ -44,6 +53,9 @@ def execute_onnx(
     Computed codes of 4 or 2 bits come as int8 or uint8.
     `input_dict` may replace an initializer. Unlike in qonnx, a missing input raises ValueError.
 
+    As in qonnx, a tensor that is annotated as an integer is rounded, and ValueError is raised if
+    that moves it by more than 0.01. `ERROR_THRESH` and `SANITIZE_QUANT_TENSORS` apply.
+
     The last four models stay loaded. They are known by their contents, so an edit takes effect.
     """
     proto = getattr(model, "model", model)
@@ -58,24 +70,39 @@ def execute_onnx(
     end = len(graph.node) if end_node is None else _position(graph, end_node, "end_node") + 1
     if end < start:
         raise ValueError(f"end_node is node {end - 1}, but must not precede start_node, {start}")
+    nodes, tolerance = graph.node[start:end], rounding_tolerance()
     request = _Request(
         range(start, end),
         frozenset(input_dict),
         return_full_exec_context,
+        frozenset() if tolerance is None else annotated_integers(graph, nodes),
+        tolerance or 0.0,
         proto.SerializeToString(),
     )
 
     loaded, values = _load(request), {}
     if loaded is not None:
         # Fetched by name, since codes of 4 or 2 bits cannot be a graph's outputs.
-        wanted = _written(graph.node[start:end]) if return_full_exec_context else None
-        values = loaded.run({port.name: input_dict[port.name] for port in loaded.inputs}, wanted)
+        wanted = [*_written(nodes), *loaded.unrounded.values()] if request.gives_all else None
+        feeds = {port.name: input_dict[port.name] for port in loaded.model.inputs}
+        values = loaded.model.run(_round_integers(request, feeds), wanted)
+        for name, source in loaded.unrounded.items():
+            rounded(name, values.pop(source), request.tolerance)
     if return_full_exec_context:
         declared = [*graph.input, *graph.output, *graph.value_info]
         names = [each.name for each in (*declared, *graph.initializer)]
         # qonnx has an entry for the optional inputs that nodes leave out.
-        return _complete(graph, names, {**input_dict, **values}) | values | {"": None}
-    return _complete(graph, [output.name for output in graph.output], {**input_dict, **values})
+        results = _complete(graph, names, {**input_dict, **values}) | values | {"": None}
+    else:
+        results = _complete(graph, [each.name for each in graph.output], {**input_dict, **values})
+    return _round_integers(request, results)
+
+
+def _round_integers(request: _Request, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: rounded(name, value, request.tolerance) if name in request.integers else value
+        for name, value in tensors.items()
+    }
 
 
 def _position(graph: onnx.GraphProto, node: onnx.NodeProto, argument: str) -> int:
@@ -87,18 +114,19 @@ def _position(graph: onnx.GraphProto, node: onnx.NodeProto, argument: str) -> in
     )
 
 
-def _load(request: _Request) -> Model | None:
+def _load(request: _Request) -> _Loaded | None:
     """The model that does what is asked, or None if no node need run."""
     # Another thread may add to the queue meanwhile.
-    for known, model in tuple(_recent):
+    for known, loaded in tuple(_recent):
         if known == request:
-            return model
-    proto = _cut(request)
-    # The optimizer would only join the values that are all wanted one by one.
-    optimize = not request.gives_all
-    model = load(proto.SerializeToString(), optimize=optimize) if proto.graph.output else None
-    _recent.appendleft((request, model))
-    return model
+            return loaded
+    proto, loaded = _cut(request), None
+    if proto.graph.output:
+        unrounded = add_rounding(proto, request.integers, request.tolerance)
+        # The optimizer would only join the values that are all wanted one by one.
+        loaded = _Loaded(load(proto.SerializeToString(), optimize=not request.gives_all), unrounded)
+    _recent.appendleft((request, loaded))
+    return loaded
 
 
 def _written(nodes: Iterable[onnx.NodeProto]) -> list[str]:
@@ -134,6 +162,8 @@ def _cut(request: _Request) -> onnx.ModelProto:
     for position in reversed(range(len(graph.initializer))):
         if graph.initializer[position].name in fed:
             del graph.initializer[position]
+    # The outputs keep their types here, for `add_rounding`.
+    graph.value_info.extend(each for each in graph.output if each.name in request.integers)
     del graph.input[:], graph.output[:]
     graph.input.extend(inputs)
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
