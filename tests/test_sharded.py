@@ -144,6 +144,8 @@ def check_forms_of_input(rank, ranks):
         assert_close(ours(keys), theirs(keys))
 
     frozen = ShardedEmbeddingBag.from_pretrained(whole_table())
+    assert_close(frozen(keys), nn.EmbeddingBag.from_pretrained(whole_table())(keys))
+    frozen = ShardedEmbeddingBag.from_pretrained(whole_table(), mode="sum")
     assert not frozen(keys).requires_grad
     frozen(keys, None, weights.requires_grad_()).sum().backward()
     assert_close(weights.grad, whole_table()[keys].sum(-1))

@@ -145,7 +145,24 @@ def test_version_1_of_the_layout(tmp_path):
     assert optimizer.param_groups[0]["lr"] == 0.25
     save_checkpoint(tmp_path / "ours", table, [optimizer])
     metadata = dcp.FileSystemReader(tmp_path / "ours").read_metadata()
-    assert metadata.state_dict_metadata.keys() == state.keys()
+    added = {"version", "model.weight.settings", "optimizers.0.description"}
+    assert metadata.state_dict_metadata.keys() == state.keys() | added
+
+
+def test_a_state_dict_that_was_saved_without_settings_loads(tmp_path):
+    state = ShardedEmbedding.from_pretrained(numbered(ROWS)).state_dict()
+    del state["weight"]["settings"]
+    dcp.save(state, checkpoint_id=tmp_path)
+    table = ShardedEmbedding(ROWS, 2)
+    state = table.state_dict()
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    table.load_state_dict(state)
+    assert torch.equal(table.weight, numbered(ROWS))
+
+
+def test_a_small_table_is_two_files(tmp_path):
+    save_checkpoint(tmp_path, ShardedEmbedding(2000, 16))
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def check_whole_state_dict(rank, ranks):
@@ -228,6 +245,8 @@ def test_the_example_trains_under_torchrun_and_serves_and_resumes_on_three_ranks
     with socket.create_server(("127.0.0.1", 0)) as unused:
         meeting = ["--master-addr=127.0.0.1", f"--master-port={unused.getsockname()[1]}"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+    # Forked ranks need not import PyTorch again.
+    torchrun += ["--start-method=fork", "--run-path"]
     result = subprocess.run(
         [*torchrun, EXAMPLE, tmp_path],
         env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"},
@@ -293,6 +312,7 @@ def test_compiling_does_not_change_the_stored_names(tmp_path):
 def test_a_checkpoint_with_the_compiled_names_loads(tmp_path, wrapper):
     saved, _, _ = small_model(compiled)
     state = {f"_orig_mod.{name}": value for name, value in saved.state_dict().items()}
+    del state["_orig_mod.0.weight"]["settings"]
     dcp.save({"model": state, "extra": (None,)}, checkpoint_id=tmp_path)
     fresh, wrapped, _ = small_model(WRAPPERS[wrapper])
     load_checkpoint(tmp_path, wrapped)

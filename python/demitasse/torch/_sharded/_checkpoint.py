@@ -5,8 +5,8 @@ An optimizer's state for a table differs from rank to rank under one name, of wh
 docs/sharding.md describes the stored names.
 """
 
+import json
 import os
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,18 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from demitasse.torch._sharded._group import is_distributed
-from demitasse.torch._sharded._layout import Layout
+from demitasse.torch._sharded._agreement import require_agreement
+from demitasse.torch._sharded._group import Group, is_distributed
+from demitasse.torch._sharded._layout import VERSION, Layout
+from demitasse.torch._sharded._replication import guard_optimizer
+from demitasse.torch._sharded._table import SETTINGS, ShardedTable
 from demitasse.torch._sharded._trainable import TrainableTable
 
 # `torch.distributed.checkpoint` is slow to import, so the functions import it when first called.
+
+_FORMAT = 2
+# Ends the name of what a module's `get_extra_state` gives.
+_EXTRA_STATE = "_extra_state"
 
 
 def save_checkpoint(
@@ -38,34 +45,44 @@ def save_checkpoint(
             failure cannot damage one. The checkpoint is complete once it has a `.metadata` file.
         model: any module. All but its sharded tables must be the same on every rank.
         optimizers: optimizers of the model's parameters.
-        extra: a value to pickle, the same on every rank, such as the number of the step.
+        extra: tensors and plain Python values, the same on every rank, such as the step's number.
         process_group: the group of the model's tables.
 
     Raises:
         OSError: on every rank, if any of them cannot write its part.
-        ValueError: if something cannot be pickled.
+        ValueError: on every rank, before anything is written, if `load_checkpoint` would refuse a
+            value, or if the ranks differ in one that is stored once.
     """
     from torch.distributed.checkpoint.api import CheckpointException
-    from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
 
-    from demitasse.torch._sharded._storage import SavePlanner
+    from demitasse.torch._sharded._storage import SavePlanner, Writer
 
     if Path(path, ".metadata").exists():
         raise FileExistsError(f"{os.fspath(path)!r} already holds a checkpoint")
-    names = _Names(model)
-    state = {
-        "model": {names.stored(key): value for key, value in model.state_dict().items()},
-        "optimizers": {str(at): _stored(each, names) for at, each in enumerate(optimizers)},
+    group, names, refusal = Group(process_group), _Names(model), None
+    try:
+        for name, table in names.tables.items():
+            _check_group(name, table, group)
         # A tuple is stored whole, where a list or a dict would be taken apart.
-        "extra": (extra,),
-    }
-    # The writer copies each shard, and keeps the copies until it closes their file.
-    writer = FileSystemWriter(path, single_file_per_rank=False, overwrite=False)
+        state = {
+            "version": _FORMAT,
+            "model": {
+                names.stored(key): (value,) if key.endswith(_EXTRA_STATE) else value
+                for key, value in model.state_dict().items()
+            },
+            "optimizers": {str(at): _stored(each, names) for at, each in enumerate(optimizers)},
+            "extra": (extra,),
+        }
+        shared = _checked_shared_values(state, names)
+    except ValueError as reason:
+        refusal = ValueError(f"cannot save {os.fspath(path)!r}: {reason}")
+    group.raise_any(refusal)
+    require_agreement(group, shared)
     try:
         save(
             state,
-            storage_writer=writer,
+            storage_writer=Writer(path, overwrite=False),
             planner=SavePlanner(),
             process_group=process_group,
             no_dist=not is_distributed(),
@@ -73,12 +90,40 @@ def save_checkpoint(
     except CheckpointException as failure:
         rank, error = _first_failure(failure)
         message = f"rank {rank} cannot save {os.fspath(path)!r}: {error}"
-        if isinstance(error, pickle.PicklingError | AttributeError | TypeError):
-            raise ValueError(message) from error
         # PyTorch's writer reports a full disk as a RuntimeError, raised while it cleans up.
         cause = error if isinstance(error, OSError) else error.__context__
         errno = cause.errno if isinstance(cause, OSError) else None
         raise (OSError(errno, message) if errno else OSError(message)) from error
+
+
+def _check_group(name: str, table: ShardedTable, group: Group) -> None:
+    table._check_placement()
+    if absent := sorted(table._group.members() - group.members()):
+        raise ValueError(f"{name} has rows on ranks {absent}, but process_group leaves them out")
+
+
+def _checked_shared_values(state: dict[str, Any], names: "_Names") -> dict[str, Any]:
+    """The entries that every rank must have alike, once it is known that they would load."""
+    from torch.distributed.checkpoint import DefaultSavePlanner
+
+    from demitasse.torch._sharded._storage import check_loadable
+
+    planner = DefaultSavePlanner()
+    planner.set_up_planner(state)
+    shared: dict[str, Any] = {
+        f"the group of {name}": table._group.members() for name, table in names.tables.items()
+    }
+    for key, value in planner.state_dict.items():
+        path = planner.mappings[key]
+        is_shard = path[-2:-1] == (VERSION,)
+        # Such a tensor, a DTensor for one, tells the writer which part each rank has.
+        if is_shard or hasattr(value, "__create_write_items__"):
+            continue
+        if type(value) is not torch.Tensor:
+            check_loadable(key, value)
+        if not (path[0] == "model" and path[1] in names.wrapped_buffers):
+            shared[key] = value
+    return shared
 
 
 def load_checkpoint(
@@ -86,41 +131,137 @@ def load_checkpoint(
     model: torch.nn.Module,
     optimizers: Sequence[Optimizer] = (),
     *,
+    strict: bool = True,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Any:
     """Loads what `save_checkpoint` wrote, in place, and gives its `extra`. Every rank calls it.
 
-    `optimizers` are in the order they were saved in, and may be left out. A checkpoint holds
-    pickles, which can run code, so load only one that you trust.
+    It unpickles only what `torch.load(weights_only=True)` does, so a checkpoint cannot run code.
+    A fused table gets back its `lr` and `eps`, as an optimizer does its settings.
+
+    Args:
+        path: the checkpoint's folder.
+        model: a module like the one that was saved, whose tables have the same settings.
+        optimizers: those that were saved, in the same order. They may be left out.
+        strict: False passes over the layers that the model lacks.
+        process_group: the group of the model's tables.
+
+    Raises:
+        ValueError: on every rank, before anything changes, if the checkpoint does not fit.
     """
-    from torch.distributed.checkpoint.api import CheckpointException
-    from torch.distributed.checkpoint.state_dict_loader import load
-
-    from demitasse.torch._sharded._storage import Reader
-
-    reader = Reader(path)
-    metadata = reader.read_metadata()
-    names = _Names(model, (at[1] for at in metadata.planner_data.values() if at[0] == "model"))
+    checkpoint = _Checkpoint(path, process_group)
+    names = _Names(model, checkpoint.layers)
     model_state = model.state_dict()
-    rooms = [_Room(each, str(at), names, metadata) for at, each in enumerate(optimizers)]
-    state: dict[str, Any] = {
-        "model": {names.stored(key): value for key, value in model_state.items()},
-        "optimizers": {str(at): room.stored for at, room in enumerate(rooms)},
-        "extra": None,
-    }
+    objects = checkpoint.objects(len(optimizers))
+    refusal = None
     try:
-        load(
-            state, storage_reader=reader, process_group=process_group, no_dist=not is_distributed()
-        )
-    except CheckpointException as failure:
-        rank, error = _first_failure(failure)
-        kind = OSError if isinstance(error, OSError) else ValueError
-        raise kind(f"rank {rank} cannot load {os.fspath(path)!r}: {error}") from error
-    model_state.update({key: state["model"][names.stored(key)] for key in model_state})
-    model.load_state_dict(model_state)
+        _check_model(checkpoint, objects, names, model_state, strict=strict)
+        rooms = [_Room(each, str(at), names, checkpoint) for at, each in enumerate(optimizers)]
+        for at, optimizer in enumerate(optimizers):
+            _check_optimizer(at, optimizer, names, objects)
+    except ValueError as error:
+        refusal = ValueError(f"cannot load {os.fspath(path)!r}: {error}")
+    Group(process_group).raise_any(refusal)
+
+    layers = {names.stored(key): value for key, value in model_state.items()}
+    # Version 1 has no settings, and takes a module's extra state apart.
+    is_first = "version" not in objects
+    whole = [] if is_first else [name for name in layers if name.endswith(_EXTRA_STATE)]
+    layers |= dict.fromkeys(whole)
+    for name in names.tables if is_first else ():
+        del layers[name][SETTINGS]
+    stored = {str(at): room.stored for at, room in enumerate(rooms)}
+    state: dict[str, Any] = {"model": layers, "optimizers": stored, "extra": None}
+    checkpoint.read(state)
+    layers |= {name: layers[name][0] for name in whole}
+    model_state.update({key: layers[names.stored(key)] for key in model_state})
+    model.load_state_dict(model_state, strict=strict)
     for room in rooms:
         room.install()
     return state["extra"][0]
+
+
+class _Checkpoint:
+    """A checkpoint's folder, open for reading on every rank."""
+
+    def __init__(self, path: str | os.PathLike[str], group: "dist.ProcessGroup | None") -> None:
+        from demitasse.torch._sharded._storage import Reader
+
+        self._path, self._group, self._reader = os.fspath(path), group, Reader(Path(path))
+        # By flat name, each entry's keys in the nested state, and its type and shape.
+        self.paths: dict[str, tuple[Any, ...]] = self._reader.metadata.planner_data
+        self.entries: dict[str, Any] = self._reader.metadata.state_dict_metadata
+        self.layers = list(dict.fromkeys(at[1] for at in self.paths.values() if at[0] == "model"))
+
+    def objects(self, optimizers: int) -> dict[str, Any]:
+        """What is not a tensor, by flat name, but for that of the optimizers left out."""
+        numbers = [str(at) for at in range(optimizers)]
+        objects = dict.fromkeys(
+            key
+            for key, path in self.paths.items()
+            if not hasattr(self.entries[key], "size")
+            and (path[0] != "optimizers" or path[1] in numbers)
+        )
+        self.read(objects)
+        return objects
+
+    def read(self, state: dict[str, Any]) -> None:
+        """Fills `state`'s tensors, and replaces its other values."""
+        from torch.distributed.checkpoint.api import CheckpointException
+        from torch.distributed.checkpoint.state_dict_loader import load
+
+        from demitasse.torch._sharded._storage import LoadPlanner
+
+        try:
+            load(
+                state,
+                storage_reader=self._reader,
+                planner=LoadPlanner(),
+                process_group=self._group,
+                no_dist=not is_distributed(),
+            )
+        except CheckpointException as failure:
+            rank, error = _first_failure(failure)
+            kind = OSError if isinstance(error, OSError) else ValueError
+            raise kind(f"rank {rank} cannot load {self._path!r}: {error}") from error
+
+
+def _check_model(
+    checkpoint: _Checkpoint,
+    objects: dict[str, Any],
+    names: "_Names",
+    keys: Iterable[str],
+    *,
+    strict: bool,
+) -> None:
+    if (version := objects.get("version", 1)) not in (1, _FORMAT):
+        raise ValueError(f"it is of version {version}, but must be of version 1 or {_FORMAT}")
+    own = {names.stored(key) for key in keys}
+    if missing := sorted(own.difference(checkpoint.layers)):
+        raise ValueError(f"it lacks {', '.join(missing)}, which the model has")
+    for name, table in names.tables.items():
+        saved = json.loads(objects.get(f"model.{name}.{SETTINGS}", "{}"))
+        table._check_settings(name, saved)
+    unused = [name for name in checkpoint.layers if name not in own]
+    if strict and unused:
+        raise ValueError(
+            f"it has {', '.join(unused)}, which the model lacks; pass strict=False to load the rest"
+        )
+
+
+def _check_optimizer(
+    number: int, optimizer: Optimizer, names: "_Names", objects: dict[str, Any]
+) -> None:
+    """Refuses to give one optimizer's state and settings to another. Version 1 does not say."""
+    own = _description(optimizer, names)
+    saved = objects.get(f"optimizers.{number}.description", own)
+    if saved != own:
+        raise ValueError(f"optimizer {number} is {own}, but must be as it was saved: {saved}")
+
+
+def _description(optimizer: Optimizer, names: "_Names") -> str:
+    groups = [sorted(names.of_group(group)) for group in optimizer.param_groups]
+    return json.dumps({"type": type(optimizer).__name__, "parameters": groups})
 
 
 def _first_failure(failure: Any) -> tuple[int, Exception]:
@@ -155,6 +296,19 @@ class _Names:
             module.weight: module._layout
             for _, module in modules
             if isinstance(module, TrainableTable)
+        }
+        # By the name of the tensor that has the settings beside it.
+        self.tables: dict[str, ShardedTable] = {
+            self.stored(f"{name}.{next(iter(module._row_tensors()))}".removeprefix(".")): module
+            for name, module in modules
+            if isinstance(module, ShardedTable)
+        }
+        # The ranks may differ in these until the next forward pass, which copies rank 0's.
+        self.wrapped_buffers = {
+            self.stored(key)
+            for name, module in modules
+            if isinstance(module, DistributedDataParallel)
+            for key, _ in module.named_buffers(name, remove_duplicate=False)
         }
 
     def stored(self, key: str) -> str:
@@ -197,7 +351,8 @@ def _stored(optimizer: Optimizer, names: _Names) -> dict[str, Any]:
         {key: value for key, value in group.items() if key not in ("params", "param_names")}
         for group in optimizer.param_groups
     )
-    return {"state": state, "groups": {str(at): (each,) for at, each in enumerate(settings)}}
+    groups = {str(at): (each,) for at, each in enumerate(settings)}
+    return {"description": _description(optimizer, names), "state": state, "groups": groups}
 
 
 class _Room:
@@ -206,12 +361,14 @@ class _Room:
     Most optimizers have none before their first step, so the checkpoint says what to make.
     """
 
-    def __init__(self, optimizer: Optimizer, number: str, names: _Names, metadata: Any) -> None:
+    def __init__(
+        self, optimizer: Optimizer, number: str, names: _Names, checkpoint: _Checkpoint
+    ) -> None:
         self._optimizer = optimizer
         self._parameters = dict(names.parameters(optimizer))
         self._tensors: dict[tuple[str, str], torch.Tensor] = {}
         self.stored: dict[str, Any] = {"state": {}, "groups": {}}
-        for key, path in metadata.planner_data.items():
+        for key, path in checkpoint.paths.items():
             match path:
                 case ("optimizers", at, "groups", group) if at == number:
                     self.stored["groups"][group] = None
@@ -221,7 +378,7 @@ class _Room:
                     fields = self.stored["state"].setdefault(name, {})
                     if field not in fields:
                         layout = names.layouts.get(self._parameters[name]) if shard else None
-                        entry = metadata.state_dict_metadata[key]
+                        entry = checkpoint.entries[key]
                         fields[field] = self._make(name, field, entry, layout)
         saved, groups = len(self.stored["groups"]), len(optimizer.param_groups)
         if saved != groups:
@@ -243,6 +400,7 @@ class _Room:
 
     def install(self) -> None:
         """Hands what was loaded to the optimizer."""
+        guard_optimizer(self._optimizer)
         self._optimizer.state.clear()
         for name, fields in self.stored["state"].items():
             self._optimizer.state[self._parameters[name]] = {

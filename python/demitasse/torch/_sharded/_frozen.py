@@ -1,6 +1,6 @@
 """A sharded table of packed rows, for serving."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,8 @@ class FrozenShardedEmbeddingBag(ShardedTable):
     """A `ShardedEmbeddingBag` for inference, whose rows are packed as by `quantize_rows`.
 
     `from_trained` makes one from a trained table. The constructor makes one of zeros, for
-    `load_checkpoint` or `load_state_dict` to fill. Results are float32, and have no gradient.
+    `load_checkpoint` or `load_state_dict` to fill, which refuse a table that was saved with other
+    settings. Results are float32, and have no gradient.
 
     This rank's rows are the buffer `weight_8bit`, `weight_4bit` or `weight_2bit`. So a checkpoint
     cannot be loaded at other `bits` than it was saved at, even if the rows are equally long.
@@ -91,6 +92,10 @@ class FrozenShardedEmbeddingBag(ShardedTable):
     @property
     def _name(self) -> str:
         return f"weight_{self.bits}bit"
+
+    def _settings(self) -> dict[str, Any]:
+        pooling = {"mode": self.mode, "include_last_offset": bool(self.include_last_offset)}
+        return super()._settings() | pooling
 
     def _read(
         self, input: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None

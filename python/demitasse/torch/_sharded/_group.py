@@ -39,6 +39,12 @@ class Group:
         """A copy of a table uses the same connections."""
         return self
 
+    def members(self) -> set[int]:
+        """The ranks, as the default group numbers them."""
+        if not is_distributed():
+            return {0}
+        return set(dist.get_process_group_ranks(self.handle or dist.group.WORLD))
+
     def exchange(self, rows: torch.Tensor, counts: Counts) -> torch.Tensor:
         """Sends each rank its run of `rows`, and joins what they send. Gradients go back."""
         return _Exchange.apply(rows, counts, self)

@@ -70,14 +70,13 @@ class ShardedEmbeddingBag(TrainableTable):
         cls,
         weight: torch.Tensor,
         freeze: bool = True,
-        mode: Literal["sum", "mean"] = "sum",
+        mode: Literal["sum", "mean"] = "mean",
         process_group: "dist.ProcessGroup | None" = None,
         **options: Any,
     ) -> "ShardedEmbeddingBag":
         """Copies this rank's rows from the whole table, which may be mapped from a file.
 
-        Unlike the constructor and `torch.nn`, this sums by default. `options` are the
-        constructor's other arguments.
+        `options` are the constructor's other arguments.
         """
         table = cls(
             *_shape(weight), mode=mode, _weight=weight, process_group=process_group, **options
@@ -96,6 +95,10 @@ class ShardedEmbeddingBag(TrainableTable):
         )
         sums = self._sums(batch, pooled=True)
         return sums if self.mode == "sum" else batch.means(sums)
+
+    def _settings(self) -> dict[str, Any]:
+        pooling = {"mode": self.mode, "include_last_offset": bool(self.include_last_offset)}
+        return super()._settings() | pooling
 
 
 class ShardedEmbedding(TrainableTable):

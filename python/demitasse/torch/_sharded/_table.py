@@ -1,9 +1,9 @@
 """What all sharded modules share: the place of their rows, lookups, and their state dict."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -12,9 +12,10 @@ from demitasse.torch._sharded import _routes
 from demitasse.torch._sharded._batch import Batch
 from demitasse.torch._sharded._group import Group
 from demitasse.torch._sharded._layout import Layout
-from demitasse.torch._sharded._replication import forbid_replication
+from demitasse.torch._sharded._replication import guard_table
 
-_TABLES: "WeakSet[ShardedTable]" = WeakSet()
+# Where a table's settings are in a state dict: beside the shards of its first tensor.
+SETTINGS = "settings"
 
 
 class ShardedTable(torch.nn.Module):
@@ -41,8 +42,10 @@ class ShardedTable(torch.nn.Module):
 
     def _enroll(self) -> None:
         """A subclass calls this once it has its rows, so that no half-built table is listed."""
-        self._add_hooks()
-        _TABLES.add(self)
+        self.register_state_dict_post_hook(_store_shards)
+        self.register_load_state_dict_pre_hook(_take_rows)
+        if self._group.size > 1:
+            guard_table(self)
 
     def __copy__(self) -> "ShardedTable":
         # A shallow copy shares the hooks, which hold only a weak reference to this table.
@@ -52,15 +55,8 @@ class ShardedTable(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _TABLES.add(self)
-        # A table that version 0.1.0 pickled has none.
-        if "_has_hooks" not in state:
-            self._add_hooks()
-
-    def _add_hooks(self) -> None:
-        self.register_state_dict_post_hook(_store_shards)
-        self.register_load_state_dict_pre_hook(_take_rows)
-        self._has_hooks = True
+        if self._group.size > 1:
+            guard_table(self)
 
     def extra_repr(self) -> str:
         place = f"rank {self._group.rank} of {self._group.size}"
@@ -93,6 +89,24 @@ class ShardedTable(torch.nn.Module):
         )
         return _routes.look_up(self._group, owner, batch, pooled=pooled)
 
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's arguments that change results, other than the table's shape."""
+        return {"padding_idx": None if self.padding_idx is None else int(self.padding_idx)}
+
+    def _check_settings(self, name: str, saved: Mapping[str, Any]) -> None:
+        """Refuses rows that were trained for another lookup than this table's."""
+        own = self._settings()
+        for setting in "mode", "include_last_offset", "padding_idx", "max_norm", "norm_type":
+            if setting in own and setting in saved and own[setting] != saved[setting]:
+                raise ValueError(
+                    f"{name} was saved with {setting}={saved[setting]!r}, but the table has "
+                    f"{setting}={own[setting]!r}; build it as it was saved, and to change that, "
+                    "set the attribute after loading"
+                )
+
+    def _restore_settings(self, saved: Mapping[str, Any]) -> None:
+        """Takes the settings that change in training."""
+
     def _serve(self, batch: Batch) -> torch.Tensor:
         """The sum of each bag of this rank's rows."""
         raise NotImplementedError
@@ -107,8 +121,11 @@ class ShardedTable(torch.nn.Module):
 
 
 def _store_shards(table: ShardedTable, state_dict: Any, prefix: str, *_: Any) -> None:
-    for name, local in table._row_tensors().items():
+    tensors = table._row_tensors()
+    for name, local in tensors.items():
         state_dict[prefix + name] = table._layout.stored(local)
+    # As a string it is one entry, which every loader takes whole.
+    state_dict[prefix + next(iter(tensors))][SETTINGS] = json.dumps(table._settings())
 
 
 def _take_rows(table: ShardedTable, state_dict: Any, prefix: str, *_: Any) -> None:
@@ -118,7 +135,10 @@ def _take_rows(table: ShardedTable, state_dict: Any, prefix: str, *_: Any) -> No
         if key not in state_dict:
             continue
         if isinstance(given := state_dict[key], Mapping):
+            saved = json.loads(given.get(SETTINGS, "{}"))
+            table._check_settings(key, saved)
             table._layout.restore(key, given, local)
+            table._restore_settings(saved)
         else:
             found, shape = list(given.shape), [table.num_embeddings, local.shape[1]]
             require(found == shape, f"the shape of {key}", found, f"be {shape}")
@@ -128,15 +148,6 @@ def _take_rows(table: ShardedTable, state_dict: Any, prefix: str, *_: Any) -> No
             table._layout.take(given, local)
         # PyTorch then does the bookkeeping, and finds nothing left to copy.
         state_dict[key] = local
-
-
-def _own_tensors() -> list[torch.Tensor]:
-    """The tensors of all tables that differ from rank to rank."""
-    split = (table for table in _TABLES if table._group.size > 1)
-    return [tensor for table in split for tensor in table._row_tensors().values()]
-
-
-forbid_replication(_own_tensors)
 
 
 def require(holds: bool, name: str, value: object, rule: str) -> None:

@@ -1,6 +1,7 @@
 """A sharded table of floats, and the updates of its rows."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -78,6 +79,18 @@ class TrainableTable(ShardedTable):
     def extra_repr(self) -> str:
         fused = f", fused={self.fused!r}, lr={self.lr}" if self.fused else ""
         return super().extra_repr() + fused
+
+    def _settings(self) -> dict[str, Any]:
+        settings = super()._settings() | {"max_norm": None, "fused": self.fused}
+        if self.max_norm is not None:
+            settings |= {"max_norm": float(self.max_norm), "norm_type": float(self.norm_type)}
+        if self.fused is not None:
+            settings |= {"lr": float(self.lr), "eps": float(self.eps)}
+        return settings
+
+    def _restore_settings(self, saved: Mapping[str, Any]) -> None:
+        if self.fused is not None and saved.get("fused") == self.fused:
+            self.lr, self.eps = saved["lr"], saved["eps"]
 
     def _serve(self, batch: Batch) -> torch.Tensor:
         if self.max_norm is not None:
