@@ -15,6 +15,9 @@
 // A network that is ready to run. Several threads may run it at once.
 typedef struct DemitasseModel DemitasseModel;
 
+// How to load a model. One set may serve any number of loads, and is not needed after them.
+typedef struct DemitasseOptions DemitasseOptions;
+
 // How a call ended. Unless it is `DEMITASSE_OK`, `demitasse_last_error` says why.
 typedef int32_t DemitasseStatus;
 
@@ -159,6 +162,25 @@ DemitasseStatus demitasse_load_bytes(const void *bytes,
                                      size_t max_memory,
                                      struct DemitasseModel **model);
 
+// Like `demitasse_load`, with a set of options.
+//
+// # Safety
+//
+// `path` is a string, in UTF-8, `options` has not been freed, and `model` may be written to.
+DemitasseStatus demitasse_load_with(const char *path,
+                                    const struct DemitasseOptions *options,
+                                    struct DemitasseModel **model);
+
+// Like `demitasse_load_bytes`, with a set of options.
+//
+// # Safety
+//
+// `bytes` has `size` bytes, `options` has not been freed, and `model` may be written to.
+DemitasseStatus demitasse_load_bytes_with(const void *bytes,
+                                          size_t size,
+                                          const struct DemitasseOptions *options,
+                                          struct DemitasseModel **model);
+
 // Gives the inputs that a run needs, as an array that lasts as long as the model.
 //
 // # Safety
@@ -183,6 +205,50 @@ DemitasseStatus demitasse_outputs(const struct DemitasseModel *model,
 //
 // `model` comes from a load, and no call uses it now or later.
 void demitasse_free(struct DemitasseModel *model);
+
+// Makes the default options, in `*options`.
+//
+// # Safety
+//
+// `options` may be written to.
+DemitasseStatus demitasse_options_new(struct DemitasseOptions **options);
+
+// Sets the model's number of threads, which counts the caller's. 0 means one for each CPU.
+//
+// # Safety
+//
+// `options` has not been freed, and no other call is using it.
+DemitasseStatus demitasse_options_threads(struct DemitasseOptions *options, size_t threads);
+
+// Sets the most bytes that the weights and one run may take. 0 means the default limit.
+//
+// # Safety
+//
+// `options` has not been freed, and no other call is using it.
+DemitasseStatus demitasse_options_max_memory(struct DemitasseOptions *options, size_t bytes);
+
+// Declares that where samples run one by one, each gets its own row of this input, as of a mask.
+// The load checks the name.
+//
+// # Safety
+//
+// `options` has not been freed, and no other call is using it. `input` is a string, in UTF-8.
+DemitasseStatus demitasse_options_per_sample(struct DemitasseOptions *options, const char *input);
+
+// Declares that where samples run one by one, each gets the whole of this input, as of a gallery.
+// The load checks the name.
+//
+// # Safety
+//
+// `options` has not been freed, and no other call is using it. `input` is a string, in UTF-8.
+DemitasseStatus demitasse_options_shared(struct DemitasseOptions *options, const char *input);
+
+// Frees a set of options. As with `free`, `NULL` is ignored.
+//
+// # Safety
+//
+// `options` comes from `demitasse_options_new`, and no call uses it now or later.
+void demitasse_options_free(struct DemitasseOptions *options);
 
 // Runs the model, and copies the outputs that are asked for into their buffers. A model that fixes
 // its batch size at 1 takes any number of samples along the first axis.

@@ -1,4 +1,4 @@
-"""Inputs with an open first axis, beside one whose batch size is fixed at 1."""
+"""What is cut into samples, where a model fixes a batch size at 1."""
 
 import numpy as np
 import pytest
@@ -48,13 +48,27 @@ def test_one_sample_runs_as_the_file_says():
 
 
 @pytest.mark.parametrize("shape", [["n", 3], [None, 3], ["batch*heads", 3], None], ids=str)
-def test_any_other_axis_is_shared_with_a_warning_if_the_sizes_match(shape):
-    model, workspace = load(shape), dt.Workspace(INPUTS)
-    with pytest.warns(UserWarning, match='"x" has 4 samples.* all 4 rows of input "m"'):
-        assert_same(model.run(INPUTS)["y"], SHARED)
-    with pytest.warns(UserWarning, match='input "m"'):
-        workspace.run(model)
+def test_any_other_axis_is_refused_if_the_sizes_match(shape):
+    model = load(shape)
+    for run in model.run, model.steps, lambda inputs: dt.Workspace(inputs).run(model):
+        with pytest.raises(ValueError, match=r'4 samples.* "m" has 4 rows.*per_sample.*shared'):
+            run(INPUTS)
     assert_same(model.run({**INPUTS, "x": X[:3]})["y"], SHARED[:3])
+
+
+def test_several_rows_for_each_sample_are_not_taken_for_shared():
+    inputs = {**INPUTS, "x": X[:2]}
+    with pytest.raises(ValueError, match=r'4 rows of input "m" are called "batch\*heads"'):
+        load(["batch*heads", 3]).run(inputs)
+    assert_same(load(["batch*heads", 3], shared="m").run(inputs)["y"], SHARED[:2])
+
+
+def test_an_input_that_replaces_an_initializer_is_declared_too():
+    ports = {"m": ("f4", ["n", 3]), "x": ("f4", [1, 3])}
+    file = make_model(NODES, ports, constants={"m": X[:2]}, opset=11).SerializeToString()
+    with pytest.raises(ValueError, match='"m" has 4 rows'):
+        dt.load(file).run(INPUTS)
+    assert_same(dt.load(file, per_sample="m").run(INPUTS)["y"], PAIRED)
 
 
 def test_a_fixed_axis_leaves_no_doubt():
@@ -86,12 +100,99 @@ def test_a_caffe2_net_takes_no_declaration():
         dt.load(b'op { type: "Relu" input: "x" output: "y" }', per_sample="x")
 
 
-def test_the_command_warns_until_it_is_told(command):
+def test_the_command_refuses_until_it_is_told(command):
     (command.folder / "model.onnx").write_bytes(product(["n", 3]).SerializeToString())
     np.savez("in.npz", **INPUTS)
-    assert_same(command.outputs("--input=in.npz")["y"], SHARED)
-    assert command.notes.startswith('warning: input "x" has 4 samples')
+    assert "--per-sample" in command.refusal("--input=in.npz")
     for flag, expected in [("--per-sample=m", PAIRED), ("--shared=m", SHARED)]:
         assert_same(command.outputs("--input=in.npz", flag)["y"], expected)
         assert command.notes == ""
         assert "agrees" in command("verify", "model.onnx", "--input=in.npz", flag).stdout
+
+
+SWAP = node("Transpose", ["a"], ["s"], perm=[1, 0, 2])
+SAME = node("Identity", ["x"], ["a"])
+
+
+def recurrent(nodes, shape, operator="LSTM", others=None, **attributes):
+    """A layer over `s`, which `nodes` make of the input `x`."""
+    rows = 2 * {"RNN": 1, "GRU": 3, "LSTM": 4}[operator]
+    random = np.random.default_rng(0)
+    shapes = {"w": (1, rows, 3), "r": (1, rows, 2), "k": (3, 3), "past": (2, 1, 3)}
+    constants = {name: random.normal(size=size).astype("f4") for name, size in shapes.items()}
+    lists = {"zero": [0], "one": [1], "step": [1, 1, 3], "steps": [-1, 1, 3], "rows": [-1, 3]}
+    constants |= {
+        name: np.int64(sizes) for name, sizes in (lists | {"sequence": [1, -1, 3]}).items()
+    }
+    layer = node(operator, ["s", "w", "r"], ["y"], hidden_size=2, **attributes)
+    ports = {"x": ("f4", shape), **(others or {})}
+    return make_model([*nodes, layer], ports, constants=constants).SerializeToString()
+
+
+def four_of(shape):
+    return np.random.default_rng(1).normal(size=[4, *shape[1:]]).astype("f4")
+
+
+TIME_FIRST = {
+    "direct": ([node("Identity", ["x"], ["s"])], [1, 1, 3], {}),
+    "two sequences": ([node("Relu", ["x"], ["s"])], [1, 2, 3], {}),
+    "transposed": ([SAME, SWAP], [1, 1, 3], {"layout": 1}),
+    "projected": ([node("MatMul", ["x", "k"], ["s"])], [1, 1, 3], {}),
+    "unsqueezed": ([node("Unsqueeze", ["x", "one"], ["s"])], [1, 3], {}),
+    "reshaped": ([node("Reshape", ["x", "step"], ["s"])], [1, 3], {}),
+    "in chunks": ([node("Reshape", ["x", "steps"], ["s"])], [1, 6], {}),
+    "after a context": ([node("Concat", ["past", "x"], ["s"], axis=0)], [1, 1, 3], {}),
+    "reshaped after a context": (
+        [node("Concat", ["past", "x"], ["a"], axis=0), node("Reshape", ["a", "sequence"], ["s"])],
+        [1, 1, 3],
+        {"layout": 1},
+    ),
+    "squeezed": (
+        [node("Squeeze", ["x", "zero"], ["a"]), node("Unsqueeze", ["a", "zero"], ["s"])],
+        [1, 1, 3],
+        {},
+    ),
+}
+BATCH_FIRST = {
+    "layout": ([node("Identity", ["x"], ["s"])], [1, 1, 3], {"layout": 1}),
+    "one step": ([SAME, SWAP], [1, 1, 3], {}),
+    "five steps": ([SAME, SWAP], [1, 5, 3], {}),
+    "unsqueezed": ([node("Unsqueeze", ["x", "zero"], ["s"])], [1, 3], {}),
+    "through a matrix": (
+        [
+            node("Reshape", ["x", "rows"], ["flat"]),
+            node("Gemm", ["flat", "k"], ["product"]),
+            node("Reshape", ["product", "sequence"], ["a"]),
+            SWAP,
+        ],
+        [1, 5, 3],
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("operator", ["RNN", "GRU", "LSTM"])
+@pytest.mark.parametrize("form", TIME_FIRST)
+def test_time_steps_are_not_taken_for_samples(form, operator):
+    nodes, shape, attributes = TIME_FIRST[form]
+    file, x = recurrent(nodes, shape, operator, **attributes), four_of(shape)
+    with pytest.raises(ValueError, match=rf'"x" has 4 rows, .* time steps of .*\({operator}\)'):
+        dt.load(file).run({"x": x})
+    alone = [dt.load(file).run({"x": row[None]})["y"].ravel() for row in x]
+    declared = dt.load(file, per_sample="x").run({"x": x})["y"]
+    assert_same(declared.reshape(4, -1), np.stack(alone))
+
+
+@pytest.mark.parametrize("form", BATCH_FIRST)
+def test_sequences_are_samples(form):
+    nodes, shape, attributes = BATCH_FIRST[form]
+    model, x = dt.load(recurrent(nodes, shape, **attributes)), four_of(shape)
+    alone = [model.run({"x": row[None]})["y"].ravel() for row in x]
+    assert_same(model.run({"x": x})["y"].reshape(4, -1), np.stack(alone))
+
+
+def test_time_that_the_file_calls_a_batch_is_not_cut():
+    nodes, others = [node("Relu", ["x"], ["s"])], {"gain": ("f4", [1])}
+    model = dt.load(recurrent(nodes, ["batch", 1, 3], others=others))
+    with pytest.raises(ValueError, match="time steps"):
+        model.run({"x": four_of([1, 1, 3]), "gain": np.ones(4, "f4")})

@@ -196,3 +196,45 @@ def test_each_failure_has_its_status(library, model):
         assert getattr(library, f"demitasse_{name}")(*arguments) == INVALID
         assert b"is a null pointer" in library.demitasse_last_error()
     library.demitasse_free(None)
+
+
+def test_an_input_in_doubt_is_refused_until_the_options_declare_it(library, tmp_path):
+    nodes = [node("Mul", ["x", "m"], ["p"]), node("ReduceSum", ["p"], ["y"], axes=[0])]
+    file = make_model(nodes, {"x": ("f4", [1, 3]), "m": ("f4", ["n", 3])}, opset=11)
+    (path := tmp_path / "model.onnx").write_bytes(file := file.SerializeToString())
+    x, y = np.arange(6, dtype="f4").reshape(2, 3), np.zeros((2, 3), "f4")
+    given, output = buffers(x, y)
+    inputs = (Input * 2)(given, given)
+    inputs[1].name = b"m"
+    for role, expected in [(None, None), ("per_sample", x * x), ("shared", x * x.sum(0))]:
+        options, models = c_void_p(), [c_void_p(), c_void_p()]
+        assert library.demitasse_options_new(byref(options)) == OK
+        assert library.demitasse_options_threads(options, c_size_t(1)) == OK
+        if role:
+            assert getattr(library, f"demitasse_options_{role}")(options, b"m") == OK
+        assert library.demitasse_load_with(bytes(path), options, byref(models[0])) == OK
+        size = c_size_t(len(file))
+        assert library.demitasse_load_bytes_with(file, size, options, byref(models[1])) == OK
+        library.demitasse_options_free(options)
+        for model in models:
+            y[:] = 0
+            status = library.demitasse_run(model, inputs, 2, byref(output), 1)
+            if role:
+                assert (status, y.tolist()) == (OK, expected.tolist())
+            else:
+                assert status == INVALID
+                assert b'declare "m" per-sample' in library.demitasse_last_error()
+            library.demitasse_free(model)
+
+
+def test_options_are_checked(library):
+    options, model, path = c_void_p(), c_void_p(), bytes(DIGIT[0])
+    assert library.demitasse_options_new(None) == INVALID
+    assert library.demitasse_options_shared(None, b"x") == INVALID
+    assert library.demitasse_load_with(path, None, byref(model)) == INVALID
+    assert library.demitasse_options_new(byref(options)) == OK
+    assert library.demitasse_options_per_sample(options, None) == INVALID
+    assert library.demitasse_options_max_memory(options, c_size_t(1000)) == OK
+    assert library.demitasse_load_with(path, options, byref(model)) == MEMORY
+    library.demitasse_options_free(options)
+    library.demitasse_options_free(None)

@@ -224,6 +224,12 @@ def test_quant_lstm(flag):
     assert widths(model.steps()) == ["W3A4"]
 
 
+def test_a_quant_lstm_for_one_step_refuses_several():
+    x = np.zeros((STEPS, BATCH, FEATURES), "f4")
+    with pytest.raises(ValueError, match=r"time steps of .*QuantLSTMCell"):
+        dt.load(quant_lstm(x[:1])[0]).run({"x": x})
+
+
 @pytest.mark.parametrize("output", ["y", "last_h"])
 def test_the_layer_after_a_quant_lstm_takes_levels(output):
     x = np.random.default_rng(1).normal(size=(STEPS, BATCH, FEATURES)).astype("f4")

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, final
 
@@ -71,6 +71,12 @@ class Model:
         fetch: str | Iterable[str] | None = None,
         *,
         timeout: float | None = None,
+    ) -> dict[str, NDArray[Any]]: ...
+    def _run_checked(
+        self,
+        inputs: Mapping[str, ArrayLike],
+        fetch: Iterable[str] | None,
+        check: Callable[[], object],
     ) -> dict[str, NDArray[Any]]: ...
     def steps(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
     def profile(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...

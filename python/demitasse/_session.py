@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,8 @@ from demitasse._native import Port
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
+
+    from demitasse._ort_options import AdapterReader
 
 # Keywords of ONNX Runtime's constructor that steer only its own machinery.
 _IGNORED = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
@@ -36,11 +40,10 @@ class NodeArg:
 class InferenceSession:
     """A model behind the interface of `onnxruntime.InferenceSession`.
 
-    Of `sess_options`, only `intra_op_num_threads` has an effect. The model runs on the CPU whatever
-    `providers` says. Any other keywords go to `load`, and errors are those of `load` and `Model`.
-
-    Weights given to `add_initializer` or `add_external_initializers` cannot be read back from
-    `sess_options`, so the file's own are used, without a warning. Put such weights in the model.
+    It honours `intra_op_num_threads`, and the weights that were added to `sess_options`. ONNX
+    Runtime's other settings choose how it computes the model, and do not apply. The model runs on
+    the CPU whatever `providers` says. Any other keywords go to `load`, and errors are those of
+    `load` and `Model`.
     """
 
     __module__ = "demitasse"
@@ -56,6 +59,10 @@ class InferenceSession:
         options = {name: value for name, value in kwargs.items() if name not in _IGNORED}
         if threads := getattr(sess_options, "intra_op_num_threads", 0):
             options.setdefault("threads", threads)
+        if _is_from_onnxruntime(sess_options, "SessionOptions"):
+            from demitasse._ort_options import with_added_weights
+
+            path_or_bytes = with_added_weights(path_or_bytes, sess_options)
         self._model = load(path_or_bytes, **options)
         self._output_names = [port.name for port in self._model.outputs]
 
@@ -65,12 +72,21 @@ class InferenceSession:
         input_feed: Mapping[str, ArrayLike],
         run_options: Any = None,
     ) -> list[NDArray[Any]]:
-        """Return the outputs with these names, or else all of them. `run_options` is ignored."""
+        """Return the outputs with these names, or else all of them.
+
+        The active adapters of `run_options` are applied. If its `terminate` is set, before the run
+        or during it, this raises RuntimeError.
+        """
         if isinstance(output_names, str):
             raise TypeError(f"output_names is the str {output_names!r}, but must be a list or None")
         names = list(output_names or self._output_names)
-        is_usual = set(names) == set(self._output_names)
-        outputs = self._model.run(input_feed, None if is_usual else names)
+        fetch = None if set(names) == set(self._output_names) else names
+        if run_options is None:
+            outputs = self._model.run(input_feed, fetch)
+        else:
+            check = functools.partial(_check_terminate, run_options)
+            check()
+            outputs = self._model._run_checked(self._adapted(input_feed, run_options), fetch, check)
         return [outputs[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:
@@ -95,3 +111,35 @@ class InferenceSession:
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
     ) -> None:
         """Do nothing: the model runs on the CPU whatever `providers` says."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_adapter_reader"}
+
+    @functools.cached_property
+    def _adapter_reader(self) -> AdapterReader:
+        from demitasse._ort_options import AdapterReader
+
+        return AdapterReader([*self._model.inputs, *self._model.optional_inputs])
+
+    def _adapted(self, feed: Mapping[str, ArrayLike], run_options: Any) -> Mapping[str, ArrayLike]:
+        """The feed, with the parameters of the active adapters."""
+        if not _is_from_onnxruntime(run_options, "RunOptions"):
+            return feed
+        try:
+            parameters = self._adapter_reader.read(run_options)
+        except ValueError:
+            _check_terminate(run_options)  # That fails the reading too.
+            raise
+        if twice := [name for name in parameters if name in feed]:
+            raise ValueError(f"the inputs {twice} are given both by input_feed and by an adapter")
+        return {**feed, **parameters} if parameters else feed
+
+
+def _is_from_onnxruntime(options: Any, class_name: str) -> bool:
+    """Whoever has made such an object has imported the package."""
+    return isinstance(options, getattr(sys.modules.get("onnxruntime"), class_name, ()))
+
+
+def _check_terminate(run_options: Any) -> None:
+    if getattr(run_options, "terminate", False):
+        raise RuntimeError("the run was ended, since run_options.terminate is set")

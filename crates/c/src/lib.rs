@@ -4,11 +4,13 @@
 
 mod dtype;
 mod model;
+mod options;
 mod pointers;
 mod run;
 mod status;
 
 pub use dtype::*;
 pub use model::*;
+pub use options::*;
 pub use run::*;
 pub use status::*;

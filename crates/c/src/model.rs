@@ -3,9 +3,10 @@
 use std::ffi::{c_char, c_void, CString};
 use std::ptr;
 
-use engine::{Model, Options, Port};
+use engine::{Model, Port};
 
 use crate::dtype::{self, DemitasseType, DEMITASSE_ANY_TYPE};
+use crate::options::DemitasseOptions;
 use crate::pointers::{slice, store, text};
 use crate::status::{guard, DemitasseStatus, Failure, DEMITASSE_BAD_MODEL};
 
@@ -77,7 +78,7 @@ pub unsafe extern "C" fn demitasse_load(
     model: *mut *mut DemitasseModel,
 ) -> DemitasseStatus {
     // SAFETY: the caller vouches for both pointers.
-    guard(|| unsafe { load(model, || Ok(options(threads, max_memory).load(text(path, "path")?)?)) })
+    unsafe { demitasse_load_with(path, &DemitasseOptions::new(threads, max_memory), model) }
 }
 
 /// Like `demitasse_load`, from the contents of a file. They are not needed after the call.
@@ -93,10 +94,46 @@ pub unsafe extern "C" fn demitasse_load_bytes(
     max_memory: usize,
     model: *mut *mut DemitasseModel,
 ) -> DemitasseStatus {
-    let options = options(threads, max_memory);
+    let options = DemitasseOptions::new(threads, max_memory);
     // SAFETY: the caller vouches for both pointers.
+    unsafe { demitasse_load_bytes_with(bytes, size, &options, model) }
+}
+
+/// Like `demitasse_load`, with a set of options.
+///
+/// # Safety
+///
+/// `path` is a string, in UTF-8, `options` has not been freed, and `model` may be written to.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_load_with(
+    path: *const c_char,
+    options: *const DemitasseOptions,
+    model: *mut *mut DemitasseModel,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for all three pointers.
     guard(|| unsafe {
-        load(model, || Ok(options.load_bytes(slice(bytes.cast::<u8>(), size, "bytes")?)?))
+        load(model, || Ok(slice(options, 1, "options")?[0].resolve().load(text(path, "path")?)?))
+    })
+}
+
+/// Like `demitasse_load_bytes`, with a set of options.
+///
+/// # Safety
+///
+/// `bytes` has `size` bytes, `options` has not been freed, and `model` may be written to.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_load_bytes_with(
+    bytes: *const c_void,
+    size: usize,
+    options: *const DemitasseOptions,
+    model: *mut *mut DemitasseModel,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for all three pointers.
+    guard(|| unsafe {
+        load(model, || {
+            let options = slice(options, 1, "options")?[0].resolve();
+            Ok(options.load_bytes(slice(bytes.cast::<u8>(), size, "bytes")?)?)
+        })
     })
 }
 
@@ -144,17 +181,6 @@ pub unsafe extern "C" fn demitasse_free(model: *mut DemitasseModel) {
         }
         Ok(())
     });
-}
-
-fn options(threads: usize, max_memory: usize) -> Options {
-    // A model always has its own threads. Those of the process would outlive the library.
-    let threads = if threads == 0 { engine::get_num_threads() } else { threads };
-    let options = Options::new().threads(threads);
-    if max_memory == 0 {
-        options
-    } else {
-        options.max_memory(max_memory)
-    }
 }
 
 /// # Safety

@@ -21,10 +21,7 @@ pub(crate) fn interruptible<T: Send>(
     timeout: Option<Duration>,
     run: impl FnOnce(RunOptions) -> demitasse::Result<T> + Send,
 ) -> PyResult<T> {
-    let signals = Signals::new();
-    let poll = || signals.poll();
-    let options = timeout.into_iter().fold(RunOptions::new().stop_if(&poll), RunOptions::timeout);
-    signals.finish(py.detach(|| run(options)))
+    Signals::new().watch(py, timeout, run)
 }
 
 /// The signals that arrive during one call.
@@ -35,6 +32,8 @@ pub(crate) struct Signals {
     next_poll: AtomicU64,
     /// Only the caller's thread locks this.
     raised: Mutex<Option<PyErr>>,
+    /// A function that is called along with the handlers, and may raise as they do.
+    check: Option<Py<PyAny>>,
 }
 
 impl Signals {
@@ -44,7 +43,25 @@ impl Signals {
             start: Instant::now(),
             next_poll: AtomicU64::new(POLL_MILLIS),
             raised: Mutex::default(),
+            check: None,
         }
+    }
+
+    pub(crate) fn with_check(check: Py<PyAny>) -> Self {
+        Self { check: Some(check), ..Self::new() }
+    }
+
+    /// Does the work of [`interruptible`].
+    pub(crate) fn watch<T: Send>(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Duration>,
+        run: impl FnOnce(RunOptions) -> demitasse::Result<T> + Send,
+    ) -> PyResult<T> {
+        let poll = || self.poll();
+        let options =
+            timeout.into_iter().fold(RunOptions::new().stop_if(&poll), RunOptions::timeout);
+        self.finish(py.detach(|| run(options)))
     }
 
     /// Runs the handlers, if it is time to. Tells whether one raised an exception.
@@ -56,7 +73,11 @@ impl Signals {
         {
             return false;
         }
-        if let Some(Err(exception)) = Python::try_attach(run_handlers) {
+        let attend = |py: Python<'_>| {
+            run_handlers(py)?;
+            self.check.iter().try_for_each(|check| check.call0(py).map(drop))
+        };
+        if let Some(Err(exception)) = Python::try_attach(attend) {
             *self.raised.lock().unwrap_or_else(PoisonError::into_inner) = Some(exception);
             return true;
         }

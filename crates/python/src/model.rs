@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use demitasse::{Options, Tensor, TensorView};
 use numpy::PyArrayDescr;
@@ -14,8 +15,8 @@ use smallvec::SmallVec;
 use crate::arguments;
 use crate::arrays::{Input, into_numpy};
 use crate::dtypes;
-use crate::errors::{OrRaise, warn, warn_at, wrong_type};
-use crate::interrupt::{Signals, interruptible};
+use crate::errors::{OrRaise, warn_at, wrong_type};
+use crate::interrupt::Signals;
 use crate::step::Step;
 
 /// Load an ONNX or QONNX model, or a Caffe2 net, from a path or from the bytes of a file. It may
@@ -38,7 +39,8 @@ use crate::step::Step;
 /// A model that fixes one input's batch size at 1 runs samples one by one. `per_sample` names other
 /// inputs, with an open first axis, of which each sample gets its own row, as of a mask. `shared`
 /// names those that each sample sees whole, as a gallery. By default an input is per-sample if the
-/// file calls that axis a batch, and otherwise shared, with a UserWarning if its size leaves doubt.
+/// file calls that axis a batch, and otherwise shared. If its size leaves doubt, a run raises
+/// ValueError until it is declared. So does one whose samples may be a recurrent layer's time steps.
 ///
 /// `threads` gives the model threads of its own, so many with the caller's, which end when it is
 /// freed. By default it shares those that `set_num_threads` counts. A load that takes more than
@@ -152,8 +154,9 @@ impl Model {
     /// `fetch` names the values of the graph to return in place of the outputs.
     ///
     /// Floats of another width, such as NumPy's default float64, are rounded to the type that the
-    /// model takes, and lists of numbers are converted to it. Any other mismatch raises TypeError:
-    /// integer pixels given to a float input have usually missed their normalization.
+    /// model takes, and lists of numbers are converted to it. A number that would overflow raises
+    /// ValueError. Any other mismatch raises TypeError: integer pixels given to a float input have
+    /// usually missed their normalization.
     ///
     /// A run that takes more than `timeout` seconds raises TimeoutError, even in the middle of an
     /// operator. After that, or Ctrl-C, the model can be run again.
@@ -164,23 +167,18 @@ impl Model {
         fetch: Option<&Bound<'py, PyAny>>,
         timeout: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let (py, timeout) = (inputs.py(), timeout.map(arguments::timeout).transpose()?);
-        let arrays = self.named_arrays(inputs)?;
-        let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view()?)));
-        let views = views.collect::<PyResult<SmallVec<[_; 4]>>>()?;
-        warn(py, &self.0.input_warnings(&views))?;
-        let fetch = fetch.map(|names| names_from(names, "fetch")).transpose()?;
-        let fetch: Option<Vec<&str>> =
-            fetch.as_ref().map(|names| names.iter().map(|name| &**name).collect());
+        let timeout = timeout.map(arguments::timeout).transpose()?;
+        self.run_until(inputs, fetch, timeout, &Signals::new())
+    }
 
-        let outputs = interruptible(py, timeout, |options| {
-            self.0.run_with(&views, fetch.as_ref().map_or(options, |names| options.fetch(names)))
-        })?;
-        let named = PyDict::new(py);
-        for (name, tensor) in outputs {
-            named.set_item(name, into_numpy(py, tensor)?)?;
-        }
-        Ok(named)
+    /// Like `run`, but calls `check` now and then, and ends with any exception that it raises.
+    fn _run_checked<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+        fetch: Option<&Bound<'py, PyAny>>,
+        check: Py<PyAny>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        self.run_until(inputs, fetch, None, &Signals::with_check(check))
     }
 
     /// The plan: the steps that would run, with each layer's kernel, or why it runs in float.
@@ -209,6 +207,31 @@ impl Model {
 }
 
 impl Model {
+    fn run_until<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+        fetch: Option<&Bound<'py, PyAny>>,
+        timeout: Option<Duration>,
+        signals: &Signals,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let py = inputs.py();
+        let arrays = self.named_arrays(inputs)?;
+        let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view()?)));
+        let views = views.collect::<PyResult<SmallVec<[_; 4]>>>()?;
+        let fetch = fetch.map(|names| names_from(names, "fetch")).transpose()?;
+        let fetch: Option<Vec<&str>> =
+            fetch.as_ref().map(|names| names.iter().map(|name| &**name).collect());
+
+        let outputs = signals.watch(py, timeout, |options| {
+            self.0.run_with(&views, fetch.as_ref().map_or(options, |names| options.fetch(names)))
+        })?;
+        let named = PyDict::new(py);
+        for (name, tensor) in outputs {
+            named.set_item(name, into_numpy(py, tensor)?)?;
+        }
+        Ok(named)
+    }
+
     fn report(
         &self,
         py: Python<'_>,

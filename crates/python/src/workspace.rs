@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use crate::arguments;
 use crate::arrays::{Input, into_numpy};
-use crate::errors::{OrRaise, warn};
+use crate::errors::OrRaise;
 use crate::interrupt::interruptible;
 use crate::model::{Model, name_from};
 
@@ -58,12 +58,6 @@ impl Workspace {
         timeout: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
         let timeout = timeout.map(arguments::timeout).transpose()?;
-        let warnings = self.with(py, |tensors| {
-            let names = model.0.inputs().iter().map(demitasse::Port::name);
-            let inputs = names.filter_map(|name| Some((name, tensors.get(name)?.view())));
-            model.0.input_warnings(&Vec::from_iter(inputs))
-        })?;
-        warn(py, &warnings)?;
         interruptible(py, timeout, |options| {
             let mut tensors = lock(&self.tensors);
             *lock(&self.runner) = Some(thread::current().id());

@@ -34,7 +34,7 @@ impl<'a> Inputs<'a> {
     pub(crate) fn read(
         model: &'a Model,
         arguments: &InputFiles,
-        Remarks { warnings, notes }: &mut Remarks,
+        Remarks { notes, .. }: &mut Remarks,
     ) -> Result<Self> {
         let ports = Ports::new(model);
         let paths = paths::list(&ports, arguments, notes)?;
@@ -72,7 +72,6 @@ impl<'a> Inputs<'a> {
             inputs.require_all()?;
             notes.push(format!("skipped {:?}: the model has no such input", inputs.unused));
         }
-        warnings.extend(model.input_warnings(&inputs.views()));
         Ok(inputs)
     }
 

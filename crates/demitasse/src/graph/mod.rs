@@ -5,6 +5,7 @@
 pub(crate) mod passes;
 mod sizes;
 mod template;
+mod time_axis;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -62,12 +63,16 @@ pub(crate) struct Terminal {
     pub size_names: Vec<Option<String>>,
     /// What an input's open first axis is, if the file or the caller says.
     pub pairing: Option<Pairing>,
+    /// Whether it is an input of bfloat16 in the file, which takes float32 and rounds it.
+    pub rounds_to_bfloat16: bool,
 }
 
 /// What an input with an open first axis gives to samples that run one by one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pairing {
-    /// Each sample gets its own row.
+    /// Each sample gets its own row, since the file calls the axis a batch.
+    NamedBatch,
+    /// Each sample gets its own row, since the caller says so.
     PerSample,
     /// Each sample gets all of it.
     Shared,
@@ -76,7 +81,15 @@ pub(crate) enum Pairing {
 impl Terminal {
     pub(crate) fn untyped(name: &str, value: Value) -> Self {
         let name = name.to_owned();
-        Self { name, value, dtype: None, shape: None, size_names: Vec::new(), pairing: None }
+        Self {
+            name,
+            value,
+            dtype: None,
+            shape: None,
+            size_names: Vec::new(),
+            pairing: None,
+            rounds_to_bfloat16: false,
+        }
     }
 
     pub(crate) fn has_batch_of_one(&self) -> bool {

@@ -1,6 +1,6 @@
 //! What follows from the shapes of a graph's inputs alone.
 
-use super::{Graph, Value};
+use super::{Graph, Node, Value};
 use crate::context::Context;
 use crate::error::{Result, Signal};
 use crate::ops::{List, Operand, Role, evaluate_as};
@@ -70,12 +70,7 @@ impl Sizes {
             let tensor = |input: &Value| graph.constant(*input).or(sizes.values[input.0].as_ref());
             let known = |input| tensor(input).map(Tensor::view);
             let typed = |input: &Value| sizes.types[input.0].as_ref().or(graph.type_of(*input));
-            let operand =
-                |input| known(input).map(Operand::from).or_else(|| typed(input).map(Operand::from));
-            let Some(operands) = node.inputs.iter().map(operand).collect::<Option<List<_>>>()
-            else {
-                continue;
-            };
+            let Some(operands) = sizes.operands(graph, node) else { continue };
             let types = match node.infer(&operands) {
                 Err(error) if error.is(Signal::NeedsValues) => continue,
                 types => types?,
@@ -105,6 +100,20 @@ impl Sizes {
             }
         }
         Ok(sizes)
+    }
+
+    /// What is known of a node's inputs, unless the type of one depends on a run's values.
+    pub(super) fn operands<'a>(
+        &'a self,
+        graph: &'a Graph,
+        node: &Node,
+    ) -> Option<List<Operand<'a>>> {
+        let operand = |&input: &Value| match graph.constant(input).or(self.values[input.0].as_ref())
+        {
+            Some(known) => Some(Operand::from(known.view())),
+            None => self.types[input.0].as_ref().or(graph.type_of(input)).map(Operand::from),
+        };
+        node.inputs.iter().map(operand).collect()
     }
 
     /// Extends `map` by what each size becomes in `other`, if axes that have one size here also have one

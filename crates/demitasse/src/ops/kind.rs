@@ -66,6 +66,7 @@ pub(crate) enum Kind<'a> {
     IntegerProduct(&'a IntegerProduct),
     Im2Col(&'a Im2Col),
     QConv(&'a QConvOperator),
+    Recurrent,
 
     // The passes make these.
     Stored(&'a StoredTensor),

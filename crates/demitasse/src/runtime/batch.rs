@@ -6,6 +6,8 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use half::bf16;
+
 use super::RunOptions;
 use super::plan::Plan;
 use super::report::format_shape;
@@ -49,6 +51,7 @@ impl<'a> Batch<'a> {
                 bail!(Value, "input {name:?} is missing; the model's inputs are {:?}", names());
             };
             let sample = sample_type(input, view)?;
+            check_range(input, view)?;
             if sample.shape.as_slice() != view.shape() {
                 let (samples, others) = (view.shape()[0], batch.samples);
                 ensure!(
@@ -70,7 +73,7 @@ impl<'a> Batch<'a> {
     /// Cuts the inputs whose open first axis is a batch too.
     fn pair(&mut self, declared: &[Terminal]) -> Result<()> {
         for (input, sample) in declared.iter().zip(&mut self.types) {
-            if input.pairing == Some(Pairing::PerSample)
+            if matches!(input.pairing, Some(Pairing::PerSample | Pairing::NamedBatch))
                 && input.has_open_first_axis()
                 && let Some(first) = sample.shape.first_mut()
             {
@@ -84,6 +87,11 @@ impl<'a> Batch<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Whether the input at this position is cut into samples.
+    pub(super) fn cuts(&self, input: usize) -> bool {
+        self.inputs[input].shape() != self.types[input].shape.as_slice()
     }
 
     /// The inputs of one run. An input with a single sample serves every run.
@@ -180,6 +188,22 @@ fn sample_type(input: &Terminal, given: TensorView) -> Result<TensorType> {
         format_shape(declared, &input.size_names)
     );
     Ok(sample)
+}
+
+/// Refuses a finite number that the input would round to infinity.
+fn check_range(input: &Terminal, given: TensorView) -> Result<()> {
+    if input.rounds_to_bfloat16 {
+        let overflows = |value: &f32| value.is_finite() && bf16::from_f32(*value).is_infinite();
+        let (name, values) = (&input.name, given.values::<f32>());
+        if let Some(at) = values.iter().position(overflows) {
+            let value = values[at];
+            bail!(
+                Value,
+                "input {name:?}: element {at} is {value:e}, which does not fit in bfloat16"
+            );
+        }
+    }
+    Ok(())
 }
 
 struct Results {

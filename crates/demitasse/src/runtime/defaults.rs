@@ -73,7 +73,7 @@ impl Defaults {
         let names: Vec<&str> = given.iter().map(|&position| self.ports[position].name()).collect();
         let mut graph = (self.file.import(&names, Memory::new(Some(usual.memory.limit()))))
             .map_err(|error| error.within(format_args!("replacing the initializers {names:?}")))?;
-        pairing::declare(&mut graph.inputs, &self.pairings)?;
+        pairing::declare(&mut graph.inputs, &self.ports, &self.pairings)?;
         graph.rounds_activations = usual.rounds_activations;
         Ok(graph)
     }

@@ -119,12 +119,6 @@ impl Model {
         &self.graph().warnings
     }
 
-    /// Things about these inputs that are legal, but may not be what the caller means: so far, an
-    /// input that could be [per-sample](Options::per_sample) or [shared](Options::shared).
-    pub fn input_warnings(&self, inputs: &[(&str, TensorView)]) -> Vec<String> {
-        pairing::warnings(&self.graph().inputs, inputs)
-    }
-
     /// The limit on the model's memory, in bytes. See [`Options::max_memory`].
     pub fn max_memory(&self) -> usize {
         self.graph().memory.limit()
@@ -132,7 +126,9 @@ impl Model {
 
     /// Runs the model, and returns each output with its name.
     ///
-    /// A model that fixes its batch size at 1 takes any number of samples along the first axis.
+    /// A model that fixes its batch size at 1 takes any number of samples along the first axis. It
+    /// refuses them where they may be time steps, or where another input could be
+    /// [per-sample](Options::per_sample) or [shared](Options::shared), until that is declared.
     pub fn run(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<(String, Tensor)>> {
         self.run_with(inputs, RunOptions::new())
     }
@@ -257,6 +253,7 @@ impl Model {
             Source::Net(net) => net.program(cx, names)?,
         };
         let batch = Batch::new(&program.graph.inputs, inputs)?;
+        pairing::check(cx, &program.graph, &batch)?;
         Ok((program, batch))
     }
 

@@ -116,6 +116,9 @@ impl Options {
     /// Declares that the open first axis of this input is a batch, as that of a mask is. Where the
     /// model fixes another input's batch size at 1, and so runs samples one by one, each then gets
     /// its own row. That is the default if the file calls the axis a batch.
+    ///
+    /// It also says that an input's rows are unrelated, where a recurrent layer might take them for
+    /// time steps.
     pub fn per_sample(mut self, input: impl Into<String>) -> Self {
         self.pairings.push((input.into(), Pairing::PerSample));
         self
@@ -171,10 +174,11 @@ impl Options {
         let (cx, optimize) = (runtime.context(stop), self.optimize);
         match (file.import(self.memory.unwrap_or_else(|| Memory::new(None)))?, &self.init) {
             (Imported::Onnx(mut graph, replaceable), None) => {
-                pairing::declare(&mut graph.inputs, &self.pairings)?;
                 graph.rounds_activations |= self.activations.is_some();
                 let defaults =
                     replaceable.map(|inputs| Box::new(Defaults::new(inputs, &self.pairings)));
+                let optional = defaults.as_ref().map_or(&[][..], |defaults| &defaults.ports);
+                pairing::declare(&mut graph.inputs, optional, &self.pairings)?;
                 Model::from_graph(runtime, stop, graph, defaults, optimize)
                     .map_err(|error| file.blame(error))
             }

@@ -6,6 +6,7 @@
 
 mod foreign;
 mod out;
+mod overflow;
 mod small;
 
 use std::ffi::c_int;
@@ -43,7 +44,8 @@ impl<'py> Input<'py> {
     /// Takes whatever `numpy.asarray` or `numpy.from_dlpack` takes. `name` is for messages.
     ///
     /// Floats of any width are rounded to a `wanted` float type, and Python's own numbers and lists
-    /// take a `wanted` type that can hold them. Any other mismatch is left for the library to refuse.
+    /// take a `wanted` type. A number that it cannot hold is refused. Any other mismatch is left for
+    /// the library to refuse.
     pub(crate) fn new(
         object: &Bound<'py, PyAny>,
         name: impl Display,
@@ -69,7 +71,9 @@ impl<'py> Input<'py> {
         if let Some(wanted) = wanted
             && has_wide_integers(object, &array, wanted)?
         {
-            array = match call_numpy(py, "asarray", (object, dtypes::to_numpy(py, wanted)?)) {
+            // A narrower float comes later, once the numbers are known to fit it.
+            let wide = if wanted.is_float() { DType::F64 } else { wanted };
+            array = match call_numpy(py, "asarray", (object, dtypes::to_numpy(py, wide)?)) {
                 Err(error) if error.is_instance_of::<PyOverflowError>(py) => {
                     return Err(cannot_hold(wanted));
                 }
@@ -92,6 +96,7 @@ impl<'py> Input<'py> {
         if dtype != given || !is_clean(&array, given) {
             // A subclass could override `astype`, so it is called on a plain array.
             let plain = call_numpy(py, "asarray", (&array,))?;
+            overflow::check(&plain, name, given, dtype)?;
             let arguments = (dtypes::to_numpy(py, dtype)?, intern!(py, "C"));
             array = plain.call_method1(intern!(py, "astype"), arguments)?.cast_into()?;
             let must_be_exact = dtype != given && !dtype.is_float();

@@ -26,7 +26,6 @@ pub(super) struct Batcher<'a> {
     shares_scale: Option<bool>,
     pending: Vec<Pending>,
     tally: Tally,
-    warnings: Vec<String>,
     progress: Progress,
 }
 
@@ -46,15 +45,14 @@ impl<'a> Batcher<'a> {
             shares_scale: None,
             pending: Vec::new(),
             tally: Tally::default(),
-            warnings: Vec::new(),
             progress,
         })
     }
 
-    /// The tally of all the samples, and any warnings about their inputs.
-    pub(super) fn finish(mut self) -> Result<(Tally, Vec<String>)> {
+    /// The tally of all the samples.
+    pub(super) fn finish(mut self) -> Result<Tally> {
         self.run()?;
-        Ok((self.tally, self.warnings))
+        Ok(self.tally)
     }
 
     /// The size that a batch of such samples must have, if the model leaves no choice.
@@ -109,9 +107,6 @@ impl<'a> Batcher<'a> {
                 .extend(array::join(&parts)?.map(|joined| (self.ports.all[*input].name(), joined)));
         }
         let views = Vec::from_iter(batch.iter().map(|(name, tensor)| (*name, tensor.view())));
-        if self.warnings.is_empty() {
-            self.warnings = self.model.input_warnings(&views);
-        }
 
         let names = self.fetch.as_slice();
         let options =

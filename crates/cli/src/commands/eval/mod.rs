@@ -49,7 +49,7 @@ fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Tall
         &mut batcher,
         remarks,
     )?;
-    let (tally, mut warnings) = batcher.finish()?;
+    let (tally, mut warnings) = (batcher.finish()?, Vec::new());
     ensure!(tally.samples > 0, "there are no samples");
 
     warnings.extend(order.zip(tally.classes).and_then(|(order, classes)| order.warning(classes)));

@@ -241,7 +241,7 @@ fn terminal(info: &ValueInfoProto, value: Value) -> Result<Terminal> {
         is_named.then(|| String::from_utf8_lossy(&axis.dim_param).into_owned())
     };
     terminal.size_names = axes.iter().map(name).collect();
-    terminal.pairing = axes.first().is_some_and(is_batch).then_some(Pairing::PerSample);
+    terminal.pairing = axes.first().is_some_and(is_batch).then_some(Pairing::NamedBatch);
     Ok(terminal)
 }
 

@@ -60,6 +60,7 @@ pub(super) fn widen_input(graph: &mut Graph, input: &mut Terminal) -> Result<Val
     graph.small_floats.insert(input.name.clone(), format);
     if input.dtype == Some(DType::BF16) {
         input.dtype = Some(DType::F32);
+        input.rounds_to_bfloat16 = true;
         return graph.add(&origin(input), RoundTo { format, saturates: false }, &[input.value]);
     }
     graph.add(&origin(input), Cast(DType::F32), &[input.value])

@@ -8,7 +8,7 @@ use super::cell::{Cell, SPARES, TimeStep};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::layers::{Matrices, Packed};
-use crate::ops::{List, Operand, Operator};
+use crate::ops::{Kind, List, Operand, Operator};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 
 /// One direction of a recurrent layer.
@@ -119,6 +119,10 @@ impl Operator for Recurrent {
 
     fn name(&self) -> &'static str {
         self.cell.name()
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Recurrent
     }
 }
 

@@ -1,0 +1,138 @@
+//! Settings for a load. They are opaque, so that a new one changes nothing that a program has compiled.
+
+use std::ffi::c_char;
+
+use engine::Options;
+
+use crate::pointers::{check, store, text};
+use crate::status::{guard, DemitasseStatus, Failure};
+
+/// How to load a model. One set may serve any number of loads, and is not needed after them.
+#[derive(Default)]
+pub struct DemitasseOptions {
+    threads: usize,
+    max_memory: usize,
+    others: Options,
+}
+
+impl DemitasseOptions {
+    pub(crate) fn new(threads: usize, max_memory: usize) -> Self {
+        Self { threads, max_memory, ..Self::default() }
+    }
+
+    pub(crate) fn resolve(&self) -> Options {
+        // A model always has its own threads. Those of the process would outlive the library.
+        let threads = if self.threads == 0 { engine::get_num_threads() } else { self.threads };
+        let options = self.others.clone().threads(threads);
+        match self.max_memory {
+            0 => options,
+            bytes => options.max_memory(bytes),
+        }
+    }
+}
+
+/// Makes the default options, in `*options`.
+///
+/// # Safety
+///
+/// `options` may be written to.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_new(
+    options: *mut *mut DemitasseOptions,
+) -> DemitasseStatus {
+    guard(|| {
+        check(options, 1, "options")?;
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { store(options, Box::into_raw(Box::default()), "options") }
+    })
+}
+
+/// Sets the model's number of threads, which counts the caller's. 0 means one for each CPU.
+///
+/// # Safety
+///
+/// `options` has not been freed, and no other call is using it.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_threads(
+    options: *mut DemitasseOptions,
+    threads: usize,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for the pointer.
+    guard(|| unsafe { edit(options, |options| options.threads = threads) })
+}
+
+/// Sets the most bytes that the weights and one run may take. 0 means the default limit.
+///
+/// # Safety
+///
+/// `options` has not been freed, and no other call is using it.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_max_memory(
+    options: *mut DemitasseOptions,
+    bytes: usize,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for the pointer.
+    guard(|| unsafe { edit(options, |options| options.max_memory = bytes) })
+}
+
+/// Declares that where samples run one by one, each gets its own row of this input, as of a mask.
+/// The load checks the name.
+///
+/// # Safety
+///
+/// `options` has not been freed, and no other call is using it. `input` is a string, in UTF-8.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_per_sample(
+    options: *mut DemitasseOptions,
+    input: *const c_char,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for both pointers.
+    guard(|| unsafe {
+        let input = text(input, "input")?;
+        edit(options, |options| options.others = options.others.clone().per_sample(input))
+    })
+}
+
+/// Declares that where samples run one by one, each gets the whole of this input, as of a gallery.
+/// The load checks the name.
+///
+/// # Safety
+///
+/// `options` has not been freed, and no other call is using it. `input` is a string, in UTF-8.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_shared(
+    options: *mut DemitasseOptions,
+    input: *const c_char,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for both pointers.
+    guard(|| unsafe {
+        let input = text(input, "input")?;
+        edit(options, |options| options.others = options.others.clone().shared(input))
+    })
+}
+
+/// Frees a set of options. As with `free`, `NULL` is ignored.
+///
+/// # Safety
+///
+/// `options` comes from `demitasse_options_new`, and no call uses it now or later.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_free(options: *mut DemitasseOptions) {
+    if !options.is_null() {
+        // SAFETY: it was made from a box, and the caller gives it up.
+        drop(unsafe { Box::from_raw(options) });
+    }
+}
+
+/// # Safety
+///
+/// Unless it is null, `options` is live, and nothing else is using it.
+unsafe fn edit(
+    options: *mut DemitasseOptions,
+    change: impl FnOnce(&mut DemitasseOptions),
+) -> Result<(), Failure> {
+    check(options, 1, "options")?;
+    // SAFETY: `check` and the caller's promise cover what it needs.
+    change(unsafe { &mut *options });
+    Ok(())
+}
