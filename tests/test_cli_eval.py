@@ -1,7 +1,9 @@
 """`demitasse eval`, against NumPy's count."""
 
+import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -106,13 +108,60 @@ def test_arrays_and_labels_as_people_save_them(arrays, arguments):
     assert measured(arrays, *arguments.split()) == accuracy(SCORES, LABELS)
 
 
-def test_files_that_sort_against_their_numbers_get_a_warning(arrays):
-    Path("rows").mkdir()
-    for at, row in enumerate(SCORES):
-        np.save(f"rows/{at}.npy", row)
-    found = measured(arrays, "--input=rows", "--labels=y.npy")
-    assert found == accuracy(SCORES[sorted(range(75), key=str)], LABELS)
-    assert '"rows/19.npy" comes before "rows/2.npy"' in arrays.notes
+def save_rows(name):
+    """Save each sample in a file of its own, and return the paths."""
+    paths = [Path("rows", name.format(at=at, letter="aB"[at % 2])) for at in range(len(SCORES))]
+    for path, row in zip(paths, SCORES, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, row)
+    return paths
+
+
+@pytest.mark.parametrize(
+    "name", ["{at}.npy", "{at}_{letter}.npy", "{at}/x.npy", "{letter}{at:02}.npy"]
+)
+def test_files_whose_order_is_in_doubt_are_refused(arrays, name):
+    paths = save_rows(name)
+    for files in ["rows"], sorted(paths):
+        assert "order of the files is in doubt" in refusal(
+            arrays, "--input", *files, "--labels=y.npy"
+        )
+    stated = [f"--input={path}" for path in paths]
+    assert measured(arrays, *stated, "--labels=y.npy") == accuracy(SCORES, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [
+        ("{at}.npy", "", "{path.name},{label}"),
+        ("{at}.npy", "", "{path.name} {label}"),
+        ("{at}.npy", "Label;File", '{label};"C:\\rows\\{path.name}"'),
+        ("{at}.npy", "id,label", "{at},{label}"),
+        ("s{at}.npy", ",image,class_id", "0,{path.stem},{label}.0"),
+        ("{at}/x.npy", "path\tlabel", "{at}/x.npy\t{label}"),
+    ],
+)
+def test_a_list_may_name_each_labels_file(arrays, name, header, line):
+    paths = save_rows(name)
+    lines = [line.format(at=at, path=paths[at], label=LABELS[at]) for at in reversed(range(75))]
+    arguments = "--input=rows", "--labels=y.csv"
+    Path("y.csv").write_text("\n".join([header, *lines]))
+    assert measured(arrays, *arguments) == accuracy(SCORES, LABELS)
+    Path("y.csv").write_text("\n".join([header, *lines[1:]]))
+    assert f'no line names "{paths[-1]}"' in refusal(arrays, *arguments)
+    Path("y.csv").write_text("\n".join([header, *lines, lines[0]]))
+    assert "a second time" in refusal(arrays, *arguments)
+
+
+def test_the_column_of_labels_is_never_guessed(arrays):
+    arguments = "--input=x.npy", "--labels=y.csv"
+    lines = [f"{at},{label}" for at, label in enumerate(LABELS)]
+    Path("y.csv").write_text("\n".join(["id,label", *lines]))
+    assert measured(arrays, *arguments) == accuracy(SCORES, LABELS)
+    Path("y.csv").write_text("\n".join(["id,label", *reversed(lines)]))
+    assert "in another order" in refusal(arrays, *arguments)
+    Path("y.csv").write_text("\n".join(lines))
+    assert "column of the labels is in doubt" in refusal(arrays, *arguments)
 
 
 def test_several_inputs_advance_together(command):
@@ -183,8 +232,8 @@ def test_bad_labels_are_refused(arrays, labels, message):
 
 def test_other_faults_are_named(arrays):
     assert "give them with --labels" in refusal(arrays, "--input=x.npy")
-    Path("y.csv").write_text("label\n3\n")
-    assert 'line 1 is "label"' in refusal(arrays, "--input=x.npy", "--labels=y.csv")
+    Path("y.csv").write_text("label\n3\ncat\n")
+    assert 'line 3 has "cat"' in refusal(arrays, "--input=x.npy", "--labels=y.csv")
     np.savez("in.npz", x=SCORES, labels=LABELS)
     Path("in.npz").write_bytes(
         Path("in.npz").read_bytes().replace(SCORES.tobytes(), (-SCORES).tobytes())
@@ -211,16 +260,110 @@ def test_class_folders_are_in_sorted_order_or_in_that_of_a_list(arrays):
     assert measured(arrays, "--input=data", "--labels=classes.txt") == accuracy(SCORES, 11 - LABELS)
 
     Path("data/f").rename("f")
-    assert measured(arrays, "--input=data")[0] == np.sum(LABELS != 11)
-    assert "warning: the model has 12 classes, but the 11 folders" in arrays.notes
-    Path("data/A/empty.jpg").touch()
-    assert '"data/A/empty.jpg": the file is empty' in refusal(arrays, "--input=data")
+    assert "the model has 12 classes, but 11 folders" in refusal(arrays, "--input=data")
+    assert measured(arrays, "--input=data", "--labels=classes.txt")[0] == np.sum(LABELS != 11)
 
 
-def test_folders_that_are_numbers_are_those_classes(arrays):
-    save_folders([str(number) for number in range(12)])
+def test_a_folder_without_samples_renumbers_nothing(arrays):
+    save_folders(list("abcdefghijkl"))
+    Path("data/_empty").mkdir()
+    shutil.copytree("data/a", "data/@eaDir")
     assert measured(arrays, "--input=data") == accuracy(SCORES, LABELS)
-    assert "number of its class" in arrays.notes
+    Path("data/_empty").rmdir()
+    for path in Path("data/c").iterdir():
+        path.unlink()
+    assert measured(arrays, "--input=data") == accuracy(SCORES[LABELS != 2], LABELS[LABELS != 2])
+
+
+@pytest.mark.parametrize(("name", "first"), [("{}", 0), ("{}", 1), ("class_{}", 0), ("{}_x", 1)])
+def test_numbered_folders_that_have_two_orders_are_refused(arrays, name, first):
+    save_folders(names := [name.format(first + at) for at in range(12)])
+    assert "order of the classes is in doubt" in refusal(arrays, "--input=data")
+    Path("classes.txt").write_text("\n".join(names))
+    assert measured(arrays, "--input=data", "--labels=classes.txt") == accuracy(SCORES, LABELS)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"{at:02}" for at in range(12)],
+        [f"{at + 1:02}" for at in range(12)],
+        sorted(str(30 * at) for at in range(12)),
+    ],
+)
+def test_numbered_folders_that_have_one_order(arrays, names):
+    save_folders(names)
+    assert measured(arrays, "--input=data") == accuracy(SCORES, LABELS)
+
+
+def test_too_few_numbered_folders_are_those_classes(arrays):
+    save_folders([str(number) for number in range(12)])
+    shutil.rmtree("data/3")
+    assert measured(arrays, "--input=data") == accuracy(SCORES[LABELS != 3], LABELS[LABELS != 3])
+
+
+def test_a_model_that_hides_its_count_of_classes_cannot_shift_them(arrays):
+    arrays.model([node("ArgMax", ["x"], ["y"], axis=1)], {"x": ("f4", [None, 12])})
+    save_folders(names := list("abcdefghijkl"))
+    assert measured(arrays, "--input=data")[1] == np.mean(SCORES.argmax(1) == LABELS)
+    Path("classes.txt").write_text("\n".join(["Tiere", *names]))
+    assert "may be a header" in refusal(arrays, "--input=data", "--labels=classes.txt")
+    for name in names[:6]:
+        shutil.rmtree(f"data/{name}")
+    assert "only 6 classes are known" in refusal(arrays, "--input=data")
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "quoting", "encoding"),
+    [
+        (",", csv.QUOTE_ALL, "utf-8-sig"),
+        (";", csv.QUOTE_MINIMAL, "cp1252"),
+        ("\t", csv.QUOTE_MINIMAL, "utf-16"),
+    ],
+)
+def test_a_list_of_classes_as_spreadsheets_save_it(arrays, delimiter, quoting, encoding):
+    save_folders(names := ["z,y", "x;w", *"jihgfedcba"])
+    described = [[name, 'café; "two",\nlines'] for name in names]
+    numbered = [
+        ["Pets"],
+        [],
+        ["ID", "Class name"],
+        *sorted(enumerate(names), key=lambda row: row[1]),
+    ]
+    for rows in described, numbered:
+        with open("classes.csv", "w", newline="", encoding=encoding) as file:
+            csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([*rows, ["", ""]])
+        assert measured(arrays, "--input=data", "--labels=classes.csv") == accuracy(SCORES, LABELS)
+
+
+@pytest.mark.parametrize("labels", [[], ["--labels=y.csv"]])
+def test_every_unreadable_image_is_named_or_left_out(arrays, labels):
+    save_folders(list("abcdefghijkl"))
+    paths = sorted(Path("data").glob("*/*"), key=lambda path: int(path.stem))
+    Path("y.csv").write_text("".join(f"{path},{LABELS[int(path.stem)]}\n" for path in paths))
+    paths[0].write_bytes(b"")
+    paths[1].write_text("<html>")
+    paths[2].write_bytes(paths[2].read_bytes()[:45])
+    told = refusal(arrays, "--input=data", *labels)
+    assert "--skip-unreadable" in told
+    found = measured(arrays, "--input=data", *labels, "--skip-unreadable")
+    assert found == accuracy(SCORES[3:], LABELS[3:])
+    assert arrays.found["skipped"] == 3
+    assert all(str(path) in told and str(path) in arrays.notes for path in paths[:3])
+
+
+def test_the_preprocessing_is_printed(arrays):
+    save_folders(list("abcdefghijkl"))
+    arrays.model([node("Flatten", ["x"], ["y"])], {"x": ("f4", [None, 1, 3, 4])})
+    done = arrays("eval", "model.onnx", "--input=data", "--std=0.25")
+    assert "--mean 0 --std 0.25" in done.stdout
+    assert "stretched" not in done.stderr
+    Image.new("L", (40, 8)).save("data/a/wide.png")
+    measured(arrays, "--input=data")
+    assert "stretched images to 4 by 3" in arrays.notes
+    measured(arrays, "--input=data", "--resize=3")
+    assert "stretched" not in arrays.notes
+    assert "shorter side scaled to 3" in arrays.found["preprocessing"]
 
 
 def test_a_line_may_describe_its_class(arrays):
@@ -229,8 +372,11 @@ def test_a_line_may_describe_its_class(arrays):
         lines = [form.format(name) for name in names]
         Path("classes.txt").write_text("\n".join(lines))
         assert measured(arrays, "--input=data", "--labels=classes.txt") == accuracy(SCORES, LABELS)
-    Path("classes.txt").write_text("\n".join([*names, "great white"]))
-    assert measured(arrays, "--input=data", "--labels=classes.txt") == accuracy(SCORES, LABELS)
+    Path("classes.txt").write_text("\n".join([*names[:-1], "great white"]))
+    shutil.rmtree("data/i")
+    assert measured(arrays, "--input=data", "--labels=classes.txt") == accuracy(
+        SCORES[LABELS != 11], LABELS[LABELS != 11]
+    )
 
 
 def test_a_list_of_classes_cannot_shift_them_in_silence(arrays):
@@ -240,11 +386,13 @@ def test_a_list_of_classes_cannot_shift_them_in_silence(arrays):
     assert measured(arrays, *arguments) == accuracy(SCORES, LABELS)
     assert "warning" not in arrays.notes
     Path("classes.txt").write_text("\n".join([*names[:3], "", *names[3:]]))
-    assert "line 4 is blank" in refusal(arrays, *arguments)
-    Path("classes.txt").write_text("\n".join(["name", *names]))
-    Path("data/l").rename("l")
-    measured(arrays, *arguments)
-    assert "the model has 12 classes, but --labels has 13 lines" in arrays.notes
+    assert measured(arrays, *arguments) == accuracy(SCORES, LABELS)
+    shutil.rmtree("data/l")
+    for lines, count in (["Tiere", *names], 13), (["name", *names[:-1]], 11):
+        Path("classes.txt").write_text("\n".join(lines))
+        assert f"the model has 12 classes, but --labels lists {count}" in refusal(
+            arrays, *arguments
+        )
 
 
 def test_run_takes_the_archive_that_eval_takes(arrays):

@@ -1,12 +1,15 @@
 """`--input` with a folder or a glob, and ONNX's tensor files."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import safetensors
 from command import assert_same
 from onnx_models import node
+from PIL import Image
 
 X = np.arange(6, dtype="f4").reshape(3, 2)
 
@@ -31,6 +34,34 @@ def test_a_folder_gives_its_files_in_order(folder):
 def test_a_glob_gives_many_files_to_one_flag(folder):
     assert_same(folder.outputs("--input", *sorted(Path("in").iterdir()))["y"], X)
     assert '"in/notes.txt"' in folder.notes
+
+
+def test_saved_results_say_which_file_each_row_is(folder):
+    np.save("in/é.npy", X[:2])
+    files = ["in/a.npy", "in/b.npy", "in/c/a.npy", "in/é.npy[0]", "in/é.npy[1]"]
+    assert folder.outputs("--input=in")["files"].tolist() == files
+    assert folder.run("--input=in", "--output=y.npy").stdout.splitlines() == files
+    folder.run("--input=in", "--output=y.safetensors")
+    with safetensors.safe_open("y.safetensors", "np") as saved:
+        assert json.loads(saved.metadata()["files"]) == files
+    # The names do not keep the results from feeding another model.
+    folder.run("--input=out.npz", "--output=again.npy")
+    assert_same(np.load("again.npy"), np.load("y.npy"))
+    folder.model([node("Identity", ["x"], ["files"])], {"x": ("f4", [None, 2])}, ["files"])
+    assert folder.outputs("--input=in")["_files"].tolist() == files
+
+
+def test_every_unreadable_image_is_named_or_left_out(folder):
+    Image.new("L", (2, 1)).save("in/d.png")
+    Path("in/0.jpg").touch()
+    Path("in/e.png").write_bytes(Path("in/d.png").read_bytes()[:40])
+    told = folder.refusal("--input=in")
+    saved = folder.outputs("--input=in", "--skip-unreadable")
+    assert saved["files"].tolist() == ["in/a.npy", "in/b.npy", "in/c/a.npy", "in/d.png"]
+    assert all(name in told and name in folder.notes for name in ["0.jpg", "e.png"])
+    # The later images of two inputs would no longer pair up.
+    folder.model([node("Add", ["a", "b"], ["y"])], dict.fromkeys("ab", ("f4", [None, 2])))
+    assert "0.jpg" in folder.refusal("--input=a=in", "--input=b=in", "--skip-unreadable")
 
 
 def test_the_model_may_follow_the_flag(folder):

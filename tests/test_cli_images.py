@@ -207,6 +207,34 @@ def test_other_formats(command, name, mode, options):
         np.testing.assert_allclose(got[0], scaled(stored.convert("RGB")), atol=1.1 / 255)
 
 
+def test_a_tiff_with_premultiplied_alpha(command):
+    command.identity("f4", [1, 6, 8, 4])
+    premultiplied = Image.fromarray(np.dstack([RGB, GREY])).convert("RGBa").tobytes()
+    Image.frombytes("RGBA", (8, 6), premultiplied).save("in.tif")
+    # Pillow writes only straight alpha, so the tag ExtraSamples is changed afterwards.
+    straight, associated = (struct.pack("<HHIH", 338, 3, 1, kind) for kind in (2, 1))
+    contents = Path("in.tif").read_bytes()
+    assert straight in contents
+    Path("in.tif").write_bytes(contents.replace(straight, associated))
+    with Image.open("in.tif") as stored:
+        np.testing.assert_allclose(
+            command.outputs("--input=in.tif")["y"][0], scaled(stored), atol=1 / 255
+        )
+
+
+@pytest.mark.parametrize("name", ["in.tif", "in.png", "in.webp"])
+def test_no_frame_or_page_is_dropped(command, name):
+    command.identity("f4", None)
+    gradient().save(name, save_all=True, append_images=[ImageOps.invert(gradient())])
+    assert "several frames or pages" in command.refusal("--input", name)
+
+
+def test_a_drawing_on_a_transparent_canvas_does_not_turn_black(command):
+    command.identity("f4", [1, 3, 6, 8])
+    Image.fromarray(np.dstack([0 * RGB, GREY])).save("in.png")
+    assert "in its transparency" in command.refusal("--input=in.png")
+
+
 @pytest.mark.parametrize("mode", ["F", "P"])
 def test_a_tiff_of_floats_or_with_a_palette_is_refused(command, mode):
     command.identity("f4", None)
@@ -258,15 +286,22 @@ def test_an_image_comes_back_as_a_picture(command, pixels, dtype, shape, flags):
         assert_same(np.asarray(picture), pixels)
 
 
-def test_a_picture_is_clipped_with_a_note_and_is_one_image(command):
-    command.model([node("Add", ["x", "x"], ["y"])], {"x": ("f4", [1, 1, 6, 8])})
+def test_a_picture_is_clipped_only_a_little_and_is_one_image(command):
+    def brighten(levels):
+        constants = {"k": np.float32(levels / 255)}
+        command.model(
+            [node("Add", ["x", "k"], ["y"])], {"x": ("f4", [1, 1, 6, 8])}, None, constants
+        )
+
     Image.fromarray(GREY).save("in.png")
-    assert (
-        f"clipped {np.sum(GREY > 127)} " in command.run("--input=in.png", "--output=out.png").stderr
-    )
+    brighten(-128)
+    assert "far beyond black or white" in command.refusal("--input=in.png", "--output", "out.png")
+    brighten(25)
+    done = command.run("--input=in.png", "--output=out.png")
+    assert f"clipped {np.sum(GREY > 230)} " in done.stderr
     assert "one image" in command.refusal("--input", "in.png", "in.png", "--output", "out.png")
     with Image.open("out.png") as picture:
-        assert_same(np.asarray(picture), np.minimum(GREY.astype("i4") * 2, 255).astype("u1"))
+        assert_same(np.asarray(picture), np.minimum(GREY.astype("i4") + 25, 255).astype("u1"))
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ pub(crate) struct Run {
     pub model: ModelFile,
     #[command(flatten)]
     pub inputs: InputFiles,
-    /// Save the outputs as .npz or .safetensors, or a single one as .npy or .png, and print nothing
+    /// Save the outputs as .npz or .safetensors, or a single one as .npy or .png, in place of printing them
     #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(OutputFile::new))]
     pub output: Option<OutputFile>,
     /// Give the value with this name in the graph, in place of the model's outputs; may be repeated
@@ -141,7 +141,7 @@ pub(crate) struct Eval {
     pub model: ModelFile,
     #[command(flatten)]
     pub inputs: InputFiles,
-    /// Each sample's class, as an array or as lines of text; for a folder of class folders, their names in the model's order
+    /// Each sample's class, as an array, or as text or CSV that may name its file; for a folder of class folders, their names in the model's order
     #[arg(long, value_name = "[NAME=]FILE")]
     pub labels: Option<OsString>,
     /// Show this other model's accuracy too
@@ -298,6 +298,9 @@ pub(crate) struct Normalization {
     /// Then divide the pixels by this: one value, or one for each channel
     #[arg(long, value_name = "VALUES", value_delimiter = ',', allow_hyphen_values = true, value_parser = divisor)]
     pub std: Vec<f32>,
+    /// Leave out the images that cannot be read, and name them [default: name them, and fail]
+    #[arg(long)]
+    pub skip_unreadable: bool,
 }
 
 impl InputFiles {

@@ -7,6 +7,10 @@ use crate::arguments::Normalization;
 use crate::inputs::image::per_channel;
 use crate::numbers::{Number, numbers};
 
+/// A model may overshoot black or white a little. If over this share of the values overshoot by over
+/// this share of the range, the output is on another scale.
+const OVERSHOOT: f64 = 0.1;
+
 /// The output as bytes of the shape `[height, width, channels]`. Floats are taken to be on the
 /// scale of the input, so its normalization is undone.
 pub(crate) fn pixels(
@@ -31,7 +35,7 @@ pub(crate) fn pixels(
     let mean = per_channel("--mean", &normalization.mean, 0.0, channels)?;
     let std = per_channel("--std", &normalization.std, 1.0, channels)?;
 
-    let (area, mut clipped) = (height * width, 0);
+    let (area, mut clipped, mut far_out) = (height * width, 0, 0);
     let mut bytes = vec![0u8; output.len()];
     for (index, number) in numbers(output).enumerate() {
         let (channel, pixel) = match is_planar {
@@ -50,8 +54,15 @@ pub(crate) fn pixels(
             "element {index} is NaN, which no pixel can show; save it as .npy"
         );
         clipped += usize::from(!(0.0..=255.0).contains(&level));
+        far_out += usize::from(!(-OVERSHOOT..=1.0 + OVERSHOOT).contains(&(level / 255.0)));
         bytes[pixel * channels + channel] = level as u8;
     }
+    ensure!(
+        far_out as f64 <= OVERSHOOT * bytes.len() as f64,
+        "{far_out} of its {} values lie far beyond black or white, so it is not on the input's \
+         scale; save it as .npy",
+        bytes.len()
+    );
     if clipped > 0 {
         notes.push(format!(
             "clipped {clipped} of the picture's {} values, which lay beyond black or white",

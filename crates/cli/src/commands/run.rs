@@ -55,8 +55,24 @@ pub(crate) fn run(
                 .with_context(|| format!("output {name:?}"))?;
         }
     }
-    match &arguments.output {
-        Some(file) => file.write(&outputs, &mut remarks.notes).map(|()| String::new()),
-        None => Ok(display::results(&outputs, &inputs, !fetches)),
+    let Some(file) = &arguments.output else {
+        return Ok(display::results(&outputs, &inputs, !fetches));
+    };
+    let files = row_files(&inputs, arguments, Budget::new(model.max_memory()))?;
+    file.write(&outputs, &files, &mut remarks.notes)?;
+    Ok(if file.holds_names() || file.is_picture() { String::new() } else { display::lines(&files) })
+}
+
+/// The file of each row of the batch, unless there is only one that it can be.
+fn row_files(inputs: &Inputs, arguments: &Run, budget: Budget) -> Result<Vec<String>> {
+    if inputs.files.len() < 2 && !arguments.inputs.normalization.skip_unreadable {
+        return Ok(Vec::new());
     }
+    let bytes = inputs.files.iter().fold(0u64, |bytes, (file, rows)| {
+        bytes.saturating_add(
+            ((size_of::<String>() + file.len()) as u64).saturating_mul(*rows as u64),
+        )
+    });
+    budget.check(bytes, "naming each row's file")?;
+    Ok(inputs.row_files().collect())
 }

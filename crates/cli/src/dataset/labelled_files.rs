@@ -1,6 +1,6 @@
 //! Files of samples, with their labels in a list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::path::Path;
@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::labels::{self, Labels};
 use super::reader::{Group, Reader, Source};
-use super::{Sample, Sink};
+use super::sheet::Sheet;
+use super::{ClassOrder, Sample, Sink, label_list};
 use crate::files::{self, Archive};
 use crate::inputs::find_labels;
 use crate::inputs::paths::{self, Listed};
@@ -29,19 +30,34 @@ pub(super) fn stream(
             "the samples have no labels; give them with --labels FILE, or --labels NAME=FILE for an array in an archive, or give a folder with a subfolder for each class"
         ),
     };
-    reader.warnings.extend(order_warning(&files));
     let (place, budget) = (|| format!("the labels {path:?}"), reader.budget);
     let mut array = find_array(reader, path, name).with_context(place)?;
     let ranges = find_ranges(reader, &files, path, array.as_ref())?;
-    let labels = match &mut array {
-        Some((archive, position)) => archive.rows(*position, budget).and_then(Labels::from_array),
-        None => labels::read_text(path, budget).and_then(|text| Labels::from_text(&text)),
-    };
-    let mut labels = labels.with_context(place)?;
-
     let count =
         |group: Group| reader.count(&group[0]).with_context(|| format!("{:?}", group[0].path));
     let total = groups(&files, &ranges).map(count).sum::<Result<usize>>()?;
+
+    let paths_of = |ranges: &[FileRange]| {
+        Vec::from_iter(
+            ranges.iter().flat_map(|range| &files[range.files.clone()]).map(|(_, path)| &**path),
+        )
+    };
+    let (labels, names_files) = match &mut array {
+        Some((archive, position)) => {
+            (archive.rows(*position, budget).and_then(Labels::from_array), false)
+        }
+        None => {
+            let paths = ranges.values().next().map(|ranges| paths_of(ranges));
+            let paths = paths.filter(|paths| paths.len() == total).unwrap_or_default();
+            let list = Sheet::read(path, budget).and_then(|sheet| label_list::read(&sheet, &paths));
+            let list = list.with_context(place)?;
+            (Labels::from_values(list.labels), list.names_files)
+        }
+    };
+    let mut labels = labels.with_context(place)?;
+    if !names_files && !is_order_stated(reader, &files) {
+        ranges.values().try_for_each(|ranges| check_order(&paths_of(ranges)))?;
+    }
     ensure!(
         total == labels.count,
         "there are {total} samples, but {path:?} has {} labels",
@@ -57,18 +73,42 @@ pub(super) fn stream(
     labels.finish().with_context(place)
 }
 
-/// Files that are numbered without leading zeros are sorted otherwise than their labels probably are.
-fn order_warning(files: &[Listed]) -> Option<String> {
-    files.array_windows().find_map(|[(_, earlier), (_, later)]| {
-        let [a, b] = [earlier, later].map(|path| path.to_string_lossy());
-        let [a_words, b_words] =
-            [&a, &b].map(|name| name.replace(|letter: char| letter.is_ascii_digit(), ""));
-        (a_words == b_words && a < b && a.len() > b.len()).then(|| {
-            format!(
-                "the labels are matched to the files in order of name, so {a:?} comes before {b:?}"
-            )
-        })
-    })
+/// Whether each file has an `--input` of its own, so that the user chose their order.
+fn is_order_stated(reader: &Reader, files: &[Listed]) -> bool {
+    let arguments = reader.arguments.files.iter().zip(&reader.arguments.globbed.0);
+    let stated: HashSet<&Path> = arguments
+        .filter(|&(_, &is_globbed)| !is_globbed)
+        .filter_map(|(argument, _)| Some(paths::split_argument(&reader.ports, argument).ok()?.1))
+        .collect();
+    files.iter().all(|(_, path)| stated.contains(&**path))
+}
+
+/// Refuses files that a program and a file manager sort differently, since labels by position
+/// could follow either.
+fn check_order(files: &[&Path]) -> Result<()> {
+    for pair in files.array_windows() {
+        let [a, b] = pair.map(Path::to_string_lossy);
+        ensure!(
+            !is_disputed(&a, &b),
+            "the order of the files is in doubt: {a:?} comes before {b:?} here, but after it in a file \
+             manager; give --labels a list with a file's name and its class on each line"
+        );
+    }
+    Ok(())
+}
+
+/// Whether `a` follows `b` once numbers are compared by value, or letters without their case.
+fn is_disputed(a: &str, b: &str) -> bool {
+    let shared: usize =
+        a.chars().zip(b.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+    let start = a[..shared].trim_end_matches(|letter: char| letter.is_ascii_digit()).len();
+    let [a_digits, b_digits] = [a, b].map(|name| {
+        name[start..].split(|letter: char| !letter.is_ascii_digit()).next().unwrap_or_default()
+    });
+    match (a_digits.parse::<u128>(), b_digits.parse::<u128>()) {
+        (Ok(x), Ok(y)) if x != y => x > y && a_digits.len() != b_digits.len(),
+        _ => a < b && a.to_lowercase() > b.to_lowercase(),
+    }
 }
 
 /// An archive, and the position of the labels in it.
@@ -76,11 +116,10 @@ type LabelArray = (Box<dyn Archive>, usize);
 
 /// Whether a file of samples has their labels too, under a name that no input has.
 fn has_labels(reader: &Reader, path: &Path) -> Result<bool> {
-    let file = reader.open(path)?;
-    if file.is_image() {
+    if files::is_image(path) {
         return Ok(false);
     }
-    let names = file.into_archive()?.names();
+    let names = reader.open(path)?.into_archive()?.names();
     let is_input = |at: usize| reader.ports.all.iter().any(|port| port.name() == names[at]);
     Ok(names.len() > 1 && find_labels(&names).is_some_and(|at| !is_input(at)))
 }
@@ -170,6 +209,10 @@ struct Counting<'a> {
 }
 
 impl Sink for Counting<'_> {
+    fn label_by_folder(&mut self, order: ClassOrder) {
+        self.sink.label_by_folder(order);
+    }
+
     fn take(&mut self, sample: Sample) -> Result<()> {
         self.done += 1;
         self.progress(self.done, self.total);

@@ -1,7 +1,6 @@
 //! The file of `--labels`.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -33,19 +32,6 @@ pub(super) fn choose(names: &[String], wanted: Option<&OsStr>) -> Result<usize> 
     }
 }
 
-pub(super) fn read_text(path: &Path, budget: Budget) -> Result<String> {
-    budget.check(path.metadata()?.len(), "the file")?;
-    let text = String::from_utf8(fs::read(path)?).ok();
-    let text = text.context("the file is neither an array nor text in UTF-8")?;
-    // Excel's CSV for the Macintosh ends its lines with a carriage return alone.
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-/// The lines of a text, trimmed, without the blank ones at its end.
-pub(super) fn lines(text: &str) -> impl Iterator<Item = &str> {
-    text.trim_start_matches('\u{feff}').trim_end().lines().map(str::trim)
-}
-
 /// Labels, in the order of the samples.
 pub(super) struct Labels<'a> {
     rows: Rows<'a>,
@@ -64,14 +50,7 @@ impl<'a> Labels<'a> {
         Ok(Self { rows, count, done: 0 })
     }
 
-    pub(super) fn from_text(text: &str) -> Result<Self> {
-        let parse = |(at, line): (usize, &str)| {
-            let number = line.parse::<f64>().ok();
-            number.with_context(|| {
-                format!("line {} is {line:?}, but must be the number of a class", at + 1)
-            })
-        };
-        let values = lines(text).enumerate().map(parse).collect::<Result<Vec<_>>>()?;
+    pub(super) fn from_values(values: Vec<f64>) -> Result<Self> {
         Self::from_array(Rows::whole(Tensor::new(&[values.len()], values)?))
     }
 

@@ -3,9 +3,13 @@
 //! They come from a folder for each class, or from files beside a list of labels.
 
 mod class_folders;
+mod class_list;
+mod class_order;
+mod label_list;
 mod labelled_files;
 mod labels;
 mod reader;
+mod sheet;
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -15,8 +19,10 @@ use demitasse::{Model, Tensor};
 
 use self::reader::Reader;
 use crate::arguments::InputFiles;
-use crate::inputs::{check_image_flags, note_once};
+use crate::inputs::{check_image_flags, image, note_once};
 use crate::remarks::Remarks;
+
+pub(crate) use class_order::{ClassOrder, Classes};
 
 /// One sample, fitted to the model.
 pub(crate) struct Sample<'a> {
@@ -28,51 +34,41 @@ pub(crate) struct Sample<'a> {
 
 /// Takes the samples.
 pub(crate) trait Sink {
+    /// Says, before the first sample, that each label is the place of a folder in `order`.
+    fn label_by_folder(&mut self, order: ClassOrder);
+
     fn take(&mut self, sample: Sample) -> Result<()>;
 
     fn progress(&self, done: usize, total: usize);
 }
 
-/// The list whose order numbers the classes, and its length.
-#[derive(Clone, Copy)]
-pub(crate) enum ClassOrder {
-    Folders(usize),
-    Lines(usize),
+/// What was done to the images on their way to the model.
+pub(crate) struct Reading {
+    /// `None` if there were no images.
+    pub preprocessing: Option<String>,
+    pub skipped: usize,
 }
 
-impl ClassOrder {
-    /// A list of another length than the model's `classes` has probably shifted their numbers.
-    pub(crate) fn warning(self, classes: usize) -> Option<String> {
-        match self {
-            Self::Folders(count) if count != classes => Some(format!(
-                "the model has {classes} classes, but the {count} folders are taken as the first \
-                 ones; --labels can list every class"
-            )),
-            Self::Lines(count) if count != classes => Some(format!(
-                "the model has {classes} classes, but --labels has {count} lines; the first line is \
-                 taken as class 0, even if it is a header"
-            )),
-            _ => None,
-        }
-    }
-}
-
-/// Gives every sample to `sink`. Returns the list that numbered the classes, if one did.
+/// Gives every sample to `sink`.
 pub(crate) fn stream(
     model: &Model,
     files: &InputFiles,
     labels: Option<&OsStr>,
     sink: &mut dyn Sink,
     remarks: &mut Remarks,
-) -> Result<Option<ClassOrder>> {
+) -> Result<Reading> {
     let mut reader = Reader::new(model, files);
-    let order = match class_folders::find(&reader, labels)? {
+    match class_folders::find(&reader, labels)? {
         Some(classes) => classes.stream(&mut reader, sink)?,
-        None => labelled_files::stream(&mut reader, labels, sink).map(|()| None)?,
-    };
-    check_image_flags(files, reader.has_image)?;
+        None => labelled_files::stream(&mut reader, labels, sink)?,
+    }
+    let Reader { ports, notes, unreadable, image_input, has_sample, .. } = reader;
+    let skipped = unreadable.len();
+    let warning = unreadable.finish(files.normalization.skip_unreadable, has_sample)?;
+    check_image_flags(files, image_input.is_some())?;
     // A second model meets the same things again.
-    reader.notes.into_iter().for_each(|note| note_once(&mut remarks.notes, note));
-    reader.warnings.into_iter().for_each(|warning| note_once(&mut remarks.warnings, warning));
-    Ok(order)
+    notes.into_iter().for_each(|note| note_once(&mut remarks.notes, note));
+    warning.into_iter().for_each(|warning| note_once(&mut remarks.warnings, warning));
+    let preprocessing = image_input.map(|input| image::describe(ports.all[input], files));
+    Ok(Reading { preprocessing, skipped })
 }

@@ -9,8 +9,8 @@ use demitasse::{Model, Port, Tensor};
 use super::{Sample, Sink};
 use crate::arguments::InputFiles;
 use crate::budget::Budget;
-use crate::files::{Archive, Contents, DataFile, Rows};
-use crate::inputs::{Ports, array, image, note_once};
+use crate::files::{self, Archive, Contents, DataFile, Rows};
+use crate::inputs::{Ports, Unreadable, array, image, note_once};
 
 /// How many images each thread decodes before the model sees them.
 const IMAGES_AHEAD: usize = 8;
@@ -31,14 +31,25 @@ pub(super) struct Reader<'a> {
     pub arguments: &'a InputFiles,
     pub budget: Budget,
     pub notes: Vec<String>,
-    pub warnings: Vec<String>,
-    pub has_image: bool,
+    pub unreadable: Unreadable,
+    /// An input that images feed.
+    pub image_input: Option<usize>,
+    /// Whether any sample could be read.
+    pub has_sample: bool,
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(model: &'a Model, arguments: &'a InputFiles) -> Self {
         let (ports, budget) = (Ports::new(model), Budget::new(model.max_memory()));
-        Self { ports, arguments, budget, notes: Vec::new(), warnings: Vec::new(), has_image: false }
+        Self {
+            ports,
+            arguments,
+            budget,
+            notes: Vec::new(),
+            unreadable: Unreadable::default(),
+            image_input: None,
+            has_sample: false,
+        }
     }
 
     /// How many groups [`feed`](Self::feed) should get at once.
@@ -60,12 +71,12 @@ impl<'a> Reader<'a> {
         labels: Option<usize>,
     ) -> Result<Group> {
         let source = |input, array| Source { input, path: path.into(), array };
-        let file = self.open(path)?;
-        if file.is_image() {
-            self.has_image = true;
-            return Ok(vec![source(self.ports.target(named)?, None)]);
+        if files::is_image(path) {
+            let input = self.ports.target(named)?;
+            self.image_input = Some(input);
+            return Ok(vec![source(input, None)]);
         }
-        let arrays = file.into_archive()?.names().into_iter().enumerate();
+        let arrays = self.open(path)?.into_archive()?.names().into_iter().enumerate();
         let (positions, names): (Vec<_>, Vec<_>) =
             arrays.filter(|&(at, _)| Some(at) != labels).unzip();
         let inputs = self.ports.assign(named, path, &names)?;
@@ -103,7 +114,20 @@ impl<'a> Reader<'a> {
         sink: &mut dyn Sink,
     ) -> Result<()> {
         let mut images = self.decode_images(groups)?.into_iter();
+        // Once the command is bound to fail, the rest is read only to name every bad image.
+        let is_doomed =
+            !self.unreadable.is_empty() && !self.arguments.normalization.skip_unreadable;
         for group in groups {
+            let count = group.iter().filter(|source| source.array.is_none()).count();
+            let own = Vec::from_iter(images.by_ref().take(count).flatten());
+            self.has_sample |= own.len() == count;
+            if is_doomed || own.len() < count {
+                for _ in 0..self.count(&group[0])? {
+                    label()?;
+                }
+                continue;
+            }
+            let mut images = own.into_iter();
             let open = |source: &Source| {
                 let archive = source.array.map(|_| self.open(&source.path)?.into_archive());
                 archive.transpose().with_context(|| format!("{:?}", source.path))
@@ -172,16 +196,21 @@ impl<'a> Reader<'a> {
     }
 
     /// Decoding an image often takes longer than classifying it, so the threads share that too.
-    fn decode_images(&mut self, groups: &[Group]) -> Result<Vec<Tensor>> {
+    /// An image that cannot be read gives `None`.
+    fn decode_images(&mut self, groups: &[Group]) -> Result<Vec<Option<Tensor>>> {
         let sources =
             Vec::from_iter(groups.iter().flatten().filter(|source| source.array.is_none()));
+        // The inner error is the file's own. The outer one would recur with any other file.
         let decode = |source: &Source, notes: &mut Vec<String>| {
-            let Contents::Image(decoded) = self.open(&source.path)?.read()? else {
-                bail!("the file has changed since it was first read");
+            let decoded = match self.open(&source.path).and_then(DataFile::read) {
+                Ok(Contents::Image(decoded)) => decoded,
+                Ok(_) => bail!("the file has changed since it was first read"),
+                Err(error) => return Ok(Err(error)),
             };
-            image::fit(&decoded, self.ports.all[source.input], self.arguments, self.budget, notes)
+            let port = self.ports.all[source.input];
+            image::fit(&decoded, port, self.arguments, self.budget, notes).map(Ok)
         };
-        let decode_all = |share: &[&Source]| -> Result<(Vec<Tensor>, Vec<String>)> {
+        let decode_all = |share: &[&Source]| -> Result<(Vec<Result<Tensor>>, Vec<String>)> {
             let mut notes = Vec::new();
             let tensors = share.iter().map(|source| {
                 decode(source, &mut notes).with_context(|| format!("{:?}", source.path))
@@ -203,7 +232,10 @@ impl<'a> Reader<'a> {
         })?;
         let (tensors, notes): (Vec<_>, Vec<_>) = results.into_iter().unzip();
         notes.into_iter().flatten().for_each(|note| note_once(&mut self.notes, note));
-        Ok(tensors.concat())
+        let keep = |(tensor, source): (Result<Tensor>, &Source)| {
+            tensor.map_err(|error| self.unreadable.add(&source.path, error)).ok()
+        };
+        Ok(tensors.into_iter().flatten().zip(sources).map(keep).collect())
     }
 }
 

@@ -19,6 +19,11 @@ pub(crate) fn printable(text: &str) -> String {
     shown
 }
 
+/// Each text on a line of its own.
+pub(crate) fn lines(texts: &[String]) -> String {
+    texts.iter().map(|text| printable(text) + "\n").collect()
+}
+
 /// Indented JSON that is safe to show on a terminal.
 pub(crate) fn json(value: &serde_json::Value) -> String {
     let mut shown = String::new();

@@ -24,7 +24,7 @@ pub(crate) fn results(
     let describe = |(name, output): &(String, Tensor)| {
         let body = match may_be_classes.then(|| rankings(output, inputs)).flatten().as_deref() {
             Some([ranking]) => single(ranking),
-            Some(rankings) => batch(rankings, &inputs.files),
+            Some(rankings) => batch(rankings, inputs),
             None => summary(output),
         };
         format!("{}: {} {:?}\n{body}", printable(name), output.dtype(), output.shape())
@@ -85,13 +85,13 @@ fn single(ranking: &Ranking) -> String {
     table.to_string()
 }
 
-fn batch(rankings: &[Ranking], files: &[(String, usize)]) -> String {
+fn batch(rankings: &[Ranking], inputs: &Inputs) -> String {
     // Someone who names each sample's file wants each sample's answer.
-    let is_long = rankings.len() > (2 * SHOWN).max(files.len());
+    let is_long = rankings.len() > (2 * SHOWN).max(inputs.files.len());
     let shown = if is_long { SHOWN } else { rankings.len() };
     let columns = [("sample", Left), ("class", Right), ("score", Right), ("runners-up", Left)];
     let mut table = Table::new(columns);
-    for (ranking, label) in rankings[..shown].iter().zip(labels(files, rankings.len())) {
+    for (ranking, label) in rankings[..shown].iter().zip(labels(inputs, rankings.len())) {
         let (class, score) = ranking[0];
         let others = ranking.iter().take(TOP_CLASSES_IN_BATCH).skip(1);
         let others = others.map(|&(class, score)| format!("{class} ({})", score_text(score)));
@@ -113,14 +113,12 @@ fn batch(rankings: &[Ranking], files: &[(String, usize)]) -> String {
 }
 
 /// Each sample's file if several make up the batch, and otherwise its position.
-fn labels(files: &[(String, usize)], samples: usize) -> Box<dyn Iterator<Item = String> + '_> {
+fn labels<'a>(inputs: &'a Inputs, samples: usize) -> Box<dyn Iterator<Item = String> + 'a> {
+    let files = &inputs.files;
     if files.len() < 2 || files.iter().map(|(_, samples)| samples).sum::<usize>() != samples {
         return Box::new((0..samples).map(|index| index.to_string()));
     }
-    Box::new(files.iter().flat_map(|(file, samples)| {
-        (0..*samples)
-            .map(move |index| if *samples == 1 { file.clone() } else { format!("{file}[{index}]") })
-    }))
+    Box::new(inputs.row_files())
 }
 
 fn score_text(score: Option<Number>) -> String {

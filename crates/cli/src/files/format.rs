@@ -23,6 +23,10 @@ pub(super) enum Format {
 }
 
 impl Format {
+    pub(super) fn of_file(path: &Path) -> Result<Self> {
+        Self::recognize(&read_start(&mut File::open(path)?)?)
+    }
+
     pub(super) fn recognize(start: &[u8]) -> Result<Self> {
         Ok(match start {
             [] => bail!("the file is empty"),

@@ -4,13 +4,15 @@ use std::io::{self, BufRead, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use demitasse::Tensor;
-use image::codecs::png::PngEncoder;
+use image::codecs::png::{PngDecoder, PngEncoder};
+use image::codecs::webp::WebPDecoder;
 use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
 use image::{
     ColorType, DynamicImage, ImageBuffer, ImageDecoder, ImageEncoder, ImageFormat, ImageReader,
-    Luma, Rgba,
+    Limits, Luma, Rgba,
 };
+use tiff::tags::{ExtraSamples, Tag};
 
 use super::Source;
 use crate::budget::Budget;
@@ -39,6 +41,13 @@ impl Image {
             skip_jpeg(&mut source).context("it is cut off").context(damaged)?;
             source.rewind()?;
         }
+        let Traits { has_several, is_premultiplied } =
+            Traits::read(&mut source, format).context(damaged)?;
+        ensure!(
+            !has_several,
+            "the file has several frames or pages; save each one that you mean as an image"
+        );
+        source.rewind()?;
         let mut decoder =
             ImageReader::with_format(source, format).into_decoder().context(damaged)?;
         let (width, height) = decoder.dimensions();
@@ -54,7 +63,11 @@ impl Image {
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let mut image = DynamicImage::from_decoder(decoder).context(damaged)?;
         image.apply_orientation(orientation);
-        Ok(Self { has_color: image.color().has_color(), pixels: image.into_rgba16() })
+        let (has_color, mut pixels) = (image.color().has_color(), image.into_rgba16());
+        if is_premultiplied {
+            pixels.pixels_mut().for_each(unpremultiply);
+        }
+        Ok(Self { pixels, has_color })
     }
 
     pub(crate) fn height(&self) -> usize {
@@ -72,6 +85,13 @@ impl Image {
 
     pub(crate) fn is_opaque(&self) -> bool {
         self.pixels.pixels().all(|&Rgba([.., alpha])| alpha == u16::MAX)
+    }
+
+    /// Whether only alpha varies, as in a drawing on a transparent canvas.
+    pub(crate) fn is_drawn_in_alpha(&self) -> bool {
+        let Rgba([color @ .., alpha]) = self.pixels[(0, 0)];
+        self.pixels.pixels().all(|&Rgba([own @ .., _])| own == color)
+            && self.pixels.pixels().any(|&Rgba([.., own])| own != alpha)
     }
 
     /// The image as 1 (grey), 3 (RGB) or 4 (RGBA) planes of the given size, with values in 0..=1.
@@ -102,6 +122,51 @@ impl Image {
             imageops::resize(&plane, width as u32, height as u32, FilterType::Triangle).into_raw()
         };
         Ok((0..channels).map(plane).collect())
+    }
+}
+
+/// What a file says of itself, and the common decoder does not pass on.
+#[derive(Default)]
+struct Traits {
+    /// Frames or pages.
+    has_several: bool,
+    /// The colours are stored multiplied by alpha.
+    is_premultiplied: bool,
+}
+
+impl Traits {
+    fn read(source: &mut Box<dyn Source>, format: ImageFormat) -> Result<Self> {
+        let has_several = match format {
+            ImageFormat::Tiff => return Self::of_tiff(source),
+            ImageFormat::Png => PngDecoder::with_limits(source, Limits::default())?.is_apng()?,
+            ImageFormat::WebP => WebPDecoder::new(source)?.has_animation(),
+            _ => false,
+        };
+        Ok(Self { has_several, ..Self::default() })
+    }
+
+    fn of_tiff(source: &mut Box<dyn Source>) -> Result<Self> {
+        /// The bits of `NewSubfileType` that mark a smaller copy or a mask of another page.
+        const AUXILIARY: u32 = 0b101;
+
+        let mut decoder = tiff::decoder::Decoder::new(source)?;
+        let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
+        let is_premultiplied = extra.first() == Some(&ExtraSamples::AssociatedAlpha.to_u16());
+        let mut has_several = false;
+        while !has_several && decoder.more_images() {
+            decoder.next_image()?;
+            let kind = decoder.find_tag_unsigned::<u32>(Tag::NewSubfileType)?.unwrap_or(0);
+            has_several = kind & AUXILIARY == 0;
+        }
+        Ok(Self { has_several, is_premultiplied })
+    }
+}
+
+fn unpremultiply(Rgba([color @ .., alpha]): &mut Rgba<u16>) {
+    let alpha = u32::from(*alpha);
+    for value in color {
+        let straight = (u32::from(*value) * u32::from(u16::MAX) + alpha / 2).checked_div(alpha);
+        *value = straight.unwrap_or(0).try_into().unwrap_or(u16::MAX);
     }
 }
 

@@ -6,30 +6,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use walkdir::WalkDir;
 
-use super::is_data;
+use super::format::{Format, is_data};
 
 /// A file with such an ending is meant as data. If it cannot be read, skipping it would drop a sample.
-const DATA_ENDINGS: [&str; 19] = [
-    "avif",
-    "bmp",
-    "gif",
-    "heic",
-    "heif",
-    "jpeg",
-    "jpg",
-    "npy",
-    "npz",
-    "pb",
-    "pbm",
-    "pgm",
-    "png",
-    "ppm",
-    "pt",
-    "safetensors",
-    "tif",
-    "tiff",
-    "webp",
+const ARRAY_ENDINGS: [&str; 5] = ["npy", "npz", "pb", "pt", "safetensors"];
+const IMAGE_ENDINGS: [&str; 16] = [
+    "avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "jxl", "pbm", "pgm", "png", "ppm",
+    "tif", "tiff", "webp",
 ];
+/// Folders that archivers, file servers and operating systems leave among a user's own.
+const SYSTEM_FOLDERS: [&str; 6] =
+    ["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", "lost+found"];
 /// How many skipped files a note names.
 const NAMED: usize = 3;
 
@@ -106,18 +93,34 @@ impl Strays {
 }
 
 fn is_stray_file(path: &Path) -> Result<bool> {
-    let has_ending =
-        |known: &&str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(known));
-    let is_named_as_data = DATA_ENDINGS.iter().any(has_ending) && !is_hidden(path);
+    let is_meant = is_named_as_data(path) && !is_hidden(path);
     // ONNX's test data keeps the expected outputs beside the inputs.
-    Ok(name_of(path).starts_with("output_") && has_ending(&"pb")
-        || !(is_named_as_data || is_data(path).with_context(|| format!("{path:?}"))?))
+    Ok(name_of(path).starts_with("output_") && has_ending(path, &["pb"])
+        || !(is_meant || is_data(path).with_context(|| format!("{path:?}"))?))
+}
+
+pub(crate) fn is_named_as_data(path: &Path) -> bool {
+    has_ending(path, &ARRAY_ENDINGS) || has_ending(path, &IMAGE_ENDINGS)
+}
+
+/// Whether a regular file is an image by its content, or else by its name if that is not recognized.
+pub(crate) fn is_image(path: &Path) -> bool {
+    path.is_file()
+        && match Format::of_file(path) {
+            Ok(format) => matches!(format, Format::Image(_)),
+            Err(_) => has_ending(path, &IMAGE_ENDINGS),
+        }
+}
+
+fn has_ending(path: &Path, endings: &[&str]) -> bool {
+    path.extension()
+        .is_some_and(|own| endings.iter().any(|ending| own.eq_ignore_ascii_case(ending)))
 }
 
 /// Whether a file or a folder is the system's, such as `.DS_Store`, or an archiver's.
 pub(crate) fn is_hidden(path: &Path) -> bool {
     let name = name_of(path);
-    name.starts_with('.') || name == "__MACOSX"
+    name.starts_with('.') || SYSTEM_FOLDERS.contains(&&*name)
 }
 
 fn name_of(path: &Path) -> std::borrow::Cow<'_, str> {

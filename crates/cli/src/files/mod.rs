@@ -23,7 +23,7 @@ use crate::budget::Budget;
 
 pub(crate) use self::image::Image;
 pub(crate) use format::is_data;
-pub(crate) use listing::{Strays, is_hidden};
+pub(crate) use listing::{Strays, is_hidden, is_image, is_named_as_data};
 pub(crate) use output::OutputFile;
 pub(crate) use rows::Rows;
 
@@ -76,10 +76,6 @@ impl DataFile {
             (Box::new(Cursor::new(start)), len)
         };
         Ok(Self { format, source, len, budget })
-    }
-
-    pub(crate) fn is_image(&self) -> bool {
-        matches!(self.format, Format::Image(_))
     }
 
     pub(crate) fn read(self) -> Result<Contents> {

@@ -5,7 +5,7 @@ use std::io::{Read, Seek, Write};
 use anyhow::{Result, ensure};
 use demitasse::{DType, Tensor};
 
-use super::npy_header::Header;
+use super::npy_header::{self, Header};
 use super::{Archive, Rows, Source};
 use crate::budget::{Budget, byte_count};
 use crate::numbers::{collect, numbers};
@@ -79,6 +79,23 @@ pub(super) fn write(target: &mut impl Write, tensor: &Tensor) -> Result<()> {
     };
     header.write(target)?;
     Ok(target.write_all(tensor.as_bytes())?)
+}
+
+/// Whether a file starts as [`write_strings`] starts one.
+pub(super) fn holds_strings(mut source: impl Read) -> bool {
+    let mut start = [0; 32];
+    source.read_exact(&mut start).is_ok()
+        && String::from_utf8_lossy(&start).contains("'descr': '<U")
+}
+
+pub(super) fn write_strings(target: &mut impl Write, strings: &[String]) -> Result<()> {
+    let width = strings.iter().map(|string| string.chars().count()).max().unwrap_or(1);
+    npy_header::write_for_strings(target, strings.len(), width)?;
+    for string in strings {
+        let padded = string.chars().map(u32::from).chain(std::iter::repeat(0)).take(width);
+        target.write_all(&Vec::from_iter(padded.flat_map(u32::to_le_bytes)))?;
+    }
+    Ok(())
 }
 
 /// Reorders elements that were stored with the first axis varying fastest.

@@ -94,18 +94,31 @@ impl Header {
         let (code, _) = code.with_context(|| format!("NumPy has no type for {}", self.dtype))?;
         let byte_order = if self.big_endian { '>' } else { '<' };
         let fortran_order = if self.fortran_order { "True" } else { "False" };
-        let sizes: String = self.shape.iter().map(|size| format!("{size}, ")).collect();
-        let text = format!(
-            "{{'descr': '{byte_order}{code}', 'fortran_order': {fortran_order}, 'shape': ({sizes}), }}"
-        );
-
-        let start = [MAGIC, &[1, 0]].concat();
-        let before_text = start.len() + size_of::<u16>();
-        let len = (before_text + text.len() + 1).next_multiple_of(ALIGNMENT) - before_text;
-        target.write_all(&start)?;
-        target.write_all(&u16::try_from(len)?.to_le_bytes())?;
-        Ok(writeln!(target, "{text:0$}", len - 1)?)
+        write_fields(target, &format!("{byte_order}{code}"), fortran_order, &self.shape)
     }
+}
+
+/// Writes the header of `count` strings, each of `width` code points in little-endian order.
+pub(super) fn write_for_strings(target: &mut impl Write, count: usize, width: usize) -> Result<()> {
+    write_fields(target, &format!("<U{width}"), "False", &[count])
+}
+
+fn write_fields(
+    target: &mut impl Write,
+    descr: &str,
+    fortran_order: &str,
+    shape: &[usize],
+) -> Result<()> {
+    let sizes: String = shape.iter().map(|size| format!("{size}, ")).collect();
+    let text =
+        format!("{{'descr': '{descr}', 'fortran_order': {fortran_order}, 'shape': ({sizes}), }}");
+
+    let start = [MAGIC, &[1, 0]].concat();
+    let before_text = start.len() + size_of::<u16>();
+    let len = (before_text + text.len() + 1).next_multiple_of(ALIGNMENT) - before_text;
+    target.write_all(&start)?;
+    target.write_all(&u16::try_from(len)?.to_le_bytes())?;
+    Ok(writeln!(target, "{text:0$}", len - 1)?)
 }
 
 fn check_rank(rank: usize) -> Result<()> {

@@ -11,6 +11,8 @@ use super::{Archive, Rows, Source, npy};
 use crate::budget::Budget;
 
 const ENDING: &str = ".npy";
+/// The key of the array that names each row's file. It gains underscores while an output has it.
+const FILES: &str = "files";
 /// Deflate spends at least two bits on a run of 258 bytes.
 const MAX_EXPANSION: u64 = 1032;
 /// Entries from this size use ZIP64, which leaves room for a header below the limit of 4 GiB.
@@ -38,7 +40,17 @@ impl Npz {
             );
             names.push(name.strip_suffix(ENDING).unwrap_or(&name).to_owned());
         }
-        Ok(Self { zip, file_len, names })
+        let mut archive = Self { zip, file_len, names };
+        // Saved results may feed another model, and the names of their files are no input to it.
+        if let [_, .., last] = &archive.names[..]
+            && last.trim_start_matches('_') == FILES
+            && archive
+                .entry(archive.names.len() - 1)
+                .is_ok_and(|(entry, _)| npy::holds_strings(entry))
+        {
+            archive.names.pop();
+        }
+        Ok(archive)
     }
 
     /// An entry's contents, and their length.
@@ -69,7 +81,12 @@ impl Archive for Npz {
     }
 }
 
-pub(super) fn write(mut target: impl Write, arrays: &[(String, Tensor)]) -> Result<()> {
+/// `files` becomes one more array, unless it is empty.
+pub(super) fn write(
+    mut target: impl Write,
+    arrays: &[(String, Tensor)],
+    files: &[String],
+) -> Result<()> {
     // The archive is built in memory, since a `ZipWriter` whose target fails prints a message of its own.
     let mut bytes = Vec::new();
     let room = |(name, tensor): &(String, Tensor)| {
@@ -86,6 +103,15 @@ pub(super) fn write(mut target: impl Write, arrays: &[(String, Tensor)]) -> Resu
         ensure!(len <= limit.into(), "a name takes {len} bytes, but ZIP's limit is {limit}");
         zip.start_file(entry, options).with_context(|| format!("output {name:?}"))?;
         npy::write(&mut zip, tensor).with_context(|| format!("output {name:?}"))?;
+    }
+    if !files.is_empty() {
+        let mut name = FILES.to_owned();
+        while arrays.iter().any(|(taken, _)| *taken == name) {
+            name.insert(0, '_');
+        }
+        // The names are mostly padding and shared folders, so they are deflated.
+        zip.start_file(name + ENDING, SimpleFileOptions::default().large_file(true))?;
+        npy::write_strings(&mut zip, files)?;
     }
     Ok(target.write_all(zip.finish()?.get_ref())?)
 }

@@ -40,6 +40,11 @@ impl OutputFile {
         self.format == Format::Png
     }
 
+    /// Whether the format has a place for the names of the rows' files.
+    pub(crate) fn holds_names(&self) -> bool {
+        matches!(self.format, Format::Npz | Format::Safetensors)
+    }
+
     /// Finds what can be found wrong before a run with these outputs.
     pub(crate) fn check(&self, names: &[&str]) -> Result<()> {
         self.check_count(names)
@@ -51,6 +56,7 @@ impl OutputFile {
     pub(crate) fn write(
         &self,
         outputs: &[(String, Tensor)],
+        files: &[String],
         notes: &mut Vec<String>,
     ) -> Result<()> {
         if self.format == Format::Npz {
@@ -58,7 +64,7 @@ impl OutputFile {
             let changed = keys.filter(|(name, key)| *name != key);
             notes.extend(changed.map(|(name, key)| format!("output {name:?} is saved as {key:?}")));
         }
-        self.replace(outputs).with_context(|| self.failure())
+        self.replace(outputs, files).with_context(|| self.failure())
     }
 
     fn check_count(&self, names: &[&str]) -> Result<()> {
@@ -71,7 +77,7 @@ impl OutputFile {
         Ok(())
     }
 
-    fn replace(&self, outputs: &[(String, Tensor)]) -> Result<()> {
+    fn replace(&self, outputs: &[(String, Tensor)], files: &[String]) -> Result<()> {
         let replacement = Replacement::new(&self.path)?;
         let mut writer = BufWriter::new(replacement.file());
         match self.format {
@@ -79,8 +85,8 @@ impl OutputFile {
             Format::Png => {
                 outputs.iter().try_for_each(|(_, pixels)| image::write_png(&mut writer, pixels))
             }
-            Format::Npz => npz::write(&mut writer, outputs),
-            Format::Safetensors => safetensors::write(&mut writer, outputs),
+            Format::Npz => npz::write(&mut writer, outputs, files),
+            Format::Safetensors => safetensors::write(&mut writer, outputs, files),
         }?;
         writer.flush()?;
         drop(writer);

@@ -1,14 +1,15 @@
 //! The `.safetensors` format.
 
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::collections::HashMap;
+use std::io::{Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use demitasse::{DType, Tensor};
 use half::bf16;
-use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
+use safetensors::{Dtype, SafeTensors};
 
-use super::{Archive, Rows, Source};
+use super::{Archive, Rows};
 use crate::budget::Budget;
 use crate::numbers::{self, Number};
 
@@ -31,35 +32,20 @@ const TYPES: [(Dtype, DType); 13] = [
 ];
 
 pub(super) struct Safetensors {
-    source: Box<dyn Source>,
-    data_start: u64,
+    bytes: Vec<u8>,
     metadata: Metadata,
     names: Vec<String>,
 }
 
 impl Safetensors {
-    /// Reads only the header, since the library's own reader needs the whole file in memory.
-    pub(super) fn open(mut source: Box<dyn Source>, len: u64, budget: Budget) -> Result<Self> {
-        /// The format's own limit.
-        const MAX_HEADER_BYTES: u64 = 100_000_000;
-
-        let damaged = "the archive is damaged or cut off";
-        let mut prefix = [0; 8];
-        source.read_exact(&mut prefix).context(damaged)?;
-        let header_len = u64::from_le_bytes(prefix);
-        ensure!(
-            header_len <= MAX_HEADER_BYTES.min(len),
-            "{damaged}: its header cannot have {header_len} bytes"
-        );
-        budget.check(header_len, "the file's header")?;
-        // This checks that the tensors' sizes and offsets leave no gap and do not overlap.
-        let metadata: Metadata =
-            serde_json::from_reader((&mut source).take(header_len)).context(damaged)?;
-        let data_start = prefix.len() as u64 + header_len;
-        let declared = data_start.saturating_add(metadata.data_len() as u64);
-        ensure!(declared == len, "{damaged}: it declares {declared} bytes, but has {len}");
-        let names = metadata.offset_keys();
-        Ok(Self { source, data_start, metadata, names })
+    pub(super) fn open(source: impl Read, len: u64, budget: Budget) -> Result<Self> {
+        budget.check(len, "the file")?;
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len.try_into()?)?;
+        source.take(len).read_to_end(&mut bytes)?;
+        let (_, metadata) =
+            SafeTensors::read_metadata(&bytes).context("the archive is damaged or cut off")?;
+        Ok(Self { bytes, names: metadata.offset_keys(), metadata })
     }
 }
 
@@ -76,13 +62,10 @@ impl Archive for Safetensors {
     fn rows(&mut self, index: usize, budget: Budget) -> Result<Rows<'_>> {
         let info = self.metadata.info(&self.names[index]).context("the archive is damaged")?;
         let (start, end) = info.data_offsets;
-        self.source.seek(SeekFrom::Start(self.data_start + start as u64))?;
-        let mut data = (&mut self.source).take((end - start) as u64);
+        let data = &self.bytes[self.bytes.len() - self.metadata.data_len()..][start..end];
         if info.dtype == Dtype::BF16 {
             budget.check_tensor(DType::F32, &info.shape)?;
-            let mut bytes = vec![0; end - start];
-            data.read_exact(&mut bytes)?;
-            let values = bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes));
+            let values = data.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes));
             let values = values.map(|value| Number::Float(value.into()));
             return numbers::collect(DType::F32, &info.shape, values).map(Rows::whole);
         }
@@ -96,7 +79,12 @@ impl Archive for Safetensors {
     }
 }
 
-pub(super) fn write(mut target: impl Write, arrays: &[(String, Tensor)]) -> Result<()> {
+/// `files` goes into the metadata, as a list in JSON, unless it is empty.
+pub(super) fn write(
+    mut target: impl Write,
+    arrays: &[(String, Tensor)],
+    files: &[String],
+) -> Result<()> {
     let mut views = Vec::new();
     for (name, tensor) in arrays {
         ensure!(name != "__metadata__", "the format reserves the name {name:?}; save as .npz");
@@ -105,5 +93,7 @@ pub(super) fn write(mut target: impl Write, arrays: &[(String, Tensor)]) -> Resu
         };
         views.push((name, TensorView::new(dtype, tensor.shape().to_vec(), tensor.as_bytes())?));
     }
-    Ok(target.write_all(&safetensors::serialize(views, None)?)?)
+    let files = (!files.is_empty()).then(|| serde_json::to_string(files)).transpose()?;
+    let metadata = files.map(|files| HashMap::from([("files".into(), files)]));
+    Ok(target.write_all(&safetensors::serialize(views, metadata)?)?)
 }

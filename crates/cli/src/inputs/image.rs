@@ -5,7 +5,7 @@ use demitasse::{DType, Port, Tensor};
 
 use super::note_once;
 use super::stand_in::placeholder;
-use crate::arguments::InputFiles;
+use crate::arguments::{InputFiles, Normalization};
 use crate::budget::Budget;
 use crate::files::Image;
 use crate::numbers::{self, Number};
@@ -17,8 +17,7 @@ pub(crate) fn fit(
     budget: Budget,
     notes: &mut Vec<String>,
 ) -> Result<Tensor> {
-    let placeholder = placeholder(port);
-    let dtype = port.dtype().or(placeholder.map(Tensor::dtype)).unwrap_or(DType::F32);
+    let dtype = element_type(port);
     ensure!(
         dtype.is_float() || dtype == DType::U8,
         "an image needs an input of floats or of uint8, but the model takes {port}"
@@ -33,7 +32,7 @@ pub(crate) fn fit(
     let cropped = crop.map_or(scaled, |side| [side.get(); 2]);
     let own = [image.channels(), cropped[0], cropped[1]];
     let hinted: Option<Vec<_>> =
-        placeholder.map(|like| like.shape().iter().copied().map(Some).collect());
+        placeholder(port).map(|like| like.shape().iter().copied().map(Some).collect());
     let layout = Layout::choose(port.shape().or(hinted.as_deref()), own)
         .with_context(|| format!("the model takes {port}, which is not the shape of an image"))?;
     let [channels, height, width] = layout.size;
@@ -51,7 +50,23 @@ pub(crate) fn fit(
     let (top, left) = (margin(full_height, height), margin(full_width, width));
     let mean = per_channel("--mean", &arguments.normalization.mean, 0.0, channels)?;
     let std = per_channel("--std", &arguments.normalization.std, 1.0, channels)?;
+    // Rounding a scaled side to whole pixels is no stretch.
+    if size[0].saturating_mul(width).abs_diff(size[1].saturating_mul(height))
+        >= size[0].max(size[1])
+        && !arguments.crops()
+    {
+        let note = format!(
+            "stretched images to {width} by {height} pixels, which changed their proportions; \
+             --resize scales and crops them instead"
+        );
+        note_once(notes, note);
+    }
     if channels < 4 && !image.is_opaque() {
+        ensure!(
+            !image.is_drawn_in_alpha(),
+            "the image is one colour, with its picture in its transparency, but the model takes \
+             {port}, which has no alpha; save it on the background that the model expects"
+        );
         note_once(notes, format!("ignored the transparency of an image for {:?}", port.name()));
     }
 
@@ -70,6 +85,32 @@ pub(crate) fn fit(
         }
     });
     numbers::collect(dtype, &layout.shape, values)
+}
+
+/// What [`fit`] does to the images for this input, in words.
+pub(crate) fn describe(port: &Port, arguments: &InputFiles) -> String {
+    let Normalization { resize, crop, mean, std, .. } = &arguments.normalization;
+    let size = match (resize, crop) {
+        (Some(side), None) => format!("shorter side scaled to {side}, centre cropped to fit"),
+        (Some(side), Some(crop)) => {
+            format!("shorter side scaled to {side}, centre cropped to {crop}")
+        }
+        (None, Some(crop)) => format!("centre cropped to {crop}"),
+        (None, None) => "whole image scaled to fit (no --resize)".into(),
+    };
+    let list = |values: &[f32], default: &str| match values {
+        [] => default.into(),
+        _ => Vec::from_iter(values.iter().map(f32::to_string)).join(","),
+    };
+    let values = match element_type(port) {
+        DType::U8 => "pixels from 0 to 255".into(),
+        _ => format!("pixels from 0 to 1, --mean {} --std {}", list(mean, "0"), list(std, "1")),
+    };
+    format!("{size}; {values}; as {port}")
+}
+
+fn element_type(port: &Port) -> DType {
+    port.dtype().or(placeholder(port).map(Tensor::dtype)).unwrap_or(DType::F32)
 }
 
 /// The longer side is rounded down, as torchvision does.

@@ -5,6 +5,7 @@ pub(crate) mod image;
 pub(crate) mod paths;
 mod ports;
 mod stand_in;
+mod unreadable;
 
 use std::path::Path;
 
@@ -18,6 +19,7 @@ use crate::remarks::Remarks;
 
 pub(crate) use ports::{Ports, find_labels};
 pub(crate) use stand_in::StandIn;
+pub(crate) use unreadable::Unreadable;
 
 /// A tensor for each of a model's inputs that has one, in the model's order.
 pub(crate) struct Inputs<'a> {
@@ -49,10 +51,20 @@ impl<'a> Inputs<'a> {
             labelled: Vec::new(),
             has_image: false,
         };
+        let mut unreadable = Unreadable::default();
         for (input, path) in &paths {
-            binder.bind_file(*input, path).with_context(|| format!("{path:?}"))?;
+            match files::read(path, binder.budget) {
+                Err(error) if files::is_image(path) => unreadable.add(path, error),
+                contents => contents
+                    .and_then(|contents| binder.bind(*input, path, contents))
+                    .with_context(|| format!("{path:?}"))?,
+            }
         }
         binder.bind_labelled()?;
+        // With several inputs, leaving out an image would pair the later ones with the wrong samples.
+        let fed = binder.parts.iter().filter(|parts| !parts.is_empty()).count();
+        let may_skip = binder.has_image && fed == 1;
+        warnings.extend(unreadable.finish(arguments.normalization.skip_unreadable, may_skip)?);
         let Binder { budget, parts, unused, has_image, .. } = binder;
         check_image_flags(arguments, has_image)?;
 
@@ -110,6 +122,14 @@ impl<'a> Inputs<'a> {
         Ok(())
     }
 
+    /// The file of each row of the batch, with the row's place in it if the file has several.
+    pub(crate) fn row_files(&self) -> impl Iterator<Item = String> {
+        self.files.iter().flat_map(|(file, rows)| {
+            (0..*rows)
+                .map(move |row| if *rows == 1 { file.clone() } else { format!("{file}[{row}]") })
+        })
+    }
+
     pub(crate) fn views(&self) -> Vec<(&str, TensorView<'_>)> {
         let pairs = self.ports.all.iter().zip(&self.tensors);
         pairs.filter_map(|(port, tensor)| Some((port.name(), tensor.as_ref()?.view()))).collect()
@@ -133,8 +153,8 @@ struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    fn bind_file(&mut self, named: Option<usize>, path: &'a Path) -> Result<()> {
-        match files::read(path, self.budget)? {
+    fn bind(&mut self, named: Option<usize>, path: &'a Path, contents: Contents) -> Result<()> {
+        match contents {
             Contents::Archive(mut archive) => {
                 match self.ports.samples_beside_labels(named, &archive.names()) {
                     Some((input, _)) => self.labelled.push((input, path, archive)),

@@ -7,7 +7,7 @@ use demitasse::{Model, RunOptions, Tensor};
 
 use super::score::Tally;
 use crate::budget::Budget;
-use crate::dataset::{Sample, Sink};
+use crate::dataset::{ClassOrder, Sample, Sink};
 use crate::display::Progress;
 use crate::inputs::{Ports, array};
 
@@ -122,6 +122,10 @@ impl<'a> Batcher<'a> {
 }
 
 impl Sink for Batcher<'_> {
+    fn label_by_folder(&mut self, order: ClassOrder) {
+        self.tally.order = Some(order);
+    }
+
     fn take(&mut self, Sample { inputs, label, file }: Sample) -> Result<()> {
         let is_alike = |a: &(usize, Tensor), b: &(usize, Tensor)| {
             a.0 == b.0 && a.1.dtype() == b.1.dtype() && a.1.shape() == b.1.shape()

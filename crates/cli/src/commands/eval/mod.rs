@@ -12,11 +12,17 @@ use serde_json::{Value, json};
 use self::batch::Batcher;
 use self::score::Tally;
 use crate::arguments::Eval;
-use crate::dataset;
+use crate::dataset::{self, Reading};
 use crate::display::Align::{Left, Right};
 use crate::display::{self, Table};
 use crate::inputs::note_once;
 use crate::remarks::Remarks;
+
+/// One model's result.
+struct Measured {
+    tally: Tally,
+    reading: Reading,
+}
 
 pub(crate) fn eval(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<String> {
     if let Some(name) = arguments.shared_input() {
@@ -40,9 +46,9 @@ pub(crate) fn eval(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Res
     Ok(if arguments.json { display::json(&to_json(&results)) } else { to_text(&results) })
 }
 
-fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Tally> {
+fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Measured> {
     let mut batcher = Batcher::new(&model, arguments.fetch.as_deref())?;
-    let order = dataset::stream(
+    let reading = dataset::stream(
         &model,
         &arguments.inputs,
         arguments.labels.as_deref(),
@@ -52,7 +58,6 @@ fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Tall
     let (tally, mut warnings) = (batcher.finish()?, Vec::new());
     ensure!(tally.samples > 0, "there are no samples");
 
-    warnings.extend(order.zip(tally.classes).and_then(|(order, classes)| order.warning(classes)));
     if tally.unordered > 0 {
         warnings.push(format!(
             "{} samples have a NaN among their scores, and count as wrong",
@@ -60,23 +65,37 @@ fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Tall
         ));
     }
     warnings.into_iter().for_each(|warning| note_once(&mut remarks.warnings, warning));
-    Ok(tally)
+    Ok(Measured { tally, reading })
 }
 
-fn to_json(results: &[(&Path, Tally)]) -> Value {
-    let mut objects = results.iter().map(|(path, tally)| {
-        json!({ "model": path.to_string_lossy(), "samples": tally.samples, "top1": tally.top1(), "top5": tally.top5() })
+fn to_json(results: &[(&Path, Measured)]) -> Value {
+    let mut objects = results.iter().map(|(path, Measured { tally, reading })| {
+        json!({
+            "model": path.to_string_lossy(),
+            "samples": tally.samples,
+            "skipped": reading.skipped,
+            "top1": tally.top1(),
+            "top5": tally.top5(),
+            "preprocessing": reading.preprocessing,
+        })
     });
     let mut own = objects.next().unwrap_or_default();
     own["against"] = objects.next().unwrap_or_default();
     own
 }
 
-fn to_text(results: &[(&Path, Tally)]) -> String {
+fn to_text(results: &[(&Path, Measured)]) -> String {
     let mut table =
         Table::new([("model", Left), ("samples", Right), ("top-1", Right), ("top-5", Right)]);
     let percent = |share: f64| format!("{:.2}%", 100.0 * share);
-    for (path, tally) in results {
+    let mut footnotes = Vec::new();
+    for (path, Measured { tally, reading }) in results {
+        if let Some(preprocessing) = &reading.preprocessing {
+            note_once(&mut footnotes, format!("preprocessing: {preprocessing}"));
+        }
+        if let Some(numbering) = &tally.numbering {
+            note_once(&mut footnotes, format!("classes: the folders, by {}", numbering.rule));
+        }
         let top5 = tally.top5().map(percent).unwrap_or_default();
         table.push([
             path.display().to_string(),
@@ -85,5 +104,5 @@ fn to_text(results: &[(&Path, Tally)]) -> String {
             top5,
         ]);
     }
-    table.to_string()
+    table.to_string() + &display::lines(&footnotes)
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use demitasse::Tensor;
 
+use crate::dataset::{ClassOrder, Classes};
 use crate::numbers::{Number, numbers};
 
 #[derive(Default)]
@@ -14,6 +15,9 @@ pub(super) struct Tally {
     pub classes: Option<usize>,
     /// The samples with a NaN among their scores.
     pub unordered: usize,
+    /// Set if the labels are places of folders. The first output settles it, as `numbering`.
+    pub order: Option<ClassOrder>,
+    pub numbering: Option<Classes>,
     first: usize,
     in_first_five: usize,
 }
@@ -46,10 +50,23 @@ impl Tally {
             "output {name:?} is {dtype} {shape:?}, which may list classes, as TopK does; scores must \
              be floats or integers of at most 16 bits, and --fetch chooses another value"
         );
+        if let Some(order) = self.order.take() {
+            self.numbering = Some(order.resolve(self.classes)?);
+        }
+        let numbering = self.numbering.as_ref();
         let values = Vec::from_iter(numbers(output).map(Number::to_f64));
         for (scores, (label, file)) in values.chunks(self.classes.unwrap_or(1)).zip(labels) {
             self.samples += 1;
+            let label = numbering.map_or(label, |numbering| numbering.of_folders[label]);
             let Some(classes) = self.classes else {
+                if let Some(count) = numbering.and_then(|numbering| numbering.count) {
+                    ensure!(
+                        scores[0] < count as f64,
+                        "the model gives class {} for {file:?}, but only {count} classes are known, so \
+                         their numbers are in doubt; give --labels a text file with a line for each class",
+                        scores[0]
+                    );
+                }
                 self.first += usize::from(scores[0] == label as f64);
                 continue;
             };
