@@ -153,6 +153,15 @@ def test_a_list_may_name_each_labels_file(arrays, name, header, line):
     assert "a second time" in refusal(arrays, *arguments)
 
 
+def test_accents_match_whether_or_not_they_are_composed(arrays):
+    save_folders([f"e\u0301{letter}" for letter in "abcdefghijkl"])
+    Path("y.csv").write_text("\n".join(f"\xe9{letter}" for letter in "abcdefghijkl"), "utf-8")
+    assert measured(arrays, "--input=data", "--labels=y.csv") == accuracy(SCORES, LABELS)
+    save_rows("\xe9{at}.npy")
+    Path("y.csv").write_text("\n".join(f"e\u0301{at},{y}" for at, y in enumerate(LABELS)), "utf-8")
+    assert measured(arrays, "--input=rows", "--labels=y.csv") == accuracy(SCORES, LABELS)
+
+
 def test_the_column_of_labels_is_never_guessed(arrays):
     arguments = "--input=x.npy", "--labels=y.csv"
     lines = [f"{at},{label}" for at, label in enumerate(LABELS)]

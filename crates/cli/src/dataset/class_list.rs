@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::class_order::{ClassOrder, Numbering, counted_from_zero};
-use super::sheet::{Row, Sheet, is_made_of};
+use super::sheet::{Row, Sheet, composed, is_made_of};
 use crate::files::is_named_as_data;
 
 const HEADER_WORDS: [&str; 16] = [
@@ -32,6 +32,7 @@ const HEADER_ROWS: usize = 5;
 
 /// `None` if the sheet has the labels of samples instead.
 pub(super) fn read(sheet: &Sheet, folders: &[String]) -> Result<Option<ClassOrder>> {
+    let folders = &Vec::from_iter(folders.iter().map(|name| composed(name)));
     let names = HashSet::from_iter(folders.iter().map(String::as_str));
     if labels_samples(sheet, &names) {
         return Ok(None);
@@ -43,13 +44,14 @@ pub(super) fn read(sheet: &Sheet, folders: &[String]) -> Result<Option<ClassOrde
     rows.drain(..header.map_or(0, |at| at + 1));
 
     let width = rows.iter().map(|row| row.cells.len()).max().unwrap_or(0);
-    let whole = find(rows.iter().map(|row| row.text), folders, true);
-    let columns = (0..width).map(|at| find(rows.iter().map(|row| row.cell(at)), folders, at == 0));
-    let mut readings = Vec::from_iter(columns.flatten());
-    match whole {
-        Ok(places) => readings.push(places),
-        Err(error) if readings.is_empty() => bail!("{error}{}", sheet.encoding_tip()),
-        Err(_) => {}
+    let in_column = |at: usize| find(rows.iter().map(|row| row.cell(at)), folders, at == 0);
+    let in_lines = || find(rows.iter().map(|row| row.text), folders, true);
+    let mut readings = Vec::from_iter((0..width).flat_map(in_column).chain(in_lines()));
+    if readings.is_empty() {
+        // The error that helps is that of the column which was meant.
+        let meant = (0..width).find(|&at| rows.iter().any(|row| names.contains(row.cell(at))));
+        let places = meant.map_or_else(in_lines, in_column);
+        readings.push(places.map_err(|error| anyhow!("{error}{}", sheet.encoding_tip()))?);
     }
     ensure!(
         readings.iter().all(|places| *places == readings[0]),
@@ -68,7 +70,7 @@ pub(super) fn read(sheet: &Sheet, folders: &[String]) -> Result<Option<ClassOrde
         gap.map(|[a, _]| format!("line {} of --labels is blank, so it may be a class", a.line + 1))
     };
     let list = Numbering { rule: "the list of --labels", classes, count: Some(rows.len()) };
-    Ok(Some(ClassOrder::listed(folders.into(), list, doubt)))
+    Ok(Some(ClassOrder::listed(folders.clone(), list, doubt)))
 }
 
 /// Whether the rows name files, or else have numbers and name no folder.

@@ -1,12 +1,12 @@
 //! A list in text with each sample's class, and perhaps its file.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
-use std::path::Path;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::sheet::{Row, Sheet, is_made_of};
+use super::sheet::{Row, Sheet, composed, is_made_of};
 use crate::files::is_named_as_data;
 
 const LABEL_HEADERS: [&str; 6] = ["label", "labels", "target", "class", "category", "y"];
@@ -22,9 +22,12 @@ pub(super) struct LabelList {
 /// `files` has each sample's file, or is empty if a file holds several.
 pub(super) fn read(sheet: &Sheet, files: &[&Path]) -> Result<LabelList> {
     let all = || sheet.rows().map(split_file_from_label);
-    let is_heading = |row: &Row| !row.cells.iter().any(|cell| number(cell).is_some());
-    let rows = || all().skip_while(is_heading);
-    let header = all().take_while(is_heading).last();
+    // Rows without a number are a title, up to a header that is known by its words.
+    let top = || all().take_while(|row| !row.cells.iter().any(|cell| number(cell).is_some()));
+    let header = top()
+        .find(|row| row.cells.iter().any(|cell| is_label_header(cell)))
+        .or_else(|| top().last());
+    let rows = || all().filter(|row| header.as_ref().is_none_or(|header| row.line > header.line));
     let Some(first) = rows().next() else { bail!("no line has the number of a class") };
 
     let column = label_column(&first, header.as_ref())?;
@@ -104,13 +107,16 @@ fn split_file_from_label(mut row: Row) -> Row {
     row
 }
 
+fn is_label_header(cell: &str) -> bool {
+    is_made_of(cell, &[&LABEL_HEADERS[..], &NUMBER_WORDS].concat())
+        && !is_made_of(cell, &NUMBER_WORDS)
+}
+
 /// The column of numbers that the header calls the labels, or else the only one.
 fn label_column(first: &Row, header: Option<&Row>) -> Result<usize> {
     let numeric =
         Vec::from_iter((0..first.cells.len()).filter(|&at| number(first.cell(at)).is_some()));
-    let words = [&LABEL_HEADERS[..], &NUMBER_WORDS].concat();
-    let is_label = |cell: &str| is_made_of(cell, &words) && !is_made_of(cell, &NUMBER_WORDS);
-    let headed = |&at: &usize| header.is_some_and(|header| is_label(header.cell(at)));
+    let headed = |&at: &usize| header.is_some_and(|header| is_label_header(header.cell(at)));
     let named = Vec::from_iter(numeric.iter().copied().filter(headed));
     // Beside a column of the names of classes, a lone number is as likely to count the rows.
     let names_classes = (0..first.cells.len()).any(|at| headed(&at));
@@ -126,16 +132,19 @@ fn label_column(first: &Row, header: Option<&Row>) -> Result<usize> {
 }
 
 /// Finds files by the end of their paths, with or without their endings.
-struct FileIndex<'a> {
-    files: &'a [&'a Path],
-    by_stem: HashMap<&'a OsStr, Vec<usize>>,
+struct FileIndex {
+    files: Vec<PathBuf>,
+    by_stem: HashMap<OsString, Vec<usize>>,
 }
 
-impl<'a> FileIndex<'a> {
-    fn new(files: &'a [&'a Path]) -> Self {
-        let mut by_stem = HashMap::<_, Vec<_>>::new();
+impl FileIndex {
+    fn new(files: &[&Path]) -> Self {
+        let files = Vec::from_iter(
+            files.iter().map(|file| PathBuf::from(composed(&file.to_string_lossy()))),
+        );
+        let mut by_stem = HashMap::<OsString, Vec<usize>>::new();
         for (at, file) in files.iter().enumerate() {
-            by_stem.entry(file.file_stem().unwrap_or_default()).or_default().push(at);
+            by_stem.entry(file.file_stem().unwrap_or_default().to_owned()).or_default().push(at);
         }
         Self { files, by_stem }
     }

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use csv::{ReaderBuilder, StringRecord, Trim};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::budget::Budget;
 
@@ -33,7 +34,7 @@ impl Sheet {
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!text.contains('\0'), "the file is neither an array nor text in UTF-8");
         // The parser counts lines by their line feeds.
-        let text = text.replace("\r\n", "\n").replace('\r', "\n") + "\n";
+        let text = composed(&text).replace("\r\n", "\n").replace('\r', "\n") + "\n";
 
         // The wrong delimiter splits fewer rows, or leaves quotes in the cells.
         let misfit = |&delimiter: &u8| {
@@ -87,6 +88,11 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row<'_>> {
     // Excel takes a first line such as `sep=;` as the name of the delimiter.
     all.filter(|row| !(row.line == 1 && row.text.starts_with("sep=")))
         .filter(|row| row.cells.iter().any(|cell| !cell.is_empty()))
+}
+
+/// A text with its accents composed, as a sheet's are. macOS may store them apart in names.
+pub(super) fn composed(text: &str) -> String {
+    text.nfc().collect()
 }
 
 /// Whether a cell consists of these words, as `Class ID` and `class_name` may.
