@@ -36,7 +36,7 @@ impl<'a> Inputs<'a> {
     pub(crate) fn read(
         model: &'a Model,
         arguments: &InputFiles,
-        Remarks { notes, .. }: &mut Remarks,
+        Remarks { warnings, notes }: &mut Remarks,
     ) -> Result<Self> {
         let ports = Ports::new(model);
         let paths = paths::list(&ports, arguments, notes)?;
