@@ -5,6 +5,7 @@ ONNX Runtime needs the protobuf package but not onnx, so its users can be counte
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -86,15 +87,16 @@ def weight_names(graph: Any) -> list[str]:
 
 def replace_weights(graph: Any, weights: dict[str, NDArray[Any]]) -> None:
     """Make each of these an initializer, in place of whatever defined it."""
-    for entries, is_replaced in [
-        (graph.initializer, lambda tensor: tensor.name in weights),
-        (graph.sparse_initializer, lambda sparse: sparse.values.name in weights),
-        (graph.node, lambda node: not weights.keys().isdisjoint(node.output)),
-    ]:
-        for index in reversed(range(len(entries))):
-            if is_replaced(entries[index]):
-                del entries[index]
+    _remove(graph.initializer, lambda tensor: tensor.name in weights)
+    _remove(graph.sparse_initializer, lambda sparse: sparse.values.name in weights)
+    _remove(graph.node, lambda node: not weights.keys().isdisjoint(node.output))
     for name, array in weights.items():
         data = np.asarray(array, array.dtype.newbyteorder("<")).tobytes()
         code = TYPE_CODES[array.dtype.name]
         graph.initializer.add(name=name, dims=array.shape, data_type=code, raw_data=data)
+
+
+def _remove(entries: Any, is_unwanted: Callable[[Any], bool]) -> None:
+    for index in reversed(range(len(entries))):
+        if is_unwanted(entries[index]):
+            del entries[index]
