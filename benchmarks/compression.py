@@ -78,6 +78,7 @@ def main() -> None:
         wanted = directions(original, batch)
         for bits, options in [(8, []), (6, []), (4, []), (4, ["--calibrate", str(samples)])]:
             command = [arguments.program, "compress", original, "--bits", str(bits), *options]
+            command += ["--min-cosine", "0"]
             start = time.perf_counter()
             subprocess.run([*command, "--output", small], check=True, stdout=subprocess.DEVNULL)
             seconds = time.perf_counter() - start

@@ -111,7 +111,7 @@ def networks() -> Iterator[bytes]:
             model = make_model([layer], {"x": ("f4", x)}, constants=constants, opset=opset)
             yield model.SerializeToString()
             compressed = ROOT / "fuzz/corpus/compressed.onnx"
-            dt.compress(model.SerializeToString(), compressed, bits=2)
+            dt.compress(model.SerializeToString(), compressed, bits=2, min_cosine=0)
             yield compressed.read_bytes()
             compressed.unlink()
         weights = onnx.helper.make_node("Constant", [], ["w"], value=model.graph.initializer[0])

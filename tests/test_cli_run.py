@@ -313,9 +313,9 @@ def test_a_closed_pipe_ends_quietly(chain):
         chain.run(stderr=pipe, status=1)
 
 
-def test_an_output_may_have_the_longest_name(command):
+def test_an_output_may_have_a_long_name(command):
     command.identity("f4", [2])
     np.save("x.npy", np.float32([1, 2]))
-    name = "y" * 251 + ".npy"
+    name = "y" * 243 + ".npy"
     command.run("--input=x.npy", "--output", name, "--max-memory=0.5G")
     assert np.load(name).tolist() == [1, 2]

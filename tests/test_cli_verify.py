@@ -100,3 +100,27 @@ def test_outputs_of_different_shapes_are_refused(command):
     other = ["--against", DATA / "qcdq.onnx"]
     done = command("verify", "model.onnx", "--input", "x.npy", *other, status=1)
     assert "has shape [1, 1, 28, 28] in one model and [1, 10] in the other" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        node("Neg", ["x"], ["y"]),
+        node("Mul", ["x", "k"], ["y"]),
+        node("Add", ["x", "k"], ["y"]),
+        node("Sqrt", ["x"], ["y"]),
+    ],
+    ids=["sign", "factor", "offset", "NaN"],
+)
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_gross_difference_is_a_failure(command, last, width):
+    x = np.float32([[-1, 2, 3, 4]])[:, :width]
+    np.save("x.npy", x)
+    command.model([last], {"x": x}, constants={"k": np.float32(10)})
+    Path("model.onnx").rename("other.onnx")
+    command.identity(np.float32, [1, width])
+    for one, other in ("model.onnx", "other.onnx"), ("other.onnx", "model.onnx"):
+        arguments = ["verify", one, "--input=x.npy", "--against", other]
+        done = command(*arguments, status=1)
+        assert done.stderr.startswith('error: output "y"')
+        assert done.stdout == command(*arguments, "--min-cosine=0").stdout

@@ -11,7 +11,9 @@ import demitasse as dt
 
 QONNX = "qonnx.custom_op.general"
 
-pytestmark = pytest.mark.filterwarnings("ignore:the result is poor", "ignore:.* integers already")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:the result is unchecked", "ignore:.* integers already"
+)
 
 
 def normal(*shape, seed=0):
@@ -37,7 +39,7 @@ def relative_error(actual, expected):
 def compress(tmp_path):
     def compress(model, *arguments, **options):
         report = dt.compress(
-            model.SerializeToString(), tmp_path / "out.onnx", *arguments, **options
+            model.SerializeToString(), tmp_path / "out.onnx", *arguments, min_cosine=0, **options
         )
         return onnx.load(tmp_path / "out.onnx"), report
 
@@ -139,7 +141,7 @@ def test_external_data_moves_inside_and_is_never_replaced(tmp_path):
     onnx.save(model, source, save_as_external_data=True, location="data", size_threshold=0)
     (tmp_path / "link").symlink_to(source)
     for taken in (source, data, tmp_path / "link"):
-        with pytest.raises(ValueError, match="is a file of the model itself"):
+        with pytest.raises(ValueError, match="a file of the model"):
             dt.compress(source, taken, 8)
     dt.compress(source, output, 8)
     data.unlink()
@@ -261,8 +263,8 @@ def test_the_command_prints_a_table(command):
     arguments = ["compress", "model.onnx", "--bits", "4", "--calibrate", "samples.npy"]
     lines = command(*arguments, "--output", "out.onnx").stdout.splitlines()
     assert lines[1].split()[:-1] == ["w", "[100,", "100]", "4", "40.0", "kB", "5.5", "kB"]
-    assert lines[-5] == "weights: 40.0 kB to 5.5 kB, 7.32x smaller"
-    assert [line.split()[0] for line in lines[-4:]] == ["file:", "outputs:", "time:", "measured"]
+    assert lines[-4] == "weights: 40.0 kB to 5.5 kB, 7.32x smaller"
+    assert [line.split()[0] for line in lines[-3:]] == ["file:", "outputs:", "time:"]
     dt.compress("model.onnx", "same.onnx", 4, normal(4, 100))
     assert onnx.load("out.onnx") == onnx.load("same.onnx")
     assert "cannot write" in command(*arguments, "--output", "absent/out.onnx", status=1).stderr

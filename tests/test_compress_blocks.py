@@ -30,12 +30,11 @@ def correlated(count, columns, seed):
     )
 
 
-@pytest.mark.filterwarnings("ignore:the result is poor")
 @pytest.mark.parametrize("bits", [1, 2, 3, 4, 6, 8])
 @pytest.mark.parametrize("columns", [256, 48, 80])
 def test_any_runtime_decodes_blocks_to_the_reported_error(compress, columns, bits):
     weights, x = normal(columns, 70), normal(3, columns)
-    small, loaded, [layer] = compress(dense(weights), bits)
+    small, loaded, [layer] = compress(dense(weights), bits, min_cosine=0)
     [decoded] = ReferenceEvaluator(small).run(["w"], {"x": x})
     assert relative_error(decoded, weights) == pytest.approx(layer.error, rel=1e-3)
     assert layer.error < 1.7 / 2**bits
@@ -122,15 +121,15 @@ def test_calibrated_convolutions_pass_bytes_to_each_other(compress, bits):
 
 
 def test_the_report_compares_the_models(compress, tmp_path):
-    weights, x = normal(64, 40), normal(8, 64, seed=1)
+    weights, x = normal(64, 40), normal(64, 64, seed=1)
     _, loaded, report = compress(dense(weights), 4, x)
+    x = x[::8]
     a, b = (y - y.mean(1, keepdims=True) for y in (x @ weights, loaded.run({"x": x})["y"]))
     cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
     assert report.cosine == pytest.approx(cosines.mean(), abs=1e-5)
     assert report.sizes == (dense(weights).ByteSize(), (tmp_path / "out.onnx").stat().st_size)
     assert (min(report.seconds) > 0, report.remark) == (True, "on some of the samples")
-    with pytest.warns(UserWarning, match="poor: .* Try calibrating on samples, or more bits"):
-        assert "random inputs" in compress(dense(weights), 1)[2].remark
+    assert compress(dense(weights), 4)[2].remark == "on random inputs"
 
 
 def test_a_model_of_integer_weights_is_told_so(compress):
@@ -148,7 +147,8 @@ def test_a_model_of_integer_weights_is_told_so(compress):
 
 def test_work_that_exceeds_the_memory_limit_is_refused(compress):
     model = dense(normal(512, 512))
-    compress(model, 4, max_memory=5_000_000)
+    with pytest.warns(UserWarning, match="unchecked: .* memory limit"):
+        compress(model, 4, max_memory=5_000_000)
     with pytest.raises(MemoryError, match='tensor "w"'):
         compress(model, 4, max_memory=1_500_000)
 
@@ -161,16 +161,16 @@ def test_a_filters_errors_cancel_on_a_smooth_image(compress):
     assert error < 0.7 * layer.error
 
 
-@pytest.mark.filterwarnings("ignore:the result is poor")
 def test_a_lone_output_is_compared_across_the_samples(compress):
     nodes = [
         node("MatMul", ["x", "w"], ["h"]),
         node("ReduceMax", ["h"], ["top"], axes=[1]),
         node("Softplus", ["top"], ["y"]),
     ]
-    x = normal(8, 64, seed=1)
+    x = normal(64, 64, seed=1)
     model = make_model(nodes, {"x": x[:1]}, None, {"w": normal(64, 40)})
-    _, loaded, report = compress(model, 1, x)
+    _, loaded, report = compress(model, 1, x, min_cosine=0)
+    x = x[::8]
     outputs = (each.run({"x": x})["y"].ravel() for each in (dt.load(model), loaded))
     assert report.cosine == pytest.approx(np.corrcoef(*outputs)[0, 1], abs=1e-4)
 

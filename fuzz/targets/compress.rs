@@ -18,7 +18,8 @@ fuzz_target!(|file: &[u8]| {
     let samples = Vec::from_iter(sample.iter().map(|(name, tensor)| (*name, tensor.view())));
 
     // The length picks the settings, which leaves the whole input a model that the command reads.
-    let compressor = Compressor::new().max_memory(MAX_MEMORY);
+    // The least bound above 0 has the result compared, and seldom refused.
+    let compressor = Compressor::new().max_memory(MAX_MEMORY).min_cosine(f64::MIN_POSITIVE);
     let compressor = match file.len() % 8 {
         0 => compressor,
         1 => compressor.bits(2).calibrate(&samples),

@@ -39,6 +39,7 @@ def compress(
     calibrate: Mapping[str, ArrayLike] | ArrayLike | None = None,
     *,
     activations: int | None = None,
+    min_cosine: float = 0.9,
     max_memory: int | None = None,
 ) -> _CompressionReport: ...
 def set_num_threads(threads: int, /) -> None: ...

@@ -11,9 +11,9 @@ class CompressionReport(list[CompressedLayer]):
     Attributes:
         sizes: the bytes of the original, and those of the new file.
         cosine: the mean cosine between the two models' outputs, after each row's own mean is taken
-            away. Of several outputs, it is the worst one's. None if the models could not be run.
+            away. Of several outputs, it is the worst one's. None if the result is unchecked.
         seconds: how long one run of each takes, or None.
-        remark: which inputs they were run on, or why they were not run.
+        remark: which inputs they were run on, or why the result is unchecked.
     """
 
     def __init__(

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use demitasse::{Model, Options};
+use demitasse::{Compressor, Model, Options};
 
 use crate::budget::parse_size;
 use crate::files::OutputFile;
@@ -174,6 +174,9 @@ pub(crate) struct Verify {
     /// Compare the outputs with those of this other model instead
     #[arg(long, value_name = "OTHER")]
     pub against: Option<PathBuf>,
+    /// Fail if an output is less like the other model's than this, from 0 to 1; 0 accepts anything
+    #[arg(long, value_name = "COSINE", requires = "against", default_value_t = Compressor::MIN_COSINE, allow_negative_numbers = true, value_parser = cosine)]
+    pub min_cosine: f64,
 }
 
 #[derive(Args)]
@@ -189,6 +192,9 @@ pub(crate) struct Compress {
     /// Let the layers round their inputs to 8 bits, so that they run on integer kernels
     #[arg(long, value_name = "8", value_parser = parse_activations)]
     pub activations: Option<u32>,
+    /// Fail, and write nothing, if an output's cosine with the original's is below this; 0 accepts anything
+    #[arg(long, value_name = "COSINE", default_value_t = Compressor::MIN_COSINE, allow_negative_numbers = true, value_parser = cosine)]
+    pub min_cosine: f64,
     #[command(flatten)]
     pub globbed: Globbed,
     /// Sample inputs, as for `run --input`, which make the result more faithful; may be repeated
@@ -223,6 +229,11 @@ pub(crate) struct ModelFile {
 impl ModelFile {
     pub(crate) fn load(&self, options: Options) -> demitasse::Result<Model> {
         self.load_with(self.with_rounding(options))
+    }
+
+    /// The model's own file, and its init net.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        std::iter::once(&self.path).chain(&self.init)
     }
 
     /// Loads the model of `--against`, to run as this one does.
@@ -317,6 +328,11 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     let value = text.trim().parse().ok().filter(|&value: &f64| value > 0.0);
     let value = value.ok_or("it must be a positive number of seconds")?;
     Ok(Duration::try_from_secs_f64(value).unwrap_or(Duration::MAX))
+}
+
+fn cosine(text: &str) -> Result<f64, &'static str> {
+    let value = text.trim().parse().ok().filter(|value| (0.0..=1.0).contains(value));
+    value.ok_or("it must be a number from 0 to 1")
 }
 
 fn finite(text: &str) -> Result<f32, &'static str> {

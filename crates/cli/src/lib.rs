@@ -80,7 +80,8 @@ fn execute(arguments: &Arguments) -> Result<()> {
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome.context("cannot print the results"),
-    }
+    }?;
+    remarks.failure.map_or(Ok(()), |failure| Err(anyhow::Error::msg(failure)))
 }
 
 /// An error and its causes, less those that an earlier message already quotes.

@@ -29,6 +29,7 @@
 
 mod compress;
 mod context;
+mod destination;
 mod error;
 mod formats;
 mod graph;
@@ -42,8 +43,10 @@ mod tensor;
 mod testing;
 mod threads;
 
-pub use compress::{Assessment, CompressedLayer, Compressor};
+pub use compress::{Assessment, CompressedLayer, Compressor, output_cosine};
 pub use context::{cpu_features, instruction_set};
+#[doc(hidden)]
+pub use destination::Destination;
 pub use error::{Error, ErrorKind, Result};
 pub use formats::read_onnx_tensor;
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode, encode_blocks};

@@ -1,6 +1,7 @@
 //! `compress` and its report.
 
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use demitasse::{Compressor, Options};
@@ -15,11 +16,13 @@ use crate::model::{File, Model, path_from};
 /// Write a smaller copy of an ONNX or QONNX model, and return a `CompressionReport`.
 ///
 /// The weights become codes that standard operators decode, and all else in the model is kept. The
-/// result is run beside the original, and a poor one gets a UserWarning.
+/// result is run beside the original. A poor one raises ValueError, and nothing is written. If the two
+/// cannot be compared, a UserWarning says that the result is unchecked.
 ///
 /// Args:
 ///     model: a path, or the bytes of a file that has no external data, or its `onnx.ModelProto`.
-///     output: the path to write. The file appears whole or not at all, and must not be the model.
+///     output: the path to write. The file appears whole or not at all, and must not be one that the
+///         model or the samples are read from.
 ///     bits: the width of the codes, from 1 to 16. Below 8, the smallest tensors get wider codes.
 ///         Those and the scales add about an eighth to the total. With None, weights are packed only
 ///         where that loses nothing: those that go through a quantizer, and those with few distinct values.
@@ -27,15 +30,18 @@ use crate::model::{File, Model, path_from};
 ///         first axis counts the samples. They serve to choose the codes that change the outputs least.
 ///     activations: 8 lets the layers round their inputs to 8 bits, so that they run on integer
 ///         kernels. The file records that. Convolutions are fastest if it is also calibrated.
+///     min_cosine: the least cosine that each output must have with the original's, from 0 to 1.
+///         0 accepts any result.
 ///     max_memory: a limit in bytes, as for `load`.
 #[pyfunction]
-#[pyo3(signature = (model, output, bits=None, calibrate=None, *, activations=None, max_memory=None))]
+#[pyo3(signature = (model, output, bits=None, calibrate=None, *, activations=None, min_cosine=0.9, max_memory=None))]
 pub(crate) fn compress<'py>(
     model: &Bound<'py, PyAny>,
     output: &Bound<'py, PyAny>,
     bits: Option<&Bound<'py, PyAny>>,
     calibrate: Option<&Bound<'py, PyAny>>,
     activations: Option<&Bound<'py, PyAny>>,
+    min_cosine: f64,
     max_memory: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let activations = activations.map(arguments::activations).transpose()?;
@@ -59,6 +65,9 @@ pub(crate) fn compress<'py>(
     let views = views.collect::<PyResult<Vec<_>>>()?;
     let samples = arrays.is_some().then_some(views.as_slice());
 
+    let files: Vec<PathBuf> =
+        py.import("demitasse._samples")?.call_method1("files_of", (calibrate,))?.extract()?;
+
     let signals = Signals::new();
     let poll =
         |_, _| if signals.poll() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
@@ -68,6 +77,7 @@ pub(crate) fn compress<'py>(
         let compressor = bits
             .into_iter()
             .fold(Compressor::new().progress(&poll).assess(&keep), Compressor::bits);
+        let compressor = compressor.min_cosine(min_cosine).sample_files(&files);
         let compressor = activations.into_iter().fold(compressor, Compressor::activations);
         let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
         let compressor = samples.into_iter().fold(compressor, Compressor::calibrate);

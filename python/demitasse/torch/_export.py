@@ -20,6 +20,7 @@ def export_onnx(
     path: str | PathLike[str],
     *,
     activations: int | None = None,
+    min_cosine: float = 0.9,
     **options: Any,
 ) -> None:
     """Write a module with codebooks as compressed ONNX, which holds the weights' values exactly.
@@ -32,6 +33,7 @@ def export_onnx(
         args: example inputs.
         path: the file to write.
         activations: 8 records that the layers may round their inputs, as for `demitasse.compress`.
+        min_cosine: the least cosine that this rounding must keep, as for `demitasse.compress`.
         options: for `torch.onnx.export`, such as `input_names` and `dynamic_shapes`.
     """
     # They are slow to import, and only exporting needs them.
@@ -58,7 +60,7 @@ def export_onnx(
     # Without a width, `compress` packs only what it can without loss.
     model = program.model_proto
     store_blocks(model, _matrices_in_blocks(module))
-    dt.compress(model.SerializeToString(), path, activations=activations)
+    dt.compress(model.SerializeToString(), path, activations=activations, min_cosine=min_cosine)
 
 
 def _matrices_in_blocks(module: nn.Module) -> Iterator[tuple[Any, Any, Any]]:

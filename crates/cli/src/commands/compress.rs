@@ -1,6 +1,6 @@
 //! `demitasse compress`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::Result;
@@ -16,8 +16,16 @@ pub(crate) fn compress(
     max_memory: Option<usize>,
     remarks: &mut Remarks,
 ) -> Result<String> {
-    let Compress { model: path, output, bits, activations, globbed, calibrate, normalization } =
-        arguments;
+    let Compress {
+        model: path,
+        output,
+        bits,
+        activations,
+        min_cosine,
+        globbed,
+        calibrate,
+        normalization,
+    } = arguments;
     let files = InputFiles {
         globbed: globbed.clone(),
         files: calibrate.clone(),
@@ -27,8 +35,9 @@ pub(crate) fn compress(
     let samples = (!calibrate.is_empty())
         .then(|| read_samples(path, &files, max_memory, remarks))
         .transpose()?;
+    let sources = samples.as_ref().map_or(&[][..], |samples| &samples.files);
     let samples = samples.as_ref().map(|samples| {
-        Vec::from_iter(samples.iter().map(|(name, tensor)| (name.as_str(), tensor.view())))
+        Vec::from_iter(samples.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.view())))
     });
     anyhow::ensure!(
         samples.is_some() || !files.normalizes(),
@@ -40,6 +49,7 @@ pub(crate) fn compress(
     let assessment = OnceLock::new();
     let keep = |made| _ = assessment.set(made);
     let compressor = Compressor::new().progress(&report).assess(&keep);
+    let compressor = compressor.min_cosine(*min_cosine).sample_files(sources);
     let compressor = activations.iter().copied().fold(compressor, Compressor::activations);
     let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
     let compressor = bits.iter().copied().fold(compressor, Compressor::bits);
@@ -47,6 +57,10 @@ pub(crate) fn compress(
     let layers = compressor.compress(path, output)?;
     let assessment = assessment.into_inner().expect("the model was written");
     remarks.warnings.extend_from_slice(assessment.warnings());
+    match assessment.data_files() {
+        [] => {}
+        files => remarks.notes.push(format!("the output holds data from {files:?}")),
+    }
     if layers.is_empty() {
         remarks.notes.push(
             "the model has no float32 weights that can be compressed, so it is copied as it is"
@@ -65,37 +79,37 @@ pub(crate) fn compress(
     ))
 }
 
+struct Samples {
+    tensors: Vec<(String, Tensor)>,
+    files: Vec<PathBuf>,
+}
+
 /// The model says how to read them, and is freed before the compressor loads its own.
 fn read_samples(
     model: &Path,
     files: &InputFiles,
     max_memory: Option<usize>,
     remarks: &mut Remarks,
-) -> Result<Vec<(String, Tensor)>> {
+) -> Result<Samples> {
     let model = max_memory.into_iter().fold(Options::new(), Options::max_memory).load(model)?;
-    let mut own = Remarks::default();
-    let inputs = Inputs::read(&model, files, &mut own)?;
-    // The warnings are about runs, and calibration cuts every input into samples for itself.
-    remarks.notes.append(&mut own.notes);
-    inputs.views().into_iter().map(|(name, view)| Ok((name.into(), view.to_tensor()?))).collect()
+    let inputs = Inputs::read(&model, files, remarks)?;
+    let tensors =
+        inputs.views().into_iter().map(|(name, view)| Ok((name.into(), view.to_tensor()?)));
+    Ok(Samples { tensors: tensors.collect::<Result<_>>()?, files: inputs.sources.clone() })
 }
 
 fn summary(assessment: &Assessment) -> String {
     let ([before, after], remark) = (assessment.sizes().map(size), assessment.remark());
     let mut lines = format!("file:    {before} to {after}\n");
-    if let Some(cosine) = assessment.cosine() {
-        lines += &format!("outputs: cosine {cosine:.4} with the original's\n");
+    lines += &match assessment.cosine() {
+        Some(cosine) => format!("outputs: cosine {cosine:.4} with the original's, {remark}\n"),
+        None => format!("outputs: {remark}\n"),
+    };
+    if let Some([before, after]) = assessment.times() {
+        let ratio = before.div_duration_f64(after);
+        lines += &format!("time:    {before:.2?} to {after:.2?}, {ratio:.2}x as fast\n");
     }
-    match assessment.times() {
-        Some([before, after]) => {
-            let ratio = before.div_duration_f64(after);
-            lines
-                + &format!(
-                    "time:    {before:.2?} to {after:.2?}, {ratio:.2}x as fast\nmeasured {remark}\n"
-                )
-        }
-        None => lines + remark + "\n",
-    }
+    lines
 }
 
 fn table(layers: &[CompressedLayer]) -> Table<6> {

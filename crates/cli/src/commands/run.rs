@@ -26,10 +26,13 @@ pub(crate) fn run(
     };
     let mut seen = HashSet::new();
     names.retain(|&name| seen.insert(name));
-    if let Some(file) = &arguments.output {
-        file.check(&names)?;
-    }
+    let destination = arguments.output.as_ref().map(|file| file.check(&names)).transpose()?;
     let inputs = Inputs::read(model, &arguments.inputs, remarks)?;
+    if let Some(destination) = destination {
+        destination
+            .protect("the model", arguments.model.files().chain(model.data_files()))?
+            .protect("the inputs", &inputs.sources)?;
+    }
     // An init net's blobs can be fetched without any input, so the model has the last word.
     let may_need_no_input = fetches && !model.optional_inputs().is_empty();
     if !(may_need_no_input && arguments.inputs.files.is_empty()) {

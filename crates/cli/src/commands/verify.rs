@@ -1,7 +1,7 @@
 //! `demitasse verify`.
 
 use anyhow::{Result, ensure};
-use demitasse::{Model, Options, Step, Tensor};
+use demitasse::{Model, Options, Step, Tensor, output_cosine};
 
 use crate::arguments::Verify;
 use crate::display::Align::{Left, Right};
@@ -28,7 +28,8 @@ pub(crate) fn verify(model: &Model, arguments: &Verify, remarks: &mut Remarks) -
             let other = arguments.model.load_other(other, options)?;
             let others = Inputs::read(&other, &arguments.inputs, &mut Remarks::default())?;
             others.require_all()?;
-            compare_outputs(&model.run(&inputs.views())?, &other.run(&others.views())?)
+            let (own, others) = (model.run(&inputs.views())?, other.run(&others.views())?);
+            compare_outputs(&own, &others, arguments.min_cosine, remarks)
         }
         None => {
             let plain = arguments.model.load_with(options.optimize(false))?;
@@ -41,13 +42,13 @@ pub(crate) fn verify(model: &Model, arguments: &Verify, remarks: &mut Remarks) -
             })?;
             let rounds =
                 |step: &Step| step.microkernel().is_some_and(|name| name.starts_with("rounded"));
-            Ok(layer_report(&tallies, model.steps(&inputs.views())?.iter().any(rounds)))
+            Ok(layer_report(&tallies, model.steps(&inputs.views())?.iter().any(rounds), remarks))
         }
     }
 }
 
 /// `rounds` tells whether some layer rounds its input, which plain float does not.
-fn layer_report(tallies: &[(String, Tally)], rounds: bool) -> String {
+fn layer_report(tallies: &[(String, Tally)], rounds: bool, remarks: &mut Remarks) -> String {
     let is_rounded = |tally: &Tally| rounds && tally.is_within(MAX_ROUNDING_ERROR);
     let mut table = Table::new([
         ("value", Left),
@@ -61,7 +62,10 @@ fn layer_report(tallies: &[(String, Tally)], rounds: bool) -> String {
             0 => "same",
             _ if tally.are_ties() => "rounding ties",
             _ if is_rounded(tally) => "8-bit inputs",
-            _ => "DIFFERENT",
+            _ => {
+                remarks.failure.get_or_insert_with(|| format!("{name:?} differs from plain float"));
+                "DIFFERENT"
+            }
         };
         let [count, differing, largest] = tally.cells();
         table.push([name.clone(), count, differing, largest, verdict.into()]);
@@ -83,7 +87,12 @@ fn layer_report(tallies: &[(String, Tally)], rounds: bool) -> String {
     )
 }
 
-fn compare_outputs(own: &[(String, Tensor)], others: &[(String, Tensor)]) -> Result<String> {
+fn compare_outputs(
+    own: &[(String, Tensor)],
+    others: &[(String, Tensor)],
+    min_cosine: f64,
+    remarks: &mut Remarks,
+) -> Result<String> {
     ensure!(
         own.len() == others.len(),
         "the models have {} and {} outputs",
@@ -104,6 +113,10 @@ fn compare_outputs(own: &[(String, Tensor)], others: &[(String, Tensor)]) -> Res
         );
         let mut tally = Tally::default();
         tally.add(own, other);
+        if tally.differing > 0 && min_cosine > 0.0 && remarks.failure.is_none() {
+            remarks.failure = gross_difference(own, other, min_cosine)?
+                .map(|how| format!("output {name:?} {how}; a lower --min-cosine accepts more"));
+        }
         let (a, b) = (floats(own), floats(other));
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
         let cosine = dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt();
@@ -121,6 +134,33 @@ fn compare_outputs(own: &[(String, Tensor)], others: &[(String, Tensor)]) -> Res
         table.push([name.clone(), count, differing, largest, cosine, top]);
     }
     Ok(table.to_string())
+}
+
+/// How two outputs differ, if it is by more than `min_cosine` allows.
+fn gross_difference(own: &Tensor, other: &Tensor, min_cosine: f64) -> Result<Option<String>> {
+    if let Some(cosine) = output_cosine(other.view(), own.view())?.filter(|&c| c < min_cosine) {
+        return Ok(Some(format!(
+            "has a centred cosine of {cosine:.4} with the other model's, but needs {min_cosine}"
+        )));
+    }
+    // A cosine is blind to a factor and to an offset, and a distance is not.
+    let mut squares = [0.0; 3];
+    for (a, b) in floats(own).into_iter().zip(floats(other)) {
+        if a.is_finite() && b.is_finite() {
+            squares = [squares[0] + (a - b).powi(2), squares[1] + a * a, squares[2] + b * b];
+        } else if a != b && !(a.is_nan() && b.is_nan()) {
+            return Ok(Some(format!("has {a} where the other model has {b}")));
+        }
+    }
+    let distance = (squares[0] / squares[1].max(squares[2])).sqrt();
+    // That between two vectors of length 1 which have this cosine.
+    let limit = (2.0 * (1.0 - min_cosine)).sqrt();
+    Ok((distance > limit).then(|| {
+        let [distance, limit] = [distance, limit].map(|share| 100.0 * share);
+        format!(
+            "differs from the other model's by {distance:.0}% of its length, but may by {limit:.0}%"
+        )
+    }))
 }
 
 fn floats(tensor: &Tensor) -> Vec<f64> {

@@ -1,11 +1,9 @@
 //! The file that `--output` names. It appears whole or not at all.
 
-use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use demitasse::Tensor;
-use demitasse_replace::Replacement;
+use demitasse::{Destination, Tensor};
 
 use super::{image, npy, npz, safetensors};
 
@@ -46,11 +44,9 @@ impl OutputFile {
     }
 
     /// Finds what can be found wrong before a run with these outputs.
-    pub(crate) fn check(&self, names: &[&str]) -> Result<()> {
-        self.check_count(names)
-            // The trial file goes at once, so that an interrupted run leaves nothing behind.
-            .and_then(|()| Ok(Replacement::new(&self.path).map(drop)?))
-            .with_context(|| self.failure())
+    pub(crate) fn check(&self, names: &[&str]) -> Result<Destination<'_>> {
+        self.check_count(names).with_context(|| self.failure())?;
+        Ok(Destination::new(&self.path)?)
     }
 
     pub(crate) fn write(
@@ -78,19 +74,14 @@ impl OutputFile {
     }
 
     fn replace(&self, outputs: &[(String, Tensor)], files: &[String]) -> Result<()> {
-        let replacement = Replacement::new(&self.path)?;
-        let mut writer = BufWriter::new(replacement.file());
-        match self.format {
+        Destination::new(&self.path)?.write(|mut writer| match self.format {
             Format::Npy => outputs.iter().try_for_each(|(_, array)| npy::write(&mut writer, array)),
             Format::Png => {
                 outputs.iter().try_for_each(|(_, pixels)| image::write_png(&mut writer, pixels))
             }
             Format::Npz => npz::write(&mut writer, outputs, files),
             Format::Safetensors => safetensors::write(&mut writer, outputs, files),
-        }?;
-        writer.flush()?;
-        drop(writer);
-        Ok(replacement.commit()?)
+        })
     }
 
     fn failure(&self) -> String {

@@ -7,7 +7,7 @@ mod ports;
 mod stand_in;
 mod unreadable;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use demitasse::{Model, Port, Tensor, TensorView};
@@ -28,6 +28,8 @@ pub(crate) struct Inputs<'a> {
     budget: Budget,
     /// Arrays in archives that no input is named after.
     unused: Vec<String>,
+    /// Every file that was read.
+    pub sources: Vec<PathBuf>,
     /// The files that form the batch, each with its number of samples.
     pub files: Vec<(String, usize)>,
 }
@@ -36,7 +38,7 @@ impl<'a> Inputs<'a> {
     pub(crate) fn read(
         model: &'a Model,
         arguments: &InputFiles,
-        Remarks { warnings, notes }: &mut Remarks,
+        Remarks { warnings, notes, .. }: &mut Remarks,
     ) -> Result<Self> {
         let ports = Ports::new(model);
         let paths = paths::list(&ports, arguments, notes)?;
@@ -77,7 +79,8 @@ impl<'a> Inputs<'a> {
             array::join(parts).with_context(|| format!("input {:?}", port.name()))
         };
         let tensors = ports.all.iter().zip(&parts).map(join).collect::<Result<_>>()?;
-        let inputs = Self { ports, tensors, budget, unused, files };
+        let sources = paths.iter().map(|(_, path)| path.to_path_buf()).collect();
+        let inputs = Self { ports, tensors, budget, unused, sources, files };
 
         if !inputs.unused.is_empty() {
             // A misspelt name must not pass for an extra array.

@@ -1,24 +1,32 @@
 //! Running a compressed model beside the original, to tell the user what they got.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::agreement::Agreement;
 use super::progress::Progress;
 use super::random_inputs;
 use super::samples::{self, Feeds};
-use crate::error::{ErrorKind, Result, bail};
+use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::formats::rewrite::Document;
-use crate::runtime::Model;
-use crate::tensor::Tensor;
+use crate::runtime::{Model, Port};
 
-/// Below this cosine, a classifier's answers often change.
-const POOR: f64 = 0.9;
+/// What is run beside the original.
+pub(super) struct Trial {
+    pub model: Bytes,
+    /// Without any, the inputs are random.
+    pub batches: Vec<Feeds>,
+    /// Whether the model stands in for the result, and was calibrated without these batches.
+    pub is_held_out: bool,
+}
 
 /// How a model that a [`Compressor`](super::Compressor) wrote compares with the original.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assessment {
     sizes: [usize; 2],
+    data_files: Vec<PathBuf>,
     cosine: Option<f64>,
     times: Option<[Duration; 2]>,
     remark: String,
@@ -31,9 +39,13 @@ impl Assessment {
         self.sizes
     }
 
-    /// The mean cosine between the two models' outputs, row by row along the last axis, after each row's
-    /// own mean is taken away. Of several float outputs, it is the worst one's. `None` if there is none,
-    /// or if the models could not be run.
+    /// The files of external data from which tensors were copied into the new file.
+    pub fn data_files(&self) -> &[PathBuf] {
+        &self.data_files
+    }
+
+    /// The [`output_cosine`](super::output_cosine) of the output that has changed most. `None` if the
+    /// result is unchecked: the models could not be run, or no output varies.
     pub fn cosine(&self) -> Option<f64> {
         self.cosine
     }
@@ -43,78 +55,117 @@ impl Assessment {
         self.times
     }
 
-    /// Which inputs the models were run on, or why they were not run.
+    /// Which inputs the models were run on, or why the result is unchecked.
     pub fn remark(&self) -> &str {
         &self.remark
     }
 
-    /// What is poor about the result, and what to try.
+    /// What the caller should know about the result, such as that it is lossy and unchecked.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 
-    /// Without `batches`, the inputs are random.
+    /// Refuses a result whose cosine is below `min_cosine`, unless that is 0. Its file has `size` bytes.
     pub(super) fn new(
-        (document, contents): (&Document, Bytes),
-        batches: Vec<Feeds>,
-        mut warnings: Vec<String>,
+        document: &Document,
+        size: usize,
+        Trial { model, batches, is_held_out }: Trial,
+        min_cosine: f64,
         progress: &Progress,
     ) -> Result<Self> {
-        let (sizes, is_calibrated) =
-            ([document.bytes().len(), contents.len()], !batches.is_empty());
-        let (cosine, times, remark) = match compare(document, contents, batches, progress) {
-            Ok((None, times)) => (
-                None,
-                Some(times),
-                "for speed only, since the model has no float output that varies".into(),
+        let sizes = [document.bytes().len(), size];
+        let (inputs, remedy) = match batches.is_empty() {
+            true => (
+                "random inputs",
+                "Those can understate a good result, so calibrate on real samples, or use more bits",
             ),
-            Ok((cosine, times)) if is_calibrated => {
-                (cosine, Some(times), "on some of the samples".into())
-            }
-            Ok((cosine, times)) => (
-                cosine,
-                Some(times),
-                "on random inputs, so real results may be better or worse".into(),
+            false => (
+                if is_held_out { "held-out samples" } else { "some of the samples" },
+                "Use more bits, more samples, or fine-tuning",
             ),
-            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-            Err(error) => (None, None, format!("the models could not be compared: {error}")),
         };
-        if let Some(cosine) = cosine.filter(|&cosine| cosine < POOR) {
-            let remedy = if is_calibrated {
-                "more bits, more varied samples, or fine-tuning"
-            } else {
-                "calibrating on samples, or more bits"
-            };
-            warnings.push(format!("the result is poor: its outputs have a cosine of only {cosine:.2} with the original's. Try {remedy}"));
-        }
-        Ok(Self { sizes, cosine, times, remark, warnings })
+        let unchecked = |reason: &str| format!("the result is unchecked: {reason}");
+        let (cosine, times, remark) = match compare(document, model, batches, progress) {
+            Ok((Some((name, cosine)), times)) => {
+                ensure!(
+                    min_cosine == 0.0 || cosine >= min_cosine,
+                    Value,
+                    "the result is too poor to write: on {inputs}, output {name:?} has a cosine of \
+                     {cosine:.4} with the original's, but needs {min_cosine}. {remedy}. \
+                     To accept less, lower --min-cosine (min_cosine)"
+                );
+                (Some(cosine), Some(times), format!("on {inputs}"))
+            }
+            Ok((None, times)) => {
+                (None, Some(times), unchecked(&format!("no output varies on {inputs}")))
+            }
+            Err(Failure::Original(error) | Failure::New(error))
+                if error.kind() == ErrorKind::Interrupted =>
+            {
+                return Err(error);
+            }
+            Err(Failure::New(error)) if error.kind() != ErrorKind::Memory && min_cosine > 0.0 => {
+                return Err(error.within("the result fails where the original does not"));
+            }
+            Err(Failure::Original(error) | Failure::New(error)) => {
+                (None, None, unchecked(&format!("the models could not be compared: {error}")))
+            }
+        };
+        let data_files = document.data_files().map(PathBuf::from).collect();
+        Ok(Self { sizes, data_files, cosine, times, remark, warnings: Vec::new() })
+    }
+
+    /// A result that has lost nothing needs no check.
+    pub(super) fn with_warnings(mut self, warnings: Vec<String>, is_lossy: bool) -> Self {
+        self.warnings = warnings;
+        self.warnings.extend((is_lossy && self.cosine.is_none()).then(|| self.remark.clone()));
+        self
     }
 }
+
+/// Which model could not be loaded or run.
+enum Failure {
+    Original(Error),
+    New(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Original(error)
+    }
+}
+
+/// The name and the cosine of the output that has changed most, and the time of each model.
+type Comparison = (Option<(String, f64)>, [Duration; 2]);
 
 fn compare(
     document: &Document,
     contents: Bytes,
     mut batches: Vec<Feeds>,
     progress: &Progress,
-) -> Result<(Option<f64>, [Duration; 2])> {
+) -> Result<Comparison, Failure> {
     const BATCHES: usize = 8;
+    /// A class is one value for each sample, and among eight, one close call would fail the result.
+    const BATCHES_FOR_CLASSES: usize = 64;
 
     // Each model gets half of the room.
     let mut memory = document.memory();
     memory.add(contents.len());
     memory.add(memory.room() / 2);
-    let models = [samples::load(document.bytes(), memory)?, samples::load(contents, memory)?];
+    let original = samples::load(document.bytes(), memory)?;
+    let new = samples::load(contents, memory).map_err(Failure::New)?;
+    let ports = original.outputs();
+    let are_floats = ports.iter().filter_map(Port::dtype).all(|dtype| dtype.is_float());
+    let count = if are_floats { BATCHES } else { BATCHES_FOR_CLASSES };
     if batches.is_empty() {
-        let Some(random) = random_inputs::batches(&models[0], memory) else {
-            bail!(Value, "the model refused random inputs, so samples are needed");
-        };
-        batches = random;
+        batches = random_inputs::batches(&original, count, memory).ok_or_else(|| {
+            Error::new(ErrorKind::Value, "the model refused random inputs, so samples are needed")
+        })?;
     }
-    let (mut totals, mut times) =
-        (vec![Agreement::default(); models[0].outputs().len()], [Duration::MAX; 2]);
+    let (mut totals, mut times) = (vec![Agreement::default(); ports.len()], [Duration::MAX; 2]);
     // The first run makes a plan, so a lone batch goes twice.
     for batch in
-        samples::some_of(&batches, BATCHES).chain(batches.first().filter(|_| batches.len() == 1))
+        samples::some_of(&batches, count).chain(batches.first().filter(|_| batches.len() == 1))
     {
         progress.report()?;
         let mut run = |which: usize, model: &Model| {
@@ -122,54 +173,12 @@ fn compare(
             times[which] = times[which].min(start.elapsed());
             outputs
         };
-        let (expected, actual) = (run(0, &models[0])?, run(1, &models[1])?);
+        let (expected, actual) = (run(0, &original)?, run(1, &new).map_err(Failure::New)?);
         for (total, (expected, actual)) in totals.iter_mut().zip(expected.iter().zip(&actual)) {
-            total.add(expected, actual);
+            total.add(expected.view(), actual.view())?;
         }
     }
-    Ok((totals.iter().filter_map(Agreement::cosine).min_by(f64::total_cmp), times))
-}
-
-/// How one output of the two models compares, over the runs so far.
-#[derive(Clone, Default)]
-struct Agreement {
-    sum: f64,
-    rows: usize,
-    /// A row of one or two values has no direction, so each of its columns is compared down the rows.
-    columns: [Vec<[f32; 2]>; 2],
-}
-
-impl Agreement {
-    fn add(&mut self, expected: &Tensor, actual: &Tensor) {
-        let (Ok(a), Ok(b)) = (expected.as_slice::<f32>(), actual.as_slice::<f32>()) else { return };
-        let len = expected.shape().iter().copied().rfind(|&size| size > 1).unwrap_or(1);
-        for (a, b) in a.chunks(len).zip(b.chunks(len)) {
-            let pairs = a.iter().zip(b).map(|(&a, &b)| [a, b]);
-            if len <= self.columns.len() {
-                self.columns.iter_mut().zip(pairs).for_each(|(column, pair)| column.push(pair));
-            } else if let Some(cosine) = centred_cosine(pairs) {
-                (self.sum, self.rows) = (self.sum + cosine, self.rows + 1);
-            }
-        }
-    }
-
-    fn cosine(&self) -> Option<f64> {
-        let columns =
-            self.columns.iter().filter_map(|column| centred_cosine(column.iter().copied()));
-        columns.chain((self.rows > 0).then(|| self.sum / self.rows as f64)).min_by(f64::total_cmp)
-    }
-}
-
-/// The correlation of `[expected, actual]` pairs. A pair is skipped if its expected value is not finite,
-/// as a masked score is. `None` if the remaining expected values are all equal.
-fn centred_cosine(pairs: impl Iterator<Item = [f32; 2]> + Clone) -> Option<f64> {
-    let pairs = pairs.filter(|[a, _]| a.is_finite()).map(|pair| pair.map(f64::from));
-    let [a_sum, b_sum, count] =
-        pairs.clone().fold([0.0; 3], |sums, [a, b]| [sums[0] + a, sums[1] + b, sums[2] + 1.0]);
-    let [both, first, second] = pairs.fold([0.0; 3], |sums, [a, b]| {
-        let (a, b) = (a - a_sum / count, b - b_sum / count);
-        [sums[0] + a * b, sums[1] + a * a, sums[2] + b * b]
-    });
-    let cosine = both / (first * second).sqrt();
-    first.is_normal().then_some(if cosine.is_nan() { 0.0 } else { cosine })
+    let cosines = ports.iter().zip(&totals);
+    let cosines = cosines.filter_map(|(port, total)| Some((port.name().into(), total.cosine()?)));
+    Ok((cosines.min_by(|a, b| a.1.total_cmp(&b.1)), times))
 }

@@ -96,6 +96,12 @@ impl<'a> Calibration<'a> {
 }
 
 impl Statistics {
+    /// Whether a dense layer saw fewer rows than it has columns. Its codes can then fit those rows
+    /// far better than any others.
+    pub(super) fn is_undersampled(&self) -> bool {
+        self.is_dense && self.total.as_ref().is_some_and(|total| self.count < total.len())
+    }
+
     /// A layer is linear, so its mean output is its output for this. `None` if there was no input.
     pub(super) fn mean(&self) -> Option<Tensor> {
         let total = self.total.as_ref()?;

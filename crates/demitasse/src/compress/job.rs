@@ -1,6 +1,6 @@
 //! The steps from a model to its compressed form.
 
-use super::calibration::Calibration;
+use super::calibration::{Calibration, Statistics};
 use super::progress::Progress;
 use super::samples::{self, Feeds};
 use super::trials::{self, Outputs};
@@ -27,14 +27,18 @@ pub(super) struct Job<'a> {
     tensors: Vec<WeightTensor>,
     calibration: Option<Calibration<'a>>,
     batches: Vec<Feeds>,
+    /// The samples that calibration must not see, if some are to be kept from it.
+    held_out: Option<Vec<Feeds>>,
     warnings: Vec<String>,
 }
 
 pub(super) struct Outcome {
     pub contents: Vec<u8>,
     pub layers: Vec<CompressedLayer>,
-    /// The samples, if any were given.
+    /// The samples to assess it on, if any were given.
     pub batches: Vec<Feeds>,
+    /// Whether most weights were fitted to so few samples that those cannot show how good they are.
+    pub is_overfitted: bool,
     pub warnings: Vec<String>,
 }
 
@@ -53,8 +57,14 @@ impl<'a> Job<'a> {
             tensors: Vec::new(),
             calibration: None,
             batches: Vec::new(),
+            held_out: None,
             warnings: Vec::new(),
         })
+    }
+
+    /// Keeps some of the samples from calibration, and gives only those in the outcome.
+    pub(super) fn holding_out(self) -> Self {
+        Self { held_out: Some(Vec::new()), ..self }
     }
 
     pub(super) fn run(
@@ -81,6 +91,10 @@ impl<'a> Job<'a> {
             let names = abridged(format!("{names:?}"), MAX_LIST_BYTES);
             self.warnings.push(format!("the weights {names} are not compressed, because they are constants inside functions: inline the functions first"));
         }
+        if let locations @ [_, ..] = &Vec::from_iter(self.document.unused_locations())[..] {
+            let locations = abridged(format!("{locations:?}"), MAX_LIST_BYTES);
+            self.warnings.push(format!("the nodes and tensors that no output depends on are left out, since some name the files {locations}"));
+        }
         if let Some(bits) = bits {
             if self.tensors.is_empty() && !packs_any && self.document.has_half_weights() {
                 self.warnings.push("only float32 weights are compressed, but these have 16 bits: export the model in float32".into());
@@ -89,7 +103,19 @@ impl<'a> Job<'a> {
         }
         let contents = self.write()?;
         let layers = self.tensors.iter().flat_map(WeightTensor::report).collect();
-        Ok(Outcome { contents, layers, batches: self.batches, warnings: self.warnings })
+        let (is_overfitted, batches) =
+            (self.is_overfitted(), self.held_out.unwrap_or(self.batches));
+        Ok(Outcome { contents, layers, batches, is_overfitted, warnings: self.warnings })
+    }
+
+    fn is_overfitted(&self) -> bool {
+        let Some(calibration) = &self.calibration else { return false };
+        let lossy = || self.tensors.iter().filter(|tensor| tensor.lossy_axis.is_some());
+        let fitted = lossy().filter(|tensor| {
+            let mut inputs = tensor.products().filter_map(|product| calibration.input_of(product));
+            inputs.any(Statistics::is_undersampled)
+        });
+        2 * fitted.map(WeightTensor::len).sum::<usize>() > lossy().map(WeightTensor::len).sum()
     }
 
     /// Lists the tensors. A tensor with an earlier one's values becomes its twin.
@@ -124,9 +150,10 @@ impl<'a> Job<'a> {
         let spare = widths::spare(&lens, bits, scale_bits, self.rounds);
         let mut widths = widths::by_size(&lens, bits, spare);
         self.progress.expect(lossy.len());
-        if let Some(samples) = samples {
-            let reference =
-                self.calibrate(bits, samples).map_err(|error| error.within("calibration"))?;
+        if let Some(samples) = samples
+            && let Some(reference) =
+                self.calibrate(bits, samples).map_err(|error| error.within("calibration"))?
+        {
             // Where the scales have taken most of the spare bits, the choice is not worth trials.
             if widths.iter().any(|&width| width > bits) && spare >= scale_bits / 2 {
                 let groups = trials::groups(&lens, bits, spare);
@@ -155,8 +182,9 @@ impl<'a> Job<'a> {
         self.progress.advance()
     }
 
-    /// Gathers the statistics, and gives the original model's outputs for trials.
-    fn calibrate(&mut self, bits: u32, samples: &[(&str, TensorView)]) -> Result<Outputs> {
+    /// Gathers the statistics, and gives the original model's outputs for trials. `None` if the only
+    /// sample is held out.
+    fn calibrate(&mut self, bits: u32, samples: &[(&str, TensorView)]) -> Result<Option<Outputs>> {
         let products = self.tensors.iter().flat_map(|tensor| {
             let columns = tensor.blocks(bits).map(|[columns, _]| columns);
             tensor.products().map(move |product| (product, columns))
@@ -167,9 +195,15 @@ impl<'a> Job<'a> {
             .take(samples.iter().map(|(_, input)| input.as_bytes().len()).sum(), "the samples")?;
         let model = samples::load(self.document.bytes(), self.cx.memory)?;
         self.batches = samples::batches(&model, samples)?;
+        if let Some(held_out) = &mut self.held_out {
+            *held_out = samples::hold_out(&mut self.batches);
+        }
+        if self.batches.is_empty() {
+            return Ok(None);
+        }
         calibration.observe(&mut self.cx, &model, &self.batches, self.progress)?;
         self.calibration = Some(calibration);
-        Outputs::of(&model, &self.batches, self.progress)
+        Outputs::of(&model, &self.batches, self.progress).map(Some)
     }
 
     /// The relative squared error that each of the `lossy` tensors causes in the outputs at this width.

@@ -1,9 +1,9 @@
 //! Rewriting an ONNX model with codebooks for weights.
 
+mod agreement;
 mod assessment;
 mod calibration;
 mod coding;
-mod destination;
 mod job;
 mod progress;
 mod random_inputs;
@@ -15,16 +15,19 @@ mod weight_tensor;
 mod widths;
 
 use std::fmt;
-use std::path::Path;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
+pub use self::agreement::output_cosine;
 pub use self::assessment::Assessment;
-use self::destination::Destination;
+use self::assessment::Trial;
 use self::job::{Job, Outcome};
 use self::progress::Progress;
 pub use self::report::CompressedLayer;
-use crate::error::{Result, ensure};
+use crate::destination::Destination;
+use crate::error::{Error, Result, ensure};
 use crate::formats::read_file;
 use crate::formats::rewrite::Document;
 use crate::limits::Memory;
@@ -33,8 +36,12 @@ use crate::progress::Callback;
 use crate::runtime::check_activations;
 use crate::tensor::TensorView;
 
+/// Protobuf's parsers refuse a longer message.
+const MAX_FILE_BYTES: usize = i32::MAX as usize;
+
 /// Writes a smaller copy of an ONNX or QONNX model, whose weights are codes that standard operators
-/// decode. All else in the model is kept.
+/// decode. All else in the model is kept. The result is run beside the original, and is written only
+/// if it is [close enough](Self::min_cosine).
 ///
 /// ```no_run
 /// for layer in demitasse::Compressor::new().bits(4).compress("model.onnx", "small.onnx")? {
@@ -47,13 +54,18 @@ use crate::tensor::TensorView;
 pub struct Compressor<'a> {
     bits: Option<u32>,
     activations: Option<u32>,
+    min_cosine: Option<f64>,
     max_memory: Option<usize>,
     assess: Option<&'a (dyn Fn(Assessment) + Sync)>,
     samples: Option<&'a [(&'a str, TensorView<'a>)]>,
+    sample_files: &'a [PathBuf],
     progress: Option<Callback<'a>>,
 }
 
 impl<'a> Compressor<'a> {
+    /// The default of [`min_cosine`](Self::min_cosine). Below it, a classifier's answers often change.
+    pub const MIN_COSINE: f64 = 0.9;
+
     /// A compressor that packs only what it can without loss: weights that go through a quantizer,
     /// and those with few distinct values.
     pub fn new() -> Self {
@@ -74,7 +86,17 @@ impl<'a> Compressor<'a> {
         self
     }
 
-    /// Runs the new model beside the original, and calls `assess` with the outcome once it is written.
+    /// Fails with [`ErrorKind::Value`](crate::ErrorKind::Value), and writes nothing, if any output's
+    /// [`output_cosine`] with the original's is below this. It is from 0 to 1, and 0 accepts any result.
+    ///
+    /// If the models cannot be compared, the result is written unchecked, and its
+    /// [`Assessment::cosine`] is `None`.
+    pub fn min_cosine(mut self, cosine: f64) -> Self {
+        self.min_cosine = Some(cosine);
+        self
+    }
+
+    /// Calls `assess` with how the new model compares with the original, once it is written.
     pub fn assess(mut self, assess: &'a (dyn Fn(Assessment) + Sync)) -> Self {
         self.assess = Some(assess);
         self
@@ -84,6 +106,12 @@ impl<'a> Compressor<'a> {
     /// change its layers' outputs least. It needs [`bits`](Self::bits).
     pub fn calibrate(mut self, samples: &'a [(&'a str, TensorView<'a>)]) -> Self {
         self.samples = Some(samples);
+        self
+    }
+
+    /// Names the files that the samples came from, so that the output cannot replace one.
+    pub fn sample_files(mut self, files: &'a [PathBuf]) -> Self {
+        self.sample_files = files;
         self
     }
 
@@ -113,8 +141,9 @@ impl<'a> Compressor<'a> {
         let memory = Memory::new(self.max_memory);
         let document = Document::new(read_file(path, memory)?, Some(path), memory)
             .map_err(|error| error.within(format_args!("{path:?}")))?;
-        let destination = Destination::new(output.as_ref(), document.data_files().chain([path]))?;
-        self.write(&document, &destination)
+        let unused = document.unused_locations().map(|location| path.with_file_name(location));
+        let files = document.data_files().chain([path]).map(PathBuf::from).chain(unused);
+        self.write(&document, Destination::new(output.as_ref())?.protect("the model", files)?)
     }
 
     /// Like [`compress`](Self::compress), from the contents of a file that has no external data.
@@ -125,7 +154,7 @@ impl<'a> Compressor<'a> {
     ) -> Result<Vec<CompressedLayer>> {
         self.check()?;
         let document = Document::new(model.into().into(), None, Memory::new(self.max_memory))?;
-        self.write(&document, &Destination::new(output.as_ref(), std::iter::empty())?)
+        self.write(&document, Destination::new(output.as_ref())?)
     }
 
     fn check(&self) -> Result<()> {
@@ -134,22 +163,47 @@ impl<'a> Compressor<'a> {
             Value,
             "samples to calibrate on are given, so a number of bits must be too"
         );
+        if let Some(cosine) = self.min_cosine {
+            ensure!(
+                (0.0..=1.0).contains(&cosine),
+                Value,
+                "min_cosine is {cosine}, but must be from 0 to 1"
+            );
+        }
         check_activations(self.activations)?;
         self.bits.map_or(Ok(()), check_width)
     }
 
-    fn write(&self, document: &Document, to: &Destination) -> Result<Vec<CompressedLayer>> {
+    fn write(&self, document: &Document, to: Destination) -> Result<Vec<CompressedLayer>> {
+        let to = to.protect("the samples", self.sample_files)?;
         let progress = Progress::new(self.progress);
-        let Outcome { contents, layers, batches, warnings } =
-            Job::new(document, &progress, self.activations.is_some())?
-                .run(self.bits, self.samples)?;
+        let job = || Job::new(document, &progress, self.activations.is_some());
+        let Outcome { contents, layers, batches, is_overfitted, warnings } =
+            job()?.run(self.bits, self.samples)?;
+        ensure!(
+            contents.len() <= MAX_FILE_BYTES,
+            Unsupported,
+            "the result has {} bytes, but an ONNX file holds at most {MAX_FILE_BYTES}",
+            contents.len()
+        );
         let contents = Bytes::from(contents);
-        // This comes first, so that an interrupted call has written nothing.
-        let assess =
-            |_| Assessment::new((document, contents.clone()), batches, warnings, &progress);
-        let assessment = self.assess.map(assess).transpose()?;
+        let min_cosine = self.min_cosine.unwrap_or(Self::MIN_COSINE);
+        let is_lossy = self.activations.is_some() || layers.iter().any(|layer| layer.error > 0.0);
+        let assess = || {
+            let trial = if is_overfitted {
+                drop(batches);
+                let second = job()?.holding_out().run(self.bits, self.samples)?;
+                Trial { model: second.contents.into(), batches: second.batches, is_held_out: true }
+            } else {
+                Trial { model: contents.clone(), batches, is_held_out: false }
+            };
+            Assessment::new(document, contents.len(), trial, min_cosine, &progress)
+                .map(|assessment| assessment.with_warnings(warnings, is_lossy))
+        };
+        let assessment = (min_cosine > 0.0 || self.assess.is_some()).then(assess).transpose()?;
         progress.report()?;
-        to.write(&contents)?;
+        to.write(|file| file.write_all(&contents))
+            .map_err(|cause| Error::io("write", to.path(), cause))?;
         self.assess.zip(assessment).into_iter().for_each(|(assess, assessment)| assess(assessment));
         Ok(layers)
     }

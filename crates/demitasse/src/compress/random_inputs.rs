@@ -1,15 +1,15 @@
 //! Inputs to run a model on when there are no samples.
 
+use super::agreement::cast;
 use super::samples::{Feeds, run};
 use crate::limits::Memory;
 use crate::runtime::{Model, Port};
 use crate::tensor::{DType, Shape, Tensor};
 
-/// Seeded random inputs. It tries a few guesses at the model's open sizes and its range of integers, and
+/// `count` batches of seeded random inputs, or as many as fit.
+/// It tries a few guesses at the model's open sizes and its range of integers, and
 /// gives `None` if the model refuses them all.
-pub(super) fn batches(model: &Model, mut memory: Memory) -> Option<Vec<Feeds>> {
-    const BATCHES: u64 = 8;
-
+pub(super) fn batches(model: &Model, count: usize, mut memory: Memory) -> Option<Vec<Feeds>> {
     let mut make = |guess, seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         let input = |port: &Port| {
@@ -21,7 +21,8 @@ pub(super) fn batches(model: &Model, mut memory: Memory) -> Option<Vec<Feeds>> {
     let guess = guesses
         .into_iter()
         .find(|&guess| make(guess, 0).is_some_and(|batch| run(model, &batch, None).is_ok()))?;
-    (0..BATCHES).map(|seed| make(guess, seed)).collect()
+    Some(Vec::from_iter((0..count as u64).map_while(|seed| make(guess, seed))))
+        .filter(|batches| !batches.is_empty())
 }
 
 /// Open axes after the first have `size`, and integers are below `bound`.
@@ -41,15 +42,13 @@ fn random_input(
         name if name.contains("type") => 0,
         _ => random.u16(..bound),
     };
-    match dtype {
-        DType::I64 => Tensor::new(&shape, (0..len).map(|_| i64::from(integer())).collect()),
-        DType::I32 => Tensor::new(&shape, (0..len).map(|_| i32::from(integer())).collect()),
+    let values = match dtype {
         DType::Bool => Tensor::new(&shape, vec![true; len]),
-        DType::U8 => Tensor::new(&shape, (0..len).map(|_| random.u8(..)).collect()),
-        DType::F32 => {
+        DType::U8 | DType::I8 => Tensor::new(&shape, (0..len).map(|_| random.u8(..)).collect()),
+        _ if dtype.is_float() => {
             Tensor::new(&shape, (0..len).map(|_| 2.0 * (random.f32() - random.f32())).collect())
         }
-        _ => return None,
-    }
-    .ok()
+        _ => Tensor::new(&shape, (0..len).map(|_| integer()).collect()),
+    };
+    cast(values.ok()?.view(), dtype).ok()
 }

@@ -28,6 +28,14 @@ pub(super) fn some_of(batches: &[Feeds], count: usize) -> impl Iterator<Item = &
     batches.iter().step_by(batches.len().div_ceil(count).max(1))
 }
 
+/// Takes out some of the batches, evenly spread: half of a few, and a quarter of many.
+pub(super) fn hold_out(batches: &mut Vec<Feeds>) -> Vec<Feeds> {
+    const FEW: usize = 16;
+
+    let mut is_held = (0..if batches.len() <= FEW { 2 } else { 4 }).map(|at| at == 0).cycle();
+    batches.extract_if(.., |_| is_held.next() == Some(true)).collect()
+}
+
 /// Cuts the samples along their first axis into the smallest batches that the model takes, which
 /// bounds the memory of a run. An input with only one batch serves every run.
 pub(super) fn batches(model: &Model, samples: &[(&str, TensorView)]) -> Result<Vec<Feeds>> {

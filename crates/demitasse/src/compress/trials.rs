@@ -1,10 +1,12 @@
 //! Measuring which tensors matter most, by running the model with only some of them coded.
 
+use super::agreement::cast;
 use super::coding::relative_squared_error;
 use super::progress::Progress;
 use super::samples::{self, Feeds};
 use crate::error::Result;
 use crate::runtime::Model;
+use crate::tensor::DType;
 
 /// The most trials. Each loads the model anew, so tensors are tried in groups.
 const MAX_TRIALS: usize = 12;
@@ -22,7 +24,7 @@ pub(super) fn groups(lens: &[usize], bits: u32, spare: u64) -> Vec<Vec<usize>> {
     (0..count).map(|group| tried[start(group)..start(group + 1)].to_vec()).collect()
 }
 
-/// The first values of each of a model's float outputs, over a few batches.
+/// The first values of each of a model's outputs, over a few batches.
 pub(super) struct Outputs(Vec<Vec<f32>>);
 
 impl Outputs {
@@ -33,7 +35,11 @@ impl Outputs {
         for batch in samples::some_of(batches, MAX_BATCHES) {
             progress.report()?;
             for (joined, output) in joined.iter_mut().zip(samples::run(model, batch, None)?) {
-                joined.extend(output.as_slice::<f32>().unwrap_or_default().iter().take(MAX_VALUES));
+                // Wider integers may be classes, between which a distance means nothing.
+                if output.dtype().is_float() || output.dtype().size() < 4 {
+                    let floats = cast(output.view(), DType::F32)?;
+                    joined.extend(floats.as_slice::<f32>()?.iter().take(MAX_VALUES));
+                }
             }
         }
         Ok(Self(joined))

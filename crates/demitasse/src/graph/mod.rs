@@ -9,6 +9,7 @@ mod time_axis;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 pub(crate) use self::sizes::Sizes;
@@ -127,6 +128,8 @@ pub(crate) struct Graph {
     pub whole_inputs: HashMap<Value, Grid>,
     /// The names that have a float type of 16 or 8 bits in the file, if they are float32 here.
     pub small_floats: HashMap<String, SmallFloat>,
+    /// The files of external data that the model names.
+    pub data_files: Arc<[PathBuf]>,
     /// Things that are legal but probably not what the author meant.
     pub warnings: Vec<String>,
     /// What the constants and the operators take. A constant counts from when the graph is its first

@@ -1,7 +1,7 @@
 //! A loaded model.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -117,6 +117,11 @@ impl Model {
     /// Things in the file that are legal, but probably not what its author meant.
     pub fn warnings(&self) -> &[String] {
         &self.graph().warnings
+    }
+
+    /// The files of external data that an ONNX model names.
+    pub fn data_files(&self) -> &[PathBuf] {
+        &self.graph().data_files
     }
 
     /// The limit on the model's memory, in bytes. See [`Options::max_memory`].

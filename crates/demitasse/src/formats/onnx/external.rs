@@ -31,6 +31,26 @@ pub(super) fn locate(model: &Path, location: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
+/// Refuses a file such as `.env` or `.git/config`, unless it is named after a model that is hidden too.
+pub(super) fn refuse_hidden(model: &Path, location: &str) -> Result<()> {
+    let real = locate(model, location)?;
+    let folder = beside(model, ".").canonicalize().unwrap_or_default();
+    // Only a cache's blob lies outside the folder.
+    let below = real.strip_prefix(folder).unwrap_or(location.as_ref());
+    let stem = model.file_stem().unwrap_or_default();
+    let is_hidden = |part: Component| {
+        matches!(part, Component::Normal(name)
+            if name.as_encoded_bytes().starts_with(b".") && Path::new(name).file_prefix() != Some(stem))
+    };
+    ensure!(
+        !below.components().any(is_hidden),
+        Format,
+        "the external data is in the hidden file {below:?}, which is not copied: \
+         if it is the model's own, save the model again with another name for its data"
+    );
+    Ok(())
+}
+
 /// The path that `location` stands for, with its links still in it.
 pub(super) fn beside(file: &Path, location: impl AsRef<Path>) -> PathBuf {
     file.parent().unwrap_or(file).join(location)

@@ -97,6 +97,10 @@ pub(super) fn read(
     half_tables::hoist_constants(&mut proto, &mut opsets);
 
     let (mut graph, mut narrow_values) = (Graph::new(memory), NarrowValues::default());
+    if let Some(path) = path {
+        let locations = external::locations(&proto).into_iter();
+        graph.data_files = locations.map(|at| external::beside(path, at)).collect();
+    }
     let half_tables = half_tables::find(&proto);
     for dense in &proto.initializer {
         let tensor = match Narrow::new(dense.data_type.into()) {

@@ -113,9 +113,7 @@ impl<'a> Editor<'a> {
     /// The contents of the edited file.
     pub(crate) fn finish(self) -> Result<Vec<u8>> {
         let fields = wire::fields(&self.document.bytes)?;
-        // Protobuf merges a field that occurs twice.
-        let graphs = fields.iter().filter(|field| field.tag == tag::MODEL_GRAPH);
-        let mut graph = Some(self.graph(graphs.filter_map(|field| field.body))?);
+        let mut graph = Some(self.graph(wire::merged(&fields, tag::MODEL_GRAPH)?)?);
         let mut model = Vec::new();
         for field in &fields {
             if field.tag != tag::MODEL_GRAPH {
@@ -128,7 +126,7 @@ impl<'a> Editor<'a> {
         Ok(model)
     }
 
-    fn graph<'b>(&self, parts: impl Iterator<Item = &'b [u8]>) -> Result<Vec<u8>> {
+    fn graph(&self, fields: Vec<wire::Field>) -> Result<Vec<u8>> {
         let parsed = &self.document.graph;
         let (mut nodes, mut inputs) = (parsed.node.iter().enumerate(), parsed.input.iter());
         let mut initializers = parsed.initializer.iter();
@@ -136,7 +134,7 @@ impl<'a> Editor<'a> {
 
         let mut graph = Vec::new();
         wire::put_all(&mut graph, tag::GRAPH_NODE, &self.first_nodes);
-        for field in parts.map(wire::fields).collect::<Result<Vec<_>>>()?.into_iter().flatten() {
+        for field in fields {
             const PARSED: &str = "the same fields were parsed";
             let body = field.body.unwrap_or_default();
             match field.tag {

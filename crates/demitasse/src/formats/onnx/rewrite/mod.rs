@@ -5,6 +5,7 @@
 mod activations;
 mod editor;
 mod layout;
+mod liveness;
 mod survey;
 mod weights;
 mod wire;
@@ -167,6 +168,11 @@ impl Document {
     /// The files from which external data was read.
     pub(crate) fn data_files(&self) -> impl Iterator<Item = &Path> {
         self.survey.data_files.iter().map(AsRef::as_ref)
+    }
+
+    /// The locations of the external data that was left out, since no output depends on it.
+    pub(crate) fn unused_locations(&self) -> impl Iterator<Item = &str> {
+        self.survey.unused_locations.iter().map(AsRef::as_ref)
     }
 
     pub(crate) fn values(&self, weight: &Weight) -> Result<Tensor> {

@@ -1,15 +1,19 @@
 //! A walk through every graph of a model, nested ones included, that moves external data inside.
+//!
+//! A model may name any file beside it, and the copy may be published. So data that no output depends
+//! on is never read, and neither is a hidden file.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use prost::Message;
 
 use super::super::proto::TensorProto;
 use super::super::{external, tensor};
+use super::liveness::{self, Live};
 use super::wire::{self, tag};
 use super::with_data;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::limits::{MAX_NESTING, Memory};
 
 /// What a field of `onnx.proto` holds, for those that lead to tensors or to the names of values.
@@ -53,13 +57,34 @@ impl Kind {
 pub(super) struct Survey {
     /// The name of every value and node, with how many node inputs and graph outputs read it.
     pub reads: HashMap<String, usize>,
-    pub data_files: HashSet<PathBuf>,
+    /// The files whose data was moved inside.
+    pub data_files: BTreeSet<PathBuf>,
+    /// The locations of the tensors that were left out, since no output depends on them.
+    pub unused_locations: BTreeSet<String>,
     /// Counts the external data, which many tensors may share.
     memory: Memory,
     /// A function's names are its own, so a read within one is not a read of the graph's value.
     is_in_function: bool,
     /// Whether a function has a nested graph, which may read any value that is passed to the function.
     pub has_graph_in_function: bool,
+}
+
+/// The model that is being walked.
+struct Source<'a> {
+    model: &'a [u8],
+    path: Option<&'a Path>,
+    /// Found at the first external tensor, since most models have none.
+    live: Option<Live>,
+}
+
+impl Source<'_> {
+    fn uses(&mut self, tensor: &[u8]) -> Result<bool> {
+        let live = match &mut self.live {
+            Some(live) => live,
+            none => none.insert(Live::of(self.model)?),
+        };
+        Ok(live.has(tensor))
+    }
 }
 
 impl Survey {
@@ -69,9 +94,29 @@ impl Survey {
         path: Option<&Path>,
         memory: Memory,
     ) -> Result<(Self, Option<Vec<u8>>)> {
-        let mut survey = Self { memory, ..Self::default() };
-        let inlined = survey.visit(Kind::Model, model, path, 0)?;
-        Ok((survey, inlined))
+        let walk = |model: &[u8]| {
+            let mut survey = Self { memory, ..Self::default() };
+            let inlined =
+                survey.visit(Kind::Model, model, &mut Source { model, path, live: None }, 0)?;
+            Ok((survey, inlined))
+        };
+        let (first, inlined) = walk(model)?;
+        let Some(unused) = first.unused_locations.first() else { return Ok((first, inlined)) };
+        drop(inlined);
+        let (pruned, gone) = liveness::pruned(model)?;
+        let (survey, inlined) = walk(&pruned)?;
+        let is_read = |name: &&[u8]| survey.reads.get(&*String::from_utf8_lossy(name)) > Some(&0);
+        if let Some(location) =
+            survey.unused_locations.first().or(gone.iter().any(is_read).then_some(unused))
+        {
+            bail!(
+                Format,
+                "a tensor that no output depends on names the file {location:?}, which is not copied: \
+                 remove that tensor, or save the model with its data inside"
+            );
+        }
+        let survey = Self { unused_locations: first.unused_locations, ..survey };
+        Ok((survey, Some(inlined.unwrap_or(pruned))))
     }
 
     /// Gives the new form of `message`, if it changes.
@@ -79,7 +124,7 @@ impl Survey {
         &mut self,
         kind: Kind,
         message: &[u8],
-        path: Option<&Path>,
+        source: &mut Source,
         depth: usize,
     ) -> Result<Option<Vec<u8>>> {
         ensure!(depth <= MAX_NESTING, Format, "messages are nested more than {MAX_NESTING} deep");
@@ -97,11 +142,11 @@ impl Survey {
                 if depth == 0 {
                     self.is_in_function = kind == Kind::Function;
                 }
-                changed.extend(self.visit(kind, body, path, depth + 1)?.map(|new| (index, new)));
+                changed.extend(self.visit(kind, body, source, depth + 1)?.map(|new| (index, new)));
             }
         }
         if kind == Kind::Tensor && fields.iter().any(|f| f.tag == tag::TENSOR_EXTERNAL_DATA) {
-            return self.inline(message, path);
+            return self.inline(message, source);
         }
         if changed.is_empty() {
             return Ok(None);
@@ -116,16 +161,24 @@ impl Survey {
         Ok(Some(copy))
     }
 
-    fn inline(&mut self, message: &[u8], path: Option<&Path>) -> Result<Option<Vec<u8>>> {
+    fn inline(&mut self, message: &[u8], source: &mut Source) -> Result<Option<Vec<u8>>> {
         let proto = TensorProto::decode(message).map_err(wire::damaged)?;
         if !proto.is_external {
             return Ok(None);
         }
-        let values = tensor::read(&proto, path, self.memory)
-            .map_err(|error| error.within(format_args!("tensor {:?}", proto.name)))?;
+        let (path, location) = (source.path, external::location(&proto));
+        if !source.uses(message)? {
+            self.unused_locations.insert(location.unwrap_or_default().into());
+            return Ok(None);
+        }
+        let read = || {
+            path.zip(location).map_or(Ok(()), |(path, at)| external::refuse_hidden(path, at))?;
+            tensor::read(&proto, path, self.memory)
+        };
+        let values =
+            read().map_err(|error| error.within(format_args!("tensor {:?}", proto.name)))?;
         // Each message around the tensor is copied with it, one after the other.
         self.memory.add(2 * values.as_bytes().len());
-        let location = external::location(&proto);
         self.data_files.extend(path.zip(location).map(|(path, at)| external::beside(path, at)));
         with_data(message, &values).map(Some)
     }

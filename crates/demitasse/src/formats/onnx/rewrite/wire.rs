@@ -9,12 +9,33 @@ use crate::formats::fields;
 pub(super) mod tag {
     pub(crate) const MODEL_GRAPH: u32 = 7;
     pub(crate) const MODEL_METADATA: u32 = 14;
+    pub(crate) const MODEL_FUNCTION: u32 = 25;
+    pub(crate) const FUNCTION_NAME: u32 = 1;
+    pub(crate) const FUNCTION_INPUT: u32 = 4;
+    pub(crate) const FUNCTION_OUTPUT: u32 = 5;
+    pub(crate) const FUNCTION_NODE: u32 = 7;
+    pub(crate) const FUNCTION_DOMAIN: u32 = 10;
+    pub(crate) const FUNCTION_OVERLOAD: u32 = 13;
     pub(crate) const GRAPH_NODE: u32 = 1;
     pub(crate) const GRAPH_INITIALIZER: u32 = 5;
     pub(crate) const GRAPH_INPUT: u32 = 11;
+    pub(crate) const GRAPH_OUTPUT: u32 = 12;
+    pub(crate) const GRAPH_SPARSE_INITIALIZER: u32 = 15;
+    pub(crate) const DECLARATION_NAME: u32 = 1;
     pub(crate) const NODE_INPUT: u32 = 1;
     pub(crate) const NODE_OUTPUT: u32 = 2;
+    pub(crate) const NODE_TYPE: u32 = 4;
+    pub(crate) const NODE_ATTRIBUTE: u32 = 5;
+    pub(crate) const NODE_DOMAIN: u32 = 7;
+    pub(crate) const NODE_OVERLOAD: u32 = 8;
+    pub(crate) const ATTRIBUTE_NAME: u32 = 1;
+    pub(crate) const ATTRIBUTE_TENSOR: u32 = 5;
+    pub(crate) const ATTRIBUTE_GRAPH: u32 = 6;
+    pub(crate) const ATTRIBUTE_SPARSE_TENSOR: u32 = 22;
+    pub(crate) const SPARSE_VALUES: u32 = 1;
+    pub(crate) const SPARSE_INDICES: u32 = 2;
     pub(crate) const TENSOR_FLOAT_DATA: u32 = 4;
+    pub(crate) const TENSOR_NAME: u32 = 8;
     pub(crate) const TENSOR_RAW_DATA: u32 = 9;
     pub(crate) const TENSOR_EXTERNAL_DATA: u32 = 13;
     pub(crate) const TENSOR_DATA_LOCATION: u32 = 14;
@@ -41,6 +62,31 @@ pub(super) fn fields(mut message: &[u8]) -> Result<Vec<Field<'_>>> {
         fields.push(Field { tag, whole: &start[..start.len() - message.len()], body });
     }
     Ok(fields)
+}
+
+/// The contents of each field `tag`.
+pub(super) fn bodies<'a>(fields: &[Field<'a>], tag: u32) -> impl Iterator<Item = &'a [u8]> {
+    fields.iter().filter(move |field| field.tag == tag).filter_map(|field| field.body)
+}
+
+/// The fields of the message `tag`. Protobuf merges one that occurs twice.
+pub(super) fn merged<'a>(outer: &[Field<'a>], tag: u32) -> Result<Vec<Field<'a>>> {
+    let parts = bodies(outer, tag).map(fields).collect::<Result<Vec<_>>>()?;
+    Ok(parts.into_iter().flatten().collect())
+}
+
+/// The string `tag`. Protobuf keeps the last of several.
+pub(super) fn text<'a>(fields: &[Field<'a>], tag: u32) -> &'a [u8] {
+    bodies(fields, tag).last().unwrap_or_default()
+}
+
+pub(super) fn name(message: &[u8], tag: u32) -> Result<&[u8]> {
+    Ok(text(&fields(message)?, tag))
+}
+
+/// A sparse tensor has the name of its values.
+pub(super) fn sparse_name(sparse: &[u8]) -> Result<&[u8]> {
+    Ok(text(&merged(&fields(sparse)?, tag::SPARSE_VALUES)?, tag::TENSOR_NAME))
 }
 
 pub(super) fn put(message: &mut Vec<u8>, tag: u32, body: &[u8]) {
