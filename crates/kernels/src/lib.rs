@@ -26,6 +26,7 @@ mod reduce;
 mod rounding;
 mod scatter;
 mod shard;
+mod simd;
 mod softmax;
 mod stream;
 mod strided;

@@ -6,9 +6,9 @@
 use std::f32::consts::{LN_2, LOG2_E};
 
 use crate::cpu::Isa;
-use crate::gemm::arch::vector::{LANES, Target, Vector};
-use crate::gemm::arch::{Task, dispatch};
 use crate::rounding::ROUNDER;
+use crate::simd::{LANES, Target, Vector};
+use crate::simd::{Task, dispatch};
 
 /// Sets `out[i] = x[i] * (1 + erf(x[i] / √2)) / 2`.
 pub fn spelled_gelu(isa: Isa, x: &[f32], out: &mut [f32]) {

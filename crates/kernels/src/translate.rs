@@ -4,8 +4,8 @@
 //! byte's low bits, and then each of its high bits halves the candidates.
 
 use crate::cpu::Isa;
-use crate::gemm::arch::vector::{Target, Vector};
-use crate::gemm::arch::{Task, dispatch};
+use crate::simd::{Target, Vector};
+use crate::simd::{Task, dispatch};
 
 /// Sets `out[i] = table[bytes[i]]`.
 pub fn translate(isa: Isa, table: &[u8; 256], bytes: &[u8], out: &mut [u8]) {
@@ -14,7 +14,7 @@ pub fn translate(isa: Isa, table: &[u8; 256], bytes: &[u8], out: &mut [u8]) {
     out_rest.iter_mut().zip(rest).for_each(|(out, &byte)| *out = table[usize::from(byte)]);
     let translation = Translation { table, bytes, out };
     #[cfg(target_arch = "x86_64")]
-    if let Some(target) = crate::gemm::arch::avx512::Vbmi::new(isa) {
+    if let Some(target) = crate::simd::avx512::Vbmi::new(isa) {
         return translation.by_permutes(target);
     }
     dispatch(isa, translation);
@@ -28,7 +28,7 @@ struct Translation<'a> {
 
 impl Translation<'_> {
     #[cfg(target_arch = "x86_64")]
-    fn by_permutes<T: crate::gemm::arch::vector::Permute>(self, target: T) {
+    fn by_permutes<T: crate::simd::Permute>(self, target: T) {
         target.vectorize(
             #[inline(always)]
             || {

@@ -1,8 +1,8 @@
 //! One row against a float matrix as it lies, where packing would take longer than the product.
 
 use crate::cpu::Isa;
-use crate::gemm::arch::vector::{LANES, Target, Vector};
-use crate::gemm::arch::{Task, dispatch};
+use crate::simd::{LANES, Target, Vector};
+use crate::simd::{Task, dispatch};
 
 /// Sets each of `out` to the dot product of `row`, which is not empty, with the next row of `matrix`.
 pub fn dot_rows(isa: Isa, row: &[f32], matrix: &[f32], out: &mut [f32]) {

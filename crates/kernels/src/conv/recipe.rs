@@ -6,13 +6,13 @@ use super::band::Border;
 use super::filters::{Filters, Packing, packed_bytes};
 use super::winograd::Winograd;
 use crate::cpu::Isa;
-use crate::gemm::LANES;
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{AnyKernel, Method};
 use crate::gemm::layout::{Rows, Weights};
 use crate::gemm::list::select;
 use crate::gemm::packed::PackedWeights;
 use crate::gemm::problem::{Coding, FilterShape, Operands, Outputs, Problem, WeightRange};
+use crate::simd::LANES;
 
 /// A kernel for a layer whose input is levels, and the form in which it gets the weights.
 #[derive(Clone, Debug)]

@@ -23,7 +23,6 @@ use fearless_simd_macros::simd;
 use super::scratch::Places;
 use crate::axis::Axis;
 use crate::cpu::Isa;
-use crate::gemm::LANES;
 use crate::gemm::driver::{Windows, sum_panel};
 use crate::gemm::epilogue::{Output, Sums};
 use crate::gemm::kernel::{AnyKernel, Buffer, PackedInput};
@@ -31,6 +30,7 @@ use crate::gemm::layout::{self, Weights};
 use crate::gemm::packed::PackedWeights;
 use crate::gemm::problem::{FilterShape, Operands, Problem};
 use crate::gemm::tile::CHUNK;
+use crate::simd::LANES;
 use crate::strided::{BlockMut, first_bytes};
 
 /// The rows of the output that are computed together, and the most rows of weights in a phase.

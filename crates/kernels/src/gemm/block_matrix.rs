@@ -5,8 +5,8 @@
 
 use bytemuck::Zeroable;
 
-use super::arch::vector::{LANES, Line, Target, Vector};
 use crate::prefetch::prefetch_far;
+use crate::simd::{LANES, Line, Target, Vector};
 
 /// Filters are padded to a multiple of this many weights.
 pub(crate) const STEP: usize = 32;

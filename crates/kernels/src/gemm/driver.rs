@@ -11,13 +11,13 @@
 
 use std::ops::Range;
 
-use super::arch::vector::{LANES, Line};
 use super::epilogue::{Output, Sums};
 use super::kernel::Buffer;
 use super::layout::{Layout, Panel};
 use super::packed::{BLOCK, PackedWeights, Panels, Store};
 use super::tile::{CHUNK, Job, Steps};
 use crate::cpu::Isa;
+use crate::simd::{LANES, Line};
 use crate::strided::BlockMut;
 
 /// The left side of a product: a row for each window on a packed input.

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::arch::vector::{Line, Target, Vector};
 use super::block_matrix::BlockMatrix;
 use super::layout::{InputForm, Layout, Weights};
 use super::problem::Problem;
 use super::tile::{Job, Tile};
 use crate::cpu::Isa;
+use crate::simd::{Line, Target, Vector};
 
 /// The family of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,9 +9,9 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::arch::vector::Line;
 use super::encoding::Encoding;
 use super::problem::{FilterShape, Problem};
+use crate::simd::Line;
 
 /// Fills a slice with one filter's weights, in the order height, width, channel.
 pub(crate) type Rows<'a, W> = &'a dyn Fn(usize, &mut [W]);

@@ -18,8 +18,6 @@ use crate::cpu::Isa;
 /// are 32 vectors' worth with AVX-512, 8 with AVX2 and NEON, and 4 with SSE.
 #[cfg(target_arch = "x86_64")]
 const KERNELS: &[Entry] = {
-    use super::arch::avx512::{Avx512, Vbmi, Vnni, Vpopcnt};
-    use super::arch::x86::{Avx2, AvxVnni, Sse2, Sse42};
     use super::methods::blocks::ByDot;
     use super::methods::dot::DotProduct;
     use super::methods::int8::Int8Widening;
@@ -27,6 +25,8 @@ const KERNELS: &[Entry] = {
     use super::methods::rounded::InDots;
     use super::methods::sliding::sliding;
     use super::methods::tables::Tables64;
+    use crate::simd::avx512::{Avx512, Vbmi, Vnni, Vpopcnt};
+    use crate::simd::x86::{Avx2, AvxVnni, Sse2, Sse42};
     &[
         tiled::<BitPlanes<Vpopcnt, 2, 1, 4>, 6>(),
         tiled::<BitPlanes<Vpopcnt, 3, 2, 4>, 6>(),
@@ -67,11 +67,11 @@ const KERNELS: &[Entry] = {
         tiled::<DotProduct<AvxVnni, 1>, 6>(),
         tiled::<Rounded<InDots<AvxVnni>, 1, 10>, 4>(),
         #[cfg(test)]
-        sliding::<super::arch::x86::AvxVnniByEvex, 3, 1>(),
+        sliding::<crate::simd::x86::AvxVnniByEvex, 3, 1>(),
         #[cfg(test)]
-        tiled::<DotProduct<super::arch::x86::AvxVnniByEvex, 1>, 6>(),
+        tiled::<DotProduct<crate::simd::x86::AvxVnniByEvex, 1>, 6>(),
         #[cfg(test)]
-        tiled::<Rounded<InDots<super::arch::x86::AvxVnniByEvex>, 1, 10>, 4>(),
+        tiled::<Rounded<InDots<crate::simd::x86::AvxVnniByEvex>, 1, 10>, 4>(),
         tiled::<Lookup<Avx2, Tables16, 1, 4>, 6>(),
         tiled::<Lookup<Avx2, PairedTables16, 1, 4>, 1>(),
         tiled::<Int8<Avx2, 1>, 6>(),
@@ -100,13 +100,13 @@ const KERNELS: &[Entry] = {
 
 #[cfg(target_arch = "aarch64")]
 const KERNELS: &[Entry] = {
-    use super::arch::aarch64::{DotProd, I8mm, Neon};
     use super::methods::blocks::ByDot;
     use super::methods::dot::DotProduct;
     use super::methods::matrix::MatrixProduct;
     use super::methods::popcount::BitPlanes;
     use super::methods::rounded::InDots;
     use super::methods::sliding::sliding;
+    use crate::simd::aarch64::{DotProd, I8mm, Neon};
     &[
         tiled::<MatrixProduct<I8mm>, 6>(),
         sliding::<DotProd, 3, 1>(),
@@ -133,7 +133,7 @@ const KERNELS: &[Entry] = {
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 const KERNELS: &[Entry] = {
-    use super::arch::other::Plain;
+    use crate::simd::other::Plain;
     &[
         tiled::<Lookup<Plain, Tables16, 1, 4>, 1>(),
         tiled::<Lookup<Plain, PairedTables16, 1, 4>, 1>(),

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::arch::vector::{LANES, Line};
 use super::block_matrix::BlockMatrix;
 use super::kernel::{AnyKernel, Buffer, Decoder, PackedInput};
 use super::layout::{Layout, Rows, Weights};
 use crate::cpu::Isa;
+use crate::simd::{LANES, Line};
 
 /// The filters whose levels fill a cache line.
 pub(super) const BLOCK: usize = 64;

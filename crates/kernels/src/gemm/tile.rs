@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::arch::vector::{Line, Target, Vector};
 use super::layout::Layout;
 use crate::prefetch::prefetch_far;
+use crate::simd::{Line, Target, Vector};
 use crate::strided::BlockMut;
 
 /// About how many rows a job has. It is a multiple of every tile's height.

@@ -2,8 +2,8 @@
 
 use super::format::{BlockScales, RowFormat};
 use super::widen::Widen;
-use crate::gemm::arch::vector::{LANES, Vector};
 use crate::prefetch::prefetch;
+use crate::simd::{LANES, Vector};
 use crate::vectorizer::keep_loop_scalar;
 
 pub(super) trait Decoder<T: Widen>: Copy {
@@ -63,7 +63,7 @@ impl<T: Widen> Decoder<T> for Halves {
 
     #[inline(always)]
     fn decode(&self, target: T, (): (), bytes: &[u8]) -> T::Vector {
-        target.halves(first(bytes))
+        target.load_halves(first(bytes))
     }
 }
 

@@ -10,9 +10,9 @@ use super::format::{RowFormat, Table};
 use super::widen::Widen;
 use super::window::{FAR_AHEAD, Window};
 use crate::bags::Bags;
-use crate::gemm::arch;
-use crate::gemm::arch::vector::{LANES, Target, Vector};
 use crate::prefetch::{prefetch, prefetch_far, prefetch_row};
+use crate::simd;
+use crate::simd::{LANES, Target, Vector};
 use crate::{Isa, Poll};
 
 /// The most vectors of sums that are held at once.
@@ -45,11 +45,11 @@ impl Bags<'_, f32> {
             )*};
         }
         #[cfg(target_arch = "x86_64")]
-        try_each!(arch::avx512::Avx512, arch::x86::Avx2, arch::x86::Sse2);
+        try_each!(simd::avx512::Avx512, simd::x86::Avx2, simd::x86::Sse2);
         #[cfg(target_arch = "aarch64")]
-        try_each!(arch::aarch64::Neon);
+        try_each!(simd::aarch64::Neon);
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-        try_each!(arch::other::Plain);
+        try_each!(simd::other::Plain);
         unreachable!("every CPU has its architecture's baseline")
     }
 }

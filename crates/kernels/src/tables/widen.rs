@@ -1,19 +1,9 @@
 //! Spreading narrow values over the 32-bit lanes of a vector.
 
-use crate::gemm::arch::vector::{LANES, Target};
+use crate::simd::{LANES, Target, half_to_f32};
 
 /// The defaults are plain loops, which the compiler vectorizes as well as it can.
 pub(super) trait Widen: Target {
-    /// Float16 values as float32.
-    #[inline(always)]
-    fn halves(self, bytes: &[u8; 2 * LANES]) -> Self::Vector {
-        let mut lanes = [0.0; LANES];
-        for (lane, &half) in lanes.iter_mut().zip(bytes.as_chunks().0) {
-            *lane = half_to_f32(u16::from_ne_bytes(half));
-        }
-        self.load(&lanes)
-    }
-
     /// Two little-endian float16 values, each as float32 in every lane.
     #[inline(always)]
     fn splat_halves(self, [a, b, c, d]: [u8; 4]) -> [Self::Vector; 2] {
@@ -56,22 +46,11 @@ const fn shifts(bits: usize) -> [u32; LANES] {
     shifts
 }
 
-/// No step makes a subnormal float32, which some CPUs are very slow at.
-#[inline(always)]
-fn half_to_f32(half: u16) -> f32 {
-    let (sign, magnitude) = (u32::from(half & 0x8000) << 16, i32::from(half & 0x7fff));
-    // The exponent's offset grows from 15 to 127, and that of infinity and NaN becomes all ones.
-    let exponent = if magnitude >= 0x7c00 { 255 - 31 } else { 127 - 15 };
-    let normal = ((magnitude << 13) + (exponent << 23)) as u32;
-    let subnormal = (magnitude as f32 / (1 << 24) as f32).to_bits();
-    f32::from_bits(sign | if magnitude < 0x400 { subnormal } else { normal })
-}
-
 #[cfg(target_arch = "aarch64")]
-impl Widen for crate::gemm::arch::aarch64::Neon {}
+impl Widen for crate::simd::aarch64::Neon {}
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-impl Widen for crate::gemm::arch::other::Plain {}
+impl Widen for crate::simd::other::Plain {}
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
@@ -79,20 +58,13 @@ mod x86 {
 
     use bytemuck::cast;
 
-    use super::{LANES, Target, Widen, code_words, shifts};
-    use crate::gemm::arch::avx512::Avx512;
-    use crate::gemm::arch::x86::{Avx2, Sse2};
+    use super::{Target, Widen, code_words, shifts};
+    use crate::simd::avx512::Avx512;
+    use crate::simd::x86::{Avx2, Sse2};
 
     impl Widen for Sse2 {}
 
     impl Widen for Avx2 {
-        #[inline(always)]
-        fn halves(self, bytes: &[u8; 2 * LANES]) -> Self::Vector {
-            let [low, high]: [__m128i; 2] = cast(*bytes);
-            // SAFETY: `self` proves that the CPU has F16C.
-            self.load(&unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] })
-        }
-
         #[inline(always)]
         fn splat_halves(self, bytes: [u8; 4]) -> [Self::Vector; 2] {
             // SAFETY: `self` proves that the CPU has AVX2 and F16C.
@@ -118,12 +90,6 @@ mod x86 {
     }
 
     impl Widen for Avx512 {
-        #[inline(always)]
-        fn halves(self, bytes: &[u8; 2 * LANES]) -> Self::Vector {
-            // SAFETY: `self` proves that the CPU has AVX-512.
-            self.load(&unsafe { _mm512_cvtph_ps(cast(*bytes)) })
-        }
-
         #[inline(always)]
         fn splat_halves(self, bytes: [u8; 4]) -> [Self::Vector; 2] {
             // SAFETY: `self` proves that the CPU has AVX-512.

@@ -7,7 +7,7 @@
 use super::quantizer::{Quantizer, Ramp};
 use super::requantize::narrow;
 use super::terms::Epilogue;
-use crate::gemm::arch::vector::{LANES, Target, Vector};
+use crate::simd::{LANES, Target, Vector};
 
 /// One level, in fixed point.
 const ONE: f32 = 65536.0;

@@ -10,9 +10,9 @@ use super::requantize::Lines;
 use super::terms::{Activation, Epilogue};
 use crate::activations::Activations;
 use crate::cpu::Isa;
-use crate::gemm::arch::vector::{LANES, Target, Vector};
-use crate::gemm::arch::{Task, dispatch};
 use crate::prefetch::prefetch_far;
+use crate::simd::{LANES, Target, Vector};
+use crate::simd::{Task, dispatch};
 use crate::strided::{BlockMut, rows};
 
 /// A row of 32-bit sums for each pixel.

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::gemm::arch::vector::{LANES, Target};
+use crate::simd::{LANES, Target};
 
 #[derive(Clone, Debug)]
 pub(super) struct PerChannel<N = f32> {

@@ -7,7 +7,7 @@
 //! is compared with the thresholds themselves, so the result is always exact.
 
 use super::per_channel::PerChannel;
-use crate::gemm::arch::vector::{LANES, Target, Vector};
+use crate::simd::{LANES, Target, Vector};
 
 pub(super) const FEW: usize = 3;
 

@@ -7,7 +7,7 @@
 //! The check rounds both once and twice, so a CPU may fuse the product with the sum.
 
 use super::per_channel::PerChannel;
-use crate::gemm::arch::vector::{LANES, Target, Vector};
+use crate::simd::{LANES, Target, Vector};
 
 /// The line of one channel, of some vectors of them, or of all.
 #[derive(Clone, Copy, Debug)]

@@ -9,12 +9,12 @@ use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::gemm::arch::vector::{Dot, LANES, Line, Target, Vector};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::{Coding, Operands, Problem};
 use crate::gemm::tile::Tile;
+use crate::simd::{Dot, LANES, Line, Target, Vector};
 
 /// How a target sums products of bytes.
 pub(crate) trait Products: Copy + Debug + Send + Sync + 'static {

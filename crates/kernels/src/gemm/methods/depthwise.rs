@@ -3,12 +3,12 @@
 use std::marker::PhantomData;
 
 use super::widen::widen;
-use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method, PackedInput};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
+use crate::simd::{LANES, Line, Target, Vector};
 
 /// The layout for steps of some `lines` with `lanes` channels each, if the problem is depthwise.
 fn layout(

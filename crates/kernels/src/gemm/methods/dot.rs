@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 
-use crate::gemm::arch::vector::{Dot, LANES, Line};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
+use crate::simd::{Dot, LANES, Line};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DotProduct<T, const NR: usize>(Layout, PhantomData<T>);

@@ -5,11 +5,11 @@
 use std::marker::PhantomData;
 
 use super::to_floats::ToFloats;
-use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
 use crate::gemm::kernel::{Cost, Decoder, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
+use crate::simd::{LANES, Line, Target, Vector};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Float<T, const NR: usize>(Layout, PhantomData<T>);

@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 
-use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
+use crate::simd::{LANES, Line, Target, Vector};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Int8<T, const NR: usize> {

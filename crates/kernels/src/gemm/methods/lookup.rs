@@ -10,11 +10,11 @@ use std::marker::PhantomData;
 
 use super::low_bit::LowBit;
 use super::tables::Tables;
-use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
 use crate::gemm::kernel::{Cost, Kernel, Method, PackedInput};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
+use crate::simd::{LANES, Line, Target, Vector};
 
 /// A cell's bytes are added up in pieces of this many.
 const PIECE: usize = 64;

@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 
-use crate::gemm::arch::vector::{LANES, Line, MatrixDot};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
+use crate::simd::{LANES, Line, MatrixDot};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MatrixProduct<T>(Layout, PhantomData<T>);

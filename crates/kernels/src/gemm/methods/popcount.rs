@@ -15,11 +15,11 @@
 use std::marker::PhantomData;
 
 use super::low_bit::LowBit;
-use crate::gemm::arch::vector::{LANES, Line, Popcount, Vector};
 use crate::gemm::kernel::{Cost, Kernel, Method, PackedInput};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::{Digits, Problem};
 use crate::gemm::tile::Tile;
+use crate::simd::{LANES, Line, Popcount, Vector};
 use crate::strided::first_bytes;
 
 const BITS: usize = u32::BITS as usize;

@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::to_bytes::{QUADS, channel_order};
-use crate::gemm::arch::vector::{LANES, Target, Vector};
 use crate::gemm::block_matrix::STEP;
 use crate::rounding::ROUNDER;
+use crate::simd::{LANES, Target, Vector};
 
 /// One step of one row. Its floats are bytes, so that it may lie at any address.
 #[derive(Clone, Copy, Pod, Zeroable)]

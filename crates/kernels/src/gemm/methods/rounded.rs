@@ -10,13 +10,13 @@ use std::ops::Range;
 
 use super::round_input::{RoundedStep, round_cells};
 use super::to_bytes::{self, DecodedStep, QUADS};
-use crate::gemm::arch::vector::{Dot, LANES, Line, Target, Vector};
 use crate::gemm::block_matrix::{BlockMatrix, STEP};
 use crate::gemm::byte_values::ByteValues;
 use crate::gemm::kernel::{Cost, Decoder, Kernel, Method, PackedInput};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
+use crate::simd::{Dot, LANES, Line, Target, Vector};
 
 /// How a target sums the products of a step, two quads at a time.
 pub(crate) trait StepSum: Copy + Debug + Send + Sync + 'static {

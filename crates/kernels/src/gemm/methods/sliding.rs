@@ -7,12 +7,12 @@
 
 use std::sync::Arc;
 
-use crate::gemm::arch::vector::{Dot, LANES, Line, Vector};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{AnyKernel, Cost, Cycles, Entry, Method, PackedInput, cycles};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
 use crate::gemm::problem::Problem;
 use crate::gemm::tile::Job;
+use crate::simd::{Dot, LANES, Line, Vector};
 
 /// The pixels in a column.
 const ROWS: usize = 3;

@@ -12,7 +12,7 @@ use std::fmt::Debug;
 use bytemuck::Pod;
 use once_cell::race::OnceBox;
 
-use crate::gemm::arch::vector::{Line, Target, Vector};
+use crate::simd::{Line, Target, Vector};
 use crate::strided::first_bytes;
 
 /// A size of table, and the instruction that looks it up.
@@ -146,7 +146,7 @@ impl<T: Target> Tables<T> for PairedTables16 {
 pub(crate) struct Tables64;
 
 #[cfg(target_arch = "x86_64")]
-impl<T: crate::gemm::arch::vector::Permute> Tables<T> for Tables64 {
+impl<T: crate::simd::Permute> Tables<T> for Tables64 {
     const NAME: &str = "lookup64";
     const TERMS: usize = 6;
     const STEP_OPS: f32 = 2.0;

@@ -3,9 +3,9 @@
 //! A mask takes one code from each byte of a word, so a lane gets four channels that are not
 //! neighbours. The input is reordered to match, by [`channel_order`].
 
-use crate::gemm::arch::vector::{Line, Target, Vector};
 use crate::gemm::block_matrix::{BlockMatrix, STEP, stream};
 use crate::gemm::byte_values::ByteValues;
+use crate::simd::{Line, Target, Vector};
 
 /// The vectors of weights in a step, each with four for every filter.
 pub(super) const QUADS: usize = STEP / 4;

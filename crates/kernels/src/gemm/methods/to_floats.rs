@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use crate::gemm::arch::vector::{LANES, Line, Target, Vector};
 use crate::gemm::block_matrix::{BlockMatrix, BlockShape, Strip, stream};
 use crate::gemm::kernel::Decoder;
 use crate::prefetch::prefetch;
+use crate::simd::{LANES, Line, Target, Vector};
 
 pub(super) struct ToFloats<T>(pub T);
 

@@ -2,8 +2,8 @@
 
 use bytemuck::Pod;
 
-use crate::gemm::arch::vector::Target;
 use crate::gemm::kernel::PackedInput;
+use crate::simd::Target;
 
 pub(super) fn widen<T: Target, W: Pod + From<u8>>(target: T, bytes: &[u8], out: &mut PackedInput) {
     let out = out.reserve::<W>(bytes.len());

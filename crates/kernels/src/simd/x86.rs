@@ -3,7 +3,9 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use fearless_simd::{self as simd, i16x16, i16x32, i32x16, prelude::*, u8x32, u8x64};
+use fearless_simd::{
+    self as simd, f32x16, i8x64, i16x16, i16x32, i32x16, prelude::*, u8x32, u8x64,
+};
 
 use super::portable::{Backend, Portable};
 use super::vector::{Dot, LANES, Target, target};
@@ -82,6 +84,19 @@ impl Backend for simd::Avx2 {
     }
 
     #[inline(always)]
+    fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
+        let [low, high] = bytemuck::cast(*bytes);
+        join(self, [widen_halves(self, low), widen_halves(self, high)]).bitcast()
+    }
+
+    #[inline(always)]
+    fn times_sign(bytes: i8x64<Self>, signs: i8x64<Self>) -> i8x64<Self> {
+        let (token, [a, b], [c, d]) =
+            (bytes.simd, halves(bytes.bitcast()), halves(signs.bitcast()));
+        join(token, [with_signs(token, a, c), with_signs(token, b, d)]).bitcast()
+    }
+
+    #[inline(always)]
     fn dot_i8(unsigned: u8x64<Self>, signed: u8x64<Self>) -> i16x32<Self> {
         let (token, [a, b], [c, d]) = (signed.simd, halves(unsigned), halves(signed));
         let low: i16x16<Self> = byte_products(token, a, c).simd_into(token);
@@ -110,6 +125,20 @@ fn halves(vector: u8x64<simd::Avx2>) -> [__m256i; 2] {
 fn join(token: simd::Avx2, [low, high]: [__m256i; 2]) -> u8x64<simd::Avx2> {
     u8x32::simd_from(token, low).combine(high)
 }
+
+simd::kernel!(
+    #[inline(always)]
+    fn widen_halves(_token: Avx2, halves: __m128i) -> __m256i {
+        _mm256_castps_si256(_mm256_cvtph_ps(halves))
+    }
+);
+
+simd::kernel!(
+    #[inline(always)]
+    fn with_signs(_token: Avx2, bytes: __m256i, signs: __m256i) -> __m256i {
+        _mm256_sign_epi8(bytes, signs)
+    }
+);
 
 simd::kernel!(
     #[inline(always)]

@@ -75,6 +75,18 @@ impl Vector for Zmm {
     }
 
     #[inline(always)]
+    unsafe fn load_signed(bytes: &[u8; LANES]) -> Self {
+        // SAFETY: the caller knows that the CPU has AVX-512.
+        Self(unsafe { _mm512_cvtepi8_epi32(bytemuck::cast(*bytes)) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_halves(bytes: &[u8; 2 * LANES]) -> Self {
+        // SAFETY: the caller knows that the CPU has AVX-512.
+        Self(bytemuck::cast(unsafe { _mm512_cvtph_ps(bytemuck::cast(*bytes)) }))
+    }
+
+    #[inline(always)]
     unsafe fn splat(word: u32) -> Self {
         // SAFETY: the caller knows that the CPU has AVX-512.
         Self(unsafe { _mm512_set1_epi32(word as i32) })
@@ -93,6 +105,8 @@ impl Vector for Zmm {
 
     methods! {
         and(a, b) = _mm512_and_si512(a, b);
+        or(a, b) = _mm512_or_si512(a, b);
+        times_sign_i8(a, signs) = _mm512_mask_sub_epi8(a, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), a);
         add_i8(a, b) = _mm512_add_epi8(a, b);
         min_u8(a, b) = _mm512_min_epu8(a, b);
         max_u8(a, b) = _mm512_max_epu8(a, b);

@@ -1,9 +1,9 @@
 //! 64-bit Arm. The intrinsics for its dot products are not stable yet, so each is a line of assembly.
 
-use std::arch::aarch64::{uint8x16_t, vcombine_u8, vld1_u8};
+use std::arch::aarch64::{float32x4_t, uint8x16_t, vcombine_u8, vld1_u8};
 use std::arch::asm;
 
-use fearless_simd::{self as simd, i32x16, prelude::*, u8x64, u64x8};
+use fearless_simd::{self as simd, f32x16, i32x16, prelude::*, u8x64, u64x8};
 
 use super::portable::{Backend, Portable};
 use super::vector::{Dot, LANES, MatrixDot, Popcount, Target, Vector, target};
@@ -24,6 +24,25 @@ impl Backend for simd::Neon {
     unsafe fn assume() -> Self {
         // SAFETY: the caller knows that the CPU has it.
         unsafe { Self::assume_supported() }
+    }
+
+    #[inline(always)]
+    fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
+        let mut floats: [[float32x4_t; 2]; 2] = bytemuck::Zeroable::zeroed();
+        for ([low, high], halves) in
+            floats.iter_mut().zip(bytemuck::cast::<_, [uint8x16_t; 2]>(*bytes))
+        {
+            // SAFETY: `self` proves that the CPU has the instructions, which change only their results.
+            unsafe {
+                asm!(
+                    "fcvtl {0:v}.4s, {2:v}.4h",
+                    "fcvtl2 {1:v}.4s, {2:v}.8h",
+                    out(vreg) *low, lateout(vreg) *high, in(vreg) halves,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+        }
+        f32x16::load_array(self, bytemuck::cast(floats))
     }
 
     // No instruction adds the pairs, and imitating one takes twice as many as this, and spills.

@@ -55,6 +55,20 @@ pub(crate) unsafe trait Target: Copy + Debug + Send + Sync + 'static {
         unsafe { Vector::load_widened(bytes) }
     }
 
+    /// The same for signed bytes.
+    #[inline(always)]
+    fn load_signed(self, bytes: &[u8; LANES]) -> Self::Vector {
+        // SAFETY: `self` exists.
+        unsafe { Vector::load_signed(bytes) }
+    }
+
+    /// Float16 values, as float32.
+    #[inline(always)]
+    fn load_halves(self, bytes: &[u8; 2 * LANES]) -> Self::Vector {
+        // SAFETY: `self` exists.
+        unsafe { Vector::load_halves(bytes) }
+    }
+
     /// Repeats any value of four bytes.
     #[inline(always)]
     fn splat<T: Pod>(self, value: T) -> Self::Vector {
@@ -82,12 +96,12 @@ macro_rules! target {
         pub(crate) struct $target(());
 
         // SAFETY: only `new` makes one, and an `Isa` has no feature that the CPU lacks.
-        unsafe impl $crate::gemm::arch::vector::Target for $target {
+        unsafe impl $crate::simd::vector::Target for $target {
             type Vector = $vector;
             const NAME: &str = $name;
 
             fn new(isa: $crate::cpu::Isa) -> Option<Self> {
-                $crate::gemm::arch::vector::allows(isa, &$features).then_some(Self(()))
+                $crate::simd::vector::allows(isa, &$features).then_some(Self(()))
             }
 
             #[inline(always)]
@@ -127,6 +141,8 @@ pub(crate) trait Vector: Copy {
 
     unsafe fn load(bytes: &[u8; 64]) -> Self;
     unsafe fn load_widened(bytes: &[u8; LANES]) -> Self;
+    unsafe fn load_signed(bytes: &[u8; LANES]) -> Self;
+    unsafe fn load_halves(bytes: &[u8; 2 * LANES]) -> Self;
     unsafe fn splat(word: u32) -> Self;
     unsafe fn splat_block(block: &[u8; 16]) -> Self;
 
@@ -134,7 +150,10 @@ pub(crate) trait Vector: Copy {
     fn cast<T: Pod>(self) -> T;
 
     fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
     fn add_i8(self, other: Self) -> Self;
+    /// Negates the bytes where those of `signs` are negative. Where they are 0, a byte may become 0.
+    fn times_sign_i8(self, signs: Self) -> Self;
     fn min_u8(self, other: Self) -> Self;
     fn max_u8(self, other: Self) -> Self;
     fn add_i16(self, other: Self) -> Self;
@@ -285,4 +304,15 @@ pub(crate) trait Popcount: Target {
 
     /// Bit `plane` of each byte.
     fn bit_plane(self, bytes: Self::Vector, plane: usize) -> u64;
+}
+
+/// A float16 as float32. No step makes a subnormal float32, which some CPUs are very slow at.
+#[inline(always)]
+pub(crate) fn half_to_f32(half: u16) -> f32 {
+    let (sign, magnitude) = (u32::from(half & 0x8000) << 16, i32::from(half & 0x7fff));
+    // The exponent's offset grows from 15 to 127, and that of infinity and NaN becomes all ones.
+    let exponent = if magnitude >= 0x7c00 { 255 - 31 } else { 127 - 15 };
+    let normal = ((magnitude << 13) + (exponent << 23)) as u32;
+    let subnormal = (magnitude as f32 / (1 << 24) as f32).to_bits();
+    f32::from_bits(sign | if magnitude < 0x400 { subnormal } else { normal })
 }

@@ -5,7 +5,7 @@ use fearless_simd::{
     f32x16, i8x64, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x8, u16x32, u32x16,
 };
 
-use super::vector::{LANES, Vector};
+use super::vector::{LANES, Vector, half_to_f32};
 
 /// One of `fearless_simd`'s instruction sets. It overrides the steps that it can do better.
 pub(crate) trait Backend: Simd {
@@ -29,6 +29,23 @@ pub(crate) trait Backend: Simd {
         terms: V,
     ) -> u8x64<Self> {
         (V::from_bytes(sums) + terms).to_bytes()
+    }
+
+    /// As [`Vector::load_halves`].
+    #[inline(always)]
+    fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
+        let mut lanes = [0.0; LANES];
+        for (lane, &half) in lanes.iter_mut().zip(bytes.as_chunks().0) {
+            *lane = half_to_f32(u16::from_ne_bytes(half));
+        }
+        f32x16::load_array(self, lanes)
+    }
+
+    /// As [`Vector::times_sign_i8`].
+    #[inline(always)]
+    fn times_sign(bytes: i8x64<Self>, signs: i8x64<Self>) -> i8x64<Self> {
+        let zeros = i8x64::splat(bytes.simd, 0);
+        signs.simd_lt(zeros).select(zeros - bytes, bytes)
     }
 
     /// Multiplies unsigned bytes by signed ones, and adds neighbours.
@@ -96,6 +113,19 @@ impl<S: Backend> Vector for Portable<S> {
     }
 
     #[inline(always)]
+    unsafe fn load_signed(bytes: &[u8; LANES]) -> Self {
+        let lanes = bytes.map(|byte| i32::from(byte as i8));
+        // SAFETY: as in `load`.
+        Self(i32x16::load_array(unsafe { S::assume() }, lanes).bitcast())
+    }
+
+    #[inline(always)]
+    unsafe fn load_halves(bytes: &[u8; 2 * LANES]) -> Self {
+        // SAFETY: as in `load`.
+        Self(Backend::load_halves(unsafe { S::assume() }, bytes).bitcast())
+    }
+
+    #[inline(always)]
     unsafe fn splat(word: u32) -> Self {
         // SAFETY: as in `load`.
         Self(u32x16::splat(unsafe { S::assume() }, word).bitcast())
@@ -114,6 +144,8 @@ impl<S: Backend> Vector for Portable<S> {
 
     binary! {
         and(a, b: u8x64) = a & b;
+        or(a, b: u8x64) = a | b;
+        times_sign_i8(a, b: i8x64) = S::times_sign(a, b);
         add_i8(a, b: u8x64) = a + b;
         min_u8(a, b: u8x64) = a.min(b);
         max_u8(a, b: u8x64) = a.max(b);

@@ -7,11 +7,13 @@ pub(crate) mod avx512;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 pub(crate) mod other;
 mod portable;
-pub(crate) mod vector;
+mod vector;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;
 
-use self::vector::Target;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use self::vector::MatrixDot;
+pub(crate) use self::vector::{Dot, LANES, Line, Permute, Popcount, Target, Vector, half_to_f32};
 use crate::cpu::Isa;
 
 /// Work that any target can do.
