@@ -13,6 +13,7 @@ mod dtypes;
 mod elementwise;
 mod embedding_bag;
 mod errors;
+mod fork;
 mod fused_rows;
 mod gil;
 mod interrupt;
@@ -68,7 +69,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::elementwise::add_functions(module)?;
-        crate::once::fill_foreign_cells(module.py())?;
+        crate::fork::fill_foreign_cells(module.py())?;
         // PyO3 lists the private names too.
         module.delattr("__all__")
     }

@@ -1,17 +1,10 @@
 //! Values that are made on first use, in a way that a fork cannot leave half done.
 //!
 //! PyO3's own cell gives up the GIL as it starts to fill. A thread that takes the GIL then, and forks,
-//! leaves a child that waits on that cell for good.
+//! leaves a child that waits on that cell forever.
 
-use demitasse::{DType, Tensor};
-use demitasse_kernels::Isa;
 use once_cell::race::OnceBox;
-use pyo3::panic::PanicException;
 use pyo3::prelude::*;
-use pyo3::types::{PyMapping, PySequence};
-
-use crate::arrays::{Input, into_numpy};
-use crate::errors::OrRaise;
 
 /// A Python object that is made on first use. Threads may each make one, and the first is kept.
 pub(crate) struct Once<T>(OnceBox<Py<T>>);
@@ -41,17 +34,3 @@ macro_rules! intern {
 }
 
 pub(crate) use intern;
-
-/// Fills the blocking cells of the crates that this one uses, before any call can race with a fork.
-pub(crate) fn fill_foreign_cells(py: Python<'_>) -> PyResult<()> {
-    Isa::supported();
-    let array = into_numpy(py, Tensor::zeros(DType::F32, &[1]).or_raise()?)?;
-    Input::new(&array, "an array", None)?;
-    for class in
-        [py.get_type::<PanicException>(), py.get_type::<PyMapping>(), py.get_type::<PySequence>()]
-    {
-        class.name()?;
-        class.qualname()?;
-    }
-    Ok(())
-}

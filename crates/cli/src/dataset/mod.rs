@@ -10,12 +10,12 @@ mod labelled_files;
 mod labels;
 mod reader;
 mod sheet;
+mod sink;
 
 use std::ffi::OsStr;
-use std::path::Path;
 
 use anyhow::Result;
-use demitasse::{Model, Tensor};
+use demitasse::Model;
 
 use self::reader::Reader;
 use crate::arguments::InputFiles;
@@ -23,24 +23,7 @@ use crate::inputs::{check_image_flags, image, note_once};
 use crate::remarks::Remarks;
 
 pub(crate) use class_order::{ClassOrder, Classes};
-
-/// One sample, fitted to the model.
-pub(crate) struct Sample<'a> {
-    /// Each tensor with the position of its input among the model's ports.
-    pub inputs: Vec<(usize, Tensor)>,
-    pub label: usize,
-    pub file: &'a Path,
-}
-
-/// Takes the samples.
-pub(crate) trait Sink {
-    /// Says, before the first sample, that each label is the place of a folder in `order`.
-    fn label_by_folder(&mut self, order: ClassOrder);
-
-    fn take(&mut self, sample: Sample) -> Result<()>;
-
-    fn progress(&self, done: usize, total: usize);
-}
+pub(crate) use sink::{Sample, Sink};
 
 /// What was done to the images on their way to the model.
 pub(crate) struct Reading {

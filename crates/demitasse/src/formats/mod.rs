@@ -16,15 +16,14 @@ use bytes::Bytes;
 
 pub(crate) use self::caffe2::Net;
 pub use self::onnx::read_onnx_tensor;
-pub(crate) use self::onnx::{Reload, Replaceable, rewrite};
+pub(crate) use self::onnx::{FileMetadata, OnnxModel, Reload, Replaceable, rewrite};
 pub(crate) use self::size::read_file;
 use crate::error::{Result, bail, ensure};
-use crate::graph::Graph;
 use crate::limits::Memory;
 
 /// What a model file holds.
 pub(crate) enum Imported {
-    Onnx(Graph, Option<Replaceable>),
+    Onnx(OnnxModel),
     Caffe2(Net),
 }
 
@@ -33,8 +32,7 @@ pub(crate) fn read_model(bytes: Bytes, path: Option<&Path>, memory: Memory) -> R
     check_is_model(&bytes)?;
     match caffe2::decode(&bytes, memory)? {
         Some(net) => caffe2::import(&net, memory).map(Imported::Caffe2),
-        None => onnx::read(bytes, path, &[], memory)
-            .map(|(graph, replaceable)| Imported::Onnx(graph, replaceable)),
+        None => onnx::read(bytes, path, &[], memory).map(Imported::Onnx),
     }
 }
 

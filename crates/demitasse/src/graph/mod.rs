@@ -9,14 +9,12 @@ mod time_axis;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 pub(crate) use self::sizes::Sizes;
 pub(crate) use self::template::Template;
 use crate::error::{Result, Signal, ensure};
 use crate::limits::Memory;
-use crate::ops::elementwise::SmallFloat;
 use crate::ops::levels::Grid;
 use crate::ops::{Kind, List, Operand, Operator};
 use crate::tensor::{DType, Tensor, TensorType};
@@ -126,10 +124,6 @@ pub(crate) struct Graph {
     pub rounds_activations: bool,
     /// The float inputs that the file declares to hold whole numbers, and which ones. A run may differ.
     pub whole_inputs: HashMap<Value, Grid>,
-    /// The names that have a float type of 16 or 8 bits in the file, if they are float32 here.
-    pub small_floats: HashMap<String, SmallFloat>,
-    /// The files of external data that the model names.
-    pub data_files: Arc<[PathBuf]>,
     /// Things that are legal but probably not what the author meant.
     pub warnings: Vec<String>,
     /// What the constants and the operators take. A constant counts from when the graph is its first

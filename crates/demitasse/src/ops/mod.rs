@@ -13,6 +13,7 @@ mod lengths;
 pub(crate) mod levels;
 pub(crate) mod lowbit;
 pub(crate) mod matrix;
+mod name;
 pub(crate) mod normalize;
 mod operand;
 pub(crate) mod partition;
@@ -32,6 +33,7 @@ use smallvec::SmallVec;
 use self::elementwise::Function;
 pub(crate) use self::kind::Kind;
 use self::layers::Report;
+use self::name::short_type_name;
 pub(crate) use self::operand::{Operand, exactly, resolve_axis};
 use crate::context::Context;
 use crate::error::{Result, ensure};
@@ -143,12 +145,6 @@ impl Hoisted {
         let renamed = listed.iter().map(|&axis| axes[axis] as i64).collect();
         Self { op: None, listed: Some((position, renamed)), axes: axes.into() }
     }
-}
-
-/// The name of a type, without its path.
-fn short_type_name<T: ?Sized>() -> &'static str {
-    let path = std::any::type_name::<T>();
-    path.rsplit("::").next().unwrap_or(path)
 }
 
 /// The result of `infer` for an operator with one output.

@@ -17,10 +17,12 @@ mod plan;
 mod program;
 mod report;
 mod resources;
+mod run_options;
 mod workspace;
 
 pub(crate) use self::options::check_activations;
 pub use model::Model;
-pub use options::{Options, RunOptions};
+pub use options::Options;
 pub use report::{Port, Step};
+pub use run_options::RunOptions;
 pub use workspace::Workspace;

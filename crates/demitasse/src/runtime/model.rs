@@ -1,7 +1,7 @@
 //! A loaded model.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,9 +12,10 @@ use super::net::InitializedNet;
 use super::plan::Plan;
 use super::program::Program;
 use super::resources::Runtime;
-use super::{Options, Port, RunOptions, Step, pairing};
+use super::{Port, RunOptions, Step, pairing};
 use crate::context::Context;
 use crate::error::{Result, Signal, ensure};
+use crate::formats::FileMetadata;
 use crate::graph::{Graph, Terminal};
 use crate::ops::elementwise::StoreAs;
 use crate::ops::evaluate_one;
@@ -33,6 +34,7 @@ enum Source {
     /// A graph whose file says which values are inputs and which are constants.
     Fixed {
         program: Arc<Program>,
+        metadata: FileMetadata,
         inputs: Vec<Port>,
         defaults: Option<Box<Defaults>>,
     },
@@ -40,15 +42,11 @@ enum Source {
 }
 
 impl Model {
-    /// Loads an ONNX or QONNX file, or a Caffe2 net, with the default [`Options`].
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Options::new().load(path)
-    }
-
     pub(super) fn from_graph(
         runtime: Runtime,
         stop: Option<&Stop>,
         graph: Graph,
+        metadata: FileMetadata,
         defaults: Option<Box<Defaults>>,
         optimize: bool,
     ) -> Result<Self> {
@@ -75,7 +73,12 @@ impl Model {
             }
         }
         let inputs = program.graph.inputs.iter().map(Port::new).collect();
-        Ok(Self::new(runtime, Source::Fixed { program, inputs, defaults }, &outputs, optimize))
+        Ok(Self::new(
+            runtime,
+            Source::Fixed { program, metadata, inputs, defaults },
+            &outputs,
+            optimize,
+        ))
     }
 
     pub(super) fn from_net(runtime: Runtime, net: InitializedNet, optimize: bool) -> Self {
@@ -121,10 +124,13 @@ impl Model {
 
     /// The files of external data that an ONNX model names.
     pub fn data_files(&self) -> &[PathBuf] {
-        &self.graph().data_files
+        match &self.source {
+            Source::Fixed { metadata, .. } => &metadata.data_files,
+            Source::Net(_) => &[],
+        }
     }
 
-    /// The limit on the model's memory, in bytes. See [`Options::max_memory`].
+    /// The limit on the model's memory, in bytes. See [`Options::max_memory`](crate::Options::max_memory).
     pub fn max_memory(&self) -> usize {
         self.graph().memory.limit()
     }
@@ -133,7 +139,7 @@ impl Model {
     ///
     /// A model that fixes its batch size at 1 takes any number of samples along the first axis. It
     /// refuses them where they may be time steps, or where another input could be
-    /// [per-sample](Options::per_sample) or [shared](Options::shared), until that is declared.
+    /// [per-sample](crate::Options::per_sample) or [shared](crate::Options::shared), until that is declared.
     pub fn run(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<(String, Tensor)>> {
         self.run_with(inputs, RunOptions::new())
     }
@@ -264,10 +270,10 @@ impl Model {
 
     /// Gives fetched values the 16-bit types that they have in the file.
     fn restore_types(&self, fetched: &mut [(String, Tensor)]) -> Result<()> {
-        let graph = self.graph();
-        let cx = self.runtime.context(None).with_memory(graph.memory);
+        let Source::Fixed { program, metadata, .. } = &self.source else { return Ok(()) };
+        let cx = self.runtime.context(None).with_memory(program.graph.memory);
         for (name, tensor) in fetched {
-            if let Some(dtype) = graph.small_floats.get(name).and_then(|format| format.dtype) {
+            if let Some(dtype) = metadata.small_floats.get(name).and_then(|format| format.dtype) {
                 *tensor = evaluate_one(cx, &StoreAs(dtype), &[tensor.view()])?;
             }
         }

@@ -1,6 +1,5 @@
 //! A graph whose constants are folded and packed, with its caches of templates and plans.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::cache::Cache;
@@ -67,7 +66,6 @@ impl Program {
             graph.outputs = names.iter().map(|name| self.fetched(name)).collect::<Result<_>>()?;
         }
         graph.names.clear();
-        graph.small_floats = HashMap::new();
         graph.prune();
         graph.renumber();
         Ok(Job { graph, is_optimized: optimize, templates: Cache::new() })

@@ -8,7 +8,8 @@ use std::path::Path;
 
 use super::narrow::Narrow;
 use super::proto::{AttributeProto, NodeProto};
-use super::{small_floats, tensor};
+use super::small_floats::{self, SmallFloats};
+use super::tensor;
 use crate::error::{Result, bail, ensure};
 use crate::formats::builder::{NodeBuilder, to_size};
 use crate::graph::{Graph, Origin, Value};
@@ -29,6 +30,7 @@ pub(super) struct Source<'a> {
     pub narrow: Option<Narrow>,
     /// The model's file, beside which its external data may be.
     path: Option<&'a Path>,
+    small_floats: &'a SmallFloats,
     proto: &'a NodeProto,
     attributes_read: Vec<Cell<bool>>,
 }
@@ -40,9 +42,10 @@ impl<'a> Builder<'a> {
         opset: i64,
         path: Option<&'a Path>,
         narrow: Option<Narrow>,
+        small_floats: &'a SmallFloats,
     ) -> Self {
         let attributes_read = vec![Cell::new(false); proto.attribute.len()];
-        let source = Source { opset, narrow, path, proto, attributes_read };
+        let source = Source { opset, narrow, path, small_floats, proto, attributes_read };
         Self::with_source(graph, origin(proto), &proto.input, source)
     }
 
@@ -77,12 +80,12 @@ impl Builder<'_> {
 
     /// The type that an input has in the file, if that is a float of 16 or 8 bits.
     pub(super) fn small_input(&self, index: usize) -> Option<SmallFloat> {
-        self.graph.small_floats.get(self.proto.input.get(index)?).copied()
+        self.small_floats.get(self.proto.input.get(index)?)
     }
 
     /// The same for the first output.
     pub(super) fn small_output(&self) -> Option<SmallFloat> {
-        self.graph.small_floats.get(self.proto.output.first()?).copied()
+        self.small_floats.get(self.proto.output.first()?)
     }
 
     /// A list of integers that older opsets hold in the attribute `name`, and newer ones in an input.

@@ -5,10 +5,11 @@ use std::collections::{HashMap, HashSet};
 use prost::Message;
 
 use super::builder::origin;
+use super::domain::Domain;
 use super::label;
 use super::opsets::{first_opset, standard_opset};
 use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
-use super::table::{self, Domain};
+use super::table;
 use crate::error::{Result, abridged, bail, ensure};
 use crate::limits::{MAX_NESTING, MAX_PARTS, Memory};
 

@@ -6,9 +6,9 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::domain::Domain;
 use super::proto::{GraphProto, NodeProto, TensorProto};
 use super::small_floats;
-use super::table::Domain;
 use crate::error::Result;
 use crate::graph::{Graph, Origin};
 use crate::ops::elementwise::Cast;

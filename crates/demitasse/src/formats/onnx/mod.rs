@@ -9,6 +9,7 @@ mod annotation;
 mod blocks;
 mod builder;
 mod decoder;
+mod domain;
 mod dynamic;
 mod elementwise;
 mod external;
@@ -38,7 +39,7 @@ mod tensor_file;
 mod volume;
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use prost::Message;
@@ -50,6 +51,7 @@ use self::proto::{
     DimensionProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto,
 };
 pub(crate) use self::reload::Reload;
+use self::small_floats::SmallFloats;
 pub use self::tensor_file::read_onnx_tensor;
 use super::refuse_unsupported;
 use super::size::{check_parts, check_terminals};
@@ -57,6 +59,20 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Pairing, Terminal, Value};
 use crate::limits::{MAX_RANK, Memory};
 use crate::tensor::Tensor;
+
+/// What the importer hands to the runtime.
+pub(crate) struct OnnxModel {
+    pub graph: Graph,
+    pub replaceable: Option<Replaceable>,
+    pub metadata: FileMetadata,
+}
+
+/// What a caller may need to know of the file, though no pass or operator does.
+pub(crate) struct FileMetadata {
+    pub small_floats: SmallFloats,
+    /// The files of external data that the model names.
+    pub data_files: Vec<PathBuf>,
+}
 
 /// The inputs that have an initializer as their default, and the means to import without it.
 pub(crate) struct Replaceable {
@@ -82,7 +98,7 @@ pub(super) fn read(
     path: Option<&Path>,
     replaced: &[&str],
     memory: Memory,
-) -> Result<(Graph, Option<Replaceable>)> {
+) -> Result<OnnxModel> {
     let Decoded { graph: mut proto, functions, opset, has_defaults, rounds_activations } =
         decode(bytes.clone(), memory)?;
     let mut opsets = functions::inline(&mut proto, &functions, opset, memory)?;
@@ -97,9 +113,10 @@ pub(super) fn read(
     half_tables::hoist_constants(&mut proto, &mut opsets);
 
     let (mut graph, mut narrow_values) = (Graph::new(memory), NarrowValues::default());
+    let (mut small_floats, mut data_files) = (SmallFloats::default(), Vec::new());
     if let Some(path) = path {
         let locations = external::locations(&proto).into_iter();
-        graph.data_files = locations.map(|at| external::beside(path, at)).collect();
+        data_files = locations.map(|at| external::beside(path, at)).collect();
     }
     let half_tables = half_tables::find(&proto);
     for dense in &proto.initializer {
@@ -111,13 +128,15 @@ pub(super) fn read(
             None if half_tables.contains(&*dense.name) => tensor::read(dense, path, graph.memory),
             None => tensor::read_wide(dense, path, graph.memory),
         };
-        add_initializer(&mut graph, &dense.name, dense.data_type, tensor)?;
+        add_initializer(&mut graph, &dense.name, tensor)?;
+        small_floats.note(&dense.name, dense.data_type);
     }
     for sparse in &proto.sparse_initializer {
         let tensor = tensor::read_sparse(sparse, path, graph.memory);
-        add_initializer(&mut graph, &sparse.values.name, sparse.values.data_type, tensor)?;
+        add_initializer(&mut graph, &sparse.values.name, tensor)?;
+        small_floats.note(&sparse.values.name, sparse.values.data_type);
     }
-    let defaults = add_inputs(&mut graph, &proto.input)?;
+    let defaults = add_inputs(&mut graph, &mut small_floats, &proto.input)?;
     half_tables::add_casts(&mut graph, &half_tables)?;
     check_terminals("outputs", proto.output.len())?;
     graph.rounds_activations = rounds_activations;
@@ -127,8 +146,8 @@ pub(super) fn read(
         let build = table::find(node).expect("unsupported operators were refused");
         let narrow =
             narrow_values.follow(node).map_err(|error| error.within(builder::origin(node)))?;
-        small_floats::follow(&mut graph, node);
-        Builder::new(&mut graph, node, opsets[index], path, narrow).import(build)?;
+        small_floats.follow(node);
+        Builder::new(&mut graph, node, opsets[index], path, narrow, &small_floats).import(build)?;
     }
     for output in &proto.output {
         let Some(&value) = graph.names.get(&output.name) else {
@@ -137,17 +156,23 @@ pub(super) fn read(
         narrow_values.refuse(&output.name)?;
         let place = format_args!("output {:?}", output.name);
         let mut output = terminal(output, value).map_err(|error| error.within(place))?;
-        small_floats::restore_output(&mut graph, &mut output)?;
+        small_floats.restore_output(&mut graph, &mut output)?;
         graph.outputs.push(output);
     }
-    if defaults.is_empty() || !has_defaults {
-        return Ok((graph, None));
-    }
-    Ok((graph, Some(Replaceable { inputs: defaults, file: Reload::new(bytes, path, &proto)? })))
+    let replaceable = if has_defaults && !defaults.is_empty() {
+        Some(Replaceable { inputs: defaults, file: Reload::new(bytes, path, &proto)? })
+    } else {
+        None
+    };
+    Ok(OnnxModel { graph, replaceable, metadata: FileMetadata { small_floats, data_files } })
 }
 
 /// Adds the inputs that have no initializer, and gives the others.
-fn add_inputs(graph: &mut Graph, inputs: &[ValueInfoProto]) -> Result<Vec<Terminal>> {
+fn add_inputs(
+    graph: &mut Graph,
+    small_floats: &mut SmallFloats,
+    inputs: &[ValueInfoProto],
+) -> Result<Vec<Terminal>> {
     let (mut defaults, mut seen) = (Vec::new(), HashSet::new());
     for input in inputs {
         match graph.names.get(&input.name).filter(|&&value| graph.constant(value).is_some()) {
@@ -159,7 +184,7 @@ fn add_inputs(graph: &mut Graph, inputs: &[ValueInfoProto]) -> Result<Vec<Termin
                 let place = format_args!("input {:?}", input.name);
                 let mut input =
                     terminal(input, graph.add_value()).map_err(|error| error.within(place))?;
-                let value = small_floats::widen_input(graph, &mut input)?;
+                let value = small_floats.widen_input(graph, &mut input)?;
                 define(graph, &input.name, value)?;
                 graph.inputs.push(input);
             }
@@ -208,10 +233,9 @@ fn label(node: &NodeProto) -> String {
     }
 }
 
-fn add_initializer(graph: &mut Graph, name: &str, code: i32, tensor: Result<Tensor>) -> Result<()> {
+fn add_initializer(graph: &mut Graph, name: &str, tensor: Result<Tensor>) -> Result<()> {
     let tensor = tensor.map_err(|error| error.within(format_args!("initializer {name:?}")))?;
     let value = graph.add_constant(tensor);
-    small_floats::note(graph, name, code);
     define(graph, name, value)
 }
 

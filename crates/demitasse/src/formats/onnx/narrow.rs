@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use super::domain::Domain;
 use super::proto::{NodeProto, TensorProto};
-use super::table::Domain;
 use super::tensor;
 use crate::error::{Result, bail};
 use crate::limits::Memory;

@@ -1,7 +1,7 @@
 //! Which versions of the standard have an operator, and in which of them we read it.
 
+use super::domain::Domain;
 use super::proto::{NodeProto, OperatorSetIdProto};
-use super::table::Domain;
 use crate::error::{Result, ensure};
 
 /// Before it, broadcasting and training modes followed other rules, some of them by default.

@@ -77,7 +77,7 @@ impl Reload {
             Contents::At(path) => (read_file(path, memory)?, Some(path.as_path())),
             Contents::Kept { bytes, path } => (bytes.clone(), path.as_deref()),
         };
-        super::read(bytes, path, replaced, memory).map(|(graph, _)| graph)
+        super::read(bytes, path, replaced, memory).map(|model| model.graph)
     }
 }
 

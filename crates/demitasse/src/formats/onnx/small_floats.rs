@@ -1,9 +1,10 @@
 //! ONNX's floats of 16 and 8 bits, which are computed in float32.
 //!
 //! Inputs and constants are widened as they enter the graph, so no other importer meets these types.
-//! The graph notes which names have them in the file, and outputs get theirs back as they leave.
+//! [`SmallFloats`] notes which names have them in the file, and outputs get theirs back.
 //! Only [embedding tables](super::half_tables) wait for their rows to be looked up.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
@@ -49,56 +50,71 @@ pub(super) fn widened(stored: Tensor, code: i32, mut memory: Memory) -> Result<T
     Ok(wide)
 }
 
-/// Notes the type of an initializer.
-pub(super) fn note(graph: &mut Graph, name: &str, code: i32) {
-    graph.small_floats.extend(format(code.into()).map(|format| (name.to_owned(), format)));
-}
+/// The names that have a float type of 16 or 8 bits in the file, if they are float32 in the graph.
+#[derive(Default)]
+pub(crate) struct SmallFloats(HashMap<String, SmallFloat>);
 
-/// The value that nodes read in place of an input. One of bfloat16, which NumPy lacks, takes float32.
-pub(super) fn widen_input(graph: &mut Graph, input: &mut Terminal) -> Result<Value> {
-    let Some(format) = declared(input) else { return Ok(input.value) };
-    graph.small_floats.insert(input.name.clone(), format);
-    if input.dtype == Some(DType::BF16) {
-        input.dtype = Some(DType::F32);
-        input.rounds_to_bfloat16 = true;
-        return graph.add(&origin(input), RoundTo { format, saturates: false }, &[input.value]);
+impl SmallFloats {
+    pub(crate) fn get(&self, name: &str) -> Option<SmallFloat> {
+        self.0.get(name).copied()
     }
-    graph.add(&origin(input), Cast(DType::F32), &[input.value])
-}
 
-/// Gives an output the type that the file declares, or else the one that follows from its nodes.
-pub(super) fn restore_output(graph: &mut Graph, output: &mut Terminal) -> Result<()> {
-    let inferred = || graph.small_floats.get(&output.name).copied();
-    let format = if output.dtype.is_some() { declared(output) } else { inferred() };
-    if let Some(dtype) = format.and_then(|format| format.dtype) {
-        output.value = graph.add(&origin(output), StoreAs(dtype), &[output.value])?;
-        graph.names.insert(output.name.clone(), output.value);
+    /// Notes the type of an initializer.
+    pub(super) fn note(&mut self, name: &str, code: i32) {
+        self.0.extend(format(code.into()).map(|format| (name.to_owned(), format)));
     }
-    // Fetching an output gives what a plain run does.
-    graph.small_floats.remove(&output.name);
-    Ok(())
-}
 
-/// Notes the type of a node's results.
-///
-/// Whether those are floats at all is not known yet, so the result of `Shape` or `Less` is noted
-/// too. That does no harm: a note has an effect only on float32, and an operator that makes floats
-/// of integers does not take its type from them.
-pub(super) fn follow(graph: &mut Graph, node: &NodeProto) {
-    let stated = |attribute: &AttributeProto| match attribute.name.as_str() {
-        "to" | "dtype" | "output_dtype" => Some(attribute.i).filter(|&code| code != 0),
-        _ => (attribute.t.as_deref())
-            .or(attribute.sparse_tensor.as_ref().map(|sparse| &sparse.values))
-            .map(|tensor| tensor.data_type.into()),
-    };
-    let inherited = || graph.small_floats.get(node.input.get(typing_input(node)?)?).copied();
-    let Some(format) = node.attribute.iter().find_map(stated).map_or_else(inherited, format) else {
-        return;
-    };
-    // The mean and the deviation are float32, whatever is normalized.
-    let count = if node.op_type == "LayerNormalization" { 1 } else { node.output.len() };
-    let named = node.output.iter().take(count).filter(|name| !name.is_empty());
-    graph.small_floats.extend(named.map(|name| (name.clone(), format)));
+    /// The value that nodes read in place of an input. One of bfloat16, which NumPy lacks, takes float32.
+    pub(super) fn widen_input(&mut self, graph: &mut Graph, input: &mut Terminal) -> Result<Value> {
+        let Some(format) = declared(input) else { return Ok(input.value) };
+        self.0.insert(input.name.clone(), format);
+        if input.dtype == Some(DType::BF16) {
+            input.dtype = Some(DType::F32);
+            input.rounds_to_bfloat16 = true;
+            return graph.add(&origin(input), RoundTo { format, saturates: false }, &[input.value]);
+        }
+        graph.add(&origin(input), Cast(DType::F32), &[input.value])
+    }
+
+    /// Gives an output the type that the file declares, or else the one that follows from its nodes.
+    pub(super) fn restore_output(
+        &mut self,
+        graph: &mut Graph,
+        output: &mut Terminal,
+    ) -> Result<()> {
+        let inferred = || self.0.get(&output.name).copied();
+        let format = if output.dtype.is_some() { declared(output) } else { inferred() };
+        if let Some(dtype) = format.and_then(|format| format.dtype) {
+            output.value = graph.add(&origin(output), StoreAs(dtype), &[output.value])?;
+            graph.names.insert(output.name.clone(), output.value);
+        }
+        // Fetching an output gives what a plain run does.
+        self.0.remove(&output.name);
+        Ok(())
+    }
+
+    /// Notes the type of a node's results.
+    ///
+    /// Whether those are floats at all is not known yet, so the result of `Shape` or `Less` is noted
+    /// too. That does no harm: a note has an effect only on float32, and an operator that makes floats
+    /// of integers does not take its type from them.
+    pub(super) fn follow(&mut self, node: &NodeProto) {
+        let stated = |attribute: &AttributeProto| match attribute.name.as_str() {
+            "to" | "dtype" | "output_dtype" => Some(attribute.i).filter(|&code| code != 0),
+            _ => (attribute.t.as_deref())
+                .or(attribute.sparse_tensor.as_ref().map(|sparse| &sparse.values))
+                .map(|tensor| tensor.data_type.into()),
+        };
+        let inherited = || self.0.get(node.input.get(typing_input(node)?)?).copied();
+        let Some(format) = node.attribute.iter().find_map(stated).map_or_else(inherited, format)
+        else {
+            return;
+        };
+        // The mean and the deviation are float32, whatever is normalized.
+        let count = if node.op_type == "LayerNormalization" { 1 } else { node.output.len() };
+        let named = node.output.iter().take(count).filter(|name| !name.is_empty());
+        self.0.extend(named.map(|name| (name.clone(), format)));
+    }
 }
 
 /// The input whose type a node's results have, unless an attribute states one.

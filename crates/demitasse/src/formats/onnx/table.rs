@@ -1,6 +1,7 @@
 //! The table from an operator's domain and name to the function that imports it.
 
 use super::builder::Build;
+use super::domain::Domain;
 use super::proto::NodeProto;
 use super::{
     activations, blocks, decoder, dynamic, elementwise, group_norm, indexing, linear, qdq, qlinear,
@@ -10,33 +11,6 @@ use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::MatMul;
 use crate::ops::reduce::Reduction;
 use crate::ops::shape::{Expand, Tile};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Domain {
-    Standard,
-    /// The quantizers and FINN's operators, under any of the names that they have had.
-    Qonnx,
-    /// Standard operators that take and give images with their channels last.
-    ChannelsLast,
-    /// ONNX Runtime's own operators.
-    Microsoft,
-}
-
-impl Domain {
-    pub(super) fn new(name: &str) -> Option<Self> {
-        match name {
-            "" | "ai.onnx" => Some(Self::Standard),
-            "qonnx.custom_op.general"
-            | "onnx.brevitas"
-            | "brevitas.onnx"
-            | "finn.custom_op.general"
-            | "finn" => Some(Self::Qonnx),
-            "qonnx.custom_op.channels_last" => Some(Self::ChannelsLast),
-            "com.microsoft" => Some(Self::Microsoft),
-            _ => None,
-        }
-    }
-}
 
 /// The function that imports `node`, if its operator is supported.
 pub(super) fn find(node: &NodeProto) -> Option<Build> {

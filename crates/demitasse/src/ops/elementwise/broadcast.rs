@@ -7,30 +7,22 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use demitasse_kernels::{Isa, Stores, Stream, prefetch_row};
 use smallvec::smallvec;
 
 use super::source::Source;
-use super::{Tile, TileMut};
+use super::tile::{Buffer, TILE, Tile, TileMut};
 use crate::context::Context;
 use crate::error::{Result, bail};
 use crate::ops::List;
 use crate::tensor::{DType, Shape, TensorView, TensorViewMut};
-
-/// Elements in a tile. The tiles of several operands fit in the first-level cache together.
-pub(super) const TILE: usize = 1024;
 
 /// A result of this size is seldom in any cache. Prefetching slows a smaller one.
 const UNCACHED_BYTES: usize = 16 << 20;
 
 /// The elements that one step of a vectorized loop is likely to take.
 const VECTOR: usize = 32;
-
-/// Room for one tile of any type. It is aligned so that no vector straddles two cache lines.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub(super) struct Buffer([u64; TILE]);
 
 /// The shape that all of `shapes` stretch to.
 pub(crate) fn broadcast_shapes<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Shape> {

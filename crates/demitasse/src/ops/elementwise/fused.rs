@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use demitasse_kernels::Isa;
 
-use super::broadcast::{Buffer, with_buffers};
+use super::broadcast::with_buffers;
+use super::tile::Buffer;
 use super::{Function, Tile, TileMut};
 use crate::error::Result;
 use crate::ops::{List, Operator, Role};

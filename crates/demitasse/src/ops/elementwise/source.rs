@@ -6,8 +6,7 @@ use bytemuck::Pod;
 use demitasse_kernels::Isa;
 use smallvec::SmallVec;
 
-use super::broadcast::Buffer;
-use super::{Tile, TileMut};
+use super::tile::{Buffer, Tile, TileMut};
 use crate::tensor::{DType, TensorView, match_width};
 
 /// How an operand's shape stretches to the result's.

@@ -1,38 +1,12 @@
 //! Pointwise functions that end in levels, on thresholds that hold for every float.
 
-use demitasse_kernels::{Expression, Isa, Scaled, SharedQuantizer};
+use demitasse_kernels::{Expression, Isa, Scaled};
 
-use super::{Grid, Thresholds};
+use super::Grid;
+use super::thresholds::{Quantize, Thresholds};
 use crate::error::Result;
 use crate::ops::elementwise::{Function, Tile, TileMut};
 use crate::tensor::DType;
-
-/// The levels of floats.
-#[derive(Debug)]
-pub(super) struct Quantize(SharedQuantizer);
-
-impl Quantize {
-    /// `None` unless the thresholds are one row, and give any float its level.
-    pub(super) fn new(thresholds: &Thresholds) -> Option<Self> {
-        let [row] = &thresholds.rows[..] else { return None };
-        let is_total = thresholds.takes_nan && thresholds.reach.is_infinite();
-        is_total.then(|| Self(SharedQuantizer::new(row, thresholds.sign(0))))
-    }
-
-    pub(super) fn levels(&self, isa: Isa, values: &[f32], levels: &mut [u8]) {
-        self.0.apply(isa, Expression::Floats(values), levels);
-    }
-}
-
-impl Function for Quantize {
-    fn result_type(&self, _operands: &[DType]) -> Result<DType> {
-        Ok(DType::U8)
-    }
-
-    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
-        self.levels(isa, operands[0].values(), out.values());
-    }
-}
 
 /// The levels of a sum or a product. Operands: levels, and then levels or floats.
 #[derive(Debug)]

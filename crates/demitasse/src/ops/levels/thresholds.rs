@@ -2,12 +2,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use demitasse_kernels::{Activation, ActivationsMut, Affine, Epilogue, Isa, Quantizer};
+use demitasse_kernels::{
+    Activation, ActivationsMut, Affine, Epilogue, Expression, Isa, Quantizer, SharedQuantizer,
+};
 
 use super::Grid;
-use super::combine::Quantize;
 use crate::context::Context;
 use crate::error::{Error, Result, Signal};
+use crate::ops::elementwise::{Function, Tile, TileMut};
 use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
@@ -157,5 +159,32 @@ impl Operator for ToLevels {
 
     fn kind(&self) -> Kind<'_> {
         Kind::ToLevels(&self.thresholds)
+    }
+}
+
+/// The levels of floats.
+#[derive(Debug)]
+pub(super) struct Quantize(pub SharedQuantizer);
+
+impl Quantize {
+    /// `None` unless the thresholds are one row, and give any float its level.
+    pub(super) fn new(thresholds: &Thresholds) -> Option<Self> {
+        let [row] = &thresholds.rows[..] else { return None };
+        let is_total = thresholds.takes_nan && thresholds.reach.is_infinite();
+        is_total.then(|| Self(SharedQuantizer::new(row, thresholds.sign(0))))
+    }
+
+    pub(super) fn levels(&self, isa: Isa, values: &[f32], levels: &mut [u8]) {
+        self.0.apply(isa, Expression::Floats(values), levels);
+    }
+}
+
+impl Function for Quantize {
+    fn result_type(&self, _operands: &[DType]) -> Result<DType> {
+        Ok(DType::U8)
+    }
+
+    fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
+        self.levels(isa, operands[0].values(), out.values());
     }
 }

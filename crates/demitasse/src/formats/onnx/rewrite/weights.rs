@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use prost::Message;
 
+use super::super::domain::Domain;
 use super::super::proto::{
     GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto,
 };
-use super::super::table::Domain;
 use super::editor::initializer;
 use super::{Document, Scales, attribute, constant_of, standard_type};
 use crate::ops::resolve_axis;
