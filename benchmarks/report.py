@@ -1,4 +1,4 @@
-"""Run the benchmarks, and rewrite docs/performance.md's tables and the README's figures and chart.
+"""Run the benchmarks, and rewrite benchmarks/results and the README's figures.
 
 Usage: python benchmarks/report.py MODELDIR [--only [SECTION ...]] [--runs N] [--minutes N]
 

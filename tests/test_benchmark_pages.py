@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = "docs/performance.md"
+FOLDER = "benchmarks/results"
+INDEX = f"{FOLDER}/README.md"
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def pages(monkeypatch):
 
 @pytest.fixture
 def root(tmp_path):
-    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copytree(ROOT / FOLDER, tmp_path / FOLDER)
     shutil.copy(ROOT / "README.md", tmp_path)
     return tmp_path
 
@@ -57,15 +58,17 @@ def test_a_new_kind_only_adds_text(pages, root):
     pages.write(root, made_up("new4.2", 7.77), measured=[])
     after = read(root)
 
-    assert "7.77" in after.pop("docs/speed-new4.2.svg")
-    head, section, tail = pages.split(after[PAGE], "new4.2")
-    assert section.startswith("## NEW4.2\n\nMeasured on Chip 7.77")
-    assert "| qconv_7x7x512 | abacus |" in section
-    begin, end = pages.markers("new4.2")
-    after[PAGE] = head.removesuffix(begin) + tail.removeprefix(f"{end}\n\n")
-    row, image = (line for line in after["README.md"].splitlines() if "NEW4.2" in line)
-    assert row.startswith("| [NEW4.2](docs/performance.md#new42) | 7.77")
-    after["README.md"] = after["README.md"].replace(f"{row}\n", "").replace(f"{image}\n\n", "")
+    assert "7.77" in after.pop(f"{FOLDER}/speed-new4.2.svg")
+    page = after.pop(f"{FOLDER}/new4.2.md")
+    assert page.startswith("# NEW4.2\n")
+    assert "(speed-new4.2.svg)\n\nMeasured on Chip 7.77" in page
+    assert "| qconv_7x7x512 | abacus |" in page
+    for name, start in [
+        (INDEX, "- [NEW4.2](new4.2.md)"),
+        ("README.md", f"| [NEW4.2]({FOLDER}/new4.2.md) | 7.77"),
+    ]:
+        [line] = (line for line in after[name].splitlines() if line.startswith(start))
+        after[name] = after[name].replace(f"{line}\n", "")
     assert after == before
 
 
@@ -78,14 +81,13 @@ def test_measuring_a_kind_again_leaves_the_others_alone(pages, root):
     after = read(root)
 
     assert {name for name in after if after[name] != before[name]} == {
-        PAGE,
+        f"{FOLDER}/new.md",
         "README.md",
-        "docs/speed-new.svg",
+        f"{FOLDER}/speed-new.svg",
     }
-    assert pages.split(after[PAGE], "new")[::2] == pages.split(before[PAGE], "new")[::2]
     lines = zip(before["README.md"].splitlines(), after["README.md"].splitlines(), strict=True)
     [row] = [new for old, new in lines if old != new]
-    assert row.startswith("| [NEW](docs/performance.md#new) | 9.99")
+    assert row.startswith(f"| [NEW]({FOLDER}/new.md) | 9.99")
 
 
 def test_a_shared_table_is_written_only_when_measured_and_names_its_cpu(pages, root):
@@ -94,7 +96,7 @@ def test_a_shared_table_is_written_only_when_measured_and_names_its_cpu(pages, r
     pages.write(root, results, measured=["scaling"])
     after = read(root)
 
-    head, scaling, tail = pages.split(after.pop(PAGE), "scaling")
+    head, scaling, tail = pages.split(after.pop(INDEX), "scaling")
     assert "Measured on Chip 7.77" in scaling
-    assert (head, tail) == pages.split(before.pop(PAGE), "scaling")[::2]
+    assert (head, tail) == pages.split(before.pop(INDEX), "scaling")[::2]
     assert after == before

@@ -41,6 +41,7 @@ def anchors(page):
 
 def test_every_link_between_pages_leads_somewhere():
     pages = [Path("README.md"), *Path("docs").glob("*.md"), *Path("examples").glob("*/*.md")]
+    pages += Path("benchmarks").rglob("*.md")
     for page in pages:
         text = page.read_text(encoding="utf-8")
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):

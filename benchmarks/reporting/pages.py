@@ -1,8 +1,8 @@
-"""Puts one machine's results into docs/performance.md, the README and a chart.
+"""Puts one machine's results into benchmarks/results and the README.
 
-Each kind of CPU, that is each instruction set, has a section, a row of the README's table and a
-chart. Other kinds were measured on other machines, so their text is all that there is of them here,
-and it is never touched.
+Each kind of CPU, that is each instruction set, has a page, a chart and a row of the README's table.
+Other kinds were measured on other machines, so their text is all that there is of them here, and it
+is never touched.
 """
 
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from pathlib import Path
 from . import chart, tables
 from .results import Results, kind
 
-# The measurements that make up a kind's section.
+# The measurements that make up a kind's page.
 PER_KIND = ("networks", "limits", "operators")
 
 
@@ -34,47 +34,35 @@ def filled(text: str, name: str, block: str) -> str:
     return f"{before}\n\n{block}\n\n{after}"
 
 
-def with_section(page: str, results: Results) -> str:
-    begin, end = markers(kind(results))
-    if begin not in page:
-        page = filled(page, "kinds", f"{split(page, 'kinds')[1]}\n\n{begin}{end}".strip())
-    return filled(page, kind(results), tables.section(results))
-
-
-def with_line(lines: list[str], key: str, new: str) -> list[str]:
-    """Replaces the line that holds `key`, or else adds one."""
-    if any(key in line for line in lines):
-        return [new if key in line else line for line in lines]
-    return [*lines, new]
-
-
-def with_headline(readme: str, results: Results) -> str:
-    lines = split(readme, "headline")[1].splitlines()
-    rows = [line for line in lines if line.startswith("| [")]
-    images = [line for line in lines if line.startswith("![")]
-    rows = with_line(rows, tables.section_link(results), tables.headline_row(results))
-    path = f"docs/{chart.file_name(results)}"
-    images = with_line(images, path, f"![{chart.title(results)}]({path})")
-    table = "\n".join([tables.HEADLINE, *rows])
-    return filled(readme, "headline", "\n\n".join([table, *images]))
+def with_line(text: str, name: str, key: str, new: str) -> str:
+    """Replaces the line of a block that holds `key`, or else adds one."""
+    lines = split(text, name)[1].splitlines()
+    if not any(key in line for line in lines):
+        lines.append(new)
+    return filled(text, name, "\n".join(new if key in line else line for line in lines))
 
 
 def write(root: Path, results: Results, measured: Collection[str]) -> list[Path]:
     """Writes the kind's figures, if they are complete, and gives the files that it wrote.
 
-    A table that stands once is written only if its measurement is in `measured`, since older
+    A table that all kinds share is written only if its measurement is in `measured`, since older
     results must not replace what another machine has put there since.
     """
-    page, readme = root / "docs" / "performance.md", root / "README.md"
-    texts = {page: page.read_text("utf-8")}
+    folder, readme = root / tables.FOLDER, root / "README.md"
+    index = folder / "README.md"
+    texts = {index: index.read_text("utf-8")}
     for name, (measurement, render) in tables.SHARED.items():
         if measurement in measured:
             block = f"{render(results)}\n\nMeasured on {tables.hardware(results)}."
-            texts[page] = filled(texts[page], name, block)
+            texts[index] = filled(texts[index], name, block)
     if all(measurement in results for measurement in PER_KIND):
-        texts[page] = with_section(texts[page], results)
-        texts[readme] = with_headline(readme.read_text("utf-8"), results)
-        texts[root / "docs" / chart.file_name(results)] = chart.speedups(results)
+        entry = f"- [{kind(results).upper()}]({kind(results)}.md)"
+        texts[index] = with_line(texts[index], "kinds", entry, entry)
+        link, row = tables.page_link(results), tables.headline_row(results)
+        texts[readme] = with_line(readme.read_text("utf-8"), "headline", link, row)
+        image = f"![{chart.title(results)}]({chart.file_name(results)})"
+        texts[folder / f"{kind(results)}.md"] = tables.page(results, image)
+        texts[folder / chart.file_name(results)] = chart.speedups(results)
     for path, text in texts.items():
         path.write_text(text, "utf-8")
     return list(texts)

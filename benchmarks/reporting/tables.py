@@ -1,10 +1,12 @@
-"""The generated Markdown of docs/performance.md and the README."""
+"""The generated Markdown of benchmarks/results and the README."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean, median
 
 from .results import THREADS, Results, is_layer, is_loss, kind, operators, over
+
+FOLDER = "benchmarks/results"
 
 NONE = "n/a"
 LAYER_TAPS = 9  # of the layers in networks.py
@@ -195,33 +197,35 @@ def agreement(results: Results) -> str:
     return table([*header, "Verdict"], rows, text=[6])
 
 
-def section(results: Results) -> str:
+def page(results: Results, chart: str) -> str:
     """All that depends on the kind of CPU."""
     parts = [
-        f"## {kind(results).upper()}",
+        f"# {kind(results).upper()}",
+        "[Performance](../../docs/performance.md#method) gives the method.",
+        chart,
         machine(results),
-        "### Low-bit layers and networks",
+        "## Low-bit layers and networks",
         networks(results),
-        "### A float network",
+        "## A float network",
         float_network(results),
-        "### Kernels against their limits",
+        "## Kernels against their limits",
         limits(results),
         kernels(results),
-        "### Operators",
+        "## Operators",
         operator_tables(results),
     ]
-    return "\n\n".join(parts)
+    return "\n\n".join(parts) + "\n"
 
 
-def section_link(results: Results) -> str:
-    """From the README. A heading's anchor has no full stops."""
-    return f"[{kind(results).upper()}](docs/performance.md#{kind(results).replace('.', '')})"
+def page_link(results: Results) -> str:
+    """From the README."""
+    return f"[{kind(results).upper()}]({FOLDER}/{kind(results)}.md)"
 
 
 def headline_row(results: Results) -> str:
     ratios = {name: row.ratio for name, row in over(results, "1", "int8").items()}
     cells = [
-        section_link(results),
+        page_link(results),
         times(geometric_mean(ratio for name, ratio in ratios.items() if is_layer(name))),
         ", ".join(f"{name} {times(ratios[name])}" for name in ratios if not is_layer(name)),
         times(over(results, "1", "fp32")["resnet18_float"].ratio),
@@ -231,20 +235,7 @@ def headline_row(results: Results) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-HEADLINE = table(
-    [
-        "On one thread, with",
-        "Layers of 1-bit weights and 2-bit activations, over the best int8 peer",
-        "Low-bit networks, over the best int8 peer",
-        "Float ResNet-18, over ONNX Runtime",
-        "Operators, over the fastest peer of each",
-        "Measured on",
-    ],
-    rows=[],
-    text=range(6),
-)
-
-# The tables that stand once for all kinds of CPU, and the measurement that each comes from.
+# The tables that all kinds of CPU share, and the measurement that each comes from.
 SHARED: dict[str, tuple[str, Callable[[Results], str]]] = {
     "loading": ("networks", loading),
     "scaling": ("scaling", scaling),

@@ -34,7 +34,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     match Arguments::read(&Vec::from_iter(arguments)).map(|arguments| execute(&arguments)) {
         Ok(Ok(())) => 0,
         Ok(Err(error)) => {
-            tell("error", &describe(&error));
+            tell("error", &remarks::describe(&error));
             1
         }
         // This is also how `--help` and `--version` end.
@@ -82,12 +82,4 @@ fn execute(arguments: &Arguments) -> Result<()> {
         outcome => outcome.context("cannot print the results"),
     }?;
     remarks.failure.map_or(Ok(()), |failure| Err(anyhow::Error::msg(failure)))
-}
-
-/// An error and its causes, less those that an earlier message already quotes.
-fn describe(error: &anyhow::Error) -> String {
-    error.chain().skip(1).fold(error.to_string(), |message, cause| {
-        let cause = cause.to_string();
-        if message.contains(&cause) { message } else { format!("{message}: {cause}") }
-    })
 }

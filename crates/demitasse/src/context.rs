@@ -30,7 +30,7 @@ pub fn cpu_features() -> Result<Vec<&'static str>> {
 }
 
 /// Locks a mutex whose contents stay valid even if a holder panicked. It must belong to one call:
-/// a forked child would wait for good on a lock that another thread held.
+/// a forked child would wait forever on a lock that another thread held.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -26,7 +26,7 @@ impl<'a> Destination<'a> {
         what: &str,
         sources: impl IntoIterator<Item: AsRef<Path>>,
     ) -> Result<Self> {
-        // The comparison opens both files, which for a named pipe would wait for ever.
+        // The comparison opens both files, which for a named pipe would wait forever.
         let is_same = |source: &Path| {
             source.is_file() && same_file::is_same_file(source, self.0).unwrap_or(false)
         };

@@ -9,7 +9,8 @@ use crate::error::{Result, bail};
 /// Tells whether to stop.
 pub(crate) type Condition<'a> = &'a (dyn Fn() -> bool + Sync);
 
-/// What ends one call. A stop lasts, so whoever skips work can leave the error to a later check.
+/// Cancels one call. Once cancelled, a call stays cancelled, so code that skips work can leave the
+/// error to a later check.
 pub(crate) struct Stop<'a> {
     /// When the call began, and how long it may take.
     timeout: Option<(Instant, Duration)>,

@@ -84,7 +84,7 @@ impl Threads {
     /// Lends the team, unless another call is using it.
     pub(crate) fn with_team(&self, work: impl FnOnce(Option<&mut Team>)) {
         let (process, mut helpers) = (std::process::id(), self.helpers.load());
-        // A forked child has the parent's team, perhaps locked for good, but none of its threads.
+        // A forked child has the parent's team, perhaps locked forever, but none of its threads.
         if helpers.as_ref().is_none_or(|helpers| helpers.process != process) {
             let new =
                 Arc::new(Helpers { process, team: Mutex::new(Team::new(affordable_helpers())) });

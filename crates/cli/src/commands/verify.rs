@@ -144,15 +144,17 @@ fn gross_difference(own: &Tensor, other: &Tensor, min_cosine: f64) -> Result<Opt
         )));
     }
     // A cosine is blind to a factor and to an offset, and a distance is not.
-    let mut squares = [0.0; 3];
+    let (mut squared_error, mut own_squares, mut other_squares) = (0.0, 0.0, 0.0_f64);
     for (a, b) in floats(own).into_iter().zip(floats(other)) {
         if a.is_finite() && b.is_finite() {
-            squares = [squares[0] + (a - b).powi(2), squares[1] + a * a, squares[2] + b * b];
+            squared_error += (a - b).powi(2);
+            own_squares += a * a;
+            other_squares += b * b;
         } else if a != b && !(a.is_nan() && b.is_nan()) {
             return Ok(Some(format!("has {a} where the other model has {b}")));
         }
     }
-    let distance = (squares[0] / squares[1].max(squares[2])).sqrt();
+    let distance = f64::sqrt(squared_error / other_squares.max(own_squares));
     // That between two vectors of length 1 which have this cosine.
     let limit = (2.0 * (1.0 - min_cosine)).sqrt();
     Ok((distance > limit).then(|| {

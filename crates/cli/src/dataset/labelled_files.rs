@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::labels::{self, Labels};
-use super::reader::{Group, Reader, Source};
+use super::reader::{Group, InputFile, Reader};
 use super::sheet::Sheet;
 use super::{ClassOrder, Sample, Sink, label_list};
 use crate::files::{self, Archive};
@@ -148,7 +148,7 @@ type FileRanges = BTreeMap<usize, Vec<FileRange>>;
 fn groups(files: &[Listed], ranges: &FileRanges) -> impl Iterator<Item = Group> {
     let mut columns = Vec::from_iter(ranges.iter().map(|(&input, ranges)| {
         ranges.iter().flat_map(move |range| {
-            let source = move |(_, path): &Listed| Source {
+            let source = move |(_, path): &Listed| InputFile {
                 input,
                 path: path.to_path_buf(),
                 array: range.array,

@@ -19,8 +19,8 @@ use demitasse::Model;
 
 use self::reader::Reader;
 use crate::arguments::InputFiles;
-use crate::inputs::{check_image_flags, image, note_once};
-use crate::remarks::Remarks;
+use crate::inputs::{check_image_flags, image};
+use crate::remarks::{Remarks, note_once};
 
 pub(crate) use class_order::{ClassOrder, Classes};
 pub(crate) use sink::{Sample, Sink};

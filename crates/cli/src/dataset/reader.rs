@@ -10,21 +10,22 @@ use super::{Sample, Sink};
 use crate::arguments::InputFiles;
 use crate::budget::Budget;
 use crate::files::{self, Archive, Contents, DataFile, Rows};
-use crate::inputs::{Ports, Unreadable, array, image, note_once};
+use crate::inputs::{Ports, Unreadable, array, image};
+use crate::remarks::note_once;
 
 /// How many images each thread decodes before the model sees them.
 const IMAGES_AHEAD: usize = 8;
 
 /// What one file gives to one input.
-pub(super) struct Source {
+pub(super) struct InputFile {
     pub input: usize,
     pub path: PathBuf,
     /// The array's position in its file, or `None` for an image.
     pub array: Option<usize>,
 }
 
-/// Sources for each input, which hold the same samples.
-pub(super) type Group = Vec<Source>;
+/// Files for each input, which hold the same samples.
+pub(super) type Group = Vec<InputFile>;
 
 pub(super) struct Reader<'a> {
     pub ports: Ports<'a>,
@@ -70,7 +71,7 @@ impl<'a> Reader<'a> {
         path: &Path,
         labels: Option<usize>,
     ) -> Result<Group> {
-        let source = |input, array| Source { input, path: path.into(), array };
+        let source = |input, array| InputFile { input, path: path.into(), array };
         if files::is_image(path) {
             let input = self.ports.target(named)?;
             self.image_input = Some(input);
@@ -99,7 +100,7 @@ impl<'a> Reader<'a> {
     }
 
     /// How many samples a source holds.
-    pub(super) fn count(&self, source: &Source) -> Result<usize> {
+    pub(super) fn count(&self, source: &InputFile) -> Result<usize> {
         let Some(array) = source.array else { return Ok(1) };
         let mut archive = self.open(&source.path)?.into_archive()?;
         let rows = archive.rows(array, self.budget)?;
@@ -128,7 +129,7 @@ impl<'a> Reader<'a> {
                 continue;
             }
             let mut images = own.into_iter();
-            let open = |source: &Source| {
+            let open = |source: &InputFile| {
                 let archive = source.array.map(|_| self.open(&source.path)?.into_archive());
                 archive.transpose().with_context(|| format!("{:?}", source.path))
             };
@@ -145,7 +146,7 @@ impl<'a> Reader<'a> {
 
     fn column<'b>(
         &self,
-        source: &'b Source,
+        source: &'b InputFile,
         archive: Option<&'b mut (dyn Archive + 'static)>,
         images: &mut impl Iterator<Item = Tensor>,
     ) -> Result<Column<'b>> {
@@ -201,7 +202,7 @@ impl<'a> Reader<'a> {
         let sources =
             Vec::from_iter(groups.iter().flatten().filter(|source| source.array.is_none()));
         // The inner error is the file's own. The outer one would recur with any other file.
-        let decode = |source: &Source, notes: &mut Vec<String>| {
+        let decode = |source: &InputFile, notes: &mut Vec<String>| {
             let decoded = match self.open(&source.path).and_then(DataFile::read) {
                 Ok(Contents::Image(decoded)) => decoded,
                 Ok(_) => bail!("the file has changed since it was first read"),
@@ -210,7 +211,7 @@ impl<'a> Reader<'a> {
             let port = self.ports.all[source.input];
             image::fit(&decoded, port, self.arguments, self.budget, notes).map(Ok)
         };
-        let decode_all = |share: &[&Source]| -> Result<(Vec<Result<Tensor>>, Vec<String>)> {
+        let decode_all = |share: &[&InputFile]| -> Result<(Vec<Result<Tensor>>, Vec<String>)> {
             let mut notes = Vec::new();
             let tensors = share.iter().map(|source| {
                 decode(source, &mut notes).with_context(|| format!("{:?}", source.path))
@@ -232,7 +233,7 @@ impl<'a> Reader<'a> {
         })?;
         let (tensors, notes): (Vec<_>, Vec<_>) = results.into_iter().unzip();
         notes.into_iter().flatten().for_each(|note| note_once(&mut self.notes, note));
-        let keep = |(tensor, source): (Result<Tensor>, &Source)| {
+        let keep = |(tensor, source): (Result<Tensor>, &InputFile)| {
             tensor.map_err(|error| self.unreadable.add(&source.path, error)).ok()
         };
         Ok(tensors.into_iter().flatten().zip(sources).map(keep).collect())
@@ -241,7 +242,7 @@ impl<'a> Reader<'a> {
 
 /// An open source.
 struct Column<'a> {
-    source: &'a Source,
+    source: &'a InputFile,
     samples: usize,
     /// That of one sample.
     shape: Vec<usize>,

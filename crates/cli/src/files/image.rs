@@ -14,7 +14,7 @@ use image::{
 };
 use tiff::tags::{ExtraSamples, Tag};
 
-use super::Source;
+use super::archive::BufReadSeek;
 use crate::budget::Budget;
 
 const MAX_SIDE: usize = 1 << 16;
@@ -31,7 +31,7 @@ pub(crate) struct Image {
 
 impl Image {
     pub(super) fn decode(
-        mut source: Box<dyn Source>,
+        mut source: Box<dyn BufReadSeek>,
         format: ImageFormat,
         budget: Budget,
     ) -> Result<Self> {
@@ -135,7 +135,7 @@ struct Traits {
 }
 
 impl Traits {
-    fn read(source: &mut Box<dyn Source>, format: ImageFormat) -> Result<Self> {
+    fn read(source: &mut Box<dyn BufReadSeek>, format: ImageFormat) -> Result<Self> {
         let has_several = match format {
             ImageFormat::Tiff => return Self::of_tiff(source),
             ImageFormat::Png => PngDecoder::with_limits(source, Limits::default())?.is_apng()?,
@@ -145,7 +145,7 @@ impl Traits {
         Ok(Self { has_several, ..Self::default() })
     }
 
-    fn of_tiff(source: &mut Box<dyn Source>) -> Result<Self> {
+    fn of_tiff(source: &mut Box<dyn BufReadSeek>) -> Result<Self> {
         /// The bits of `NewSubfileType` that mark a smaller copy or a mask of another page.
         const AUXILIARY: u32 = 0b101;
 

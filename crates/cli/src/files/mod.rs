@@ -1,5 +1,6 @@
 //! Files of arrays and images. Those that are read are recognized by content, not by name.
 
+mod archive;
 mod format;
 mod image;
 mod listing;
@@ -12,16 +13,18 @@ mod rows;
 mod safetensors;
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Cursor, Read, Seek};
+use std::io::{BufReader, Cursor, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use demitasse::Tensor;
 
+use self::archive::BufReadSeek;
 use self::format::Format;
 use crate::budget::Budget;
 
 pub(crate) use self::image::Image;
+pub(crate) use archive::Archive;
 pub(crate) use format::is_data;
 pub(crate) use listing::{Strays, is_hidden, is_image, is_named_as_data};
 pub(crate) use output::OutputFile;
@@ -33,27 +36,10 @@ pub(crate) enum Contents {
     Image(Image),
 }
 
-/// Named arrays. Each is decoded on request, so that one which is not needed cannot cause an error.
-pub(crate) trait Archive {
-    fn names(&self) -> Vec<String>;
-
-    /// The array that has this position among the names.
-    fn read(&mut self, index: usize, budget: Budget) -> Result<Tensor>;
-
-    /// The same array, a part at a time. By default it is read whole first.
-    fn rows(&mut self, index: usize, budget: Budget) -> Result<Rows<'_>> {
-        self.read(index, budget).map(Rows::whole)
-    }
-}
-
-trait Source: BufRead + Seek {}
-
-impl<T: BufRead + Seek> Source for T {}
-
 /// A file whose format is known, but which is not decoded yet.
 pub(crate) struct DataFile {
     format: Format,
-    source: Box<dyn Source>,
+    source: Box<dyn BufReadSeek>,
     len: u64,
     budget: Budget,
 }
@@ -65,7 +51,7 @@ impl DataFile {
         let format = Format::recognize(&start)?;
 
         let metadata = file.metadata()?;
-        let (source, len): (Box<dyn Source>, u64) = if metadata.is_file() {
+        let (source, len): (Box<dyn BufReadSeek>, u64) = if metadata.is_file() {
             file.rewind()?;
             (Box::new(BufReader::new(file)), metadata.len())
         } else {
@@ -103,11 +89,4 @@ impl DataFile {
 
 pub(crate) fn read(path: &Path, budget: Budget) -> Result<Contents> {
     DataFile::open(path, budget)?.read()
-}
-
-/// Makes every true element 1. NumPy takes any byte but 0 as true.
-fn normalize_bools(tensor: &mut Tensor) {
-    if tensor.dtype() == demitasse::DType::Bool {
-        tensor.view_mut().as_bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-    }
 }

@@ -5,14 +5,15 @@ use std::io::{Read, Seek, Write};
 use anyhow::{Result, ensure};
 use demitasse::{DType, Tensor};
 
+use super::archive::{Archive, BufReadSeek};
 use super::npy_header::{self, Header};
-use super::{Archive, Rows, Source};
+use super::rows::Rows;
 use crate::budget::{Budget, byte_count};
 use crate::numbers::{collect, numbers};
 
 /// A file, as an archive of one array without a name.
 pub(super) struct Npy {
-    pub source: Box<dyn Source>,
+    pub source: Box<dyn BufReadSeek>,
     pub len: u64,
 }
 

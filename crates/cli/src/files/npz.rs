@@ -7,7 +7,8 @@ use demitasse::Tensor;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{Archive, Rows, Source, npy};
+use super::archive::{Archive, BufReadSeek};
+use super::{Rows, npy};
 use crate::budget::Budget;
 
 const ENDING: &str = ".npy";
@@ -21,13 +22,13 @@ const LARGE_ENTRY_BYTES: usize = 1 << 31;
 const ENTRY_OVERHEAD_BYTES: usize = 2048;
 
 pub(super) struct Npz {
-    zip: ZipArchive<Box<dyn Source>>,
+    zip: ZipArchive<Box<dyn BufReadSeek>>,
     file_len: u64,
     names: Vec<String>,
 }
 
 impl Npz {
-    pub(super) fn open(source: Box<dyn Source>, file_len: u64) -> Result<Self> {
+    pub(super) fn open(source: Box<dyn BufReadSeek>, file_len: u64) -> Result<Self> {
         let damaged = "the archive is damaged or cut off";
         let mut zip = ZipArchive::new(source).context(damaged)?;
         let mut names = Vec::new();

@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use anyhow::{Result, ensure};
 use demitasse::{DType, Tensor};
 
-use super::normalize_bools;
 use crate::budget::Budget;
 
 pub(crate) struct Rows<'a> {
@@ -60,5 +59,12 @@ struct Elements(Tensor);
 impl AsRef<[u8]> for Elements {
     fn as_ref(&self) -> &[u8] {
         self.0.as_bytes()
+    }
+}
+
+/// Makes every true element 1. NumPy takes any byte but 0 as true.
+fn normalize_bools(tensor: &mut Tensor) {
+    if tensor.dtype() == DType::Bool {
+        tensor.view_mut().as_bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
     }
 }

@@ -9,7 +9,8 @@ use half::bf16;
 use safetensors::tensor::{Metadata, TensorView};
 use safetensors::{Dtype, SafeTensors};
 
-use super::{Archive, Rows};
+use super::archive::Archive;
+use super::rows::Rows;
 use crate::budget::Budget;
 use crate::numbers::{self, Number};
 

@@ -1,11 +1,16 @@
 //! Fitting arrays to a model's input, where only one reading makes sense.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail, ensure};
 use demitasse::{Port, Tensor};
 
-use super::{Part, note_once};
 use crate::budget::Budget;
 use crate::numbers::{self, is_integer};
+use crate::remarks::note_once;
+
+/// What one file gives to one input.
+pub(crate) type Part<'a> = (&'a Path, Tensor);
 
 pub(crate) fn fit(
     array: Tensor,

@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use demitasse::{DType, Port, Tensor};
 
-use super::note_once;
 use super::stand_in::placeholder;
 use crate::arguments::{InputFiles, Normalization};
 use crate::budget::Budget;
 use crate::files::Image;
 use crate::numbers::{self, Number};
+use crate::remarks::note_once;
 
 pub(crate) fn fit(
     image: &Image,

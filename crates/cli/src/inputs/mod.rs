@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use demitasse::{Model, Port, Tensor, TensorView};
 
+use self::array::Part;
 use crate::arguments::InputFiles;
 use crate::budget::Budget;
 use crate::files::{self, Archive, Contents};
@@ -139,9 +140,6 @@ impl<'a> Inputs<'a> {
     }
 }
 
-/// What one file gives to one input.
-pub(crate) type Part<'a> = (&'a Path, Tensor);
-
 /// Hands the contents of files to inputs, which are known by their positions among the ports.
 struct Binder<'a> {
     ports: &'a Ports<'a>,
@@ -243,11 +241,4 @@ pub(crate) fn check_image_flags(arguments: &InputFiles, has_image: bool) -> Resu
         ensure!(has_image || !is_given, "{flags} apply to images, but no input is one");
     }
     Ok(())
-}
-
-/// Adds a note, unless an earlier file of the batch led to the same one.
-pub(crate) fn note_once(notes: &mut Vec<String>, note: String) {
-    if !notes.contains(&note) {
-        notes.push(note);
-    }
 }

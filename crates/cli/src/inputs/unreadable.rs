@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result, bail, ensure};
 
+use crate::remarks::describe;
+
 #[derive(Default)]
 pub(crate) struct Unreadable(Vec<(PathBuf, Error)>);
 
@@ -27,8 +29,7 @@ impl Unreadable {
             return Ok(None);
         }
         self.0.sort_by(|a, b| a.0.cmp(&b.0));
-        let each =
-            self.0.iter().map(|(path, error)| format!("{path:?}: {}", crate::describe(error)));
+        let each = self.0.iter().map(|(path, error)| format!("{path:?}: {}", describe(error)));
         let list = Vec::from_iter(each).join("; ");
         ensure!(can_skip, "{list}");
         let count = self.len();

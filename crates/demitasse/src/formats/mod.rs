@@ -8,8 +8,8 @@ mod normalization;
 mod onnx;
 mod size;
 mod transposed;
+mod unsupported;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -50,15 +50,4 @@ fn check_is_model(bytes: &[u8]) -> Result<()> {
         }
         None => Ok(()),
     }
-}
-
-/// Names all the unsupported operators at once, so that the user need not find them one by one.
-fn refuse_unsupported(operators: impl Iterator<Item = String>) -> Result<()> {
-    let operators = Vec::from_iter(BTreeSet::from_iter(operators)).join(", ");
-    ensure!(
-        operators.is_empty(),
-        Unsupported,
-        "the model uses operators that are not supported: {operators}"
-    );
-    Ok(())
 }

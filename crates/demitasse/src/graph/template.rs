@@ -107,7 +107,7 @@ impl Template {
         for node in nodes {
             let mut node = with_fixed_shape(&self.graph, node, &map);
             graph.infer(&node)?;
-            // A plan that only stands in after a NaN is not worth memory for good.
+            // Do not cache packed weights for the NaN fallback plan.
             if let (Kind::Layer(layer), true) = (node.op.kind(), self.is_optimized) {
                 cx.check_stop()?;
                 let mut memory = graph.memory;

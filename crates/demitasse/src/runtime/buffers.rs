@@ -62,7 +62,7 @@ impl Buffers {
         self.free.iter().map(|spare| spare.storage.bytes().len()).sum()
     }
 
-    /// Frees what the run had no use for, so that one large batch does not hold memory for good.
+    /// Frees buffers that the run did not use, so that one large batch does not hold memory forever.
     pub(super) fn end_run(&mut self) {
         self.free.retain_mut(|spare| std::mem::take(&mut spare.used_this_run));
     }

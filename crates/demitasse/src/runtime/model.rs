@@ -24,13 +24,13 @@ use crate::tensor::{Tensor, TensorType, TensorView};
 
 /// A network that is ready to run. Several threads may run it at once.
 pub struct Model {
-    source: Source,
+    network: Network,
     optimize: bool,
     outputs: Vec<Port>,
     pub(super) runtime: Runtime,
 }
 
-enum Source {
+enum Network {
     /// A graph whose file says which values are inputs and which are constants.
     Fixed {
         program: Arc<Program>,
@@ -75,7 +75,7 @@ impl Model {
         let inputs = program.graph.inputs.iter().map(Port::new).collect();
         Ok(Self::new(
             runtime,
-            Source::Fixed { program, metadata, inputs, defaults },
+            Network::Fixed { program, metadata, inputs, defaults },
             &outputs,
             optimize,
         ))
@@ -83,20 +83,20 @@ impl Model {
 
     pub(super) fn from_net(runtime: Runtime, net: InitializedNet, optimize: bool) -> Self {
         let outputs = net.net.graph.outputs.clone();
-        Self::new(runtime, Source::Net(Box::new(net)), &outputs, optimize)
+        Self::new(runtime, Network::Net(Box::new(net)), &outputs, optimize)
     }
 
-    fn new(runtime: Runtime, source: Source, outputs: &[Terminal], optimize: bool) -> Self {
+    fn new(runtime: Runtime, network: Network, outputs: &[Terminal], optimize: bool) -> Self {
         let outputs = outputs.iter().map(Port::new).collect();
-        Self { source, optimize, outputs, runtime }
+        Self { network, optimize, outputs, runtime }
     }
 
     /// The inputs that a run needs. For a Caffe2 net, those are the blobs that its init net does not
     /// fill, or seems to fill only with a placeholder.
     pub fn inputs(&self) -> &[Port] {
-        match &self.source {
-            Source::Fixed { inputs, .. } => inputs,
-            Source::Net(net) => &net.inputs,
+        match &self.network {
+            Network::Fixed { inputs, .. } => inputs,
+            Network::Net(net) => &net.inputs,
         }
     }
 
@@ -104,11 +104,11 @@ impl Model {
     /// an initializer. For a Caffe2 net, they are all the blobs of its init net, and any declared
     /// input that it does not read.
     pub fn optional_inputs(&self) -> &[Port] {
-        match &self.source {
-            Source::Fixed { defaults, .. } => {
+        match &self.network {
+            Network::Fixed { defaults, .. } => {
                 defaults.as_ref().map_or(&[], |defaults| &defaults.ports)
             }
-            Source::Net(net) => &net.optional_inputs,
+            Network::Net(net) => &net.optional_inputs,
         }
     }
 
@@ -124,9 +124,9 @@ impl Model {
 
     /// The files of external data that an ONNX model names.
     pub fn data_files(&self) -> &[PathBuf] {
-        match &self.source {
-            Source::Fixed { metadata, .. } => &metadata.data_files,
-            Source::Net(_) => &[],
+        match &self.network {
+            Network::Fixed { metadata, .. } => &metadata.data_files,
+            Network::Net(_) => &[],
         }
     }
 
@@ -160,7 +160,7 @@ impl Model {
     /// Whether a run of an ONNX model can fetch this value. Loading drops the constants that it has
     /// folded or packed.
     pub(crate) fn can_fetch(&self, name: &str) -> bool {
-        matches!(&self.source, Source::Fixed { program, .. } if program.can_fetch(name))
+        matches!(&self.network, Network::Fixed { program, .. } if program.can_fetch(name))
     }
 
     /// Like [`run_with`](Self::run_with), but fetches floats of 16 bits as they are computed, in float32.
@@ -216,16 +216,16 @@ impl Model {
     }
 
     fn graph(&self) -> &Graph {
-        match &self.source {
-            Source::Fixed { program, .. } => &program.graph,
-            Source::Net(net) => &net.net.graph,
+        match &self.network {
+            Network::Fixed { program, .. } => &program.graph,
+            Network::Net(net) => &net.net.graph,
         }
     }
 
     pub(super) fn net(&self) -> Option<&InitializedNet> {
-        match &self.source {
-            Source::Fixed { .. } => None,
-            Source::Net(net) => Some(net),
+        match &self.network {
+            Network::Fixed { .. } => None,
+            Network::Net(net) => Some(net),
         }
     }
 
@@ -256,12 +256,12 @@ impl Model {
         inputs: &[(&str, TensorView<'a>)],
     ) -> Result<(Arc<Program>, Batch<'a>)> {
         let names = inputs.iter().map(|input| input.0);
-        let program = match &self.source {
-            Source::Fixed { program, defaults: Some(defaults), .. } => {
+        let program = match &self.network {
+            Network::Fixed { program, defaults: Some(defaults), .. } => {
                 defaults.program(cx, program, names, self.optimize)?
             }
-            Source::Fixed { program, .. } => Arc::clone(program),
-            Source::Net(net) => net.program(cx, names)?,
+            Network::Fixed { program, .. } => Arc::clone(program),
+            Network::Net(net) => net.program(cx, names)?,
         };
         let batch = Batch::new(&program.graph.inputs, inputs)?;
         pairing::check(cx, &program.graph, &batch)?;
@@ -270,7 +270,7 @@ impl Model {
 
     /// Gives fetched values the 16-bit types that they have in the file.
     fn restore_types(&self, fetched: &mut [(String, Tensor)]) -> Result<()> {
-        let Source::Fixed { program, metadata, .. } = &self.source else { return Ok(()) };
+        let Network::Fixed { program, metadata, .. } = &self.network else { return Ok(()) };
         let cx = self.runtime.context(None).with_memory(program.graph.memory);
         for (name, tensor) in fetched {
             if let Some(dtype) = metadata.small_floats.get(name).and_then(|format| format.dtype) {

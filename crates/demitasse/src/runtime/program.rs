@@ -11,13 +11,13 @@ use crate::tensor::TensorType;
 
 pub(super) struct Program {
     pub graph: Graph,
-    jobs: Cache<Job, 16>,
-    /// A plan is quick to make from its template, so these only spare the latest shapes that.
+    subgraphs: Cache<Subgraph, 16>,
+    /// Only those for the latest shapes, since a plan is quick to make from its template.
     plans: Cache<Plan, 16>,
 }
 
 /// The part of the graph that gives some outputs.
-struct Job {
+struct Subgraph {
     graph: Graph,
     is_optimized: bool,
     /// One serves nearly every shape. Inputs of other types or ranks need another.
@@ -27,7 +27,7 @@ struct Job {
 impl Program {
     pub(super) fn new(cx: Context, mut graph: Graph, optimize: bool) -> Result<Self> {
         passes::prepare(cx, &mut graph, optimize)?;
-        Ok(Self { graph, jobs: Cache::new(), plans: Cache::new() })
+        Ok(Self { graph, subgraphs: Cache::new(), plans: Cache::new() })
     }
 
     /// The plan that gives the values named by `fetch`, or else the graph's outputs.
@@ -49,18 +49,21 @@ impl Program {
             plan.inputs == inputs && plan.is_optimized == optimize && gives_outputs(&plan.graph)
         };
         self.plans.find_or_make(serves, || {
-            let serves = |job: &Job| job.is_optimized == optimize && gives_outputs(&job.graph);
-            let job = self.jobs.find_or_make(serves, || self.job(fetch, optimize))?;
-            let sizes = Sizes::infer(cx, &job.graph, inputs)?;
-            let template = job.templates.find_or_make(
+            let serves = |subgraph: &Subgraph| {
+                subgraph.is_optimized == optimize && gives_outputs(&subgraph.graph)
+            };
+            let subgraph =
+                self.subgraphs.find_or_make(serves, || self.subgraph(fetch, optimize))?;
+            let sizes = Sizes::infer(cx, &subgraph.graph, inputs)?;
+            let template = subgraph.templates.find_or_make(
                 |template| template.serves(&sizes),
-                || Template::new(cx, &job.graph, inputs, &sizes, optimize),
+                || Template::new(cx, &subgraph.graph, inputs, &sizes, optimize),
             )?;
             Plan::new(template.instantiate(cx, &sizes)?, inputs, optimize)
         })
     }
 
-    fn job(&self, fetch: Option<&[&str]>, optimize: bool) -> Result<Job> {
+    fn subgraph(&self, fetch: Option<&[&str]>, optimize: bool) -> Result<Subgraph> {
         let mut graph = self.graph.clone();
         if let Some(names) = fetch {
             graph.outputs = names.iter().map(|name| self.fetched(name)).collect::<Result<_>>()?;
@@ -68,7 +71,7 @@ impl Program {
         graph.names.clear();
         graph.prune();
         graph.renumber();
-        Ok(Job { graph, is_optimized: optimize, templates: Cache::new() })
+        Ok(Subgraph { graph, is_optimized: optimize, templates: Cache::new() })
     }
 
     pub(super) fn can_fetch(&self, name: &str) -> bool {

@@ -6,7 +6,7 @@ use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
 
-use super::{NdArray, call_numpy, data, is_writable};
+use super::ndarray::{NdArray, call_numpy, data, is_writable};
 use crate::once::intern;
 
 /// A copy of a PyTorch tensor that has yet to be negated or conjugated, with that done. DLPack would

@@ -5,142 +5,29 @@
 //! write to an array, or resize it, while another thread has passed it to a call.
 
 mod foreign;
+mod input;
+mod ndarray;
 mod out;
-mod overflow;
 mod small;
 
 use std::ffi::c_int;
-use std::fmt::Display;
-use std::ops::Range;
 use std::{ptr, slice};
 
-use demitasse::{DType, Tensor, TensorView, TensorViewMut};
+use demitasse::{DType, Tensor, TensorViewMut};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError};
+use numpy::{PyArrayDescrMethods, PyUntypedArrayMethods};
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
+use pyo3::types::PyTuple;
 use smallvec::SmallVec;
 
+pub(crate) use self::input::{Input, is_literal};
+use self::ndarray::{NdArray, data};
 pub(crate) use self::out::{check_out, out_type, write_out};
 pub(crate) use self::small::write_out_if_small;
 use crate::dtypes;
 use crate::errors::OrRaise;
 use crate::gil::detach_if_long;
-use crate::once::{Once, intern};
-
-type NdArray<'py> = Bound<'py, PyUntypedArray>;
-
-/// An argument, in memory that the library can read.
-pub(crate) struct Input<'py> {
-    owner: NdArray<'py>,
-    dtype: DType,
-    /// A copy, since Python code that reshapes the array in place frees NumPy's.
-    shape: SmallVec<[usize; 6]>,
-    data: *const u8,
-}
-
-impl<'py> Input<'py> {
-    /// Takes whatever `numpy.asarray` or `numpy.from_dlpack` takes. `name` is for messages.
-    ///
-    /// Floats of any width are rounded to a `wanted` float type, and Python's own numbers and lists
-    /// take a `wanted` type. A number that it cannot hold is refused. Any other mismatch is left for
-    /// the library to refuse.
-    pub(crate) fn new(
-        object: &Bound<'py, PyAny>,
-        name: impl Display,
-        wanted: Option<DType>,
-    ) -> PyResult<Self> {
-        Self::read(object, &name, wanted, PyValueError::new_err)
-    }
-
-    /// Like [`new`](Self::new), for positions. One that `wanted` cannot hold is out of range.
-    pub(crate) fn indices(object: &Bound<'py, PyAny>, name: &str, wanted: DType) -> PyResult<Self> {
-        Self::read(object, &name, Some(wanted), PyIndexError::new_err)
-    }
-
-    fn read(
-        object: &Bound<'py, PyAny>,
-        name: &dyn Display,
-        wanted: Option<DType>,
-        exception: fn(String) -> PyErr,
-    ) -> PyResult<Self> {
-        let py = object.py();
-        let cannot_hold = |dtype| exception(format!("{name} has a value that {dtype} cannot hold"));
-        let mut array = as_array(object, name)?;
-        if let Some(wanted) = wanted
-            && has_wide_integers(object, &array, wanted)?
-        {
-            // A narrower float comes later, once the numbers are known to fit it.
-            let wide = if wanted.is_float() { DType::F64 } else { wanted };
-            array = match call_numpy(py, "asarray", (object, dtypes::to_numpy(py, wide)?)) {
-                Err(error) if error.is_instance_of::<PyOverflowError>(py) => {
-                    return Err(cannot_hold(wanted));
-                }
-                converted => converted?.cast_into()?,
-            };
-            // NumPy 1 wraps a negative integer around, where NumPy 2 refuses it.
-            let exact = call_numpy(py, "asarray", (object, "O"))?;
-            if !wanted.is_float() && !call_numpy(py, "array_equal", (&array, exact))?.is_truthy()? {
-                return Err(cannot_hold(wanted));
-            }
-        }
-        let given = element_type(&array, name)?;
-        let adapts = |&wanted: &DType| match (given.is_float(), wanted.is_float()) {
-            (true, true) => true,
-            (true, false) => is_literal(object) && array.is_empty(),
-            (false, _) => is_literal(object),
-        };
-        let dtype = wanted.filter(|&wanted| wanted != given).filter(adapts).unwrap_or(given);
-
-        if dtype != given || !is_clean(&array, given) {
-            // A subclass could override `astype`, so it is called on a plain array.
-            let plain = call_numpy(py, "asarray", (&array,))?;
-            overflow::check(&plain, name, given, dtype)?;
-            let arguments = (dtypes::to_numpy(py, dtype)?, intern!(py, "C"));
-            array = plain.call_method1(intern!(py, "astype"), arguments)?.cast_into()?;
-            let must_be_exact = dtype != given && !dtype.is_float();
-            if must_be_exact && !call_numpy(py, "array_equal", (&array, plain))?.is_truthy()? {
-                return Err(cannot_hold(dtype));
-            }
-        }
-        Ok(Self { dtype, shape: array.shape().into(), data: data(&array), owner: array })
-    }
-
-    /// The array that is read, which is the argument itself unless that had to be converted.
-    pub(crate) fn array(&self) -> Bound<'py, PyAny> {
-        self.owner.clone().into_any()
-    }
-
-    pub(crate) fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    pub(crate) fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    /// The number of elements.
-    pub(crate) fn len(&self) -> usize {
-        self.shape.iter().product()
-    }
-
-    fn addresses(&self) -> Range<usize> {
-        self.data.addr()..self.data.addr() + self.len() * self.dtype.size()
-    }
-
-    pub(crate) fn view(&self) -> PyResult<TensorView<'_>> {
-        let len = self.addresses().len();
-        let bytes = if len == 0 {
-            &[]
-        } else {
-            // SAFETY: `new` saw a contiguous array of this shape and type at `data`, and
-            // `owner` keeps its memory alive.
-            unsafe { slice::from_raw_parts(self.data, len) }
-        };
-        TensorView::from_bytes(self.dtype, &self.shape, bytes).or_raise()
-    }
-}
+use crate::once::Once;
 
 /// A new array, of which `fill` must write every element. `work` is as for [`detach_if_long`].
 pub(crate) fn new_array<'py>(
@@ -275,91 +162,4 @@ pub(crate) fn into_numpy(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'
         0 => Ok(array),
         _ => Err(PyErr::fetch(py)),
     }
-}
-
-fn as_array<'py>(object: &Bound<'py, PyAny>, name: &dyn Display) -> PyResult<NdArray<'py>> {
-    let py = object.py();
-    if let Ok(array) = object.cast::<PyUntypedArray>() {
-        return Ok(array.clone());
-    }
-    if !is_literal(object) && object.hasattr(intern!(py, "__dlpack__"))? {
-        if let Some(resolved) = foreign::resolved(object)? {
-            return as_array(&resolved, name);
-        }
-        let shared = foreign::from_dlpack(object, name);
-        // What cannot be shared may still know how to convert itself.
-        if shared.is_ok() || !object.hasattr(intern!(py, "__array__"))? {
-            return shared;
-        }
-    }
-    static AS_ARRAY: Once<PyAny> = Once::new();
-    Ok(AS_ARRAY
-        .get_or_make(py, || py.import("numpy")?.getattr("asarray"))?
-        .call1((object,))?
-        .cast_into()?)
-}
-
-/// Whether `object` is made of Python's integers, which `guess` does not hold well enough to give
-/// `wanted`. NumPy makes objects or floats of those that it finds no one 64-bit type for.
-fn has_wide_integers(
-    object: &Bound<'_, PyAny>,
-    guess: &NdArray<'_>,
-    wanted: DType,
-) -> PyResult<bool> {
-    if !is_literal(object) || wanted == DType::Bool {
-        return Ok(false);
-    }
-    let kind = guess.dtype().kind();
-    if kind != b'O' && (kind != b'f' || wanted.is_float()) {
-        return Ok(false);
-    }
-    let elements = call_numpy(object.py(), "asarray", (object, "O"))?.getattr("flat")?;
-    for element in elements.try_iter()? {
-        if !element?.is_instance_of::<PyInt>() {
-            return Ok(false);
-        }
-    }
-    Ok(true)
-}
-
-fn element_type(array: &NdArray<'_>, name: &dyn Display) -> PyResult<DType> {
-    let descr = array.dtype();
-    dtypes::from_numpy(&descr).ok_or_else(|| {
-        let rule = "must hold bools, integers, or floats of at most 64 bits";
-        PyTypeError::new_err(format!("{name} has dtype {descr}, but {rule}"))
-    })
-}
-
-/// Whether the library can use the array's memory as it is.
-fn is_clean(array: &NdArray<'_>, dtype: DType) -> bool {
-    array.is_c_contiguous()
-        && array.dtype().is_native_byteorder() != Some(false)
-        && data(array).addr().is_multiple_of(dtype.size())
-}
-
-fn is_writable(array: &NdArray<'_>) -> bool {
-    // SAFETY: `array` is a live array object, and the thread is attached to Python.
-    let flags = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).flags };
-    flags & NPY_ARRAY_WRITEABLE != 0
-}
-
-fn data(array: &NdArray<'_>) -> *mut u8 {
-    // SAFETY: `array` is a live array object, and the thread is attached to Python.
-    unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data.cast() }
-}
-
-/// Whether `object` is made of Python's own numbers, which have no width.
-pub(crate) fn is_literal(object: &Bound<'_, PyAny>) -> bool {
-    object.is_instance_of::<PyList>()
-        || object.is_instance_of::<PyTuple>()
-        || object.is_instance_of::<PyInt>()
-        || object.is_instance_of::<PyFloat>()
-}
-
-fn call_numpy<'py>(
-    py: Python<'py>,
-    function: &str,
-    arguments: impl pyo3::call::PyCallArgs<'py>,
-) -> PyResult<Bound<'py, PyAny>> {
-    py.import(intern!(py, "numpy"))?.call_method1(function, arguments)
 }

@@ -8,10 +8,9 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use super::{
-    Input, NdArray, allocate, call_numpy, count_as_written, data, element_type, foreign, is_clean,
-    is_writable,
-};
+use super::input::{Input, element_type, is_clean};
+use super::ndarray::{NdArray, call_numpy, data, is_writable};
+use super::{allocate, count_as_written, foreign};
 use crate::errors::{OrRaise, wrong_type};
 use crate::gil::detach_if_long;
 use crate::once::intern;

@@ -7,7 +7,8 @@ use demitasse::{DType, TensorView, TensorViewMut};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
-use super::{NdArray, count_as_written, data, is_writable};
+use super::count_as_written;
+use super::ndarray::{NdArray, data, is_writable};
 use crate::dtypes;
 use crate::gil::LONG;
 

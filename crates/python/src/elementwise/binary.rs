@@ -3,7 +3,7 @@
 use demitasse::{Binary, DType, TensorViewMut};
 use pyo3::prelude::*;
 
-use super::operands;
+use super::operands::operands;
 use crate::arrays::{Input, into_numpy, new_array, new_arrays, write_out, write_out_if_small};
 use crate::errors::OrRaise;
 use crate::gil::detach_if_long;

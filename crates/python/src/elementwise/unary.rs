@@ -3,7 +3,7 @@
 use demitasse::{DType, Unary};
 use pyo3::prelude::*;
 
-use super::operands;
+use super::operands::operands;
 use crate::arrays::{into_numpy, new_array, write_out, write_out_if_small};
 use crate::errors::OrRaise;
 use crate::gil::detach_if_long;

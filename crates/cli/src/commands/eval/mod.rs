@@ -15,8 +15,7 @@ use crate::arguments::Eval;
 use crate::dataset::{self, Reading};
 use crate::display::Align::{Left, Right};
 use crate::display::{self, Table};
-use crate::inputs::note_once;
-use crate::remarks::Remarks;
+use crate::remarks::{Remarks, note_once};
 
 /// One model's result.
 struct Measured {

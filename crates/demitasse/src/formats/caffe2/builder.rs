@@ -22,9 +22,9 @@ const MAX_WARNING_BYTES: usize = 1024;
 /// Adds the operators that a Caffe2 operator stands for, and gives its first output.
 pub(super) type Build = fn(&mut Builder) -> Result<Value>;
 
-pub(super) type Builder<'a> = NodeBuilder<'a, Source<'a>>;
+pub(super) type Builder<'a> = NodeBuilder<'a, Caffe2Node<'a>>;
 
-pub(super) struct Source<'a> {
+pub(super) struct Caffe2Node<'a> {
     proto: &'a OperatorDef,
     attributes: Attributes<'a>,
 }
@@ -34,7 +34,7 @@ pub(super) fn import(graph: &mut Graph, proto: &OperatorDef, build: Build) -> Re
     let name = std::iter::once(&proto.name).chain(&proto.output).find(|name| !name.is_empty());
     let origin = Origin { name: name.cloned().unwrap_or_default(), operator: proto.kind.clone() };
     let attributes = Attributes::new(&proto.arg).map_err(|error| error.within(&origin))?;
-    let node = Builder::with_source(graph, origin, &proto.input, Source { proto, attributes });
+    let node = Builder::with_source(graph, origin, &proto.input, Caffe2Node { proto, attributes });
     node.build_as(&proto.output, |node| {
         ensure!(!proto.output.is_empty(), Value, "the node has no outputs");
         node.refuse_other_arithmetic()?;

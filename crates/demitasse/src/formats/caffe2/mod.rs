@@ -25,8 +25,8 @@ use bytes::Bytes;
 use prost::Message;
 
 use self::proto::NetDef;
-use super::refuse_unsupported;
 use super::size::{check_parts, check_terminals};
+use super::unsupported::refuse_unsupported;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Terminal, Value};
 use crate::limits::Memory;

@@ -20,9 +20,9 @@ use crate::tensor::{DType, Shape, Tensor};
 /// Adds the operators that a node stands for, and gives its first output.
 pub(super) type Build = fn(&mut Builder) -> Result<Value>;
 
-pub(super) type Builder<'a> = NodeBuilder<'a, Source<'a>>;
+pub(super) type Builder<'a> = NodeBuilder<'a, OnnxNode<'a>>;
 
-pub(super) struct Source<'a> {
+pub(super) struct OnnxNode<'a> {
     /// The version of the standard operators that the model imports.
     pub opset: i64,
     /// The type of the output, if the node is a quantizer to fewer bits than a byte, or of a lookup's
@@ -45,7 +45,7 @@ impl<'a> Builder<'a> {
         small_floats: &'a SmallFloats,
     ) -> Self {
         let attributes_read = vec![Cell::new(false); proto.attribute.len()];
-        let source = Source { opset, narrow, path, small_floats, proto, attributes_read };
+        let source = OnnxNode { opset, narrow, path, small_floats, proto, attributes_read };
         Self::with_source(graph, origin(proto), &proto.input, source)
     }
 
@@ -255,4 +255,12 @@ impl<'a> Builder<'a> {
 pub(super) fn origin(node: &NodeProto) -> Origin {
     let name = std::iter::once(&node.name).chain(&node.output).find(|name| !name.is_empty());
     Origin { name: name.cloned().unwrap_or_default(), operator: node.op_type.clone() }
+}
+
+/// An operator's name, with its domain unless that is the default.
+pub(super) fn label(node: &NodeProto) -> String {
+    match node.domain.as_str() {
+        "" => node.op_type.escape_debug().to_string(),
+        domain => format!("{}.{}", domain.escape_debug(), node.op_type.escape_debug()),
+    }
 }

@@ -26,7 +26,7 @@ pub(super) fn locate(model: &Path, location: &str) -> Result<PathBuf> {
         Format,
         "the external data is at {location:?}, a link that leads out of the model's folder"
     );
-    // Opening a named pipe would wait for ever.
+    // Opening a named pipe would wait forever.
     ensure!(path.is_file(), Format, "the external data is at {location:?}, which is not a file");
     Ok(path)
 }

@@ -4,9 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use prost::Message;
 
-use super::builder::origin;
+use super::builder::{label, origin};
 use super::domain::Domain;
-use super::label;
 use super::opsets::{first_opset, standard_opset};
 use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use super::table;

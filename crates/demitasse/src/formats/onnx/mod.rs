@@ -44,17 +44,15 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use prost::Message;
 
-use self::builder::Builder;
+use self::builder::{Builder, label};
 use self::narrow::{Narrow, NarrowValues};
 use self::opsets::{OLDEST_OPSET, check_opset, is_standard, standard_opset};
-use self::proto::{
-    DimensionProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto,
-};
+use self::proto::{DimensionProto, FunctionProto, GraphProto, ModelProto, ValueInfoProto};
 pub(crate) use self::reload::Reload;
 use self::small_floats::SmallFloats;
 pub use self::tensor_file::read_onnx_tensor;
-use super::refuse_unsupported;
 use super::size::{check_parts, check_terminals};
+use super::unsupported::refuse_unsupported;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Pairing, Terminal, Value};
 use crate::limits::{MAX_RANK, Memory};
@@ -167,6 +165,14 @@ pub(super) fn read(
     Ok(OnnxModel { graph, replaceable, metadata: FileMetadata { small_floats, data_files } })
 }
 
+impl Reload {
+    /// The graph in which the initializers named in `replaced` are inputs.
+    pub(crate) fn import(&self, replaced: &[&str], memory: Memory) -> Result<Graph> {
+        let (bytes, path) = self.contents(memory)?;
+        Ok(read(bytes, path, replaced, memory)?.graph)
+    }
+}
+
 /// Adds the inputs that have no initializer, and gives the others.
 fn add_inputs(
     graph: &mut Graph,
@@ -223,14 +229,6 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<Decoded> {
         has_defaults: ir_version >= 4,
         rounds_activations,
     })
-}
-
-/// An operator's name, with its domain unless that is the default.
-fn label(node: &NodeProto) -> String {
-    match node.domain.as_str() {
-        "" => node.op_type.escape_debug().to_string(),
-        domain => format!("{}.{}", domain.escape_debug(), node.op_type.escape_debug()),
-    }
 }
 
 fn add_initializer(graph: &mut Graph, name: &str, tensor: Result<Tensor>) -> Result<()> {

@@ -9,7 +9,6 @@ use super::external;
 use super::proto::GraphProto;
 use crate::error::{Error, Result, ensure};
 use crate::formats::read_file;
-use crate::graph::Graph;
 use crate::limits::Memory;
 
 /// A model's file. It is read again if it can be, since it is often many times the packed weights.
@@ -64,8 +63,8 @@ impl Reload {
         }
     }
 
-    /// The graph in which the initializers named in `replaced` are inputs.
-    pub(crate) fn import(&self, replaced: &[&str], memory: Memory) -> Result<Graph> {
+    /// The file's bytes and its path, if it is still as it was at load.
+    pub(super) fn contents(&self, memory: Memory) -> Result<(Bytes, Option<&Path>)> {
         for (file, stamp) in &self.stamps {
             ensure!(
                 Stamp::of(file)? == *stamp,
@@ -73,11 +72,10 @@ impl Reload {
                 "{file:?} has changed, but must be as it was when the model was loaded"
             );
         }
-        let (bytes, path) = match &self.contents {
+        Ok(match &self.contents {
             Contents::At(path) => (read_file(path, memory)?, Some(path.as_path())),
             Contents::Kept { bytes, path } => (bytes.clone(), path.as_deref()),
-        };
-        super::read(bytes, path, replaced, memory).map(|model| model.graph)
+        })
     }
 }
 

@@ -5,8 +5,8 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::List;
 use crate::ops::shape::{
-    Blocks, Concat, DepthToSpace, Expand, Flatten, Gather, MeasureBy, Pad, PadMode, Range, Reshape,
-    ShapeOf, Slice, SpaceToDepth, Split, Squeeze, Transpose, Triangle, Unsqueeze,
+    Concat, DepthToSpace, Expand, Flatten, Gather, MeasureBy, Pad, PadMode, PixelBlock, Range,
+    Reshape, ShapeOf, Slice, SpaceToDepth, Split, Squeeze, Transpose, Triangle, Unsqueeze,
 };
 use crate::tensor::Tensor;
 
@@ -150,8 +150,8 @@ pub(super) fn space_to_depth(node: &mut Builder) -> Result<Value> {
     node.with_channels_last(|node| node.apply(SpaceToDepth(blocks(node)?)))
 }
 
-fn blocks(node: &Builder) -> Result<Blocks> {
-    Ok(Blocks {
+fn blocks(node: &Builder) -> Result<PixelBlock> {
+    Ok(PixelBlock {
         side: node.required("blocksize", Builder::size)?,
         channel_major: node.choice("mode", &[("DCR", false), ("CRD", true)])?,
     })

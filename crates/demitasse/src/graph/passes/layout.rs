@@ -238,7 +238,8 @@ impl Mover<'_> {
     }
 }
 
-/// The shape in which an `operand` that broadcasts against `result` faces the same elements of `source`.
+/// For an `operand` that broadcasts against `result`, a reshape of `source`: the shape that lines it up
+/// with the same elements before the reshape.
 fn shape_before_reshape(operand: &[usize], result: &[usize], source: &[usize]) -> Option<Shape> {
     let len: usize = operand.iter().product();
     if len == result.iter().product() && !result.contains(&0) {

@@ -10,14 +10,15 @@ mod halves;
 mod layout;
 mod lower;
 mod pack;
+mod patterns;
 mod pooled;
 mod recognize;
 mod reshapes;
 
-use super::{Graph, Node, Value};
+use self::patterns::{either_way, have_one_shape, per_channel, scalar, sole_variable};
+use super::Graph;
 use crate::context::Context;
 use crate::error::Result;
-use crate::tensor::Tensor;
 
 /// The work that is done at load, because it needs to know nothing of the inputs.
 pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
@@ -58,37 +59,4 @@ pub(super) fn optimize(cx: Context, graph: &mut Graph, optimize: bool) -> Result
     }
     graph.prune();
     Ok(())
-}
-
-/// The number in a float32 constant with one element.
-fn scalar(graph: &Graph, value: Value) -> Option<f32> {
-    match *graph.constant(value)?.as_slice().ok()? {
-        [number] => Some(number),
-        _ => None,
-    }
-}
-
-/// The position of a node's only input that is not constant.
-fn sole_variable(graph: &Graph, node: &Node) -> Option<usize> {
-    let mut variables =
-        (0..node.inputs.len()).filter(|&index| graph.constant(node.inputs[index]).is_none());
-    variables.next().filter(|_| variables.next().is_none())
-}
-
-/// A constant that varies along the last axis, if at all, and is not empty.
-fn per_channel(graph: &Graph, value: Value) -> Option<&Tensor> {
-    graph
-        .constant(value)
-        .filter(|constant| !constant.is_empty())
-        .filter(|constant| constant.shape().last().is_none_or(|&last| last == constant.len()))
-}
-
-/// Whether both values have one known shape.
-fn have_one_shape(graph: &Graph, a: Value, b: Value) -> bool {
-    graph.type_of(a).zip(graph.type_of(b)).is_some_and(|(a, b)| a.shape == b.shape)
-}
-
-/// Two operands, in both orders.
-fn either_way(inputs: &[Value]) -> [[Value; 2]; 2] {
-    [[inputs[0], inputs[1]], [inputs[1], inputs[0]]]
 }

@@ -11,7 +11,7 @@ use bytemuck::Zeroable;
 use demitasse_kernels::{Isa, Stores, Stream, prefetch_row};
 use smallvec::smallvec;
 
-use super::source::Source;
+use super::stretch::StretchedOperand;
 use super::tile::{Buffer, TILE, Tile, TileMut};
 use crate::context::Context;
 use crate::error::{Result, bail};
@@ -105,15 +105,15 @@ pub(super) fn write_tiles(
 /// Operands, lined up with the shape that they broadcast to.
 pub(crate) struct Tiling<'a> {
     isa: Isa,
-    sources: List<Source<'a>>,
+    sources: List<StretchedOperand<'a>>,
     tile_len: usize,
 }
 
 impl<'a> Tiling<'a> {
     pub(crate) fn new(isa: Isa, operands: &[TensorView<'a>], shape: &[usize]) -> Self {
-        let sources: List<Source> =
-            operands.iter().map(|&operand| Source::new(operand, shape)).collect();
-        let periods = sources.iter().filter_map(Source::period);
+        let sources: List<StretchedOperand> =
+            operands.iter().map(|&operand| StretchedOperand::new(operand, shape)).collect();
+        let periods = sources.iter().filter_map(StretchedOperand::period);
         let period = periods.filter(|period| (1..=TILE).contains(period)).max().unwrap_or(1);
         // Where there is room, a tile is whole vectors too, which leaves no scalar tail.
         let in_vectors = period << VECTOR.ilog2().saturating_sub(period.trailing_zeros());
@@ -208,7 +208,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::ops::elementwise::testing::{counting, facing, shape_pairs};
+    use crate::ops::elementwise::testing::{broadcast_index, counting, shape_pairs};
     use crate::ops::elementwise::{Function, Sub};
     use crate::ops::evaluate_one;
 
@@ -220,7 +220,7 @@ mod tests {
             let cx = Context { threads: 3, ..Context::current().unwrap() };
             let result = evaluate_one(cx, &Sub, &[counting(&a, 1 << 20).view(), counting(&b, 1).view()]).unwrap();
             for (at, &value) in result.as_slice::<i64>().unwrap().iter().enumerate() {
-                let (i, j) = (facing(&a, result.shape(), at), facing(&b, result.shape(), at));
+                let (i, j) = (broadcast_index(&a, result.shape(), at), broadcast_index(&b, result.shape(), at));
                 prop_assert_eq!(value, ((i as i64) << 20) - j as i64);
             }
         }

@@ -16,7 +16,7 @@ pub(crate) enum Fit {
     Size,
     /// `other` broadcasts to the shape of `x`, so that the result could overwrite `x`.
     Result,
-    /// Legacy broadcasting. `x` is one value, or it faces the axes of `other` from `axis`, by
+    /// Legacy broadcasting. `x` is one value, or it matches the axes of `other` from `axis`, by
     /// default the last ones. Only its leading and trailing 1s are stretched.
     Legacy { axis: Option<i64> },
 }

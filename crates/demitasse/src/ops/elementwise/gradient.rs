@@ -123,7 +123,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::ops::elementwise::testing::{counting, facing, shape_pairs};
+    use crate::ops::elementwise::testing::{broadcast_index, counting, shape_pairs};
     use crate::ops::evaluate;
     use crate::tensor::Tensor;
 
@@ -141,7 +141,7 @@ mod tests {
             let inputs = [counting(&shape, 1), counting(&a, 3), counting(&b, 5)];
             let mut expected = [vec![0; inputs[1].len()], vec![0; inputs[2].len()]];
             for at in 0..inputs[0].len() {
-                let (i, j) = (facing(&a, &shape, at), facing(&b, &shape, at));
+                let (i, j) = (broadcast_index(&a, &shape, at), broadcast_index(&b, &shape, at));
                 expected[0][i] += (at * j * 5) as i64;
                 expected[1][j] += (at * i * 3) as i64;
             }

@@ -20,7 +20,7 @@ mod logic;
 mod number;
 mod power;
 mod small_float;
-mod source;
+mod stretch;
 mod sum;
 #[cfg(test)]
 pub(crate) mod testing;

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use demitasse_kernels::{Isa, Stores, Stream, Summand};
 
 use super::broadcast::with_buffers;
-use super::source::Stretch;
+use super::stretch::Stretch;
 use super::{Class, Function, Tile, TileMut, Tiling, broadcast_shapes};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
@@ -253,7 +253,7 @@ impl<T: Summand + Pod> Part<'_, T> {
         };
         self.term.lend(isa, tiles, |terms| {
             let terms: &[T] = terms.values();
-            for block in stretch.blocks(positions) {
+            for block in stretch.row_groups(positions) {
                 let add = if block.is_one_per_row { T::add_row_totals } else { T::add_rows };
                 let sums =
                     &mut self.sums[block.elements.start - self.first..][..block.elements.len()];

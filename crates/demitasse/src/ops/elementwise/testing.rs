@@ -28,8 +28,8 @@ pub(crate) fn assert_floats(function: &dyn Operator, operands: &[&[f32]], expect
     }
 }
 
-/// The element of an operand that faces position `at` of the result.
-pub(crate) fn facing(operand: &[usize], result: &[usize], at: usize) -> usize {
+/// Maps position `at` of the result to the operand's, with broadcasting.
+pub(crate) fn broadcast_index(operand: &[usize], result: &[usize], at: usize) -> usize {
     let coordinates = result.iter().zip(strides(result)).map(|(size, stride)| at / stride % size);
     let own = coordinates.skip(result.len() - operand.len()).zip(operand);
     own.fold(0, |offset, (coordinate, size)| offset * size + coordinate % size)

@@ -4,7 +4,7 @@
 //! formula: a value on the edge between two levels must fall on the side where the training
 //! framework put it.
 
-mod blocks;
+mod block_scales;
 mod dynamic;
 mod float;
 mod grid;
@@ -14,7 +14,7 @@ mod multi_threshold;
 mod truncate;
 mod wide;
 
-pub(crate) use self::blocks::RepeatOverBlocks;
+pub(crate) use self::block_scales::RepeatOverBlocks;
 pub(crate) use self::float::{FloatQuant, Overflow};
 pub(crate) use self::grid::{CodeRange, Rounding, check_bits};
 pub(crate) use self::integer::{BipolarQuant, Quant};

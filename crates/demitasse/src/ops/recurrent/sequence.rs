@@ -86,7 +86,7 @@ impl Operator for Recurrent {
             return Ok(());
         }
 
-        let job = Job {
+        let job = SequenceRun {
             op: self,
             steps,
             units,
@@ -154,7 +154,7 @@ fn pack(cx: &mut Context, weights: &[f32], units: usize) -> Result<Vec<Packed>> 
 }
 
 /// The checked inputs of a run that is not empty.
-struct Job<'a> {
+struct SequenceRun<'a> {
     op: &'a Recurrent,
     steps: usize,
     units: usize,
@@ -175,7 +175,7 @@ struct Share<'a> {
     outputs: List<&'a mut [f32]>,
 }
 
-impl Job<'_> {
+impl SequenceRun<'_> {
     fn run(&self, cx: Context, poll: &Poll, Share { first, scratch, mut outputs }: Share) {
         let Self { op, steps, units, weights, bias, parameters, .. } = *self;
         let (every_hidden, last_states) = outputs.split_first_mut().expect("there are outputs");

@@ -1,6 +1,5 @@
 //! Operators that move elements without reading them.
 
-mod blocks;
 mod by_rule;
 mod concat;
 mod expand;
@@ -8,6 +7,7 @@ mod gather;
 mod outer_gather;
 mod pad;
 mod parameters;
+mod pixel_shuffle;
 mod range;
 mod rearrange;
 mod reshape;
@@ -16,7 +16,6 @@ mod tile;
 mod transpose;
 mod triangle;
 
-pub(crate) use blocks::{Blocks, DepthToSpace, SpaceToDepth};
 pub(crate) use by_rule::{MeasureBy, ReshapeBy};
 pub(crate) use concat::{Concat, Split};
 pub(crate) use expand::{Expand, ShapeOf};
@@ -24,6 +23,7 @@ pub(crate) use gather::{Gather, check_indices};
 pub(crate) use outer_gather::OuterGather;
 pub(crate) use pad::{Pad, PadMode};
 pub(crate) use parameters::{around_axis, integers, listed_axes, marked_axes, with_optional};
+pub(crate) use pixel_shuffle::{DepthToSpace, PixelBlock, SpaceToDepth};
 pub(crate) use range::Range;
 pub(crate) use rearrange::{Run, filler_from, rearrange};
 pub(crate) use reshape::{

@@ -2,7 +2,8 @@
 
 use super::super::annotation::ACTIVATIONS;
 use super::super::proto::{NodeProto, StringStringEntryProto};
-use super::{Document, Editor, Product, standard_type};
+use super::messages::standard_type;
+use super::{Document, Editor, Product};
 use crate::tensor::Tensor;
 
 /// The first opset that has `QuantizeLinear`.

@@ -7,10 +7,11 @@ use super::super::proto::{
     AttributeProto, DimensionProto, NodeProto, StringStringEntryProto, TensorProto,
     TensorShapeProto, TensorTypeProto, TypeProto, ValueInfoProto,
 };
+use super::messages::{constant_of, initializer, with_data};
 use super::wire::{self, tag};
-use super::{Document, Product, constant_of, little_endian, with_data};
+use super::{Document, Product};
 use crate::error::Result;
-use crate::tensor::{DType, Shape, Tensor};
+use crate::tensor::{Shape, Tensor};
 
 pub(crate) struct Editor<'a> {
     pub(super) document: &'a Document,
@@ -186,21 +187,6 @@ impl<'a> Editor<'a> {
         wire::put_all(graph, tag::GRAPH_NODE, addition);
         Ok(())
     }
-}
-
-pub(super) fn initializer(name: &str, values: &Tensor) -> TensorProto {
-    TensorProto {
-        name: name.into(),
-        dims: values.shape().iter().map(|&size| size as i64).collect(),
-        data_type: type_code(values.dtype()),
-        raw_data: little_endian(values).into(),
-        ..TensorProto::default()
-    }
-}
-
-fn type_code(dtype: DType) -> i32 {
-    let stands_for = |&code: &i32| super::tensor::dtype(code.into()).ok() == Some(dtype);
-    (1..=13).find(stands_for).expect("every type has a code")
 }
 
 fn declaration(tensor: &TensorProto) -> ValueInfoProto {

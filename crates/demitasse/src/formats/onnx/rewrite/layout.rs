@@ -4,7 +4,7 @@
 use half::f16;
 
 use super::super::proto::AttributeProto;
-use super::{Editor, Weight};
+use super::{Editor, Scales, Weight};
 use crate::error::Result;
 use crate::ops::codebook::CodedBlocks;
 use crate::tensor::{DType, Shape, Tensor};
@@ -15,23 +15,6 @@ const INT32: i64 = 6;
 
 /// The first opset in which the bounds of `Slice` are inputs.
 const SLICE_INPUTS_OPSET: i64 = 10;
-
-/// A factor for each position along an axis, or one for all.
-#[derive(Clone)]
-pub(crate) struct Scales {
-    pub axis: usize,
-    pub values: Vec<f32>,
-}
-
-impl Scales {
-    /// Replaces each element of a tensor of this shape by a function of it and its scale.
-    pub(crate) fn apply(&self, shape: &[usize], values: &mut [f32], f: impl Fn(f32, f32) -> f32) {
-        let runs = values.chunks_mut(shape[self.axis + 1..].iter().product());
-        for (run, &scale) in runs.zip(self.values.iter().cycle()) {
-            run.iter_mut().for_each(|value| *value = f(*value, scale));
-        }
-    }
-}
 
 /// Weights as a file stores them.
 pub(crate) enum Coded {

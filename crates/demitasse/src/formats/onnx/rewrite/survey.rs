@@ -11,8 +11,8 @@ use prost::Message;
 use super::super::proto::TensorProto;
 use super::super::{external, tensor};
 use super::liveness::{self, Live};
+use super::messages::with_data;
 use super::wire::{self, tag};
-use super::with_data;
 use crate::error::{Result, bail, ensure};
 use crate::limits::{MAX_NESTING, Memory};
 
@@ -70,14 +70,14 @@ pub(super) struct Survey {
 }
 
 /// The model that is being walked.
-struct Source<'a> {
+struct ModelFile<'a> {
     model: &'a [u8],
     path: Option<&'a Path>,
     /// Found at the first external tensor, since most models have none.
     live: Option<Live>,
 }
 
-impl Source<'_> {
+impl ModelFile<'_> {
     fn uses(&mut self, tensor: &[u8]) -> Result<bool> {
         let live = match &mut self.live {
             Some(live) => live,
@@ -97,7 +97,7 @@ impl Survey {
         let walk = |model: &[u8]| {
             let mut survey = Self { memory, ..Self::default() };
             let inlined =
-                survey.visit(Kind::Model, model, &mut Source { model, path, live: None }, 0)?;
+                survey.visit(Kind::Model, model, &mut ModelFile { model, path, live: None }, 0)?;
             Ok((survey, inlined))
         };
         let (first, inlined) = walk(model)?;
@@ -124,7 +124,7 @@ impl Survey {
         &mut self,
         kind: Kind,
         message: &[u8],
-        source: &mut Source,
+        file: &mut ModelFile,
         depth: usize,
     ) -> Result<Option<Vec<u8>>> {
         ensure!(depth <= MAX_NESTING, Format, "messages are nested more than {MAX_NESTING} deep");
@@ -142,11 +142,11 @@ impl Survey {
                 if depth == 0 {
                     self.is_in_function = kind == Kind::Function;
                 }
-                changed.extend(self.visit(kind, body, source, depth + 1)?.map(|new| (index, new)));
+                changed.extend(self.visit(kind, body, file, depth + 1)?.map(|new| (index, new)));
             }
         }
         if kind == Kind::Tensor && fields.iter().any(|f| f.tag == tag::TENSOR_EXTERNAL_DATA) {
-            return self.inline(message, source);
+            return self.inline(message, file);
         }
         if changed.is_empty() {
             return Ok(None);
@@ -161,13 +161,13 @@ impl Survey {
         Ok(Some(copy))
     }
 
-    fn inline(&mut self, message: &[u8], source: &mut Source) -> Result<Option<Vec<u8>>> {
+    fn inline(&mut self, message: &[u8], file: &mut ModelFile) -> Result<Option<Vec<u8>>> {
         let proto = TensorProto::decode(message).map_err(wire::damaged)?;
         if !proto.is_external {
             return Ok(None);
         }
-        let (path, location) = (source.path, external::location(&proto));
-        if !source.uses(message)? {
+        let (path, location) = (file.path, external::location(&proto));
+        if !file.uses(message)? {
             self.unused_locations.insert(location.unwrap_or_default().into());
             return Ok(None);
         }

@@ -1,6 +1,6 @@
 //! Which constants are weights, judged by the nodes that read them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use prost::Message;
 
@@ -8,8 +8,10 @@ use super::super::domain::Domain;
 use super::super::proto::{
     GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto,
 };
-use super::editor::initializer;
-use super::{Document, Scales, attribute, constant_of, standard_type};
+use super::super::tensor;
+use super::document::Document;
+use super::messages::{attribute, constant_of, initializer, standard_type};
+use crate::error::Result;
 use crate::ops::resolve_axis;
 use crate::tensor::{DType, Tensor};
 
@@ -55,20 +57,28 @@ pub(crate) struct Quantizer {
     pub scales: Scales,
 }
 
-/// For each value, the nodes that read it and the position of the input.
-pub(super) type Readers = HashMap<String, Vec<(usize, usize)>>;
+/// A factor for each position along an axis, or one for all.
+#[derive(Clone)]
+pub(crate) struct Scales {
+    pub axis: usize,
+    pub values: Vec<f32>,
+}
 
-pub(super) fn readers(graph: &GraphProto) -> Readers {
-    let mut readers = Readers::new();
-    for (index, node) in graph.node.iter().enumerate() {
-        for (position, input) in node.input.iter().enumerate() {
-            readers.entry(input.clone()).or_default().push((index, position));
+impl Scales {
+    /// Replaces each element of a tensor of this shape by a function of it and its scale.
+    pub(crate) fn apply(&self, shape: &[usize], values: &mut [f32], f: impl Fn(f32, f32) -> f32) {
+        let runs = values.chunks_mut(shape[self.axis + 1..].iter().product());
+        for (run, &scale) in runs.zip(self.values.iter().cycle()) {
+            run.iter_mut().for_each(|value| *value = f(*value, scale));
         }
     }
-    readers
 }
 
 impl Document {
+    pub(crate) fn values(&self, weight: &Weight) -> Result<Tensor> {
+        tensor::read(&self.constants[&weight.name], None, self.memory)
+    }
+
     /// The weights of the main graph, in the order of their first use.
     pub(crate) fn weights(&self) -> Vec<Weight> {
         let mut seen = HashSet::new();
@@ -271,6 +281,6 @@ impl Document {
 }
 
 fn could_be_weights(tensor: &TensorProto) -> bool {
-    let is_float = super::tensor::dtype(tensor.data_type.into()).ok() == Some(DType::F32);
+    let is_float = tensor::dtype(tensor.data_type.into()).ok() == Some(DType::F32);
     is_float && tensor.dims.len() >= 2 && !tensor.dims.contains(&0)
 }

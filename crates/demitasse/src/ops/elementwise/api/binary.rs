@@ -2,7 +2,7 @@
 
 use demitasse_kernels::Isa;
 
-use super::as_operands;
+use super::call::{apply, apply_into, as_operands};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::elementwise::Connective::{And, Or, Xor};
@@ -128,7 +128,7 @@ impl Function for PowOfOneType {
 impl Binary {
     /// Applies the function to each pair of elements.
     pub fn apply(self, a: TensorView, b: TensorView) -> Result<Tensor> {
-        super::apply(self.function(), &[a, b])
+        apply(self.function(), &[a, b])
     }
 
     /// The type and the shape of the result.
@@ -146,7 +146,7 @@ impl Binary {
         b: impl Into<Option<TensorView<'b>>>,
         out: TensorViewMut,
     ) -> Result<()> {
-        super::apply_into(self.function(), [a.into(), b.into()], out)
+        apply_into(self.function(), [a.into(), b.into()], out)
     }
 
     /// The gradients of `a` and `b`, from `grad`, the gradient of the result.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::call::{apply, apply_into};
 use crate::error::{Result, bail, ensure};
 use crate::ops::Operator;
 use crate::ops::elementwise::{self as op, Function, Fused};
@@ -129,7 +130,7 @@ unary! {
 impl Unary {
     /// Applies the function to each element of `x`.
     pub fn apply(self, x: TensorView) -> Result<Tensor> {
-        self.with_function(|function| super::apply(function, &[x]))
+        self.with_function(|function| apply(function, &[x]))
     }
 
     /// Like [`Self::apply`], into `out`, which must have the result's type and shape. If `x` is
@@ -156,11 +157,11 @@ impl Unary {
         );
         let operations =
             [(function, [1][..].into(), x.dtype()), (gradient, [0, 1, 2][..].into(), x.dtype())];
-        super::apply(&Fused::new(2, operations), &[grad, x])
+        apply(&Fused::new(2, operations), &[grad, x])
     }
 
     fn apply_to(self, x: Option<TensorView>, out: TensorViewMut) -> Result<()> {
-        self.with_function(|function| super::apply_into(function, [x], out))
+        self.with_function(|function| apply_into(function, [x], out))
     }
 }
 

@@ -10,13 +10,13 @@ const MAX_SIDE: usize = 1 << 15;
 
 /// How one deep pixel holds a block of shallow ones.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Blocks {
+pub(crate) struct PixelBlock {
     pub side: usize,
     /// Whether it is laid out as `[channel, row, column]`, not as `[row, column, channel]`.
     pub channel_major: bool,
 }
 
-impl Blocks {
+impl PixelBlock {
     fn image(self, inputs: &[Operand]) -> Result<[usize; 4]> {
         let ([x], side) = (exactly(inputs)?, self.side);
         ensure!(
@@ -39,7 +39,7 @@ impl Blocks {
 }
 
 #[derive(Debug)]
-pub(crate) struct DepthToSpace(pub Blocks);
+pub(crate) struct DepthToSpace(pub PixelBlock);
 
 impl Operator for DepthToSpace {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
@@ -73,7 +73,7 @@ impl Operator for DepthToSpace {
 }
 
 #[derive(Debug)]
-pub(crate) struct SpaceToDepth(pub Blocks);
+pub(crate) struct SpaceToDepth(pub PixelBlock);
 
 impl Operator for SpaceToDepth {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
@@ -144,7 +144,7 @@ mod tests {
         for (channel_major, top_row) in
             [(false, [0, 1, 2, 3, 8, 9, 10, 11]), (true, [0, 4, 1, 5, 8, 12, 9, 13])]
         {
-            let blocks = Blocks { side: 2, channel_major };
+            let blocks = PixelBlock { side: 2, channel_major };
             let y = evaluate_one(cx, &DepthToSpace(blocks), &[x.view()]).unwrap();
             assert_eq!((y.shape(), &y.as_bytes()[..8]), (&[1, 2, 4, 2][..], &top_row[..]));
             let back = evaluate_one(cx, &SpaceToDepth(blocks), &[y.view()]).unwrap();

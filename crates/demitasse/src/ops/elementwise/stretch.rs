@@ -1,4 +1,4 @@
-//! Which element of an operand faces each position of a broadcast result.
+//! Maps positions in a broadcast result to an operand's elements.
 
 use std::ops::Range;
 
@@ -11,19 +11,26 @@ use crate::tensor::{DType, TensorView, match_width};
 
 /// How an operand's shape stretches to the result's.
 pub(super) struct Stretch {
-    /// The result's axes from the innermost, as a size and the operand's stride. Neighbours that
+    /// The result's axes from the innermost. Neighbours that
     /// are both stretched, or both not, are merged, so the two kinds alternate.
-    axes: SmallVec<[(usize, usize); 4]>,
-    /// After this many elements of the result, the operand's repeat.
+    axes: SmallVec<[Axis; 4]>,
+    /// The operand's elements repeat after this many of the result's.
     period: usize,
 }
 
-/// Consecutive rows of the result, and the operand's elements that face them.
-pub(super) struct Block {
+#[derive(Clone, Copy)]
+struct Axis {
+    size: usize,
+    /// In the operand. It is 0 where the operand is stretched.
+    stride: usize,
+}
+
+/// Consecutive rows of the result, and the operand's elements that they read.
+pub(super) struct RowGroup {
     /// The rows' place among the positions that were asked for.
     pub positions: Range<usize>,
     pub elements: Range<usize>,
-    /// Whether each element faces a whole row. Otherwise each row faces all the elements.
+    /// Whether each row reads a single element. Otherwise each row reads all of them.
     pub is_one_per_row: bool,
 }
 
@@ -33,13 +40,13 @@ impl Stretch {
         if operand.iter().product::<usize>() == result.iter().product() {
             return None;
         }
-        let mut axes = SmallVec::<[(usize, usize); 4]>::new();
+        let mut axes = SmallVec::<[Axis; 4]>::new();
         let (mut stride, mut covered, mut period) = (1, 1, 1);
         let own_sizes = operand.iter().rev().chain(std::iter::repeat(&1));
         for (&size, &own) in result.iter().rev().zip(own_sizes).filter(|&(&size, _)| size != 1) {
             match axes.last_mut() {
-                Some((inner, inner_stride)) if (*inner_stride == 0) == (own == 1) => *inner *= size,
-                _ => axes.push((size, if own == 1 { 0 } else { stride })),
+                Some(inner) if (inner.stride == 0) == (own == 1) => inner.size *= size,
+                _ => axes.push(Axis { size, stride: if own == 1 { 0 } else { stride } }),
             }
             stride *= own;
             covered *= size;
@@ -50,10 +57,10 @@ impl Stretch {
         Some(Self { axes, period })
     }
 
-    /// Cuts `positions` into as few blocks as the two innermost axes allow.
-    pub(super) fn blocks(&self, positions: Range<usize>) -> impl Iterator<Item = Block> {
-        let (row_len, is_one_per_row) = (self.axes[0].0, self.axes[0].1 == 0);
-        let row_count = self.axes.get(1).map_or(1, |axis| axis.0);
+    /// Cuts `positions` into as few groups as the two innermost axes allow.
+    pub(super) fn row_groups(&self, positions: Range<usize>) -> impl Iterator<Item = RowGroup> {
+        let (row_len, is_one_per_row) = (self.axes[0].size, self.axes[0].stride == 0);
+        let row_count = self.axes.get(1).map_or(1, |axis| axis.size);
         let mut done = 0;
         std::iter::from_fn(move || {
             let (position, left) = (positions.start + done, positions.len() - done);
@@ -66,30 +73,30 @@ impl Stretch {
             let (first, offset) = (done, self.offset(position));
             done += rows * width;
             let elements = offset..offset + if is_one_per_row { rows } else { width };
-            Some(Block { positions: first..done, elements, is_one_per_row })
+            Some(RowGroup { positions: first..done, elements, is_one_per_row })
         })
     }
 
     fn offset(&self, mut position: usize) -> usize {
         let mut offset = 0;
-        for &(size, stride) in &self.axes {
+        for &Axis { size, stride } in &self.axes {
             offset += position % size * stride;
             position /= size;
         }
         offset
     }
 
-    /// The elements that face `positions`, if they are consecutive.
+    /// The elements for `positions`, if they are consecutive.
     fn run(&self, positions: &Range<usize>) -> Option<Range<usize>> {
-        let (row_len, stride) = self.axes[0];
+        let Axis { size: row_len, stride } = self.axes[0];
         let is_in_one_row = stride == 1 && positions.start % row_len + positions.len() <= row_len;
         is_in_one_row.then(|| self.offset(positions.start)).map(|at| at..at + positions.len())
     }
 
     fn fill<T: Pod>(&self, isa: Isa, values: &[T], positions: Range<usize>, out: &mut [T]) {
-        for block in self.blocks(positions) {
-            let (values, out) = (&values[block.elements], &mut out[block.positions]);
-            if block.is_one_per_row {
+        for group in self.row_groups(positions) {
+            let (values, out) = (&values[group.elements], &mut out[group.positions]);
+            if group.is_one_per_row {
                 let rows = out.chunks_exact_mut(out.len() / values.len());
                 isa.vectorize(
                     #[inline(always)]
@@ -107,12 +114,12 @@ impl Stretch {
 }
 
 /// An operand, as a function of the position in the result.
-pub(super) struct Source<'a> {
+pub(super) struct StretchedOperand<'a> {
     operand: TensorView<'a>,
     stretch: Option<Stretch>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> StretchedOperand<'a> {
     pub(super) fn new(operand: TensorView<'a>, result: &[usize]) -> Self {
         Self { operand, stretch: Stretch::new(operand.shape(), result) }
     }
@@ -128,7 +135,7 @@ impl<'a> Source<'a> {
         self.stretch.is_none().then(|| &self.operand.as_bytes()[start..])
     }
 
-    /// The elements that face `positions`, if the operand has them side by side.
+    /// The elements for `positions`, if the operand has them side by side.
     #[inline]
     pub(super) fn lend(&self, positions: Range<usize>) -> Option<Tile<'a>> {
         let run = match &self.stretch {
@@ -140,7 +147,7 @@ impl<'a> Source<'a> {
         Some(Tile { dtype, bytes })
     }
 
-    /// Writes the elements that face `positions`, which the operand could not lend.
+    /// Writes the elements for `positions`, which the operand could not lend.
     pub(super) fn fill(&self, isa: Isa, positions: Range<usize>, buffer: &mut Buffer) {
         let stretch = self.stretch.as_ref().expect("a whole operand is always lent");
         let out = TileMut::in_buffer(buffer, self.dtype(), positions.len());
