@@ -196,3 +196,88 @@ def test_time_that_the_file_calls_a_batch_is_not_cut():
     model = dt.load(recurrent(nodes, ["batch", 1, 3], others=others))
     with pytest.raises(ValueError, match="time steps"):
         model.run({"x": four_of([1, 1, 3]), "gain": np.ones(4, "f4")})
+
+
+def calibrated(tmp_path, file, samples, **options):
+    dt.compress(file, tmp_path / "out.onnx", 4, samples, min_cosine=0, **options)
+    return (tmp_path / "out.onnx").read_bytes()
+
+
+def mean_error(file, new, samples):
+    """Calibration takes this out, if the layer saw what it sees in a run."""
+    shared = [name for name in samples if name == "gallery"]
+    before, after = (dt.load(model, shared=shared).run(samples)["y"] for model in (file, new))
+    return np.abs((after - before).reshape(-1, before.shape[-1]).mean(0)).max()
+
+
+def floats(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype("f4")
+
+
+def search(rows):
+    nodes = [
+        node("ReduceMax", ["gallery"], ["best"], axes=[0]),
+        node("Add", ["x", "best"], ["sum"]),
+        node("MatMul", ["sum", "w"], ["y"]),
+    ]
+    ports = {"x": ("f4", [rows, 32]), "gallery": ("f4", ["m", 32])}
+    return make_model(nodes, ports, constants={"w": floats(32, 64)}, opset=13).SerializeToString()
+
+
+@pytest.mark.parametrize(("rows", "count"), [(1, 1), (1, 5), ("batch", 5), ("n", 5), ("n", 8)])
+def test_calibration_keeps_a_gallery_whole(tmp_path, rows, count):
+    file, samples = search(rows), {"x": floats(count, 32), "gallery": floats(8, 32)}
+    assert mean_error(file, calibrated(tmp_path, file, samples), samples) < 1e-3
+
+
+@pytest.mark.parametrize("rows", [1, "batch"])
+def test_calibration_refuses_until_it_is_told(command, tmp_path, rows):
+    file, samples = search(rows), {"x": floats(9, 32)[1:], "gallery": floats(8, 32)}
+    with pytest.raises(ValueError, match=r'"gallery" has 8 rows.*per_sample.*shared'):
+        calibrated(tmp_path, file, samples)
+    whole = calibrated(tmp_path, file, samples, shared="gallery")
+    paired = calibrated(tmp_path, file, samples, per_sample="gallery")
+    assert mean_error(file, whole, samples) < 1e-3 < mean_error(file, paired, samples)
+    (command.folder / "model.onnx").write_bytes(file)
+    np.savez("in.npz", **samples)
+    flags = "--bits=4 --min-cosine=0 --calibrate=in.npz --shared=gallery --output=new.onnx"
+    command("compress", "model.onnx", *flags.split())
+    assert (command.folder / "new.onnx").read_bytes() == whole
+
+
+def tagger(steps):
+    nodes = [
+        node("RNN", ["x", "w", "r"], ["states"], hidden_size=32),
+        node("Flatten", ["states"], ["rows"]),
+        node("MatMul", ["rows", "head"], ["y"]),
+    ]
+    # The layer's own weights have few values, so only the head loses anything.
+    constants = {"w": np.sign(floats(1, 32, 3)), "r": np.sign(floats(1, 32, 32)) / 8}
+    constants["head"] = floats(32, 64)
+    return make_model(nodes, {"x": ("f4", [steps, 1, 3])}, constants=constants).SerializeToString()
+
+
+@pytest.mark.parametrize("steps", ["time", "batch", None])
+def test_calibration_keeps_a_sequence_whole(tmp_path, steps):
+    file, samples = tagger(steps), {"x": floats(40, 1, 3)}
+    assert mean_error(file, calibrated(tmp_path, file, samples), samples) < 1e-3
+
+
+def test_calibration_takes_no_steps_for_samples(tmp_path):
+    file, samples = tagger(1), {"x": floats(40, 1, 3)}
+    with pytest.raises(ValueError, match="time steps"):
+        calibrated(tmp_path, file, samples)
+    assert calibrated(tmp_path, file, samples, per_sample="x")
+
+
+@pytest.mark.parametrize("steps", [1, "time", "batch"])
+def test_eval_takes_no_steps_for_samples(command, steps):
+    file, x = tagger(steps), floats(40, 1, 3)
+    (command.folder / "model.onnx").write_bytes(file)
+    model = dt.load(file)
+    np.savez("in.npz", x=x, labels=[model.run({"x": row[None]})["y"].argmax() for row in x])
+    assert "time steps" in command("eval", "model.onnx", "--input=in.npz", status=1).stderr
+    assert (
+        "100.00%  100.00%"
+        in command("eval", "model.onnx", "--input=in.npz", "--per-sample=x").stdout
+    )

@@ -230,7 +230,7 @@ def test_the_file_does_not_depend_on_the_threads(compress):
         (0, [], "no weights can be packed without loss"),
         (0, [None, normal(1, 40)], "a number of bits must be too"),
         (0, [4, normal(0, 40)], 'input "x" has no samples'),
-        (0, [4, normal(2, 39)], r'input "x" has shape \[1, 39\]'),
+        (0, [4, normal(2, 39)], r'input "x" has shape \[2, 39\]'),
         (0, [4, normal(2, 40) * np.nan], "the samples lead to NaN"),
     ],
 )

@@ -40,6 +40,8 @@ def compress(
     *,
     activations: int | None = None,
     min_cosine: float = 0.9,
+    per_sample: str | Iterable[str] | None = None,
+    shared: str | Iterable[str] | None = None,
     max_memory: int | None = None,
 ) -> _CompressionReport: ...
 def set_num_threads(threads: int, /) -> None: ...

@@ -186,6 +186,12 @@ pub(crate) struct Compress {
     /// The ONNX file to write
     #[arg(long, value_name = "FILE")]
     pub output: PathBuf,
+    /// Give each sample of --calibrate its own row of this input; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub per_sample: Vec<String>,
+    /// Give each sample of --calibrate the whole of this input; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub shared: Vec<String>,
     /// The width of the codes, from 1 to 16 [default: pack only what loses nothing]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
     pub bits: Option<u32>,

@@ -11,7 +11,7 @@ use pyo3::types::{PyDict, PyList, PyMapping, PyString, PyTuple};
 use crate::arguments;
 use crate::errors::{OrRaise, warn, wrong_type};
 use crate::interrupt::Signals;
-use crate::model::{File, Model, path_from};
+use crate::model::{File, Model, names_from, path_from};
 
 /// Write a smaller copy of an ONNX or QONNX model, and return a `CompressionReport`.
 ///
@@ -32,9 +32,12 @@ use crate::model::{File, Model, path_from};
 ///         kernels. The file records that. Convolutions are fastest if it is also calibrated.
 ///     min_cosine: the least cosine that each output must have with the original's, from 0 to 1.
 ///         0 accepts any result.
+///     per_sample: inputs of which each sample gets its own row, as for `load`.
+///     shared: inputs of which each sample gets all, as for `load`.
 ///     max_memory: a limit in bytes, as for `load`.
 #[pyfunction]
-#[pyo3(signature = (model, output, bits=None, calibrate=None, *, activations=None, min_cosine=0.9, max_memory=None))]
+#[pyo3(signature = (model, output, bits=None, calibrate=None, *, activations=None, min_cosine=0.9, per_sample=None, shared=None, max_memory=None))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub(crate) fn compress<'py>(
     model: &Bound<'py, PyAny>,
     output: &Bound<'py, PyAny>,
@@ -42,6 +45,8 @@ pub(crate) fn compress<'py>(
     calibrate: Option<&Bound<'py, PyAny>>,
     activations: Option<&Bound<'py, PyAny>>,
     min_cosine: f64,
+    per_sample: Option<&Bound<'py, PyAny>>,
+    shared: Option<&Bound<'py, PyAny>>,
     max_memory: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let activations = activations.map(arguments::activations).transpose()?;
@@ -51,6 +56,11 @@ pub(crate) fn compress<'py>(
     let output = path_from(output, "output", "a path")?;
     let bits = bits.map(arguments::bits).transpose()?;
     let max_memory = max_memory.map(arguments::max_memory).transpose()?;
+    let names = |given: Option<&Bound<'py, PyAny>>, what| {
+        let names = given.map(|given| names_from(given, what)).transpose()?;
+        PyResult::Ok(Vec::from_iter(names.iter().flatten().map(|name| name.to_string())))
+    };
+    let (per_sample, shared) = (names(per_sample, "per_sample")?, names(shared, "shared")?);
     let options = max_memory.into_iter().fold(Options::new(), Options::max_memory);
     let arrays = calibrate.map(|samples| {
         let model = py.detach(|| match &file {
@@ -78,6 +88,7 @@ pub(crate) fn compress<'py>(
             .into_iter()
             .fold(Compressor::new().progress(&poll).assess(&keep), Compressor::bits);
         let compressor = compressor.min_cosine(min_cosine).sample_files(&files);
+        let compressor = compressor.per_sample(&per_sample).shared(&shared);
         let compressor = activations.into_iter().fold(compressor, Compressor::activations);
         let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
         let compressor = samples.into_iter().fold(compressor, Compressor::calibrate);

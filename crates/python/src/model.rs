@@ -296,7 +296,7 @@ impl Model {
 }
 
 /// One name, or any iterable of them.
-fn names_from(object: &Bound<'_, PyAny>, place: &str) -> PyResult<Vec<PyBackedStr>> {
+pub(crate) fn names_from(object: &Bound<'_, PyAny>, place: &str) -> PyResult<Vec<PyBackedStr>> {
     if object.is_instance_of::<PyString>() {
         return Ok(vec![object.extract()?]);
     }

@@ -19,6 +19,8 @@ pub(crate) fn compress(
     let Compress {
         model: path,
         output,
+        per_sample,
+        shared,
         bits,
         activations,
         min_cosine,
@@ -50,6 +52,7 @@ pub(crate) fn compress(
     let keep = |made| _ = assessment.set(made);
     let compressor = Compressor::new().progress(&report).assess(&keep);
     let compressor = compressor.min_cosine(*min_cosine).sample_files(sources);
+    let compressor = compressor.per_sample(per_sample).shared(shared);
     let compressor = activations.iter().copied().fold(compressor, Compressor::activations);
     let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
     let compressor = bits.iter().copied().fold(compressor, Compressor::bits);

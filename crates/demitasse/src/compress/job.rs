@@ -2,7 +2,7 @@
 
 use super::calibration::{Calibration, Statistics};
 use super::progress::Progress;
-use super::samples::{self, Feeds};
+use super::samples::{self, Feeds, Samples};
 use super::trials::{self, Outputs};
 use super::twins::TwinFinder;
 use super::weight_tensor::{Settings, WeightTensor};
@@ -10,7 +10,6 @@ use super::{CompressedLayer, widths};
 use crate::context::Context;
 use crate::error::{Error, Result, abridged, bail};
 use crate::formats::rewrite::{Coded, Document, Editor, Weight};
-use crate::tensor::TensorView;
 
 /// The longest list of names in a warning.
 const MAX_LIST_BYTES: usize = 512;
@@ -67,11 +66,7 @@ impl<'a> Job<'a> {
         Self { held_out: Some(Vec::new()), ..self }
     }
 
-    pub(super) fn run(
-        mut self,
-        bits: Option<u32>,
-        samples: Option<&[(&str, TensorView)]>,
-    ) -> Result<Outcome> {
+    pub(super) fn run(mut self, bits: Option<u32>, samples: Option<&Samples>) -> Result<Outcome> {
         self.code_without_loss(bits)?;
         let packs_any =
             self.tensors.iter().any(|tensor| tensor.coded.is_some()) || self.document.has_codes();
@@ -138,7 +133,7 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    fn code_with_loss(&mut self, bits: u32, samples: Option<&[(&str, TensorView)]>) -> Result<()> {
+    fn code_with_loss(&mut self, bits: u32, samples: Option<&Samples>) -> Result<()> {
         let lossy = Vec::from_iter(
             (0..self.tensors.len()).filter(|&index| self.tensors[index].lossy_axis.is_some()),
         );
@@ -184,17 +179,18 @@ impl<'a> Job<'a> {
 
     /// Gathers the statistics, and gives the original model's outputs for trials. `None` if the only
     /// sample is held out.
-    fn calibrate(&mut self, bits: u32, samples: &[(&str, TensorView)]) -> Result<Option<Outputs>> {
+    fn calibrate(&mut self, bits: u32, samples: &Samples) -> Result<Option<Outputs>> {
         let products = self.tensors.iter().flat_map(|tensor| {
             let columns = tensor.blocks(bits).map(|[columns, _]| columns);
             tensor.products().map(move |product| (product, columns))
         });
         let mut calibration = Calibration::new(&mut self.cx, self.document, products)?;
-        self.cx
-            .memory
-            .take(samples.iter().map(|(_, input)| input.as_bytes().len()).sum(), "the samples")?;
-        let model = samples::load(self.document.bytes(), self.cx.memory)?;
-        self.batches = samples::batches(&model, samples)?;
+        self.cx.memory.take(
+            samples.inputs.iter().map(|(_, input)| input.as_bytes().len()).sum(),
+            "the samples",
+        )?;
+        let model = samples.options.clone().load_within(self.document.bytes(), self.cx.memory)?;
+        self.batches = samples::batches(&model, samples.inputs)?;
         if let Some(held_out) = &mut self.held_out {
             *held_out = samples::hold_out(&mut self.batches);
         }

@@ -26,6 +26,7 @@ use self::assessment::Trial;
 use self::job::{Job, Outcome};
 use self::progress::Progress;
 pub use self::report::CompressedLayer;
+use self::samples::Samples;
 use crate::destination::Destination;
 use crate::error::{Error, Result, ensure};
 use crate::formats::read_file;
@@ -33,7 +34,7 @@ use crate::formats::rewrite::Document;
 use crate::limits::Memory;
 use crate::ops::codebook::check_width;
 use crate::progress::Callback;
-use crate::runtime::check_activations;
+use crate::runtime::{Options, check_activations};
 use crate::tensor::TensorView;
 
 /// Protobuf's parsers refuse a longer message.
@@ -59,6 +60,8 @@ pub struct Compressor<'a> {
     assess: Option<&'a (dyn Fn(Assessment) + Sync)>,
     samples: Option<&'a [(&'a str, TensorView<'a>)]>,
     sample_files: &'a [PathBuf],
+    per_sample: &'a [String],
+    shared: &'a [String],
     progress: Option<Callback<'a>>,
 }
 
@@ -106,6 +109,18 @@ impl<'a> Compressor<'a> {
     /// change its layers' outputs least. It needs [`bits`](Self::bits).
     pub fn calibrate(mut self, samples: &'a [(&'a str, TensorView<'a>)]) -> Self {
         self.samples = Some(samples);
+        self
+    }
+
+    /// Declares these inputs of the samples [per-sample](Options::per_sample).
+    pub fn per_sample(mut self, inputs: &'a [String]) -> Self {
+        self.per_sample = inputs;
+        self
+    }
+
+    /// Declares these inputs of the samples [shared](Options::shared).
+    pub fn shared(mut self, inputs: &'a [String]) -> Self {
+        self.shared = inputs;
         self
     }
 
@@ -163,6 +178,13 @@ impl<'a> Compressor<'a> {
             Value,
             "samples to calibrate on are given, so a number of bits must be too"
         );
+        if let Some(name) = self.per_sample.iter().chain(self.shared).next() {
+            ensure!(
+                self.samples.is_some(),
+                Value,
+                "input {name:?} is declared per-sample or shared, so samples to calibrate on must be given"
+            );
+        }
         if let Some(cosine) = self.min_cosine {
             ensure!(
                 (0.0..=1.0).contains(&cosine),
@@ -177,9 +199,12 @@ impl<'a> Compressor<'a> {
     fn write(&self, document: &Document, to: Destination) -> Result<Vec<CompressedLayer>> {
         let to = to.protect("the samples", self.sample_files)?;
         let progress = Progress::new(self.progress);
+        let options = self.per_sample.iter().fold(Options::new(), Options::per_sample);
+        let options = self.shared.iter().fold(options, Options::shared);
+        let samples = self.samples.map(|inputs| Samples { inputs, options });
         let job = || Job::new(document, &progress, self.activations.is_some());
         let Outcome { contents, layers, batches, is_overfitted, warnings } =
-            job()?.run(self.bits, self.samples)?;
+            job()?.run(self.bits, samples.as_ref())?;
         ensure!(
             contents.len() <= MAX_FILE_BYTES,
             Unsupported,
@@ -192,7 +217,7 @@ impl<'a> Compressor<'a> {
         let assess = || {
             let trial = if is_overfitted {
                 drop(batches);
-                let second = job()?.holding_out().run(self.bits, self.samples)?;
+                let second = job()?.holding_out().run(self.bits, samples.as_ref())?;
                 Trial { model: second.contents.into(), batches: second.batches, is_held_out: true }
             } else {
                 Trial { model: contents.clone(), batches, is_held_out: false }

@@ -19,6 +19,7 @@ use crate::ops::List;
 use crate::tensor::{Shape, Tensor, TensorType, TensorView};
 
 /// A caller's inputs, checked and in the model's order.
+#[derive(Clone)]
 pub(super) struct Batch<'a> {
     inputs: List<TensorView<'a>>,
     /// What one run of the plan takes.
@@ -68,6 +69,19 @@ impl<'a> Batch<'a> {
             batch.pair(declared)?;
         }
         Ok(batch)
+    }
+
+    /// Cuts the inputs at these positions into rows, as if their batch size were fixed at 1. `None`
+    /// unless they agree on a number of samples.
+    pub(super) fn cut_along(&self, inputs: &[usize]) -> Option<Self> {
+        let mut batch = self.clone();
+        for &input in inputs {
+            let rows = std::mem::replace(batch.types[input].shape.first_mut()?, 1);
+            if rows != 1 && ![1, rows].contains(&std::mem::replace(&mut batch.samples, rows)) {
+                return None;
+            }
+        }
+        Some(batch)
     }
 
     /// Cuts the inputs whose open first axis is a batch too.

@@ -157,6 +157,31 @@ impl Model {
         Ok(outputs)
     }
 
+    /// Whether samples like this one may be joined along their first axes, and run as one batch.
+    ///
+    /// Where a recurrent layer may take that axis for time, this is an error. If the input is declared
+    /// [per-sample](Options::per_sample) it is `false`, and each sample needs a run of its own.
+    pub fn can_join(&self, sample: &[(&str, TensorView)]) -> Result<bool> {
+        let cx = self.runtime.context(None);
+        let (program, batch) = self.bind(cx, sample)?;
+        pairing::can_join(cx, &program.graph, &batch)
+    }
+
+    /// The inputs of a run for each sample, or of a single run if the samples cannot be told apart.
+    pub(crate) fn split(
+        &self,
+        inputs: &[(&str, TensorView)],
+    ) -> Result<Vec<Vec<(String, Tensor)>>> {
+        let cx = self.runtime.context(None);
+        let (program, batch) = self.bind(cx, inputs)?;
+        let batch = pairing::narrow(cx, &program.graph, batch)?;
+        let run = |index| {
+            let named = program.graph.inputs.iter().zip(batch.sample(index)?);
+            named.map(|(input, view)| Ok((input.name.clone(), view.to_tensor()?))).collect()
+        };
+        (0..batch.samples).map(run).collect()
+    }
+
     /// Whether a run of an ONNX model can fetch this value. Loading drops the constants that it has
     /// folded or packed.
     pub(crate) fn can_fetch(&self, name: &str) -> bool {

@@ -8,7 +8,7 @@ use super::batch::Batch;
 use super::report::{Port, format_shape};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::graph::{Graph, Pairing, Sizes, Terminal};
+use crate::graph::{Graph, Origin, Pairing, Sizes, Terminal};
 
 /// Records what the caller says of some inputs, which overrules the file. The `optional` inputs are
 /// constants in this graph, and may be named too.
@@ -51,25 +51,82 @@ pub(super) fn check(cx: Context, graph: &Graph, batch: &Batch) -> Result<()> {
     Ok(())
 }
 
-fn refuse_time_steps(cx: Context, graph: &Graph, batch: &Batch) -> Result<()> {
+/// Cuts a batch that would run whole into samples, where its open first axes are known to count them.
+/// Anywhere else it stays whole, which is never wrong.
+pub(super) fn narrow<'a>(cx: Context, graph: &Graph, batch: Batch<'a>) -> Result<Batch<'a>> {
+    let axes = batch_axes(&graph.inputs);
+    let Some(cut) = batch.cut_along(&axes).filter(|_| batch.samples == 1) else { return Ok(batch) };
+    let stepping = time_first(cx, graph, &cut, |index| cut.cuts(index))?;
+    if stepping.iter().any(|(input, _)| input.pairing != Some(Pairing::PerSample)) {
+        return Ok(batch);
+    }
+    check(cx, graph, &cut).map(|()| cut)
+}
+
+/// The inputs whose open first axis is called a batch, or is the only axis that could be one.
+fn batch_axes(inputs: &[Terminal]) -> Vec<usize> {
+    let name = |at: usize| inputs[at].size_names.first().and_then(Option::as_ref);
+    let is_open =
+        |input: &Terminal| input.has_open_first_axis() && input.pairing != Some(Pairing::Shared);
+    let mut open = Vec::from_iter((0..inputs.len()).filter(|&at| is_open(&inputs[at])));
+    let is_one_axis =
+        open.windows(2).all(|two| name(two[0]).is_some() && name(two[0]) == name(two[1]));
+    if !is_one_axis || inputs.iter().any(Terminal::has_batch_of_one) {
+        open.retain(|&at| inputs[at].pairing.is_some());
+    }
+    // A recurrent layer's state has the batch on its second axis, which cannot be cut.
+    let mut later = inputs.iter().flat_map(|input| input.size_names.iter().skip(1).flatten());
+    if later.any(|later| open.iter().any(|&at| name(at) == Some(later))) {
+        open.clear();
+    }
+    open
+}
+
+/// Whether samples like this one stay apart when they are joined along their first axes.
+pub(super) fn can_join(cx: Context, graph: &Graph, sample: &Batch) -> Result<bool> {
+    let has_one_row = |index: usize| sample.types[index].shape.first() == Some(&1);
+    let stepping = time_first(cx, graph, sample, has_one_row)?;
+    for (Terminal { name, pairing, .. }, node) in &stepping {
+        ensure!(
+            *pairing == Some(Pairing::PerSample),
+            Value,
+            "the rows of input {name:?} are taken for samples, but may be time steps of {node}; \
+             export the model with its batch axis first, or if the rows are unrelated, {}",
+            how_to_declare(name, "per-sample")
+        );
+    }
+    Ok(stepping.is_empty())
+}
+
+/// Those of the `chosen` inputs whose first axis, of size 1, may be time, each with the node that steps.
+fn time_first<'a>(
+    cx: Context,
+    graph: &'a Graph,
+    batch: &Batch,
+    chosen: impl Fn(usize) -> bool,
+) -> Result<Vec<(&'a Terminal, &'a Origin)>> {
     if !graph.is_recurrent() {
-        return Ok(());
+        return Ok(Vec::new());
     }
     let sizes = Sizes::infer(cx, graph, &batch.types)?;
-    for (index, input) in graph.inputs.iter().enumerate() {
-        if batch.cuts(index)
-            && input.pairing != Some(Pairing::PerSample)
-            && let Some(node) = graph.stepping_along(input.value, &sizes)
-        {
-            let (name, rows) = (&input.name, batch.samples);
-            bail!(
-                Value,
-                "input {name:?} has {rows} rows, which may be time steps of {node}, but each would \
-                 run on its own, without the state of the one before; give one step at a time, or \
-                 export the model for longer sequences, or if the rows are unrelated, {}",
-                how_to_declare(name, "per-sample")
-            );
-        }
+    let inputs = graph.inputs.iter().enumerate().filter(|&(index, _)| chosen(index));
+    Ok(inputs
+        .filter_map(|(_, input)| Some((input, graph.stepping_along(input.value, &sizes)?)))
+        .collect())
+}
+
+fn refuse_time_steps(cx: Context, graph: &Graph, batch: &Batch) -> Result<()> {
+    let is_in_doubt =
+        |index| batch.cuts(index) && graph.inputs[index].pairing != Some(Pairing::PerSample);
+    if let Some((input, node)) = time_first(cx, graph, batch, is_in_doubt)?.first() {
+        let (name, rows) = (&input.name, batch.samples);
+        bail!(
+            Value,
+            "input {name:?} has {rows} rows, which may be time steps of {node}, but each would \
+             run on its own, without the state of the one before; give one step at a time, or \
+             export the model for longer sequences, or if the rows are unrelated, {}",
+            how_to_declare(name, "per-sample")
+        );
     }
     Ok(())
 }
@@ -106,5 +163,5 @@ fn refuse_undeclared(inputs: &[Terminal], batch: &Batch) -> Result<()> {
 
 fn how_to_declare(name: &str, role: &str) -> String {
     let option = role.replace('-', "_");
-    format!("declare {name:?} {role} (--{role}, or the option {option} of a load)")
+    format!("declare {name:?} {role} (--{role}, or the option {option})")
 }

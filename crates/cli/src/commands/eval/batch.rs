@@ -22,8 +22,8 @@ pub(super) struct Batcher<'a> {
     model: &'a Model,
     ports: Ports<'a>,
     fetch: Option<&'a str>,
-    /// Whether the model takes a quantization scale from the whole batch, once that is known.
-    shares_scale: Option<bool>,
+    /// Whether the samples of a batch would affect each other, once that is known.
+    mixes_samples: Option<bool>,
     pending: Vec<Pending>,
     tally: Tally,
     progress: Progress,
@@ -42,7 +42,7 @@ impl<'a> Batcher<'a> {
             model,
             ports,
             fetch,
-            shares_scale: None,
+            mixes_samples: None,
             pending: Vec::new(),
             tally: Tally::default(),
             progress,
@@ -69,25 +69,27 @@ impl<'a> Batcher<'a> {
     }
 
     /// The size for a batch of such samples, where the model leaves a choice.
-    fn chosen_size(&mut self, inputs: &[(usize, Tensor)]) -> usize {
+    fn chosen_size(&mut self, inputs: &[(usize, Tensor)]) -> Result<usize> {
         let bytes: usize = inputs.iter().map(|(_, tensor)| tensor.as_bytes().len()).sum();
         let share = (BYTES_PER_SHARE / bytes.max(1)).clamp(1, SAMPLES_PER_SHARE);
         if inputs.iter().all(|&(input, _)| self.first_size(input) == Some(1)) {
             // The model runs these one by one.
-            return share * demitasse::get_num_threads();
+            return Ok(share * demitasse::get_num_threads());
         }
-        let shares_scale = *self.shares_scale.get_or_insert_with(|| {
-            let views =
-                inputs.iter().map(|(at, tensor)| (self.ports.all[*at].name(), tensor.view()));
-            // Any error is left for the run to report. A step's name is not a stable interface, so
-            // `test_samples_do_not_share_a_dynamic_scale` fails if this one changes.
-            let steps = self.model.steps(&Vec::from_iter(views)).unwrap_or_default();
-            steps
-                .iter()
-                .flat_map(|step| step.operator().split('+'))
-                .any(|name| name == "DynamicRange")
-        });
-        if shares_scale { 1 } else { share * SHARES_PER_OPEN_BATCH }
+        let mixes = self.mixes_samples.map_or_else(|| self.would_mix(inputs), Ok)?;
+        self.mixes_samples = Some(mixes);
+        Ok(if mixes { 1 } else { share * SHARES_PER_OPEN_BATCH })
+    }
+
+    /// Whether the model takes a batch of such samples for time steps, or one quantization scale from it.
+    fn would_mix(&self, inputs: &[(usize, Tensor)]) -> Result<bool> {
+        let views = inputs.iter().map(|(at, tensor)| (self.ports.all[*at].name(), tensor.view()));
+        let views = Vec::from_iter(views);
+        // Any error is left for the run to report. A step's name is not a stable interface, so
+        // `test_samples_do_not_share_a_dynamic_scale` fails if this one changes.
+        let steps = self.model.steps(&views).unwrap_or_default();
+        let mut operators = steps.iter().flat_map(|step| step.operator().split('+'));
+        Ok(!self.model.can_join(&views)? || operators.any(|name| name == "DynamicRange"))
     }
 
     fn run(&mut self) -> Result<()> {
@@ -137,7 +139,10 @@ impl Sink for Batcher<'_> {
         if !self.pending.first().is_none_or(joins) {
             self.run()?;
         }
-        let size = self.fixed_size(&inputs).unwrap_or_else(|| self.chosen_size(&inputs));
+        let size = self
+            .fixed_size(&inputs)
+            .map_or_else(|| self.chosen_size(&inputs), Ok)
+            .with_context(|| format!("{file:?}"))?;
         self.pending.push(Pending { inputs, label, file: file.into() });
         if self.pending.len() >= size { self.run() } else { Ok(()) }
     }
