@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -278,9 +279,16 @@ def test_a_folder_without_samples_renumbers_nothing(arrays):
     Path("data/_empty").mkdir()
     shutil.copytree("data/a", "data/@eaDir")
     assert measured(arrays, "--input=data") == accuracy(SCORES, LABELS)
-    Path("data/_empty").rmdir()
-    for path in Path("data/c").iterdir():
-        path.unlink()
+    shutil.rmtree("data/c")
+    assert "but 11 folders hold samples" in refusal(arrays, "--input=data")
+
+
+def test_an_empty_folder_is_a_class_only_if_its_number_is_missing(arrays):
+    save_folders([f"class_{at:02}" for at in range(12)])
+    shutil.rmtree("data/class_02")
+    Path("data/take_2").mkdir()
+    assert "but 11 folders hold samples" in refusal(arrays, "--input=data")
+    Path("data/class_02").mkdir()
     assert measured(arrays, "--input=data") == accuracy(SCORES[LABELS != 2], LABELS[LABELS != 2])
 
 
@@ -491,10 +499,13 @@ def test_more_samples_take_no_more_memory(command, few, many, side):
                 Image.new("L", (side, side)).save(first := folder / f"{at}.png")
             else:
                 os.link(first, folder / f"{at}.png")
-        np.savez_compressed(
-            "in.npz", x=np.zeros((count, 1, side, side), "f4"), labels=np.zeros(count, "i8")
-        )
-        peaks.append([peak_kib(command, "--input", path) for path in (str(count), "in.npz")])
+        data = {"x": np.zeros((count, 1, side, side), "f4"), "labels": np.zeros(count, "i8")}
+        np.savez_compressed("in.npz", **data)
+        safetensors.numpy.save_file(data, "full.safetensors")
+        data["x"] = data["x"].astype(ml_dtypes.bfloat16)
+        safetensors.numpy.save_file(data, "half.safetensors")
+        paths = str(count), "in.npz", "full.safetensors", "half.safetensors"
+        peaks.append([peak_kib(command, "--input", path) for path in paths])
     for before, after in zip(*peaks, strict=True):
         assert (before[0], after[0]) == (few, many)
         assert after[1] < before[1] + 1024, peaks

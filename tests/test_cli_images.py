@@ -52,10 +52,19 @@ def test_sixteen_bits_keep_their_precision(command):
     assert_same(got[0, 0], pixels.astype("f4") / 65535)
 
 
-def test_alpha_is_dropped_with_a_note_unless_the_model_takes_it(command):
+@pytest.mark.parametrize("background", ["white", "black", "none"])
+@pytest.mark.parametrize(("mode", "channels"), [("RGB", 3), ("L", 1)])
+def test_transparent_pixels_show_the_background(command, background, mode, channels):
+    image = expected = Image.fromarray(np.dstack([RGB, GREY]))
+    if background != "none":
+        expected = Image.alpha_composite(Image.new("RGBA", image.size, background), image)
+    got = seen(command, image, [1, 6, 8, channels], "--background", background)
+    np.testing.assert_allclose(got.squeeze(), scaled(expected.convert(mode)), atol=1.01 / 255)
+    assert command.notes == ""
+
+
+def test_a_model_that_takes_alpha_gets_it(command):
     pixels = np.dstack([RGB, GREY])
-    assert_same(seen(command, Image.fromarray(pixels), [1, 6, 8, 3])[0], scaled(RGB))
-    assert "transparency" in command.notes
     assert_same(seen(command, Image.fromarray(pixels), [1, 6, 8, 4])[0], scaled(pixels))
     assert command.notes == ""
 
@@ -229,10 +238,12 @@ def test_no_frame_or_page_is_dropped(command, name):
     assert "several frames or pages" in command.refusal("--input", name)
 
 
-def test_a_drawing_on_a_transparent_canvas_does_not_turn_black(command):
+def test_transparency_is_refused_without_a_background(command):
     command.identity("f4", [1, 3, 6, 8])
-    Image.fromarray(np.dstack([0 * RGB, GREY])).save("in.png")
-    assert "in its transparency" in command.refusal("--input=in.png")
+    Image.fromarray(np.dstack([RGB, GREY])).save("alpha.png")
+    Image.fromarray(GREY).save("keyed.png", transparency=int(GREY[0, 0]))
+    for name in "alpha.png", "keyed.png":
+        assert "give --background" in command.refusal("--input", name)
 
 
 @pytest.mark.parametrize("mode", ["F", "P"])

@@ -11,6 +11,7 @@ from onnx_models import make_model, node
 import demitasse as dt
 
 PRIVATE = b"a private note.."
+BIAS = np.float32([1, 2, 3, 4]).tobytes()
 
 
 def normal(*shape, seed=0):
@@ -161,7 +162,7 @@ def test_an_unused_tensor_that_cannot_be_left_out_is_refused(command, place):
 def test_a_used_file_is_copied_and_named_unless_it_is_hidden(command, location):
     Path(".git").mkdir()
     for name in "bias", ".env", ".git/config":
-        Path(name).write_bytes(PRIVATE)
+        Path(name).write_bytes(BIAS)
     Path("link").symlink_to(".env")
     # Only a branch reads the tensor.
     result = [helper.make_tensor_value_info("sum", TensorProto.FLOAT, None)]
@@ -173,6 +174,31 @@ def test_a_used_file_is_copied_and_named_unless_it_is_hidden(command, location):
     done = command("compress", "model.onnx", "--output=out.onnx", status=int(location != "bias"))
     if location == "bias":
         assert 'holds data from ["bias"]' in done.stderr
-        assert PRIVATE in Path("out.onnx").read_bytes()
+        assert BIAS in Path("out.onnx").read_bytes()
     else:
         assert "hidden file" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("location", "contents", "fault"),
+    [
+        ("token", PRIVATE, "which is text"),
+        ("notes.bin", "ein Geheimnis: \u00e4".encode() * 400, "which is text"),
+        ("wallet.data", BIAS * 2, "ends at byte 16 of 32"),
+        ("weights.bin", BIAS, None),
+        ("model.data", BIAS * 2, None),
+        ("shared.onnx_data", BIAS * 2, None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_used_file_must_look_like_the_models_own(command, location, contents, fault):
+    Path(location).write_bytes(contents)
+    model = make_model([node("Add", ["x", "extra"], ["y"])], {"x": normal(4)})
+    model.graph.initializer.append(external("extra", location))
+    Path("model.onnx").write_bytes(model.SerializeToString())
+    done = command("compress", "model.onnx", "--output=out.onnx", status=int(bool(fault)))
+    if fault:
+        assert fault in done.stderr
+        assert not Path("out.onnx").exists()
+    else:
+        assert BIAS in Path("out.onnx").read_bytes()

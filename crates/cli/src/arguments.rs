@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
-use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use demitasse::{Compressor, Model, Options};
 
 use crate::budget::parse_size;
@@ -315,9 +315,20 @@ pub(crate) struct Normalization {
     /// Then divide the pixels by this: one value, or one for each channel
     #[arg(long, value_name = "VALUES", value_delimiter = ',', allow_hyphen_values = true, value_parser = divisor)]
     pub std: Vec<f32>,
+    /// What shows through an image's transparent pixels, for a model without alpha [default: refuse them]
+    #[arg(long, value_name = "COLOUR")]
+    pub background: Option<Background>,
     /// Leave out the images that cannot be read, and name them [default: name them, and fail]
     #[arg(long)]
     pub skip_unreadable: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Background {
+    White,
+    Black,
+    // Alpha is dropped, as by Pillow's `convert("RGB")`.
+    None,
 }
 
 impl InputFiles {

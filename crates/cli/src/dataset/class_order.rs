@@ -3,6 +3,8 @@
 //! A model does not name its classes. So every usual numbering of the folders is a candidate, the
 //! number of the model's classes rules some out, and those that are left must agree.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, bail, ensure};
 
 const LIST_THEM: &str =
@@ -33,21 +35,28 @@ impl ClassOrder {
         Self { folders, is_listed: true, candidates: vec![list], doubt }
     }
 
-    /// `folders` are sorted. The `empty` ones may be classes without samples, or no classes.
+    /// `folders` are sorted. An `empty` one may be a stray, and a stray could hide that a class has no
+    /// folder. So it counts as a class only if its name fills a gap in the others' numbers.
     pub(super) fn from_names(folders: Vec<String>, mut empty: Vec<String>) -> Self {
         let as_numbers =
             Option::<Vec<usize>>::from_iter(folders.iter().map(|name| name.parse().ok()));
-        empty.retain(|name| as_numbers.is_none() || name.parse::<usize>().is_ok());
+        let form = |name: &str| name.replace(|letter: char| letter.is_ascii_digit(), "");
+        let forms = HashSet::<String>::from_iter(folders.iter().map(|name| form(name)));
+        empty.retain(|name| forms.contains(&form(name)));
         let mut all = [folders.clone(), empty].concat();
         all.sort();
+        let counted = |names: &[String]| {
+            counted_from_zero(&Option::<Vec<_>>::from_iter(
+                names.iter().map(|name| number_in(name)),
+            )?)
+        };
 
         let mut candidates = Vec::new();
-        for names in [&folders, &all] {
+        for names in [&folders].into_iter().chain(counted(&all).map(|_| &all)) {
             let count = Some(names.len());
             let places =
                 Vec::from_iter(folders.iter().filter_map(|name| names.binary_search(name).ok()));
-            let numbers = Option::<Vec<_>>::from_iter(names.iter().map(|name| number_in(name)));
-            let counted = numbers.and_then(|numbers| counted_from_zero(&numbers)).map(|numbers| {
+            let counted = counted(names).map(|numbers| {
                 let classes = places.iter().map(|&place| numbers[place]).collect();
                 Numbering { rule: "the order of their numbers", classes, count }
             });

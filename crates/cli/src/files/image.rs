@@ -87,19 +87,14 @@ impl Image {
         self.pixels.pixels().all(|&Rgba([.., alpha])| alpha == u16::MAX)
     }
 
-    /// Whether only alpha varies, as in a drawing on a transparent canvas.
-    pub(crate) fn is_drawn_in_alpha(&self) -> bool {
-        let Rgba([color @ .., alpha]) = self.pixels[(0, 0)];
-        self.pixels.pixels().all(|&Rgba([own @ .., _])| own == color)
-            && self.pixels.pixels().any(|&Rgba([.., own])| own != alpha)
-    }
-
     /// The image as 1 (grey), 3 (RGB) or 4 (RGBA) planes of the given size, with values in 0..=1.
+    /// With a `background`, a shade of grey in the same range, the colours are blended over it.
     pub(crate) fn planes(
         &self,
         channels: usize,
         height: usize,
         width: usize,
+        background: Option<f64>,
         budget: Budget,
     ) -> Result<Vec<Vec<f32>>> {
         check_size(height, width).context("cannot resize it")?;
@@ -110,11 +105,14 @@ impl Image {
         let plane = |channel: usize| {
             let plane = ImageBuffer::from_fn(self.pixels.width(), self.pixels.height(), |x, y| {
                 let pixel = self.pixels.get_pixel(x, y).0.map(f64::from);
-                let value = match channels {
+                let value: f64 = match channels {
                     1 => pixel.iter().zip(GREY_WEIGHTS).map(|(value, weight)| value * weight).sum(),
                     _ => pixel[channel],
                 };
-                Luma([(value / f64::from(u16::MAX)) as f32])
+                let [value, alpha] = [value, pixel[3]].map(|value| value / f64::from(u16::MAX));
+                Luma([
+                    background.map_or(value, |shade| value * alpha + shade * (1.0 - alpha)) as f32
+                ])
             });
             if (self.height(), self.width()) == (height, width) {
                 return plane.into_raw();

@@ -6,9 +6,12 @@ use anyhow::{Result, ensure};
 use demitasse::{DType, Tensor};
 
 use crate::budget::Budget;
+use crate::numbers::{collect, numbers};
 
 pub(crate) struct Rows<'a> {
+    /// The type that a read gives.
     pub dtype: DType,
+    stored: DType,
     /// That of the whole array.
     pub shape: Vec<usize>,
     elements: Box<dyn Read + 'a>,
@@ -24,7 +27,7 @@ impl<'a> Rows<'a> {
         elements: impl Read + 'a,
     ) -> Self {
         let swaps_bytes = big_endian != cfg!(target_endian = "big");
-        Self { dtype, shape, elements: Box::new(elements), swaps_bytes }
+        Self { dtype, stored: dtype, shape, elements: Box::new(elements), swaps_bytes }
     }
 
     pub(crate) fn whole(tensor: Tensor) -> Self {
@@ -35,14 +38,18 @@ impl<'a> Rows<'a> {
     /// The next elements, as many as `shape` holds.
     pub(crate) fn read(&mut self, shape: &[usize], budget: Budget) -> Result<Tensor> {
         budget.check_tensor(self.dtype, shape)?;
-        let mut tensor = Tensor::zeros(self.dtype, shape)?;
+        let mut tensor = Tensor::zeros(self.stored, shape)?;
         let mut view = tensor.view_mut();
         self.elements.read_exact(view.as_bytes_mut())?;
         if self.swaps_bytes {
-            view.as_bytes_mut().chunks_exact_mut(self.dtype.size()).for_each(<[u8]>::reverse);
+            view.as_bytes_mut().chunks_exact_mut(self.stored.size()).for_each(<[u8]>::reverse);
         }
         normalize_bools(&mut tensor);
-        Ok(tensor)
+        if self.stored == self.dtype {
+            Ok(tensor)
+        } else {
+            collect(self.dtype, shape, numbers(&tensor))
+        }
     }
 
     /// Follows the last read. An archive verifies its checksum only on reaching the end.

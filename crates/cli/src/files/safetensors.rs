@@ -1,18 +1,16 @@
 //! The `.safetensors` format.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use demitasse::{DType, Tensor};
-use half::bf16;
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
-use safetensors::{Dtype, SafeTensors};
 
-use super::archive::Archive;
+use super::archive::{Archive, BufReadSeek};
 use super::rows::Rows;
 use crate::budget::Budget;
-use crate::numbers::{self, Number};
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are copied as they are stored");
 
@@ -32,21 +30,35 @@ const TYPES: [(Dtype, DType); 13] = [
     (Dtype::F64, DType::F64),
 ];
 
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
 pub(super) struct Safetensors {
-    bytes: Vec<u8>,
+    source: Box<dyn BufReadSeek>,
+    data_start: u64,
     metadata: Metadata,
     names: Vec<String>,
 }
 
 impl Safetensors {
-    pub(super) fn open(source: impl Read, len: u64, budget: Budget) -> Result<Self> {
-        budget.check(len, "the file")?;
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(len.try_into()?)?;
-        source.take(len).read_to_end(&mut bytes)?;
-        let (_, metadata) =
-            SafeTensors::read_metadata(&bytes).context("the archive is damaged or cut off")?;
-        Ok(Self { bytes, names: metadata.offset_keys(), metadata })
+    /// Reads only the header. The library's own reader needs the whole file in memory.
+    pub(super) fn open(mut source: Box<dyn BufReadSeek>, len: u64, budget: Budget) -> Result<Self> {
+        let damaged = "the archive is damaged or cut off";
+        let mut prefix = [0; 8];
+        source.read_exact(&mut prefix).context(damaged)?;
+        let header_len = u64::from_le_bytes(prefix);
+        ensure!(
+            header_len <= MAX_HEADER_BYTES.min(len),
+            "{damaged}: its header cannot have {header_len} bytes"
+        );
+        budget.check(header_len, "the file's header")?;
+        // The library checks here that the tensors leave no gap and do not overlap.
+        let metadata: Metadata =
+            serde_json::from_reader((&mut source).take(header_len)).context(damaged)?;
+        let data_start = prefix.len() as u64 + header_len;
+        let declared = data_start.saturating_add(metadata.data_len() as u64);
+        ensure!(declared == len, "{damaged}: it declares {declared} bytes, but has {len}");
+        Ok(Self { source, data_start, names: metadata.offset_keys(), metadata })
     }
 }
 
@@ -60,23 +72,22 @@ impl Archive for Safetensors {
         rows.read(&rows.shape.clone(), budget)
     }
 
-    fn rows(&mut self, index: usize, budget: Budget) -> Result<Rows<'_>> {
+    fn rows(&mut self, index: usize, _: Budget) -> Result<Rows<'_>> {
         let info = self.metadata.info(&self.names[index]).context("the archive is damaged")?;
         let (start, end) = info.data_offsets;
-        let data = &self.bytes[self.bytes.len() - self.metadata.data_len()..][start..end];
-        if info.dtype == Dtype::BF16 {
-            budget.check_tensor(DType::F32, &info.shape)?;
-            let values = data.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes));
-            let values = values.map(|value| Number::Float(value.into()));
-            return numbers::collect(DType::F32, &info.shape, values).map(Rows::whole);
-        }
+        self.source.seek(SeekFrom::Start(self.data_start + start as u64))?;
+        let data = (&mut self.source).take((end - start) as u64);
         let Some(&(_, dtype)) = TYPES.iter().find(|entry| entry.0 == info.dtype) else {
             bail!(
                 "the type is {}, but must be bool, an integer, or a float of 16 to 64 bits",
                 info.dtype
             );
         };
-        Ok(Rows::new(dtype, info.shape.clone(), false, data))
+        let mut rows = Rows::new(dtype, info.shape.clone(), false, data);
+        if dtype == DType::BF16 {
+            rows.dtype = DType::F32;
+        }
+        Ok(rows)
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use demitasse::{DType, Port, Tensor};
 
 use super::stand_in::placeholder;
-use crate::arguments::{InputFiles, Normalization};
+use crate::arguments::{Background, InputFiles, Normalization};
 use crate::budget::Budget;
 use crate::files::Image;
 use crate::numbers::{self, Number};
@@ -61,16 +61,18 @@ pub(crate) fn fit(
         );
         note_once(notes, note);
     }
-    if channels < 4 && !image.is_opaque() {
-        ensure!(
-            !image.is_drawn_in_alpha(),
-            "the image is one colour, with its picture in its transparency, but the model takes \
-             {port}, which has no alpha; save it on the background that the model expects"
-        );
-        note_once(notes, format!("ignored the transparency of an image for {:?}", port.name()));
-    }
+    let background = match arguments.normalization.background {
+        _ if channels == 4 => None,
+        Some(Background::White) => Some(1.0),
+        Some(Background::Black) => Some(0.0),
+        None if !image.is_opaque() => bail!(
+            "the image has transparent pixels, but the model takes {port}, which has no alpha; \
+             give --background white or black, or none to use the colours that are stored under them"
+        ),
+        None | Some(Background::None) => None,
+    };
 
-    let planes = image.planes(channels, full_height, full_width, budget)?;
+    let planes = image.planes(channels, full_height, full_width, background, budget)?;
     budget.check_tensor(dtype, &layout.shape)?;
     let pixels = height * width;
     let values = (0..channels * pixels).map(|index| {
@@ -89,7 +91,7 @@ pub(crate) fn fit(
 
 /// What [`fit`] does to the images for this input, in words.
 pub(crate) fn describe(port: &Port, arguments: &InputFiles) -> String {
-    let Normalization { resize, crop, mean, std, .. } = &arguments.normalization;
+    let Normalization { resize, crop, mean, std, background, .. } = &arguments.normalization;
     let size = match (resize, crop) {
         (Some(side), None) => format!("shorter side scaled to {side}, centre cropped to fit"),
         (Some(side), Some(crop)) => {
@@ -106,7 +108,13 @@ pub(crate) fn describe(port: &Port, arguments: &InputFiles) -> String {
         DType::U8 => "pixels from 0 to 255".into(),
         _ => format!("pixels from 0 to 1, --mean {} --std {}", list(mean, "0"), list(std, "1")),
     };
-    format!("{size}; {values}; as {port}")
+    let background = match background {
+        Some(Background::White) => "on white; ",
+        Some(Background::Black) => "on black; ",
+        Some(Background::None) => "alpha dropped; ",
+        None => "",
+    };
+    format!("{background}{size}; {values}; as {port}")
 }
 
 fn element_type(port: &Port) -> DType {

@@ -240,5 +240,9 @@ pub(crate) fn check_image_flags(arguments: &InputFiles, has_image: bool) -> Resu
     {
         ensure!(has_image || !is_given, "{flags} apply to images, but no input is one");
     }
+    ensure!(
+        has_image || arguments.normalization.background.is_none(),
+        "--background applies to images, but no input is one"
+    );
     Ok(())
 }

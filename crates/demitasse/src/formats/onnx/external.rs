@@ -1,6 +1,8 @@
 //! Finding a model's external data. A model must not read the user's other files.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use super::proto::{GraphProto, TensorProto};
@@ -51,6 +53,57 @@ pub(super) fn refuse_hidden(model: &Path, location: &str) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a file that seems to be one of the user's, and not the model's data. The model's tensors
+/// reach up to `end` in it.
+///
+/// Whoever made the model chose the location, but is unlikely to know the size of a stranger's file.
+/// Keys and tokens do have known sizes, but are text.
+pub(super) fn refuse_foreign(model: &Path, location: &str, end: u64) -> Result<()> {
+    const SNIFFED_BYTES: u64 = 4096;
+    /// Fewer bytes of numbers can look like text by chance.
+    const MIN_TEXT_BYTES: usize = 8;
+
+    let usual = format!("{}.data", model.file_name().unwrap_or_default().display());
+    let is_named_as_data = [".onnx.data", ".onnx_data"].iter().any(|end| location.ends_with(end))
+        || location == usual
+        || Path::new(location).file_name() == model.with_extension("data").file_name();
+    if is_named_as_data {
+        return Ok(());
+    }
+    let path = locate(model, location)?;
+    let unreadable = |cause| Error::io("read", &path, cause);
+    let (file, mut start) = (File::open(&path).map_err(unreadable)?, Vec::new());
+    let size = file.metadata().map_err(unreadable)?.len();
+    file.take(SNIFFED_BYTES).read_to_end(&mut start).map_err(unreadable)?;
+    let remedy = format!(
+        "it may be another file of yours, and is not copied: if it is the model's own, save the \
+         model again with its data inside, or in {usual:?}"
+    );
+    ensure!(
+        start.len() < MIN_TEXT_BYTES || !is_text(&start),
+        Format,
+        "the external data is in {location:?}, which is text, so {remedy}"
+    );
+    ensure!(
+        end == size,
+        Format,
+        "the external data in {location:?} ends at byte {end} of {size}, so {remedy}"
+    );
+    Ok(())
+}
+
+/// Whether these bytes are UTF-8 without control characters. The last character may be cut off.
+fn is_text(bytes: &[u8]) -> bool {
+    bytes.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
+        && str::from_utf8(bytes).err().is_none_or(|error| error.error_len().is_none())
+}
+
+/// Where a tensor's data ends in its file. `len` serves if the tensor states no length.
+pub(super) fn end(tensor: &TensorProto, len: u64) -> u64 {
+    let number = |key| entry(tensor, key)?.parse::<u64>().ok();
+    number("offset").unwrap_or(0).saturating_add(number("length").unwrap_or(len))
+}
+
 /// The path that `location` stands for, with its links still in it.
 pub(super) fn beside(file: &Path, location: impl AsRef<Path>) -> PathBuf {
     file.parent().unwrap_or(file).join(location)
@@ -67,8 +120,11 @@ pub(super) fn locations(graph: &GraphProto) -> BTreeSet<&str> {
 }
 
 pub(super) fn location(tensor: &TensorProto) -> Option<&str> {
-    let entry = tensor.external_data.iter().find(|entry| entry.key == "location")?;
-    Some(&entry.value)
+    entry(tensor, "location")
+}
+
+fn entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a str> {
+    Some(&tensor.external_data.iter().find(|entry| entry.key == key)?.value)
 }
 
 /// Each `REPOSITORY` for which `folder` is `REPOSITORY/snapshots/REVISION`, or lies within that.

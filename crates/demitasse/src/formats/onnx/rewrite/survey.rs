@@ -1,9 +1,9 @@
 //! A walk through every graph of a model, nested ones included, that moves external data inside.
 //!
 //! A model may name any file beside it, and the copy may be published. So data that no output depends
-//! on is never read, and neither is a hidden file.
+//! on is never read, and a file that seems not to be the model's own is refused.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use prost::Message;
@@ -61,6 +61,8 @@ pub(super) struct Survey {
     pub data_files: BTreeSet<PathBuf>,
     /// The locations of the tensors that were left out, since no output depends on them.
     pub unused_locations: BTreeSet<String>,
+    /// How far the tensors reach into the file at each location, whether they are used or not.
+    ends: BTreeMap<String, u64>,
     /// Counts the external data, which many tensors may share.
     memory: Memory,
     /// A function's names are its own, so a read within one is not a read of the graph's value.
@@ -101,6 +103,13 @@ impl Survey {
             Ok((survey, inlined))
         };
         let (first, inlined) = walk(model)?;
+        if let Some(path) = path {
+            for (location, &end) in &first.ends {
+                if first.data_files.contains(&external::beside(path, location)) {
+                    external::refuse_foreign(path, location, end)?;
+                }
+            }
+        }
         let Some(unused) = first.unused_locations.first() else { return Ok((first, inlined)) };
         drop(inlined);
         let (pruned, gone) = liveness::pruned(model)?;
@@ -167,16 +176,20 @@ impl Survey {
             return Ok(None);
         }
         let (path, location) = (file.path, external::location(&proto));
+        let end = self.ends.entry(location.unwrap_or_default().into()).or_default();
+        *end = external::end(&proto, 0).max(*end);
         if !file.uses(message)? {
             self.unused_locations.insert(location.unwrap_or_default().into());
             return Ok(None);
         }
+        let memory = self.memory;
         let read = || {
             path.zip(location).map_or(Ok(()), |(path, at)| external::refuse_hidden(path, at))?;
-            tensor::read(&proto, path, self.memory)
+            tensor::read(&proto, path, memory)
         };
         let values =
             read().map_err(|error| error.within(format_args!("tensor {:?}", proto.name)))?;
+        *end = external::end(&proto, values.as_bytes().len() as u64).max(*end);
         // Each message around the tensor is copied with it, one after the other.
         self.memory.add(2 * values.as_bytes().len());
         self.data_files.extend(path.zip(location).map(|(path, at)| external::beside(path, at)));
