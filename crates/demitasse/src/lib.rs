@@ -43,13 +43,13 @@ mod tensor;
 mod testing;
 mod threads;
 
-pub use compress::{Assessment, CompressedLayer, Compressor, output_cosine};
+pub use compress::{Assessment, CompressedLayer, Compressor, encode, encode_blocks, output_cosine};
 pub use context::{cpu_features, instruction_set};
 #[doc(hidden)]
 pub use destination::Destination;
 pub use error::{Error, ErrorKind, Result};
 pub use formats::read_onnx_tensor;
-pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into, encode, encode_blocks};
+pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into};
 pub use ops::elementwise::api::*;
 pub use ops::embedding::{EmbeddingTable, dequantize_rows, embedding_bags, quantize_rows};
 pub use ops::embedding::{

@@ -22,6 +22,7 @@ mod poll;
 mod pool;
 mod prefetch;
 mod quad;
+mod quant;
 mod reduce;
 mod rounding;
 mod scatter;
@@ -47,7 +48,6 @@ pub use bags::{Bags, Real};
 pub use codebook::{decode, sum_by_code};
 pub use conv::{Convolution, Filters, Recipe, Share};
 pub use cpu::Isa;
-pub use gemm::block_matrix::{BlockMatrix, BlockShape, CodeValues};
 pub use gemm::epilogue::{
     Activation, Affine, Epilogue, Expression, Quantizer, Scaled, SharedQuantizer,
 };
@@ -60,6 +60,9 @@ pub use map::{map1, map2, map3, map4};
 pub use poll::Poll;
 pub use pool::Pool;
 pub use prefetch::{prefetch, prefetch_row};
+pub use quant::{
+    Numbers, Order, Precision, QuantMatrix, Row, Scales, Scheme, Values, largest_magnitude,
+};
 pub use reduce::reduce;
 pub use rounding::ROUNDER;
 pub use scatter::{Stripe, gather_rows};
@@ -67,7 +70,7 @@ pub use shard::{ShardIds, ShardIdsMut, route};
 pub use softmax::Softmax;
 pub use stream::{Stores, Stream};
 pub use sum::Summand;
-pub use tables::{BlockScales, RowFormat, Table, encode_row, finite_range};
+pub use tables::{BlockScales, RowFormat, Table, ZeroPoints, encode_row, finite_range};
 pub use team::Team;
 pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};
 pub use transformer::{ScoresToWeights, spelled_gelu};

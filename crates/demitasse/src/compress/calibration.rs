@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use super::feedback::Gram;
 use super::progress::Progress;
 use super::samples::{self, Feeds};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::formats::rewrite::{Document, Product};
-use crate::ops::codebook::Gram;
 use crate::runtime::Model;
 use crate::tensor::{DType, Shape, Tensor};
 

@@ -9,7 +9,8 @@ use super::weight_tensor::{Settings, WeightTensor};
 use super::{CompressedLayer, widths};
 use crate::context::Context;
 use crate::error::{Error, Result, abridged, bail};
-use crate::formats::rewrite::{Coded, Document, Editor, Weight};
+use crate::formats::rewrite::{Coded, Document, Editor, Scaling, Weight};
+use crate::tensor::TensorView;
 
 /// The longest list of names in a warning.
 const MAX_LIST_BYTES: usize = 512;
@@ -162,11 +163,9 @@ impl<'a> Job<'a> {
     /// A trial has no error feedback: that fits the codes to the same samples, and would understate the harm.
     fn code(&mut self, index: usize, bits: u32, feeds_back: bool) -> Result<()> {
         let tensor = &mut self.tensors[index];
-        if tensor
-            .coded
-            .as_ref()
-            .is_none_or(|coded| coded.bits() != bits || matches!(coded, Coded::Blocks(_)))
-        {
+        if tensor.coded.as_ref().is_none_or(|coded| {
+            coded.bits() != bits || matches!(coded.scaling, Scaling::Blocks { .. })
+        }) {
             self.cx.memory.give_back(tensor.bytes());
             let settings = Settings { bits, is_whole: self.rounds && bits <= u8::BITS, feeds_back };
             tensor

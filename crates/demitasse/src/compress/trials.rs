@@ -1,7 +1,7 @@
 //! Measuring which tensors matter most, by running the model with only some of them coded.
 
 use super::agreement::cast;
-use super::coding::relative_squared_error;
+use super::channel_coding::relative_squared_error;
 use super::progress::Progress;
 use super::samples::{self, Feeds};
 use crate::error::Result;

@@ -1,11 +1,13 @@
 //! One tensor of weights on its way to codes.
 
+use super::block_coding::{Matrix, block_length, bytes_to_code, code_blocks};
 use super::calibration::{Calibration, Statistics};
-use super::{CompressedLayer, coding, samples};
+use super::codebook::check_finite;
+use super::feedback::Feedback;
+use super::{CompressedLayer, channel_coding, samples};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::formats::rewrite::{Coded, Document, Editor, Product, Usage, Weight};
-use crate::ops::codebook::{CodedBlocks, Feedback, Matrix, block_length, check_finite};
 use crate::tensor::{Shape, Tensor};
 
 /// About what the nodes that decode a tensor add to the file.
@@ -46,16 +48,18 @@ impl WeightTensor {
         let mut cx = cx;
         cx.memory.add(values.as_bytes().len());
         let coded = match &weight.usage {
-            Usage::Direct { .. } => coding::exact(values, bits.unwrap_or(coding::MAX_BITS)),
-            Usage::Latent(quantizer) => coding::latent(values, quantizer, cx.memory.room())?,
+            Usage::Direct { .. } => {
+                channel_coding::exact(values, bits.unwrap_or(channel_coding::MAX_BITS))
+            }
+            Usage::Latent(quantizer) => {
+                channel_coding::latent(values, quantizer, cx.memory.room())?
+            }
         };
         let lossy_axis = match weight.usage {
             Usage::Direct { axis, .. } if coded.is_none() => Some(axis),
             _ => None,
         };
-        let coded = coded
-            .map(Coded::Channels)
-            .filter(|coded| saves_space(coded.stored_bytes(), values.len()));
+        let coded = coded.filter(|coded| saves_space(coded.stored_bytes(), values.len()));
         let shape = values.shape().into();
         Ok(Self {
             weight,
@@ -79,13 +83,7 @@ impl WeightTensor {
 
     /// The memory that its codes hold.
     pub(super) fn bytes(&self) -> usize {
-        match &self.coded {
-            None => 0,
-            Some(Coded::Channels(coded)) => size_of_val(&coded.codes[..]),
-            Some(Coded::Blocks(coded)) => {
-                coded.codes.bytes().len() + size_of_val(&coded.scales[..])
-            }
-        }
+        self.coded.as_ref().map_or(0, |coded| coded.matrix.bytes())
     }
 
     /// The length of a row and of a block, if lossy codes of this width get blocks.
@@ -121,15 +119,11 @@ impl WeightTensor {
         let Some(axis) = self.lossy_axis else { return Ok(()) };
         cx.memory.take(self.len() * size_of::<f32>(), "the weights")?;
         let (values, products) = (document.values(&self.weight)?, Vec::from_iter(self.products()));
-        let coded = match (coding::exact(&values, bits), self.blocks(bits)) {
-            (Some(exact), _) => Coded::Channels(exact),
-            (None, None) => Coded::Channels(coding::closest(
-                cx,
-                &values,
-                axis,
-                (bits, is_whole),
-                self.diffusion(bits),
-            )?),
+        let coded = match (channel_coding::exact(&values, bits), self.blocks(bits)) {
+            (Some(exact), _) => exact,
+            (None, None) => {
+                channel_coding::closest(cx, &values, axis, (bits, is_whole), self.diffusion(bits))?
+            }
             (None, Some([_, block])) => {
                 let (matrix, sizes) = (Matrix::new(values.view(), axis), [bits as usize, block]);
                 // With several inputs, what suits one could harm another.
@@ -138,18 +132,18 @@ impl WeightTensor {
                 let gram = gram.and_then(|(calibration, &product)| {
                     calibration.input_of(product)?.gram.as_ref()
                 });
-                let bytes = CodedBlocks::bytes_to_code(matrix, sizes, cx.threads)
+                let bytes = bytes_to_code(matrix, sizes, cx.threads)
                     + gram.map_or(0, |gram| gram.bytes_to_factor());
                 cx.memory.check(bytes, "coding the weights")?;
                 let feedback = gram.and_then(|gram| Feedback::new(cx.isa, gram));
-                Coded::Blocks(CodedBlocks::new(cx, matrix, sizes, feedback.as_ref()))
+                code_blocks(cx, matrix, sizes, feedback.as_ref())
             }
         };
         (self.coded, self.error, self.corrections) = (None, 0.0, Vec::new());
         if !saves_space(coded.stored_bytes(), self.len()) {
             return Ok(());
         }
-        let lost = self.subtract(values, &coded)?;
+        let lost = self.subtract(values, &coded);
         for (product, calibration) in
             products.into_iter().flat_map(|product| calibration.map(|known| (product, known)))
         {
@@ -182,35 +176,16 @@ impl WeightTensor {
     }
 
     /// Turns `values` into what the codes lose of them, and notes how much that is.
-    fn subtract(&mut self, mut values: Tensor, coded: &Coded) -> Result<Tensor> {
+    fn subtract(&mut self, mut values: Tensor, coded: &Coded) -> Tensor {
         let squares = |values: &[f32]| {
             values.iter().map(|&value| f64::from(value) * f64::from(value)).sum::<f64>()
         };
         let mut view = values.view_mut();
         let lost = view.values::<f32>();
         let length = squares(lost);
-        match coded {
-            Coded::Channels(coded) => {
-                lost.iter_mut()
-                    .zip(coded.decode()?.as_slice::<f32>()?)
-                    .for_each(|(lost, kept)| *lost -= kept);
-            }
-            Coded::Blocks(coded) => {
-                let mut kept = vec![0.0; coded.columns];
-                let [down, across] =
-                    if coded.is_transposed { [1, coded.rows] } else { [coded.columns, 1] };
-                for row in 0..coded.rows {
-                    coded.decode_row(row, &mut kept);
-                    lost[row * down..]
-                        .iter_mut()
-                        .step_by(across)
-                        .zip(&kept)
-                        .for_each(|(lost, kept)| *lost -= kept);
-                }
-            }
-        }
+        coded.for_each(lost, |lost, kept| *lost -= kept);
         self.error = (squares(lost) / length).sqrt();
-        Ok(values)
+        values
     }
 
     pub(super) fn store(&self, editor: &mut Editor) -> Result<()> {
@@ -267,7 +242,7 @@ fn mean_output(
     let probe = samples::load(document.probe(product, weights), cx.memory)?;
     let output =
         samples::run(&probe, &vec![(probe.inputs()[0].name().into(), input)], None)?.remove(0);
-    let sums = coding::fold_channels(&output, 1, |sum, value| sum + value);
+    let sums = channel_coding::fold_channels(&output, 1, |sum, value| sum + value);
     Ok(sums.iter().map(|sum| (sum * sums.len() as f64 / output.len() as f64) as f32).collect())
 }
 

@@ -118,10 +118,6 @@ pub(crate) struct Graph {
     pub outputs: Vec<Terminal>,
     /// The values that a caller may fetch, by their names in the file.
     pub names: HashMap<String, Value>,
-    /// Whether weights keep their names, and so their memory, after they have been packed.
-    pub keeps_weights: bool,
-    /// Whether layers with quantized weights may round a float input to 8 bits.
-    pub rounds_activations: bool,
     /// The float inputs that the file declares to hold whole numbers, and which ones. A run may differ.
     pub whole_inputs: HashMap<Value, Grid>,
     /// Things that are legal but probably not what the author meant.

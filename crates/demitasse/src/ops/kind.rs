@@ -1,12 +1,12 @@
 //! What an operator is, for the rewrites that look for particular ones.
 
 use super::elementwise::Comparison;
-use super::embedding::{DecodeBlockRows, DecodeRows, GatherBlocks};
-use super::layers::{AveragePool, Conv, Im2Col, IntegerLayer, IntegerProduct, Layer, MatMulBlocks};
+use super::embedding::DecodeRows;
+use super::layers::{AveragePool, Conv, Im2Col, IntegerProduct, Layer, Linear};
 use super::levels::{Grid, SumLevels, Thresholds};
 use super::lowbit::QConvOperator;
-use super::matrix::StoredTensor;
 use super::normalize::Softmax;
+use super::quant::Unpack;
 use super::quantize::RepeatOverBlocks;
 use super::reduce::{Reduce, Reduction};
 use super::shape::{Pad, Reshape, Transpose};
@@ -61,19 +61,16 @@ pub(crate) enum Kind<'a> {
 
     Conv(&'a Conv),
     MatMul,
-    MatMulBlocks(&'a MatMulBlocks),
-    GatherBlocks(&'a GatherBlocks),
+    Linear(&'a Linear),
+    Unpack(&'a Unpack),
     IntegerProduct(&'a IntegerProduct),
     Im2Col(&'a Im2Col),
     QConv(&'a QConvOperator),
     Recurrent,
 
     // The passes make these.
-    Stored(&'a StoredTensor),
     DecodeRows(&'a DecodeRows),
-    DecodeBlockRows(&'a DecodeBlockRows),
     Layer(&'a Layer),
-    IntegerLayer(&'a IntegerLayer),
     ToLevels(&'a Thresholds),
     FromLevels(&'a Grid),
     SumLevels(&'a SumLevels),

@@ -81,7 +81,7 @@ fn keeps_levels(graph: &Graph, node: &Node) -> bool {
 }
 
 fn is_layer(node: &Node) -> bool {
-    matches!(node.op.kind(), Kind::Conv(_) | Kind::MatMul | Kind::MatMulBlocks(_) | Kind::Layer(_))
+    matches!(node.op.kind(), Kind::Conv(_) | Kind::MatMul | Kind::Linear(_) | Kind::Layer(_))
 }
 
 fn is_quantizer(kind: Kind) -> bool {

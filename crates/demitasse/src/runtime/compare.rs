@@ -5,6 +5,7 @@ use super::execute::Inputs;
 use super::program::Program;
 use super::{Model, RunOptions};
 use crate::error::Result;
+use crate::graph::passes::PassOptions;
 use crate::tensor::{Tensor, TensorView};
 
 impl Model {
@@ -26,7 +27,7 @@ impl Model {
         let mut graph = program.graph.clone();
         let checkpoints = checkpoints(&graph);
         graph.cut(&checkpoints);
-        let cut = Program::new(cx, graph, false)?;
+        let cut = Program::new(cx, graph, PassOptions::default())?;
         let names: Vec<&str> = checkpoints.iter().map(|(name, _)| name.as_str()).collect();
 
         for index in 0..batch.samples {

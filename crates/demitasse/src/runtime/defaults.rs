@@ -52,7 +52,6 @@ impl Defaults {
         cx: Context,
         usual: &Arc<Program>,
         given: impl Iterator<Item = &'a str>,
-        optimize: bool,
     ) -> Result<Arc<Program>> {
         let mut given: List<usize> =
             given.filter_map(|name| self.positions.get(name).copied()).collect();
@@ -61,20 +60,19 @@ impl Defaults {
         }
         given.sort_unstable();
         let make = || {
-            let program = Program::new(cx, self.import(&usual.graph, &given)?, optimize)?;
+            let program = Program::new(cx, self.import(&usual.graph, &given)?, usual.options)?;
             Ok(Variant { given: given.clone(), program: Arc::new(program) })
         };
         let variant = self.variants.find_or_make(|variant| variant.given == given, make)?;
         Ok(Arc::clone(&variant.program))
     }
 
-    /// A graph with the settings of `usual`, in which the `given` ports are inputs.
+    /// A graph with the memory limit of `usual`, in which the `given` ports are inputs.
     fn import(&self, usual: &Graph, given: &[usize]) -> Result<Graph> {
         let names: Vec<&str> = given.iter().map(|&position| self.ports[position].name()).collect();
         let mut graph = (self.file.import(&names, Memory::new(Some(usual.memory.limit()))))
             .map_err(|error| error.within(format_args!("replacing the initializers {names:?}")))?;
         pairing::declare(&mut graph.inputs, &self.ports, &self.pairings)?;
-        graph.rounds_activations = usual.rounds_activations;
         Ok(graph)
     }
 }

@@ -16,6 +16,7 @@ use super::{Port, RunOptions, Step, pairing};
 use crate::context::Context;
 use crate::error::{Result, Signal, ensure};
 use crate::formats::FileMetadata;
+use crate::graph::passes::PassOptions;
 use crate::graph::{Graph, Terminal};
 use crate::ops::elementwise::StoreAs;
 use crate::ops::evaluate_one;
@@ -48,10 +49,10 @@ impl Model {
         graph: Graph,
         metadata: FileMetadata,
         defaults: Option<Box<Defaults>>,
-        optimize: bool,
+        options: PassOptions,
     ) -> Result<Self> {
-        let cx = runtime.context(stop);
-        let mut program = Program::new(cx, graph, optimize)?;
+        let (cx, optimize) = (runtime.context(stop), options.optimize);
+        let mut program = Program::new(cx, graph, options)?;
         let kept = defaults.as_ref().map_or(0, |defaults| defaults.bytes());
         program
             .graph
@@ -283,7 +284,7 @@ impl Model {
         let names = inputs.iter().map(|input| input.0);
         let program = match &self.network {
             Network::Fixed { program, defaults: Some(defaults), .. } => {
-                defaults.program(cx, program, names, self.optimize)?
+                defaults.program(cx, program, names)?
             }
             Network::Fixed { program, .. } => Arc::clone(program),
             Network::Net(net) => net.program(cx, names)?,

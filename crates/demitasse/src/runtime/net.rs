@@ -14,6 +14,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, bail, ensure};
 use crate::formats::Net;
 use crate::graph::Terminal;
+use crate::graph::passes::PassOptions;
 use crate::ops::List;
 use crate::tensor::Tensor;
 
@@ -50,7 +51,7 @@ pub(super) fn initialize(cx: Context, init: Net, net: &mut Net) -> Result<Blobs>
         bail!(Value, "the init net reads {name:?}, but an init net must need no input");
     }
     // With no inputs, folding the constants computes everything.
-    let graph = Program::new(cx, init.graph, false)?.graph;
+    let graph = Program::new(cx, init.graph, PassOptions::default())?.graph;
     net.graph.memory = graph.memory;
     net.graph.warnings.extend(graph.warnings.iter().map(|made| format!("the init net: {made}")));
     let blob = |name: String| {
@@ -61,9 +62,7 @@ pub(super) fn initialize(cx: Context, init: Net, net: &mut Net) -> Result<Blobs>
 }
 
 impl InitializedNet {
-    pub(super) fn new(mut net: Net, blobs: Blobs, optimize: bool) -> Self {
-        // The blobs stay in memory in any case, for the next variant.
-        net.graph.keeps_weights = true;
+    pub(super) fn new(net: Net, blobs: Blobs, optimize: bool) -> Self {
         let mut optional_inputs: Vec<Port> =
             blobs.into_iter().map(|(name, tensor)| Port::untyped(&name, Some(tensor))).collect();
         let mut positions: HashMap<String, Option<usize>> = (optional_inputs.iter().zip(0..))
@@ -130,7 +129,10 @@ impl InitializedNet {
         }
         let inputs = std::mem::take(&mut graph.inputs).into_iter();
         graph.inputs = inputs.filter(|input| graph.constant(input.value).is_none()).collect();
-        Program::new(cx, graph, self.optimize).map_err(|error| {
+        // The blobs stay in memory in any case, for the next variant.
+        let options =
+            PassOptions { optimize: self.optimize, keeps_weights: true, rounds_activations: false };
+        Program::new(cx, graph, options).map_err(|error| {
             self.blame_placeholder(error, |name| {
                 self.positions[name].is_some_and(|position| given.contains(&position))
             })

@@ -17,6 +17,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, bail};
 use crate::formats::{Imported, Net, OnnxModel, read_file, read_model};
 use crate::graph::Pairing;
+use crate::graph::passes::PassOptions;
 use crate::limits::Memory;
 use crate::stop::{Condition, Stop};
 
@@ -172,13 +173,17 @@ impl Options {
         let runtime = Runtime::new(self.threads)?;
         let (cx, optimize) = (runtime.context(stop), self.optimize);
         match (file.import(self.memory.unwrap_or_else(|| Memory::new(None)))?, &self.init) {
-            (Imported::Onnx(OnnxModel { mut graph, replaceable, metadata }), None) => {
-                graph.rounds_activations |= self.activations.is_some();
+            (
+                Imported::Onnx(OnnxModel { mut graph, replaceable, metadata, rounds_activations }),
+                None,
+            ) => {
+                let rounds_activations = rounds_activations || self.activations.is_some();
+                let options = PassOptions { optimize, keeps_weights: false, rounds_activations };
                 let defaults =
                     replaceable.map(|inputs| Box::new(Defaults::new(inputs, &self.pairings)));
                 let optional = defaults.as_ref().map_or(&[][..], |defaults| &defaults.ports);
                 pairing::declare(&mut graph.inputs, optional, &self.pairings)?;
-                Model::from_graph(runtime, stop, graph, metadata, defaults, optimize)
+                Model::from_graph(runtime, stop, graph, metadata, defaults, options)
                     .map_err(|error| file.blame(error))
             }
             (Imported::Onnx(..), Some(_)) => {

@@ -6,11 +6,13 @@ use super::cache::Cache;
 use super::plan::Plan;
 use crate::context::Context;
 use crate::error::{Result, bail};
-use crate::graph::{Graph, Sizes, Template, Terminal, passes};
+use crate::graph::passes::{self, PassOptions};
+use crate::graph::{Graph, Sizes, Template, Terminal};
 use crate::tensor::TensorType;
 
 pub(super) struct Program {
     pub graph: Graph,
+    pub options: PassOptions,
     subgraphs: Cache<Subgraph, 16>,
     /// Only those for the latest shapes, since a plan is quick to make from its template.
     plans: Cache<Plan, 16>,
@@ -25,9 +27,9 @@ struct Subgraph {
 }
 
 impl Program {
-    pub(super) fn new(cx: Context, mut graph: Graph, optimize: bool) -> Result<Self> {
-        passes::prepare(cx, &mut graph, optimize)?;
-        Ok(Self { graph, subgraphs: Cache::new(), plans: Cache::new() })
+    pub(super) fn new(cx: Context, mut graph: Graph, options: PassOptions) -> Result<Self> {
+        passes::prepare(cx, &mut graph, options)?;
+        Ok(Self { graph, options, subgraphs: Cache::new(), plans: Cache::new() })
     }
 
     /// The plan that gives the values named by `fetch`, or else the graph's outputs.
@@ -81,7 +83,7 @@ impl Program {
     fn fetched(&self, name: &str) -> Result<Terminal> {
         match self.graph.names.get(name) {
             Some(&value) => Ok(Terminal::untyped(name, value)),
-            None if self.graph.keeps_weights => {
+            None if self.options.keeps_weights => {
                 bail!(Value, "cannot fetch {name:?}: no value has that name")
             }
             None => bail!(

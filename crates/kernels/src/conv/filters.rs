@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::band::Border;
 use super::winograd::Winograd;
 use crate::cpu::Isa;
-use crate::gemm::block_matrix::BlockMatrix;
 use crate::gemm::kernel::{AnyKernel, Method};
 use crate::gemm::layout::Weights;
 use crate::gemm::list::select;
 use crate::gemm::packed::PackedWeights;
 use crate::gemm::problem::{FilterShape, Operands, Problem};
+use crate::quant::QuantMatrix;
 
 /// A layer's weights, ready for [`Convolution`](super::Convolution) on one instruction set.
 pub struct Filters {
@@ -68,21 +68,26 @@ impl Filters {
         Self { isa, shape, border, packing: Packing::Direct(weights) }
     }
 
-    /// Takes weights of one group that stay as codes, and whether they are all finite, for a float input
-    /// that is padded with `pad`. If it `may_round`, that input is rounded to 8 bits wherever this CPU
-    /// has a kernel for that.
-    pub fn from_blocks(
+    /// Takes weights of one group that stay as codes, and [suit the kernels](QuantMatrix::suits_kernels),
+    /// for a float input that is padded with `pad`. With a `span`, the input is rounded to 8 bits with a
+    /// scale for so many channels, if the weights allow. That is 16, 32, 64 or 128.
+    pub fn from_codes(
         isa: Isa,
         shape: FilterShape,
         pad: f32,
-        (matrix, are_finite): (Arc<BlockMatrix>, bool),
-        may_round: bool,
+        matrix: Arc<QuantMatrix>,
+        span: Option<usize>,
     ) -> Self {
-        let rounded = || select(isa, Problem::rounded(shape, &matrix)?).map(|(kernel, _)| kernel);
-        let kernel = may_round.then(rounded).flatten().unwrap_or_else(|| float_kernel(isa, shape));
-        let adds_nothing = are_finite && pad == 0.0 && shape.kernel[0] > 1;
+        let rounded = span.and_then(|span| select(isa, Problem::rounded(shape, &matrix, span)?));
+        let kernel = rounded.map_or_else(|| float_kernel(isa, shape), |(kernel, _)| kernel);
+        let adds_nothing = matrix.bound().is_finite() && pad == 0.0 && shape.kernel[0] > 1;
         let packing = Packing::Direct(PackedWeights::of_codes(kernel, matrix));
         Self { isa, shape, border: Border::Floats { pad, adds_nothing }, packing }
+    }
+
+    /// Whether [`Self::from_codes`] would round the input.
+    pub fn can_round(isa: Isa, shape: FilterShape, matrix: &QuantMatrix, span: usize) -> bool {
+        Problem::rounded(shape, matrix, span).and_then(|problem| select(isa, problem)).is_some()
     }
 
     /// Replaces weights from [`Self::from_matrix`] by others of their shape, without allocating.
@@ -135,10 +140,14 @@ impl Filters {
         self.kernel().method()
     }
 
-    /// The kernel of filters for a float input, named as by [`Recipe::name`](super::Recipe::name).
+    /// The kernel, named as by [`Recipe::name`](super::Recipe::name).
     pub fn kernel_name(&self) -> String {
-        let prefix =
-            if self.are_codes() && self.method() == Method::Float { "decoding-" } else { "" };
+        let prefix = match &self.packing {
+            Packing::Winograd(_) => "winograd-",
+            Packing::Direct(weights) if weights.is_centred() => "centred-",
+            Packing::Direct(_) if self.are_codes() && self.method() == Method::Float => "decoding-",
+            Packing::Direct(_) => "",
+        };
         format!("{prefix}{}", self.kernel().name())
     }
 

@@ -1,29 +1,40 @@
-//! What the codes of a [`BlockMatrix`] stand for, in the form that integer kernels multiply.
+//! What the codes of a [`QuantMatrix`] stand for, in the form that integer kernels multiply.
 
-use super::block_matrix::BlockMatrix;
+use crate::quant::{QuantMatrix, Values};
 
 /// A matrix's values as `(byte - zero_point) * unit`, with bytes that are not negative.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ByteValues {
-    pub bits: usize,
     pub largest: u8,
     /// Each code's byte, unless that is the code.
     pub table: Option<[u8; 16]>,
     /// Beside each block's own.
     pub zero_point: f32,
     pub unit: f32,
+    /// Whether blocks have offsets, in place of zero points.
+    pub has_offsets: bool,
 }
 
 impl ByteValues {
     /// A codebook is rounded to 256 levels, unless its entries are whole numbers that need no more.
-    /// `None` for one that is too long to shuffle by, or is not finite.
-    pub(crate) fn new(matrix: &BlockMatrix) -> Option<Self> {
-        let bits = matrix.shape().bits;
-        let Some(book) = matrix.codebook() else {
-            let largest = u8::MAX >> (8 - bits);
-            return Some(Self { bits, largest, table: None, zero_point: 0.0, unit: 1.0 });
+    /// `None` for floats, and for a codebook that is too long to shuffle by, or is not finite.
+    pub(crate) fn new(matrix: &QuantMatrix) -> Option<Self> {
+        let largest =
+            u8::try_from(matrix.largest_code()).ok().filter(|_| matrix.scheme().bits <= 8)?;
+        let codes = Self { largest, table: None, zero_point: 0.0, unit: 1.0, has_offsets: false };
+        let entries = match &matrix.scheme().values {
+            Values::Codebook(entries) => entries,
+            // A target may read the bytes as signed, which only a zero point can make up for.
+            Values::Offsets => {
+                return (largest < 128).then_some(Self { has_offsets: true, ..codes });
+            }
+            _ => return Some(codes),
         };
-        let entries = matrix.table().filter(|_| book.iter().all(|entry| entry.is_finite()))?;
+        if let Some((zero_point, unit)) = even_spacing(entries) {
+            return Some(Self { zero_point, unit, ..codes });
+        }
+        let entries =
+            entry_table(matrix).filter(|_| entries.iter().all(|entry| entry.is_finite()))?;
         // With zero among the levels, an entry of zero stays one.
         let least = entries.into_iter().fold(0.0, f32::min);
         let span = entries.into_iter().fold(0.0, f32::max) - least;
@@ -32,6 +43,33 @@ impl ByteValues {
             Some(if is_whole { 1.0 } else { span / 254.0 }).filter(|unit| unit.is_normal())?;
         let zero_point = (-least / unit).round();
         let table = entries.map(|entry| ((entry / unit).round() + zero_point) as u8);
-        Some(Self { bits, largest: table.into_iter().max()?, table: Some(table), zero_point, unit })
+        Some(Self {
+            largest: table.into_iter().max()?,
+            table: Some(table),
+            zero_point,
+            unit,
+            ..codes
+        })
+    }
+}
+
+/// The zero point and the unit of entries that are whole numbers 1 or 2 apart, and so need no lookup.
+pub(crate) fn even_spacing(entries: &[f32]) -> Option<(f32, f32)> {
+    let &[first, second, ..] = entries else { return None };
+    let unit = second - first;
+    let is_even = entries.windows(2).all(|pair| pair[1] - pair[0] == unit);
+    (is_even && first.fract() == 0.0 && [1.0, 2.0].contains(&unit)).then(|| (-first / unit, unit))
+}
+
+/// What each code of up to four bits stands for, if that is the same in every block.
+pub(crate) fn entry_table(matrix: &QuantMatrix) -> Option<[f32; 16]> {
+    match (&matrix.scheme().values, matrix.scheme().bits) {
+        (Values::Centered(zero_point), ..=4) => {
+            Some(std::array::from_fn(|code| code as f32 - zero_point))
+        }
+        (Values::Codebook(entries), ..=4) => {
+            Some(std::array::from_fn(|code| entries.get(code).copied().unwrap_or(0.0)))
+        }
+        _ => None,
     }
 }

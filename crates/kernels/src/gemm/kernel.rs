@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::block_matrix::BlockMatrix;
 use super::layout::{InputForm, Layout, Weights};
 use super::problem::Problem;
 use super::tile::{Job, Tile};
 use crate::cpu::Isa;
+use crate::quant::QuantMatrix;
 use crate::simd::{Line, Target, Vector};
 
 /// The family of a kernel.
@@ -34,6 +34,8 @@ pub enum Method {
 pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
     type Target: Target;
     const NAME: &str;
+    /// What follows the name, if the kernel has several forms.
+    const VARIANT: &str = "";
     const METHOD: Method;
     /// Whether up to five rows that are left over get one tile. That takes more code, and pays where
     /// the weights are so large that each pass over them costs nearly as much as a whole tile.
@@ -67,13 +69,13 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
     fn tile<const MR: usize>(&self, target: Self::Target, tile: &mut Tile<MR>);
 }
 
-/// A kernel's two ways through a [`BlockMatrix`]. They give the same bits.
+/// A kernel's two ways through a [`QuantMatrix`]. They give the same bits.
 pub(crate) trait Decoder: Send + Sync {
     /// For many rows: writes the panel of these `strips` as the microkernel reads it.
-    fn decode(&self, matrix: &BlockMatrix, strips: Range<usize>, out: &mut [Line]);
+    fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]);
 
     /// For one packed row: writes its sums with the strips from `first` on, decoding in registers.
-    fn multiply_row(&self, matrix: &BlockMatrix, first: usize, input: &[u8], sums: &mut [Line]);
+    fn multiply_row(&self, matrix: &QuantMatrix, first: usize, input: &[u8], sums: &mut [Line]);
 }
 
 /// The work for one row, in operations on vectors.
@@ -226,7 +228,7 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
     fn name(&self) -> String {
         let Layout { step, has_scales, .. } = self.layout();
         let depth = if has_scales { format!("x{}", step.channels) } else { String::new() };
-        format!("{} {MR}x{}{depth} {}", K::NAME, step.filters, K::Target::NAME)
+        format!("{}{} {MR}x{}{depth} {}", K::NAME, K::VARIANT, step.filters, K::Target::NAME)
     }
 
     fn method(&self) -> Method {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::kernel::{AnyKernel, Entry, Method, tiled};
-use super::methods::blocks::{Blocks, ByPairs};
+use super::methods::block_scaled::BlockScaled;
+use super::methods::byte_sums::{Pairs, SignedPairs};
 use super::methods::depthwise::{DepthwiseFloat, DepthwiseInt16};
 use super::methods::float::Float;
 use super::methods::int8::Int8;
 use super::methods::int16::{Int16, Int16FromBytes};
 use super::methods::lookup::Lookup;
-use super::methods::rounded::{InPairs, Rounded};
+use super::methods::rounded::Rounded;
 use super::methods::tables::{PairedTables16, Tables16};
 use super::problem::Problem;
 use crate::cpu::Isa;
@@ -18,11 +19,10 @@ use crate::cpu::Isa;
 /// are 32 vectors' worth with AVX-512, 8 with AVX2 and NEON, and 4 with SSE.
 #[cfg(target_arch = "x86_64")]
 const KERNELS: &[Entry] = {
-    use super::methods::blocks::ByDot;
+    use super::methods::byte_sums::{Dots, WHOLE_STEP};
     use super::methods::dot::DotProduct;
     use super::methods::int8::Int8Widening;
     use super::methods::popcount::BitPlanes;
-    use super::methods::rounded::InDots;
     use super::methods::sliding::sliding;
     use super::methods::tables::Tables64;
     use crate::simd::avx512::{Avx512, Vbmi, Vnni, Vpopcnt};
@@ -41,9 +41,9 @@ const KERNELS: &[Entry] = {
         tiled::<DotProduct<Vnni, 4>, 6>(),
         tiled::<DotProduct<Vnni, 2>, 8>(),
         tiled::<DotProduct<Vnni, 1>, 12>(),
-        tiled::<Blocks<ByDot<Vnni>, 8, 10>, 8>(),
-        tiled::<Blocks<ByDot<Vnni>, 4, 6>, 8>(),
-        tiled::<Rounded<InDots<Vnni>, 2, 20>, 6>(),
+        tiled::<BlockScaled<Dots<Vnni>, 8, 10>, 8>(),
+        tiled::<BlockScaled<Dots<Vnni>, 4, 6>, 8>(),
+        tiled::<Rounded<Dots<Vnni>, 2>, 6>(),
         tiled::<Lookup<Avx512, Tables16, 2, 8>, 4>(),
         tiled::<Lookup<Avx512, Tables16, 1, 4>, 8>(),
         tiled::<Lookup<Avx512, PairedTables16, 1, 4>, 1>(),
@@ -52,11 +52,12 @@ const KERNELS: &[Entry] = {
         tiled::<Int8Widening<Avx512, 4>, 6>(),
         tiled::<Int16<Avx512, 2>, 8>(),
         tiled::<Int16FromBytes<Avx512>, 1>(),
-        tiled::<Blocks<ByPairs<Avx512, false>, 8, 10>, 8>(),
-        tiled::<Blocks<ByPairs<Avx512, true>, 8, 10>, 8>(),
-        tiled::<Blocks<ByPairs<Avx512, true>, 4, 6>, 8>(),
-        tiled::<Rounded<InPairs<Avx512, false>, 2, 20>, 6>(),
-        tiled::<Rounded<InPairs<Avx512, true>, 2, 20>, 6>(),
+        tiled::<BlockScaled<Pairs<Avx512, WHOLE_STEP>, 8, 10>, 8>(),
+        tiled::<BlockScaled<Pairs<Avx512, 1>, 8, 10>, 8>(),
+        tiled::<BlockScaled<Pairs<Avx512, 1>, 4, 6>, 8>(),
+        tiled::<Rounded<Pairs<Avx512, WHOLE_STEP>, 2>, 6>(),
+        tiled::<Rounded<Pairs<Avx512, 2>, 2>, 6>(),
+        tiled::<Rounded<SignedPairs<Avx512>, 2>, 6>(),
         tiled::<Float<Avx512, 4>, 6>(),
         tiled::<Float<Avx512, 2>, 8>(),
         tiled::<Float<Avx512, 1>, 12>(),
@@ -65,33 +66,35 @@ const KERNELS: &[Entry] = {
         tiled::<DepthwiseFloat<Avx512, 2>, 8>(),
         sliding::<AvxVnni, 3, 1>(),
         tiled::<DotProduct<AvxVnni, 1>, 6>(),
-        tiled::<Rounded<InDots<AvxVnni>, 1, 10>, 4>(),
+        tiled::<Rounded<Dots<AvxVnni>, 1>, 4>(),
         #[cfg(test)]
         sliding::<crate::simd::x86::AvxVnniByEvex, 3, 1>(),
         #[cfg(test)]
         tiled::<DotProduct<crate::simd::x86::AvxVnniByEvex, 1>, 6>(),
         #[cfg(test)]
-        tiled::<Rounded<InDots<crate::simd::x86::AvxVnniByEvex>, 1, 10>, 4>(),
+        tiled::<Rounded<Dots<crate::simd::x86::AvxVnniByEvex>, 1>, 4>(),
         tiled::<Lookup<Avx2, Tables16, 1, 4>, 6>(),
         tiled::<Lookup<Avx2, PairedTables16, 1, 4>, 1>(),
         tiled::<Int8<Avx2, 1>, 6>(),
         tiled::<Int8Widening<Avx2, 1>, 4>(),
         tiled::<Int16<Avx2, 1>, 6>(),
         tiled::<Int16FromBytes<Avx2>, 1>(),
-        tiled::<Blocks<ByPairs<Avx2, false>, 8, 10>, 3>(),
-        tiled::<Blocks<ByPairs<Avx2, true>, 8, 10>, 3>(),
-        tiled::<Blocks<ByPairs<Avx2, true>, 4, 6>, 3>(),
-        tiled::<Rounded<InPairs<Avx2, false>, 1, 10>, 4>(),
-        tiled::<Rounded<InPairs<Avx2, true>, 1, 10>, 3>(),
+        tiled::<BlockScaled<Pairs<Avx2, WHOLE_STEP>, 8, 10>, 3>(),
+        tiled::<BlockScaled<Pairs<Avx2, 1>, 8, 10>, 3>(),
+        tiled::<BlockScaled<Pairs<Avx2, 1>, 4, 6>, 3>(),
+        tiled::<Rounded<Pairs<Avx2, WHOLE_STEP>, 1>, 4>(),
+        tiled::<Rounded<Pairs<Avx2, 2>, 1>, 3>(),
+        tiled::<Rounded<SignedPairs<Avx2>, 1>, 3>(),
         tiled::<Float<Avx2, 1>, 6>(),
         tiled::<DepthwiseInt16<Avx2, 1, 2>, 6>(),
         tiled::<DepthwiseFloat<Avx2, 1>, 6>(),
         tiled::<Lookup<Sse42, Tables16, 1, 4>, 2>(),
         tiled::<Int8<Sse2, 1>, 2>(),
         tiled::<Int16<Sse2, 1>, 2>(),
-        tiled::<Blocks<ByPairs<Sse2, true>, 8, 10>, 1>(),
-        tiled::<Blocks<ByPairs<Sse2, true>, 4, 6>, 1>(),
-        tiled::<Rounded<InPairs<Sse2, true>, 1, 10>, 1>(),
+        tiled::<BlockScaled<Pairs<Sse2, 1>, 8, 10>, 1>(),
+        tiled::<BlockScaled<Pairs<Sse2, 1>, 4, 6>, 1>(),
+        tiled::<Rounded<Pairs<Sse2, 2>, 1>, 1>(),
+        tiled::<Rounded<SignedPairs<Sse2>, 1>, 1>(),
         tiled::<Float<Sse2, 1>, 2>(),
         tiled::<DepthwiseInt16<Sse2, 1, 2>, 2>(),
         tiled::<DepthwiseFloat<Sse2, 1>, 2>(),
@@ -100,20 +103,19 @@ const KERNELS: &[Entry] = {
 
 #[cfg(target_arch = "aarch64")]
 const KERNELS: &[Entry] = {
-    use super::methods::blocks::ByDot;
+    use super::methods::byte_sums::Dots;
     use super::methods::dot::DotProduct;
     use super::methods::matrix::MatrixProduct;
     use super::methods::popcount::BitPlanes;
-    use super::methods::rounded::InDots;
     use super::methods::sliding::sliding;
     use crate::simd::aarch64::{DotProd, I8mm, Neon};
     &[
         tiled::<MatrixProduct<I8mm>, 6>(),
         sliding::<DotProd, 3, 1>(),
         tiled::<DotProduct<DotProd, 1>, 6>(),
-        tiled::<Blocks<ByDot<DotProd>, 8, 10>, 3>(),
-        tiled::<Blocks<ByDot<DotProd>, 4, 6>, 3>(),
-        tiled::<Rounded<InDots<DotProd>, 1, 10>, 3>(),
+        tiled::<BlockScaled<Dots<DotProd>, 8, 10>, 3>(),
+        tiled::<BlockScaled<Dots<DotProd>, 4, 6>, 3>(),
+        tiled::<Rounded<Dots<DotProd>, 1>, 3>(),
         tiled::<BitPlanes<Neon, 2, 1, 1>, 4>(),
         tiled::<BitPlanes<Neon, 3, 2, 1>, 4>(),
         tiled::<BitPlanes<Neon, 4, 2, 1>, 4>(),
@@ -122,9 +124,10 @@ const KERNELS: &[Entry] = {
         tiled::<Int8<Neon, 1>, 4>(),
         tiled::<Int16<Neon, 1>, 4>(),
         tiled::<Int16FromBytes<Neon>, 1>(),
-        tiled::<Blocks<ByPairs<Neon, true>, 8, 10>, 2>(),
-        tiled::<Blocks<ByPairs<Neon, true>, 4, 6>, 2>(),
-        tiled::<Rounded<InPairs<Neon, true>, 1, 10>, 2>(),
+        tiled::<BlockScaled<Pairs<Neon, 1>, 8, 10>, 2>(),
+        tiled::<BlockScaled<Pairs<Neon, 1>, 4, 6>, 2>(),
+        tiled::<Rounded<Pairs<Neon, 2>, 1>, 2>(),
+        tiled::<Rounded<SignedPairs<Neon>, 1>, 2>(),
         tiled::<Float<Neon, 1>, 6>(),
         tiled::<DepthwiseInt16<Neon, 1, 2>, 4>(),
         tiled::<DepthwiseFloat<Neon, 1>, 4>(),
@@ -140,9 +143,10 @@ const KERNELS: &[Entry] = {
         tiled::<Int8<Plain, 1>, 1>(),
         tiled::<Int16<Plain, 1>, 1>(),
         tiled::<Int16FromBytes<Plain>, 1>(),
-        tiled::<Blocks<ByPairs<Plain, true>, 8, 10>, 1>(),
-        tiled::<Blocks<ByPairs<Plain, true>, 4, 6>, 1>(),
-        tiled::<Rounded<InPairs<Plain, true>, 1, 10>, 1>(),
+        tiled::<BlockScaled<Pairs<Plain, 1>, 8, 10>, 1>(),
+        tiled::<BlockScaled<Pairs<Plain, 1>, 4, 6>, 1>(),
+        tiled::<Rounded<Pairs<Plain, 2>, 1>, 1>(),
+        tiled::<Rounded<SignedPairs<Plain>, 1>, 1>(),
         tiled::<Float<Plain, 1>, 1>(),
         tiled::<DepthwiseInt16<Plain, 1, 2>, 1>(),
         tiled::<DepthwiseFloat<Plain, 1>, 1>(),

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::block_matrix::BlockMatrix;
 use super::kernel::{AnyKernel, Buffer, Decoder, PackedInput};
 use super::layout::{Layout, Rows, Weights};
 use crate::cpu::Isa;
+use crate::quant::QuantMatrix;
 use crate::simd::{LANES, Line};
 
 /// The filters whose levels fill a cache line.
@@ -33,7 +33,7 @@ pub(super) enum Store {
     /// As the microkernel reads them.
     Lines(Vec<Line>),
     /// Each block of filters is decoded when its turn comes.
-    Codes(Arc<BlockMatrix>, Box<dyn Decoder>),
+    Codes(Arc<QuantMatrix>, Box<dyn Decoder>),
 }
 
 impl PackedWeights {
@@ -59,12 +59,10 @@ impl PackedWeights {
     }
 
     /// Weights that stay as codes, for a kernel that has a decoder. They have one group.
-    pub(crate) fn of_codes(kernel: Arc<dyn AnyKernel>, matrix: Arc<BlockMatrix>) -> Self {
-        let (shape, sizes) = (kernel.layout().shape, matrix.shape());
-        assert_eq!(
-            [shape.groups, shape.filters, shape.filter_len()],
-            [1, sizes.rows, sizes.columns]
-        );
+    pub(crate) fn of_codes(kernel: Arc<dyn AnyKernel>, matrix: Arc<QuantMatrix>) -> Self {
+        let shape = kernel.layout().shape;
+        assert!(shape.groups == 1 && matrix.suits_kernels());
+        assert_eq!([shape.filters, shape.filter_len()], matrix.shape());
         let store = Store::Codes(matrix, kernel.decoder().expect("the kernel takes codes"));
         Self::with_store(kernel, store)
     }
@@ -95,6 +93,10 @@ impl PackedWeights {
         }
     }
 
+    pub(crate) fn is_centred(&self) -> bool {
+        !self.centres.is_empty()
+    }
+
     fn panel_lines(&self) -> usize {
         self.steps * self.layout.step.lines
     }
@@ -116,7 +118,7 @@ impl PackedWeights {
         Panels {
             lines,
             first: panels.start,
-            next_codes: Some(matrix.codes(panels.end * strips, panels.len() * strips)),
+            next_codes: Some(matrix.strip_codes(panels.end * strips, panels.len() * strips)),
         }
     }
 

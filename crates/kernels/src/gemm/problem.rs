@@ -1,8 +1,11 @@
 //! What is known about a layer before its weights are packed.
 
-use super::block_matrix::{BlockMatrix, STEP};
 use super::byte_values::ByteValues;
 use crate::axis::Axis;
+use crate::quant::{QuantMatrix, UNIT};
+
+/// The most channels of a rounded input that may share a scale.
+pub(crate) const MAX_SPAN: usize = 128;
 
 /// What a kernel is chosen for.
 #[derive(Clone, Copy, Debug)]
@@ -14,13 +17,15 @@ pub(crate) struct Problem {
 }
 
 impl Problem {
-    /// That of rounding floats to multiply them by `matrix`. `None` if some step would lie in two blocks
-    /// or in two taps, or if the matrix's values are not bytes.
-    pub(crate) fn rounded(shape: FilterShape, matrix: &BlockMatrix) -> Option<Self> {
-        let has_whole_steps = matrix.shape().block.is_multiple_of(STEP)
-            && (shape.taps() == 1 || shape.channels.is_multiple_of(STEP));
+    /// That of rounding floats with a scale for each `span`, to multiply them by `matrix`. `None` if some
+    /// span would lie in two blocks or in two taps, or if the matrix's values are not bytes.
+    pub(crate) fn rounded(shape: FilterShape, matrix: &QuantMatrix, span: usize) -> Option<Self> {
+        assert!(span.is_power_of_two() && (UNIT / 2..=MAX_SPAN).contains(&span));
+        let is_even = |len: usize| len.is_multiple_of(span);
+        let has_whole_steps = (matrix.blocks() == 1 || is_even(matrix.scheme().block))
+            && (shape.taps() == 1 && span <= UNIT || is_even(shape.channels));
         let values = ByteValues::new(matrix).filter(|_| has_whole_steps)?;
-        Some(Self { shape, operands: Operands::Rounded(values), is_one_row: false })
+        Some(Self { shape, operands: Operands::Rounded { values, span }, is_one_row: false })
     }
 
     /// Roughly how many pixels of the input are packed for each one of the output.
@@ -41,8 +46,11 @@ pub(crate) enum Operands {
     Levels(Coding, WeightRange),
     /// Levels against signed bytes, with a scale for each block of so many channels. Sums are floats.
     Blocks(Coding, WeightRange, usize),
-    /// Floats that may be rounded to bytes, against weights that stay as codes. Sums are floats.
-    Rounded(ByteValues),
+    /// Floats that are rounded to bytes, `span` at a time, against weights that stay as codes. Sums are floats.
+    Rounded {
+        values: ByteValues,
+        span: usize,
+    },
     /// 16-bit integers on both sides, with sums modulo 2³². The caller packs the input.
     Words,
 }

@@ -185,6 +185,37 @@ impl<'a, const MR: usize> Tile<'a, MR> {
         self.walk::<T, I, LINES, true>(usize::MAX, step);
     }
 
+    /// Like [`Self::for_each_step`], for steps of so many bytes of input and lines of weights, which
+    /// were decoded. The upcoming codes are fetched at the pace that gets through them once in a job.
+    #[inline(always)]
+    pub(crate) fn for_each_decoded_step(
+        &mut self,
+        [input_bytes, lines]: [usize; 2],
+        mut step: impl FnMut([&'a [u8]; MR], &'a [Line]),
+    ) {
+        const MAX_PACE: usize = 8 * size_of::<Line>();
+
+        assert!(input_bytes <= self.steps.input_bytes);
+        let taken = std::mem::take(&mut self.left);
+        let weights = self.weights[taken.start * lines..taken.end * lines].chunks_exact(lines);
+        let pace = (self.upcoming_step * MR / self.rows).min(MAX_PACE);
+        for (&offset, weights) in self.steps.offsets[taken].iter().zip(weights) {
+            let end = self.upcoming.wrapping_add(pace);
+            while self.upcoming < end {
+                prefetch_far(self.upcoming);
+                self.upcoming = self.upcoming.wrapping_add(size_of::<Line>());
+            }
+            self.upcoming = end;
+            // SAFETY: as in `walk`.
+            step(
+                self.inputs.map(|input| unsafe {
+                    std::slice::from_raw_parts(input.add(offset), input_bytes)
+                }),
+                weights,
+            );
+        }
+    }
+
     /// Like [`Self::for_each_step`], for at most `count` steps.
     #[inline(always)]
     pub(crate) fn take_steps<T: Target, I: Pod, const LINES: usize>(

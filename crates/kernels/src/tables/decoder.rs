@@ -1,8 +1,7 @@
 //! Turning a vector's worth of a row into floats, for each format.
 
-use super::format::{BlockScales, RowFormat};
+use super::format::{BlockScales, RowFormat, ZeroPoints};
 use super::widen::Widen;
-use crate::prefetch::prefetch;
 use crate::simd::{LANES, Vector};
 use crate::vectorizer::keep_loop_scalar;
 
@@ -102,19 +101,7 @@ impl<T: Widen, const BITS: usize> Decoder<T> for Fused<BITS> {
     }
 }
 
-/// [`BlockScales`], with the distance from one row's to the next's.
-#[derive(Clone, Copy)]
-pub(super) struct Scales<'a> {
-    values: &'a [f32],
-    stride: usize,
-}
-
-impl<'a> Scales<'a> {
-    pub(super) fn new(BlockScales { values, block }: BlockScales<'a>, width: usize) -> Self {
-        let blocks = width / block;
-        Self { values, stride: if values.len() > blocks { blocks } else { 0 } }
-    }
-
+impl BlockScales<'_> {
     #[inline(always)]
     fn position(self, key: usize, block: usize) -> usize {
         key * self.stride + block
@@ -122,54 +109,73 @@ impl<'a> Scales<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Affine<'a> {
+pub(super) struct Affine<'a, const BITS: usize> {
     /// 128 for signed bytes, or else 0. Adding it to a byte gives an unsigned one.
-    pub offset: i32,
-    pub zero_points: &'a [i16],
-    pub scales: Scales<'a>,
+    pub offset: u8,
+    pub zero_points: ZeroPoints<'a>,
+    pub scales: BlockScales<'a>,
 }
 
-impl<T: Widen> Decoder<T> for Affine<'_> {
-    const BITS: usize = 8;
-    /// The scale, and the negated zero point of the unsigned bytes.
+impl<T: Widen, const BITS: usize> Decoder<T> for Affine<'_, BITS> {
+    const BITS: usize = BITS;
+    /// The scale, and the zero point of the unsigned codes.
     type Shared = [T::Vector; 2];
 
     #[inline(always)]
     fn prefetch(&self, key: usize, block: usize) {
-        prefetch(self.scales.values, self.scales.position(key, block));
-        prefetch(self.zero_points, self.scales.position(key, block));
+        self.scales.values.prefetch(self.scales.position(key, block));
+        if let ZeroPoints::Each(zero_points) = self.zero_points {
+            zero_points.prefetch(self.scales.position(key, block));
+        }
     }
 
     #[inline(always)]
     fn shared(&self, target: T, _: &[u8], key: usize, block: usize) -> Self::Shared {
         let at = self.scales.position(key, block);
-        let zero_point = i32::from(self.zero_points[at]) + self.offset;
-        [target.splat(self.scales.values[at]), target.splat(-zero_point)]
+        let zero_point = match self.zero_points {
+            ZeroPoints::Shared(zero_point) => zero_point,
+            ZeroPoints::Each(zero_points) => zero_points.get(at),
+        };
+        [
+            target.splat(self.scales.values.get(at)),
+            target.splat(zero_point + f32::from(self.offset)),
+        ]
     }
 
     #[inline(always)]
-    fn decode(&self, target: T, [scale, shift]: Self::Shared, bytes: &[u8]) -> T::Vector {
-        let mut unsigned: [u8; LANES] = *first(bytes);
-        for byte in &mut unsigned {
-            *byte ^= self.offset as u8;
-        }
-        target.load_widened(&unsigned).add_i32(shift).i32_to_f32().mul_f32(scale)
+    fn decode(&self, target: T, [scale, zero_point]: Self::Shared, bytes: &[u8]) -> T::Vector {
+        let codes = if BITS == 8 {
+            let mut unsigned: [u8; LANES] = *first(bytes);
+            for byte in &mut unsigned {
+                *byte ^= self.offset;
+            }
+            target.load_widened(&unsigned)
+        } else {
+            target.spread::<BITS>(bytes).and(target.splat((1u32 << BITS) - 1))
+        };
+        codes.i32_to_f32().sub_f32(zero_point).mul_f32(scale)
     }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Codebook<'a, const BITS: usize> {
-    entries: &'a [f32; 256],
+    entries: &'a [f32],
     /// For narrow codes, the entry for each pattern of a lane's low four bits.
     by_pattern: [f32; LANES],
-    scales: Scales<'a>,
+    scales: BlockScales<'a>,
 }
 
 impl<'a, const BITS: usize> Codebook<'a, BITS> {
-    pub(super) fn new(entries: &'a [f32; 256], scales: Scales<'a>) -> Self {
-        let by_pattern = std::array::from_fn(|pattern| entries[pattern % (1 << BITS)]);
+    pub(super) fn new(entries: &'a [f32], scales: BlockScales<'a>) -> Self {
+        let by_pattern = std::array::from_fn(|pattern| entry(entries, pattern % (1 << BITS)));
         Self { entries, by_pattern, scales }
     }
+}
+
+/// Lanes past the end of a row may have any code.
+#[inline(always)]
+fn entry(entries: &[f32], code: usize) -> f32 {
+    entries.get(code).copied().unwrap_or(0.0)
 }
 
 impl<T: Widen, const BITS: usize> Decoder<T> for Codebook<'_, BITS> {
@@ -179,12 +185,12 @@ impl<T: Widen, const BITS: usize> Decoder<T> for Codebook<'_, BITS> {
 
     #[inline(always)]
     fn prefetch(&self, key: usize, block: usize) {
-        prefetch(self.scales.values, self.scales.position(key, block));
+        self.scales.values.prefetch(self.scales.position(key, block));
     }
 
     #[inline(always)]
     fn shared(&self, target: T, _: &[u8], key: usize, block: usize) -> T::Vector {
-        target.splat(self.scales.values[self.scales.position(key, block)])
+        target.splat(self.scales.values.get(self.scales.position(key, block)))
     }
 
     #[inline(always)]
@@ -193,12 +199,12 @@ impl<T: Widen, const BITS: usize> Decoder<T> for Codebook<'_, BITS> {
             let entries = target.load(&self.by_pattern);
             return entries.lookup_32(target.spread::<BITS>(bytes)).mul_f32(scale);
         }
-        let mut entries = [0.0; LANES];
-        for (entry, &code) in entries.iter_mut().zip(first::<LANES>(bytes)) {
+        let mut values = [0.0; LANES];
+        for (value, &code) in values.iter_mut().zip(first::<LANES>(bytes)) {
             // This keeps the lookups from becoming a gather, which is slower on many CPUs.
             keep_loop_scalar();
-            *entry = self.entries[usize::from(code)];
+            *value = entry(self.entries, code.into());
         }
-        target.load(&entries).mul_f32(scale)
+        target.load(&values).mul_f32(scale)
     }
 }

@@ -1,5 +1,7 @@
 //! The ways in which a table's rows are stored.
 
+use crate::quant::{Numbers, Order, QuantMatrix, Scales, Values};
+
 /// Rows of equal length, one after another.
 #[derive(Clone, Copy)]
 pub struct Table<'a> {
@@ -23,12 +25,14 @@ pub enum RowFormat<'a> {
         /// With 8, the scale and the bias are float32. With 4 or 2, they are float16.
         bits: usize,
     },
-    /// A byte for each value, which is `(code - zero point) * scale`.
+    /// Codes that stand for `(code - zero point) * scale`.
     Affine {
-        /// Whether the bytes are signed.
+        /// 1, 2, 4 or 8.
+        bits: usize,
+        /// Whether the codes are signed bytes.
         is_signed: bool,
-        /// One for each scale.
-        zero_points: &'a [i16],
+        /// The zero points.
+        zero_points: ZeroPoints<'a>,
         /// The scales.
         scales: BlockScales<'a>,
     },
@@ -36,8 +40,8 @@ pub enum RowFormat<'a> {
     Codebook {
         /// 1, 2, 4 or 8.
         bits: usize,
-        /// Only those that a code can reach are read.
-        entries: &'a [f32; 256],
+        /// One for each code that occurs.
+        entries: &'a [f32],
         /// The scales.
         scales: BlockScales<'a>,
     },
@@ -48,10 +52,51 @@ pub enum RowFormat<'a> {
 /// Scales that are kept apart from the rows.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockScales<'a> {
-    /// One for each block of each row, or of the first row if all rows are alike.
-    pub values: &'a [f32],
+    /// One for each block of each row.
+    pub values: &'a Numbers,
+    /// From one row's to the next's. It is 0 if all rows share them.
+    pub stride: usize,
     /// How many neighbours in a row share a scale. It divides the width, and fills whole bytes.
     pub block: usize,
+}
+
+/// What the codes of [affine](RowFormat::Affine) rows count from.
+#[derive(Clone, Copy, Debug)]
+pub enum ZeroPoints<'a> {
+    /// One for the table.
+    Shared(f32),
+    /// One for each scale.
+    Each(&'a Numbers),
+}
+
+impl<'a> Table<'a> {
+    /// The rows of a matrix, where they are. `None` if the kernel cannot read them so.
+    pub fn of(matrix: &'a QuantMatrix) -> Option<Self> {
+        /// The kernel goes over a bag once for each block, which does not pay for shorter ones.
+        const MIN_BLOCK: usize = 4;
+
+        let (scheme, [_, columns], [scales, zero_points, ..]) =
+            (matrix.scheme(), matrix.shape(), &matrix.lists);
+        let (bits, block) = (scheme.bits, scheme.block);
+        let is_plain = matrix.order() == Order::Rows
+            && matrix.unit == 1.0
+            && !matches!(scheme.scales, Scales::TwoLevel { .. })
+            && bits.is_power_of_two()
+            && (block * bits).is_multiple_of(8)
+            && columns.is_multiple_of(block)
+            && block >= MIN_BLOCK.min(columns);
+        let scales = BlockScales { values: &scales.numbers, stride: scales.stride, block };
+        let affine =
+            |zero_points| RowFormat::Affine { bits, is_signed: false, zero_points, scales };
+        let format = match &scheme.values {
+            &Values::Centered(zero_point) => affine(ZeroPoints::Shared(zero_point)),
+            Values::ZeroPoints(_) => affine(ZeroPoints::Each(&zero_points.numbers)),
+            Values::Codebook(entries) if bits <= 8 => RowFormat::Codebook { bits, entries, scales },
+            Values::F16 => RowFormat::F16,
+            _ => return None,
+        };
+        is_plain.then(|| Self { bytes: matrix.code_bytes(), format, padding: None })
+    }
 }
 
 impl RowFormat<'_> {
@@ -67,8 +112,7 @@ impl RowFormat<'_> {
             Self::F32 => 4 * width,
             Self::F16 => 2 * width,
             Self::Fused { bits } => width * bits / 8 + Self::trailer_bytes(bits),
-            Self::Affine { .. } => width,
-            Self::Codebook { bits, .. } => width * bits / 8,
+            Self::Affine { bits, .. } | Self::Codebook { bits, .. } => width * bits / 8,
             Self::Computed(_) => 0,
         }
     }

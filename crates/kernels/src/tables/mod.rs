@@ -13,4 +13,4 @@ mod widen;
 mod window;
 
 pub use self::encode::{encode_row, finite_range};
-pub use self::format::{BlockScales, RowFormat, Table};
+pub use self::format::{BlockScales, RowFormat, Table, ZeroPoints};

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::decoder::{Affine, Codebook, Decoder, Floats, Fused, Halves, Scales};
+use super::decoder::{Affine, Codebook, Decoder, Floats, Fused, Halves};
 use super::format::{RowFormat, Table};
 use super::widen::Widen;
 use super::window::{FAR_AHEAD, Window};
@@ -100,13 +100,17 @@ impl Job<'_, '_> {
             RowFormat::Fused { bits: 2 } => self.pool(target, Fused::<2>, width, out),
             RowFormat::Fused { bits: 4 } => self.pool(target, Fused::<4>, width, out),
             RowFormat::Fused { .. } => self.pool(target, Fused::<8>, width, out),
-            RowFormat::Affine { is_signed, zero_points, scales } => {
-                let (block, scales) = (scales.block, Scales::new(scales, width));
-                let offset = if is_signed { 128 } else { 0 };
-                self.pool(target, Affine { offset, zero_points, scales }, block, out);
+            RowFormat::Affine { bits, is_signed, zero_points, scales } => {
+                let (block, offset) = (scales.block, if is_signed { 128 } else { 0 });
+                match bits {
+                    1 => self.pool(target, Affine::<1> { offset, zero_points, scales }, block, out),
+                    2 => self.pool(target, Affine::<2> { offset, zero_points, scales }, block, out),
+                    4 => self.pool(target, Affine::<4> { offset, zero_points, scales }, block, out),
+                    _ => self.pool(target, Affine::<8> { offset, zero_points, scales }, block, out),
+                }
             }
             RowFormat::Codebook { bits, entries, scales } => {
-                let (block, scales) = (scales.block, Scales::new(scales, width));
+                let block = scales.block;
                 match bits {
                     1 => self.pool(target, Codebook::<1>::new(entries, scales), block, out),
                     2 => self.pool(target, Codebook::<2>::new(entries, scales), block, out),

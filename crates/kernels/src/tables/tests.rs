@@ -1,8 +1,8 @@
 //! Every format on every instruction set, against plain loops.
 
-use super::{BlockScales, RowFormat, Table, encode_row, finite_range};
+use super::{BlockScales, RowFormat, Table, ZeroPoints, encode_row, finite_range};
 use crate::testing::Random;
-use crate::{Bags, Isa, Keys, Poll};
+use crate::{Bags, Isa, Keys, Numbers, Poll};
 
 const ROWS: usize = 5;
 const WIDTHS: [usize; 11] = [8, 16, 24, 32, 40, 48, 56, 64, 72, 128, 184];
@@ -127,18 +127,28 @@ fn codes_with_their_scales_apart() {
     let mut random = Random(5);
     let entries: [f32; 256] = whole(&mut random, 256).try_into().unwrap();
     for width in WIDTHS {
-        for (block, count) in [(width, 1), (width, ROWS), (8, width / 8), (8, ROWS * width / 8)] {
+        for (block, rows) in [(width, 1), (width, ROWS), (8, 1), (8, ROWS)] {
+            let (count, stride) = (rows * width / block, if rows == 1 { 0 } else { width / block });
             let (values, bytes) =
                 (whole(&mut random, count), random_bytes(&mut random, ROWS * width));
-            let scales = BlockScales { values: &values, block };
+            let scales = BlockScales { values: &Numbers::new(&values), stride, block };
             let place = |row, column| (row * width + column) / block % count;
-            let zero_points: Vec<i16> = (0..count).map(|_| random.below(128) as i16).collect();
-            for is_signed in [false, true] {
-                let format = RowFormat::Affine { is_signed, zero_points: &zero_points, scales };
-                check(&bytes, format, width, |row, column| {
-                    let (byte, at) = (bytes[row * width + column], place(row, column));
-                    let code = if is_signed { i16::from(byte as i8) } else { byte.into() };
-                    f32::from(code - zero_points[at]) * values[at]
+            let each: Vec<f32> = (0..count).map(|_| random.below(128) as f32).collect();
+            let listed = Numbers::new(&each);
+            for (bits, is_signed, is_shared) in [
+                (8, true, true),
+                (8, false, false),
+                (4, false, false),
+                (2, false, true),
+                (1, false, false),
+            ] {
+                let zero_points =
+                    if is_shared { ZeroPoints::Shared(each[0]) } else { ZeroPoints::Each(&listed) };
+                let format = RowFormat::Affine { bits, is_signed, zero_points, scales };
+                check(&bytes[..ROWS * width * bits / 8], format, width, |row, column| {
+                    let (code, at) = (code(&bytes, bits, row * width + column), place(row, column));
+                    let code = if is_signed { f32::from(code as i8) } else { code as f32 };
+                    (code - each[if is_shared { 0 } else { at }]) * values[at]
                 });
             }
             for bits in [1, 2, 4, 8] {

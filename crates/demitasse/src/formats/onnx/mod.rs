@@ -6,7 +6,8 @@
 
 mod activations;
 mod annotation;
-mod blocks;
+mod block_formats;
+mod block_quantized;
 mod builder;
 mod decoder;
 mod domain;
@@ -15,7 +16,7 @@ mod elementwise;
 mod external;
 mod functions;
 mod group_norm;
-mod half_tables;
+mod half_weights;
 mod indexing;
 mod linear;
 mod narrow;
@@ -63,6 +64,8 @@ pub(crate) struct OnnxModel {
     pub graph: Graph,
     pub replaceable: Option<Replaceable>,
     pub metadata: FileMetadata,
+    /// Whether the file lets layers with quantized weights round their inputs to 8 bits.
+    pub rounds_activations: bool,
 }
 
 /// What a caller may need to know of the file, though no pass or operator does.
@@ -108,7 +111,7 @@ pub(super) fn read(
     let replaced: HashSet<&str> = replaced.iter().copied().collect();
     proto.initializer.retain(|dense| !replaced.contains(&*dense.name));
     proto.sparse_initializer.retain(|sparse| !replaced.contains(&*sparse.values.name));
-    half_tables::hoist_constants(&mut proto, &mut opsets);
+    half_weights::hoist_constants(&mut proto, &mut opsets);
 
     let (mut graph, mut narrow_values) = (Graph::new(memory), NarrowValues::default());
     let (mut small_floats, mut data_files) = (SmallFloats::default(), Vec::new());
@@ -116,14 +119,13 @@ pub(super) fn read(
         let locations = external::locations(&proto).into_iter();
         data_files = locations.map(|at| external::beside(path, at)).collect();
     }
-    let half_tables = half_tables::find(&proto);
     for dense in &proto.initializer {
         let tensor = match Narrow::new(dense.data_type.into()) {
             Some(narrow) => {
                 narrow_values.0.insert(&dense.name, narrow);
                 narrow.read(dense, path, graph.memory)
             }
-            None if half_tables.contains(&*dense.name) => tensor::read(dense, path, graph.memory),
+            None if half_weights::stays_narrow(dense) => tensor::read(dense, path, graph.memory),
             None => tensor::read_wide(dense, path, graph.memory),
         };
         add_initializer(&mut graph, &dense.name, tensor)?;
@@ -135,9 +137,8 @@ pub(super) fn read(
         small_floats.note(&sparse.values.name, sparse.values.data_type);
     }
     let defaults = add_inputs(&mut graph, &mut small_floats, &proto.input)?;
-    half_tables::add_casts(&mut graph, &half_tables)?;
+    half_weights::add_casts(&mut graph, &proto.initializer)?;
     check_terminals("outputs", proto.output.len())?;
-    graph.rounds_activations = rounds_activations;
     graph.whole_inputs = annotation::whole_inputs(&graph.inputs, &proto.quantization_annotation);
     for index in order::sort(&proto.node, |name| graph.names.contains_key(name))? {
         let node = &proto.node[index];
@@ -162,7 +163,8 @@ pub(super) fn read(
     } else {
         None
     };
-    Ok(OnnxModel { graph, replaceable, metadata: FileMetadata { small_floats, data_files } })
+    let metadata = FileMetadata { small_floats, data_files };
+    Ok(OnnxModel { graph, replaceable, metadata, rounds_activations })
 }
 
 impl Reload {

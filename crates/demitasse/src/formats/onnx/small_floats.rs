@@ -1,8 +1,7 @@
 //! ONNX's floats of 16 and 8 bits, which are computed in float32.
 //!
-//! Inputs and constants are widened as they enter the graph, so no other importer meets these types.
-//! [`SmallFloats`] notes which names have them in the file, and outputs get theirs back.
-//! Only [embedding tables](super::half_tables) wait for their rows to be looked up.
+//! Inputs and constants are widened as they enter the graph, though [weights](super::half_weights) only by
+//! a cast. [`SmallFloats`] notes which names have these types in the file, and outputs get theirs back.
 
 use std::collections::HashMap;
 use std::sync::Arc;

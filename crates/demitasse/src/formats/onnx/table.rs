@@ -4,8 +4,8 @@ use super::builder::Build;
 use super::domain::Domain;
 use super::proto::NodeProto;
 use super::{
-    activations, blocks, decoder, dynamic, elementwise, group_norm, indexing, linear, qdq, qlinear,
-    qonnx, quant_lstm, recurrent, reduce, resize, shape,
+    activations, block_quantized, decoder, dynamic, elementwise, group_norm, indexing, linear, qdq,
+    qlinear, qonnx, quant_lstm, recurrent, reduce, resize, shape,
 };
 use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::MatMul;
@@ -151,10 +151,10 @@ pub(super) fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "DynamicQuantizeLinear") => dynamic::quantize,
         (Standard, "MatMulInteger") => dynamic::matmul,
         (Microsoft, "DynamicQuantizeMatMul") => dynamic::quantize_and_matmul,
-        (Microsoft, "GatherBlockQuantized") => blocks::gather_block_quantized,
-        (Microsoft, "MatMulBnb4") => blocks::matmul_bnb4,
+        (Microsoft, "GatherBlockQuantized") => block_quantized::gather_block_quantized,
+        (Microsoft, "MatMulBnb4") => block_quantized::matmul_bnb4,
         (Microsoft, "MatMulIntegerToFloat") => dynamic::matmul_to_float,
-        (Microsoft, "MatMulNBits") => blocks::matmul_nbits,
+        (Microsoft, "MatMulNBits") => block_quantized::matmul_nbits,
 
         // Decoders.
         (Standard, "RMSNormalization" | "SimplifiedLayerNormalization") => {

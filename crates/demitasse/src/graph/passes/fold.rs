@@ -6,7 +6,7 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node};
 use crate::ops::shape::ReshapeTo;
-use crate::ops::{List, Role, evaluate_as};
+use crate::ops::{Kind, List, Role, evaluate_as};
 use crate::tensor::{Tensor, TensorType, TensorView};
 
 /// With open sizes, types are only the example's, so nothing may follow from them. Nor may a type become
@@ -64,13 +64,16 @@ pub(super) fn fold_except(
     Ok(())
 }
 
-/// The node's outputs, if it reads only constants.
+/// The node's outputs, if it reads only constants. Packed weights stay packed.
 fn compute(
     cx: Context,
     graph: &Graph,
     node: &Node,
     types: &[TensorType],
 ) -> Option<Result<List<Tensor>>> {
+    if let Kind::Unpack(_) = node.op.kind() {
+        return None;
+    }
     if let Role::Reshape = node.op.role() {
         let constant = graph.constant(node.inputs[0])?;
         return Some(types.iter().map(|output| constant.reshape(&output.shape)).collect());

@@ -4,16 +4,14 @@
 //! quantizer takes a sum or a product of levels before it, or an image's transpose after it. A matrix
 //! product takes its right operand's transpose.
 
-use std::sync::Arc;
-
 use super::{either_way, have_one_shape, per_channel, scalar};
 use crate::context::Context;
 use crate::error::Result;
-use crate::graph::{Graph, Node, Origin, Value};
-use crate::ops::layers::{Finish, Fusion, IntegerLayer, Layer, MatMulTransposed};
+use crate::graph::{Graph, Node, Value};
+use crate::ops::Kind;
+use crate::ops::layers::{Finish, Layer, MatMulTransposed};
 use crate::ops::levels::{CombineLevels, ImageToLevels, Thresholds};
 use crate::ops::shape::Transpose;
-use crate::ops::{Kind, List};
 use crate::tensor::DType;
 
 pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
@@ -23,17 +21,13 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
                 && let Kind::Layer(layer) = layer_node.op.kind()
                 && graph.has_one_reader(input)
                 && node.outputs.first().is_some_and(|&output| have_one_shape(graph, input, output))
-                && let Some((fused, residual)) = absorb(graph, layer, node, position)
+                && let Some((fused, gained)) =
+                    absorb(graph, (layer, &layer_node.inputs), node, position)
             {
                 let (origin, mut inputs) = (layer_node.origin.clone(), layer_node.inputs.clone());
-                inputs.extend(residual);
+                inputs.extend(gained);
                 return graph.add(&origin, fused, &inputs).map(Some);
             }
-        }
-        if let Some((layer, origin, inputs)) =
-            (0..node.inputs.len()).find_map(|position| fuse_into_integers(graph, node, position))
-        {
-            return graph.add(&origin, layer, &inputs).map(Some);
         }
         match node.op.kind() {
             Kind::Transpose(Transpose::Axes(axes)) => quantize_image(graph, node, axes),
@@ -42,40 +36,6 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
             _ => Ok(None),
         }
     })
-}
-
-/// The integer layer that also does `node`, whose input at `position` it is, with its origin and inputs.
-fn fuse_into_integers(
-    graph: &Graph,
-    node: &Node,
-    position: usize,
-) -> Option<(IntegerLayer, Arc<Origin>, List<Value>)> {
-    let (sums, &[output]) = (node.inputs[position], &node.outputs[..]) else { return None };
-    let source = graph
-        .producer(sums)
-        .filter(|_| graph.has_one_reader(sums) && have_one_shape(graph, sums, output))?;
-    let Kind::IntegerLayer(layer) = source.op.kind() else { return None };
-    let other = node.inputs.get(usize::from(position == 0)).copied();
-    let varies_by_filter = |value| {
-        graph.shape_of(value).is_some_and(|shape| shape.iter().rev().skip(1).all(|&size| size == 1))
-    };
-    let has_one_zero_point = graph.shape_of(source.inputs[1])?.iter().product::<usize>() <= 1;
-    let fusion = match (layer.fusion, node.op.kind()) {
-        (Fusion::Integers, Kind::Cast)
-            if has_one_zero_point && graph.has_dtype(output, DType::F32) =>
-        {
-            Fusion::Floats
-        }
-        (Fusion::Floats, Kind::Mul) if varies_by_filter(other?) => Fusion::Scaled,
-        (Fusion::Scaled, Kind::Add) if varies_by_filter(other?) => Fusion::Biased,
-        (Fusion::Biased, Kind::Add) if have_one_shape(graph, other?, output) => Fusion::Added,
-        _ => return None,
-    };
-    Some((
-        layer.at(fusion),
-        Arc::clone(&source.origin),
-        source.inputs.iter().copied().chain(other).collect(),
-    ))
 }
 
 /// Replaces a quantizer of a sum or a product of levels by a step that reads those.
@@ -134,7 +94,7 @@ fn quantize_image(graph: &mut Graph, node: &Node, axes: &[usize]) -> Result<Opti
 /// The layer that also does `node`, whose input at `position` it is, and any input that it gains.
 fn absorb(
     graph: &Graph,
-    layer: &Layer,
+    (layer, inputs): (&Layer, &[Value]),
     node: &Node,
     position: usize,
 ) -> Option<(Layer, Option<Value>)> {
@@ -142,6 +102,11 @@ fn absorb(
         // A layer has thresholds for each filter, where a step of their own may share one row.
         let fits = layer.bytes_for(&finish) <= graph.memory.room() / 2;
         return Some((fits.then(|| layer.then_finish(finish))??, None));
+    }
+    if matches!(node.op.kind(), Kind::Cast) && graph.has_dtype(node.outputs[0], DType::F32) {
+        // A zero point for each row is allowed for after the epilogue, in integers.
+        let zero_points: usize = graph.shape_of(*inputs.get(1)?)?.iter().product();
+        return Some((layer.then_cast().filter(|_| zero_points <= 1)?, None));
     }
     let &[left, right] = node.inputs.as_slice() else { return None };
     let other = if position == 0 { right } else { left };
@@ -151,6 +116,10 @@ fn absorb(
             layer.then_affine(|filter| affine(constants[filter % constants.len()].into()))?,
             None,
         ));
+    }
+    if matches!(node.op.kind(), Kind::Mul) {
+        let varies_by_filter = graph.shape_of(other)?.iter().rev().skip(1).all(|&size| size == 1);
+        return Some((layer.then_scale().filter(|_| varies_by_filter)?, Some(other)));
     }
     if !matches!(node.op.kind(), Kind::Add) || !have_one_shape(graph, left, right) {
         return None;

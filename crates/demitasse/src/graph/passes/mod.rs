@@ -1,37 +1,42 @@
 //! Rewrites that keep a graph's results and make it faster.
 
 mod attention;
-mod blocks;
 mod chain;
-mod codes;
 mod fold;
 mod fuse;
-mod halves;
 mod layout;
 mod lower;
-mod pack;
 mod patterns;
 mod pooled;
 mod recognize;
 mod reshapes;
+mod weights;
 
 use self::patterns::{either_way, have_one_shape, per_channel, scalar, sole_variable};
 use super::Graph;
 use crate::context::Context;
 use crate::error::Result;
 
+/// How a graph is [prepared](prepare).
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PassOptions {
+    /// Without it, constants are only folded.
+    pub optimize: bool,
+    /// Whether weights keep their names, and so their memory, after they have been packed.
+    pub keeps_weights: bool,
+    /// Whether layers with quantized weights may round a float input to 8 bits.
+    pub rounds_activations: bool,
+}
+
 /// The work that is done at load, because it needs to know nothing of the inputs.
-pub(crate) fn prepare(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
-    let releases = optimize && !graph.keeps_weights;
-    let casts = if releases { halves::gather_first(graph)? } else { Vec::new() };
-    let tables = if releases { codes::take_codes(cx, graph)? } else { Vec::new() };
-    fold::fold_except(cx, graph, releases, |_, _| false)?;
-    if optimize {
-        pack::pack(cx, graph, pack::Take::Floats)?;
+pub(crate) fn prepare(cx: Context, graph: &mut Graph, options: PassOptions) -> Result<()> {
+    if options.optimize {
+        let tables = weights::pack(cx, graph, options.keeps_weights, options.rounds_activations)?;
         reshapes::read_sizes(graph)?;
+        weights::restore_names(graph, tables)?;
+    } else {
+        fold::fold_except(cx, graph, false, |_, _| false)?;
     }
-    codes::restore_names(graph, tables)?;
-    halves::restore_names(graph, casts)?;
     graph.prune();
     cx.check_stop()
 }

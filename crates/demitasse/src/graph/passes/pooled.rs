@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use demitasse_kernels::Numbers;
+
 use super::{have_one_shape, scalar};
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Origin, Value};
 use crate::ops::embedding::{CompressedRows, PooledGather};
-use crate::ops::matrix::{Parameter, StoredTensor};
 use crate::ops::reduce::Reduction;
 use crate::ops::shape::marked_axes;
 use crate::ops::{Kind, List};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::DType;
 
 pub(super) fn pooled(_: Context, graph: &mut Graph) -> Result<()> {
     graph.rewrite(|graph, node| {
@@ -51,11 +52,8 @@ fn lookup(graph: &Graph, mut value: Value) -> Option<(&Node, CompressedRows, Lis
     }
     let node = passing(value).filter(|_| graph.has_dtype(value, DType::F32))?;
     match node.op.kind() {
-        Kind::DecodeRows(lookup) => return Some((node, lookup.rows(), node.inputs.clone())),
-        Kind::DecodeBlockRows(lookup) => {
-            let rows =
-                CompressedRows::Blocks(Arc::clone(&lookup.matrix), lookup.table.shape.clone());
-            return Some((node, rows, node.inputs.clone()));
+        Kind::DecodeRows(lookup) => {
+            return Some((node, CompressedRows::Codes(lookup.clone()), node.inputs.clone()));
         }
         Kind::Cast | Kind::DequantizeLinear => {}
         _ => return None,
@@ -67,20 +65,18 @@ fn lookup(graph: &Graph, mut value: Value) -> Option<(&Node, CompressedRows, Lis
     else {
         return None;
     };
-    let &[_, scale, zero_point] = &node.inputs[..] else {
-        let inputs = List::from_slice(&[indices, table]);
-        return graph.has_dtype(table, DType::F16).then_some((
-            gather,
-            CompressedRows::Halves,
-            inputs,
-        ));
+    let rows = match (graph.type_of(table)?.dtype, &node.inputs[..]) {
+        (DType::F16, [_]) => CompressedRows::Halves,
+        (DType::I8 | DType::U8, &[_, scale, zero_point]) => {
+            let zero_point = graph.constant(zero_point).filter(|given| given.len() == 1)?;
+            let zero_point = match zero_point.dtype() {
+                DType::I8 => f32::from(zero_point.as_bytes()[0] as i8),
+                DType::U8 => f32::from(zero_point.as_bytes()[0]),
+                _ => *zero_point.as_slice::<i32>().ok()?.first()? as f32,
+            };
+            CompressedRows::Bytes { scale: Numbers::new(&[scalar(graph, scale)?]), zero_point }
+        }
+        _ => return None,
     };
-    let scale = Tensor::scalar(scalar(graph, scale)?);
-    let zero_point = graph.constant(zero_point)?.reshape(&[]).ok()?;
-    let stored = StoredTensor::of_bytes(graph.constant(table)?)?
-        .less(Parameter { values: &zero_point, blocks: None })?
-        .times(Parameter { values: &scale, blocks: None })?;
-    let matrix = stored.to_matrix(*stored.shape().first()?)?;
-    let rows = CompressedRows::Codes(Arc::new(matrix), stored.shape().into());
-    Some((gather, rows, List::from_slice(&[indices])))
+    Some((gather, rows, List::from_slice(&[indices, table])))
 }

@@ -1,22 +1,13 @@
 //! Codebooks: tensors stored as small codes, each of which names an entry of a table of floats.
 
-mod blocks;
 mod decode;
-mod encode;
-mod feedback;
 mod gradient;
-mod kmeans;
 mod once;
 
-pub use self::blocks::encode_blocks;
-pub(crate) use self::blocks::{CodedBlocks, Matrix, REACH, block_length};
-pub(crate) use self::feedback::{Feedback, Gram};
 use demitasse_kernels::Codes;
 
 pub(crate) use self::decode::Decode;
 pub use self::decode::{decode, decode_into};
-pub use self::encode::encode;
-pub(crate) use self::encode::{check_finite, check_width, fit_codebook, nearest_codes};
 pub(crate) use self::gradient::DecodeGradient;
 pub use self::gradient::decode_grad;
 pub use self::once::DecodeOnce;

@@ -3,7 +3,6 @@
 mod bag;
 mod bag_gradient;
 mod bags;
-mod block_rows;
 mod fused_rows;
 mod pool;
 mod pooled_gather;
@@ -15,7 +14,6 @@ pub(crate) use self::bag::{EmbeddingBag, LengthsSum};
 pub use self::bag::{Pooling, embedding_bag, embedding_bag_into};
 pub use self::bag_gradient::{embedding_bag_grad, embedding_bag_sparse_grad};
 pub use self::bags::embedding_bags;
-pub(crate) use self::block_rows::{DecodeBlockRows, GatherBlocks};
 pub(crate) use self::fused_rows::{DequantizeRows, QuantizeRows};
 pub use self::fused_rows::{dequantize_rows, quantize_rows};
 pub(crate) use self::pooled_gather::{CompressedRows, PooledGather};

@@ -1,28 +1,29 @@
 //! A `Gather` from a compressed table and the sum or mean that follows it, as one lookup.
 
-use std::sync::Arc;
+use demitasse_kernels::{BlockScales, Keys, Numbers, RowFormat, Table, ZeroPoints};
 
-use demitasse_kernels::{BlockMatrix, BlockScales, Keys, RowFormat, Table};
-
-use super::block_rows::decode_entry;
 use super::pool::Lookup;
+use super::rows::DecodeRows;
 use super::shares::Cells;
 use super::table::Checked;
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::keys::as_keys;
-use crate::ops::matrix::{QuantizedMatrix, Values};
 use crate::ops::shape::check_indices;
 use crate::ops::{List, Operand, Operator, single};
-use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
+use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
-/// Where a [`PooledGather`] finds its rows, with the shape of the table that they stand for.
+/// Where a [`PooledGather`] finds its rows.
 #[derive(Debug)]
 pub(crate) enum CompressedRows {
     /// The second input is a float16 table.
     Halves,
-    Codes(Arc<QuantizedMatrix>, Shape),
-    Blocks(Arc<BlockMatrix>, Shape),
+    /// The second input is a table of bytes, which has one scale and one zero point.
+    Bytes {
+        scale: Numbers,
+        zero_point: f32,
+    },
+    Codes(DecodeRows),
 }
 
 /// The first input is the indices. Negative ones count from the end.
@@ -40,20 +41,8 @@ impl PooledGather {
     /// `input` gives the shape of an input.
     fn table_shape<'a>(&'a self, input: impl FnOnce(usize) -> &'a [usize]) -> &'a [usize] {
         match &self.rows {
-            CompressedRows::Halves => input(1),
-            CompressedRows::Codes(_, shape) | CompressedRows::Blocks(_, shape) => shape,
-        }
-    }
-
-    fn write_row(&self, key: usize, out: &mut [f32]) {
-        match &self.rows {
-            CompressedRows::Halves => unreachable!("the kernel reads float16"),
-            CompressedRows::Codes(matrix, _) => matrix.decode_row(key, out),
-            CompressedRows::Blocks(matrix, _) => {
-                decode_entry(key, matrix.shape().columns, out, |row, out| {
-                    matrix.decode_row(row, out)
-                });
-            }
+            CompressedRows::Halves | CompressedRows::Bytes { .. } => input(1),
+            CompressedRows::Codes(lookup) => &lookup.table.shape,
         }
     }
 }
@@ -86,42 +75,30 @@ impl Operator for PooledGather {
         let length = indices.len() / bags;
         let offsets: Vec<usize> = (0..=bags).map(|bag| bag * length).collect();
 
-        let (mut entries, write_row) =
-            ([0.0; 256], |key, out: &mut [f32]| self.write_row(key, out));
-        let in_place = match &self.rows {
-            CompressedRows::Halves => Some((inputs[1].as_bytes(), RowFormat::F16)),
-            CompressedRows::Codes(matrix, _) => {
-                row_format(matrix, &mut entries).map(|format| (matrix.codes.bytes(), format))
+        let borrowed = |format| Table { bytes: inputs[1].as_bytes(), format, padding: None };
+        let decode;
+        let table = match &self.rows {
+            CompressedRows::Halves => borrowed(RowFormat::F16),
+            CompressedRows::Bytes { scale, zero_point } => borrowed(RowFormat::Affine {
+                bits: 8,
+                is_signed: inputs[1].dtype() == DType::I8,
+                zero_points: ZeroPoints::Shared(*zero_point),
+                scales: BlockScales { values: scale, stride: 0, block: width },
+            }),
+            CompressedRows::Codes(lookup @ DecodeRows { matrix, .. }) => {
+                decode = |key, out: &mut [f32]| {
+                    lookup.read(key, &mut matrix.new_row(), out, |row, out| {
+                        row.decode(matrix.scheme(), out)
+                    });
+                };
+                let computed =
+                    Table { bytes: &[], format: RowFormat::Computed(&decode), padding: None };
+                Table::of(matrix).filter(|_| matrix.shape() == [rows, width]).unwrap_or(computed)
             }
-            CompressedRows::Blocks(..) => None,
         };
-        let (bytes, format) = in_place.unwrap_or((&[], RowFormat::Computed(&write_row)));
-        let table = Table { bytes, format, padding: None };
         let tables = &[Checked { table, rows, width, dtype: DType::F32 }];
         let cells = Cells { tables, offsets: &offsets };
         Lookup { cells, keys, weights: None, mean: self.mean }.pool(cx, out);
         Ok(())
-    }
-}
-
-/// How the kernel can read a matrix's codes where they are, if it can. `room` takes any codebook.
-fn row_format<'a>(matrix: &'a QuantizedMatrix, room: &'a mut [f32; 256]) -> Option<RowFormat<'a>> {
-    /// The kernel goes over a bag once for each block, which does not pay for shorter ones.
-    const MIN_BLOCK: usize = 4;
-
-    let (bits, block) = (matrix.codes.bits() as usize, matrix.block);
-    if !(block * bits).is_multiple_of(8) || block < MIN_BLOCK.min(matrix.columns) {
-        return None;
-    }
-    let scales = BlockScales { values: &matrix.scales, block };
-    match (&matrix.values, bits) {
-        (&Values::Affine { is_signed, ref zero_points }, 8) => {
-            Some(RowFormat::Affine { is_signed, zero_points, scales })
-        }
-        (Values::Codebook(entries), ..=8) => {
-            room.iter_mut().zip(entries).for_each(|(room, &entry)| *room = entry);
-            Some(RowFormat::Codebook { bits, entries: room, scales })
-        }
-        _ => None,
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::pooled_gather::CompressedRows;
+use demitasse_kernels::{QuantMatrix, Row, Scales, Scheme};
+
 use crate::context::Context;
 use crate::error::Result;
-use crate::ops::matrix::QuantizedMatrix;
 use crate::ops::shape::{Gather, check_indices};
 use crate::ops::{Kind, List, Operand, Operator, exactly};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
@@ -13,24 +13,69 @@ use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 /// `Gather` along the first axis of a table. It decodes only the rows that its input names.
 #[derive(Clone, Debug)]
 pub(crate) struct DecodeRows {
-    matrix: Arc<QuantizedMatrix>,
+    /// The table's elements in order. Several of its rows may make one of the table's.
+    pub(super) matrix: Arc<QuantMatrix>,
     /// The table's type. If it is uint8, the rows are left as codes.
-    table: TensorType,
+    pub(super) table: TensorType,
 }
 
 impl DecodeRows {
-    pub(crate) fn new(matrix: QuantizedMatrix, shape: Shape) -> Self {
-        Self { matrix: Arc::new(matrix), table: TensorType { dtype: DType::F32, shape } }
+    pub(crate) fn new(matrix: Arc<QuantMatrix>, shape: Shape) -> Self {
+        Self { matrix, table: TensorType { dtype: DType::F32, shape } }
     }
 
-    pub(crate) fn rows(&self) -> CompressedRows {
-        CompressedRows::Codes(Arc::clone(&self.matrix), self.table.shape.clone())
+    /// How many rows the table has.
+    pub(crate) fn len(&self) -> usize {
+        self.table.shape[0]
     }
 
-    /// The same lookup of the codes themselves, and what each stands for, if that is the same in all rows.
+    /// The same lookup of the codes themselves, and what each stands for, if that is the same everywhere
+    /// and they fit bytes.
     pub(crate) fn as_codes(&self) -> Option<(Self, Vec<f32>)> {
-        let table = TensorType::new(DType::U8, &self.table.shape);
-        Some((Self { table, ..self.clone() }, self.matrix.shared_values()?))
+        let scheme @ &Scheme { bits: ..=8, scales: Scales::Shared, .. } = self.matrix.scheme()
+        else {
+            return None;
+        };
+        let mut row = (self.matrix.blocks() == 1).then(|| self.matrix.new_row())?;
+        self.matrix.read_row(0, &mut row);
+        row.codes = (0..scheme.codebook().map_or(1 << scheme.bits, <[f32]>::len) as u16).collect();
+        let mut values = vec![0.0; row.codes.len()];
+        row.decode(&Scheme { block: usize::MAX, ..scheme.clone() }, &mut values);
+        Some((
+            Self { table: TensorType::new(DType::U8, &self.table.shape), ..self.clone() },
+            values,
+        ))
+    }
+
+    /// Writes a row of the table, by calling `write` with each of the matrix's that is in it.
+    pub(super) fn read<T>(
+        &self,
+        index: usize,
+        room: &mut Row,
+        out: &mut [T],
+        write: impl Fn(&Row, &mut [T]),
+    ) {
+        let [_, columns] = self.matrix.shape();
+        for (row, out) in (index * (out.len() / columns)..).zip(out.chunks_mut(columns)) {
+            self.matrix.read_row(row, room);
+            write(room, out);
+        }
+    }
+
+    fn gather<T: Send>(
+        &self,
+        cx: Context,
+        indices: &[i64],
+        out: &mut [T],
+        write: impl Fn(&Row, &mut [T]) + Sync,
+    ) {
+        let width = self.table.shape[1..].iter().product();
+        cx.sized_for(out.len()).for_each_share(out, width, |first, out| {
+            let mut room = self.matrix.new_row();
+            for (out, index) in out.chunks_mut(width).zip(&indices[first..]) {
+                self.read(index.rem_euclid(self.len() as i64) as usize, &mut room, out, &write);
+            }
+        });
     }
 }
 
@@ -41,37 +86,20 @@ impl Operator for DecodeRows {
     }
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        let (matrix, out) = (&*self.matrix, &mut outputs[0]);
-        let shape = [matrix.rows, matrix.columns];
+        let (indices, out) = (inputs[0].to_integers("indices")?, &mut outputs[0]);
+        check_indices(&indices, 0, self.len(), true)?;
         match self.table.dtype {
-            DType::F32 => gather_rows(cx, shape, inputs[0], out.values(), |row, out| {
-                matrix.decode_row(row, out)
+            DType::F32 => self.gather(cx, &indices, out.values(), |row, out| {
+                row.decode(self.matrix.scheme(), out)
             }),
-            _ => gather_rows(cx, shape, inputs[0], out.as_bytes_mut(), |row, out| {
-                matrix.codes.read(row * matrix.columns, 1, out, |out, code| *out = code as u8);
+            _ => self.gather(cx, &indices, out.as_bytes_mut(), |row, out| {
+                out.iter_mut().zip(&row.codes).for_each(|(out, &code)| *out = code as u8);
             }),
         }
+        Ok(())
     }
 
     fn kind(&self) -> Kind<'_> {
         Kind::DecodeRows(self)
     }
-}
-
-/// Calls `write` with the row that each of the `indices` names, and its place in `out`.
-pub(super) fn gather_rows<T: Send>(
-    cx: Context,
-    [rows, len]: [usize; 2],
-    indices: TensorView,
-    out: &mut [T],
-    write: impl Fn(usize, &mut [T]) + Sync,
-) -> Result<()> {
-    let indices = indices.to_integers("indices")?;
-    check_indices(&indices, 0, rows, true)?;
-    cx.sized_for(out.len()).for_each_share(out, len, |first, out| {
-        for (out, index) in out.chunks_mut(len).zip(&indices[first..]) {
-            write(index.rem_euclid(rows as i64) as usize, out);
-        }
-    });
-    Ok(())
 }

@@ -1,4 +1,4 @@
-//! How a layer's weights meet its input, and the one place that calls the convolution kernel.
+//! How a layer's weights meet its input, and how its convolution is spread over threads.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

@@ -1,11 +1,11 @@
-//! Exact products of bytes, as a file has them. Where the weights are constant, an [`IntegerLayer`]
-//! takes their place.
+//! Exact products of bytes, as a file has them. Where the weights are constant, a [`Layer`] takes
+//! their place.
 
 use demitasse_kernels::{FilterShape, Isa};
 
-use super::integer_layer::{check_input, zero_points};
 use super::product::batch_offset;
-use super::{Conv, Geometry, IntegerLayer, MatMul};
+use super::zero_point::{check_input, zero_points};
+use super::{Conv, Geometry, Layer, MatMul, Weights};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::limits::Memory;
@@ -26,7 +26,7 @@ impl IntegerProduct {
         memory: &mut Memory,
         weights: TensorView,
         zero_point: TensorView,
-    ) -> Result<Option<IntegerLayer>> {
+    ) -> Result<Option<Layer>> {
         self.check_weights(weights.into(), zero_point.into())?;
         let is_plain = !weights.is_empty() && (self.0.is_some() || weights.shape().len() == 2);
         is_plain
@@ -41,19 +41,20 @@ impl IntegerProduct {
         memory: &mut Memory,
         (weights, zero_points): (TensorView, &[i32]),
         index: usize,
-    ) -> Result<IntegerLayer> {
-        let layout @ (_, shape) = self.layout(weights.shape())?;
+    ) -> Result<Layer> {
+        let (geometry, shape) = self.layout(weights.shape())?;
         let bytes = &weights.as_bytes()[index * shape.filters * shape.filter_len()..];
         let [across, down] =
             if self.0.is_some() { [shape.filter_len(), 1] } else { [1, shape.filters] };
         let flip = if weights.dtype() == DType::I8 { 0x80 } else { 0 };
-        IntegerLayer::new(isa, memory, layout, &|filter, out| {
+        let weights = Weights::bytes(isa, memory, shape, &|filter, out| {
             let zero_point =
                 zero_points[(index * shape.filters + filter) % zero_points.len()] as i16;
             for (out, byte) in out.iter_mut().zip(bytes[filter * across..].iter().step_by(down)) {
                 *out = i16::from(byte ^ flip) - i16::from(flip) - zero_point;
             }
-        })
+        })?;
+        Ok(Layer::new(geometry, weights))
     }
 
     fn layout(&self, weights: &[usize]) -> Result<(Geometry, FilterShape)> {
@@ -116,7 +117,7 @@ impl Operator for IntegerProduct {
         let (input_zeros, weights_zeros) = (zero_points(input_zero), zero_points(weights_zero));
         if self.0.is_some() || weights.shape().len() <= 2 {
             let layer = self.layer(cx.isa, &mut cx.memory, (weights, &weights_zeros), 0)?;
-            return layer.multiply(cx, (input, &input_zeros), &[], out);
+            return layer.run_on_bytes(cx, (input, &input_zeros), &[], out);
         }
         let [(left, matrix), (right, _)] = [input, weights]
             .map(|operand| operand.shape().split_at(operand.shape().len().saturating_sub(2)));
@@ -138,7 +139,7 @@ impl Operator for IntegerProduct {
                 &input.as_bytes()[own * len..][..len],
             )?;
             let zeros = &input_zeros[own * rows % input_zeros.len()..];
-            layer.multiply(
+            layer.run_on_bytes(
                 cx,
                 (part, zeros),
                 &[],

@@ -4,36 +4,39 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use demitasse_kernels::{
-    Activation, Activations, Affine, Coding, Convolution, Epilogue, Filters, Outputs, Recipe,
+    Activation, Activations, Affine, Convolution, Epilogue, Filters, Method, Outputs,
 };
 
-use super::geometry::convolve;
+use super::geometry::{Geometry, convolve};
+use super::input_format::{InputFormat, Span};
 use super::report::{Report, WhyFloat, family};
-use super::unpacked::convolve_unpacked;
-use super::weights::Form;
-use super::{Geometry, Weights};
+use super::weights::Weights;
+use super::zero_point::{self, check_input, zero_points};
 use crate::context::Context;
 use crate::error::Result;
 use crate::limits::Memory;
 use crate::ops::levels::{Grid, Thresholds, check_reach};
 use crate::ops::{Kind, List, Operand, Operator, single};
-use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
+use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 
-/// Inputs: the activations, and then the residual if one was added. The result is
-/// `finish(sum * scale + bias + residual * residual_scale)`, with three numbers for each filter.
+/// The result is `finish(sum * scale + bias + residual * residual_scale)`, with three numbers for each filter.
+///
+/// The first input is the activations, and the last is the residual if one was added. Bytes with a
+/// [scale for the tensor](Span::Tensor) are followed by their zero point, and by that scale if it was added.
 #[derive(Clone, Debug)]
 pub(crate) struct Layer {
     geometry: Geometry,
     weights: Arc<Weights>,
-    input: Input,
+    input: InputFormat,
     terms: Arc<[Terms]>,
+    has_input_scale: bool,
     has_residual: bool,
     finish: Option<Arc<Finish>>,
     /// The largest magnitude of a float input for which `finish` is known to hold.
     input_reach: f32,
     /// `terms` and `finish`, as the kernel takes them.
     epilogue: Arc<Epilogue>,
-    /// Quantized weights, once a plan has packed them. Until then, each run decodes them.
+    /// The weights, once a plan has packed them. Until then, each run does.
     filters: Option<Arc<Filters>>,
 }
 
@@ -45,44 +48,53 @@ struct Terms {
     residual_scale: f64,
 }
 
-#[derive(Clone, Debug)]
-enum Input {
-    Floats(WhyFloat),
-    Levels { bits: u32, coding: Coding, recipe: Recipe },
-}
-
 /// The last thing that a layer does to a value.
 #[derive(Clone, Debug)]
 pub(crate) enum Finish {
+    /// Gives the sums as they are, in int32.
+    KeepIntegers,
     Clamp(f32, f32),
     Quantize(Thresholds),
 }
 
 impl Layer {
-    /// A layer from floats to floats.
+    /// A layer from floats to floats, or from bytes to int32 if the weights were packed for those.
     pub(crate) fn new(geometry: Geometry, weights: Weights) -> Self {
-        let input = Input::Floats(match weights.form {
-            Form::Floats(_) => WhyFloat::Weights,
-            Form::Whole { .. } | Form::Blocks { .. } => WhyFloat::Input,
-        });
+        let (input, finish) = match weights.takes_bytes() {
+            true => (InputFormat::Dynamic(Span::Tensor), Some(Arc::new(Finish::KeepIntegers))),
+            false if weights.are_quantized() => (InputFormat::Float(WhyFloat::Input), None),
+            false => (InputFormat::Float(WhyFloat::Weights), None),
+        };
         let identity = Terms { scale: 1.0, bias: 0.0, residual_scale: 0.0 };
         let terms: Arc<[_]> = vec![identity; weights.shape.filters].into();
         Self {
             geometry,
             weights: Arc::new(weights),
             input,
-            epilogue: epilogue(&terms, None),
+            epilogue: Arc::new(epilogue(terms.iter().copied(), finish.as_deref())),
             terms,
+            has_input_scale: false,
             has_residual: false,
-            finish: None,
+            finish,
             input_reach: f32::INFINITY,
             filters: None,
         }
     }
 
-    /// Whether the layer takes floats, and could take levels instead.
+    /// A new layer, rounding its floats to 8 bits with a scale for each `span` channels, if one is given and
+    /// its weights allow.
+    pub(crate) fn rounding(self, span: Option<usize>) -> Self {
+        let input = match span.filter(|_| self.weights.are_quantized()) {
+            Some(span) if self.weights.can_round(span) => InputFormat::Dynamic(Span::Block(span)),
+            Some(_) => InputFormat::Float(WhyFloat::Rounding),
+            None => return self,
+        };
+        Self { input, ..self }
+    }
+
+    /// Whether the layer takes floats, and might take levels instead.
     pub(crate) fn wants_levels(&self) -> bool {
-        matches!((&self.weights.form, &self.input), (Form::Whole { .. }, Input::Floats(_)))
+        self.input.takes_floats() && self.weights.may_be_integers()
     }
 
     /// This layer, taking levels on `grid` in place of the floats that they stand for. It must be
@@ -98,7 +110,7 @@ impl Layer {
         let coding = grid.coding(self.geometry.pad()).ok_or(WhyFloat::Padding)?;
         let recipe = self.weights.recipe(coding, Outputs::Any).ok_or(WhyFloat::Range)?;
         let layer = self.edited(|layer| {
-            layer.input = Input::Levels { bits: grid.bits(), coding, recipe };
+            layer.input = InputFormat::Levels { bits: grid.bits(), coding, recipe };
             for (filter, Terms { scale, .. }) in
                 Arc::make_mut(&mut layer.terms).iter_mut().enumerate()
             {
@@ -119,35 +131,32 @@ impl Layer {
     /// Roughly the cycles that one output pixel takes.
     pub(crate) fn cycles(&self) -> f32 {
         match &self.input {
-            Input::Floats(_) => Filters::float_cycles(self.weights.isa, self.weights.shape),
-            Input::Levels { recipe, .. } => recipe.cycles(),
+            InputFormat::Levels { recipe, .. } => recipe.cycles(),
+            _ => Filters::float_cycles(self.weights.isa, self.weights.shape),
         }
     }
 
     /// This layer with its weights packed. The input's shape, if it is known, helps to choose how.
     pub(crate) fn prepare(&self, memory: &mut Memory, input: Option<&[usize]>) -> Result<Self> {
         let mut layer = self.clone();
-        layer.filters = match &mut layer.input {
-            Input::Floats(_) => self.weights.packed(memory, None)?,
-            Input::Levels { coding, recipe, .. } => {
-                let placed =
-                    input.and_then(|input| self.geometry.place(input, self.weights.shape).ok());
-                let outputs = placed
-                    .map(|(axes, output)| Outputs::of(output.iter().rev().skip(1).product(), axes));
-                if let Some(better) =
-                    outputs.and_then(|outputs| self.weights.recipe(*coding, outputs))
-                {
-                    *recipe = better;
-                }
-                self.weights.packed(memory, Some((*coding, recipe)))?
-            }
-        };
+        if let InputFormat::Levels { coding, recipe, .. } = &mut layer.input
+            && let Some(Ok((axes, output))) =
+                input.map(|input| self.geometry.place(input, self.weights.shape))
+            && let Some(better) = self
+                .weights
+                .recipe(*coding, Outputs::of(output.iter().rev().skip(1).product(), axes))
+        {
+            *recipe = better;
+        }
+        layer.filters = Some(self.weights.packed(memory, &layer.input)?);
         Ok(layer)
     }
 
     /// This layer, adding for itself the zeros that were `added` before and after each axis of its input.
     pub(crate) fn after_padding(&self, added: &[[usize; 2]]) -> Option<Self> {
-        Some(Self { geometry: self.geometry.absorbing(added)?, ..self.clone() })
+        // Bytes are padded with their zero point.
+        let geometry = self.geometry.absorbing(added).filter(|_| !self.weights.takes_bytes())?;
+        Some(Self { geometry, ..self.clone() })
     }
 
     /// Gives a new layer a bias for each filter, or none if `bias` is empty.
@@ -160,8 +169,27 @@ impl Layer {
         })
     }
 
+    /// Notes why the layer does not take levels, unless it rounds its input.
     pub(crate) fn in_float_because(&self, reason: WhyFloat) -> Self {
-        Self { input: Input::Floats(reason), ..self.clone() }
+        match self.input {
+            InputFormat::Float(_) => Self { input: InputFormat::Float(reason), ..self.clone() },
+            _ => self.clone(),
+        }
+    }
+
+    /// This layer, giving its sums as floats, if it gives them as integers.
+    pub(crate) fn then_cast(&self) -> Option<Self> {
+        matches!(self.finish.as_deref(), Some(Finish::KeepIntegers))
+            .then(|| self.edited(|layer| layer.finish = None))
+    }
+
+    /// This layer, times a further input that has one number or one for each filter.
+    pub(crate) fn then_scale(&self) -> Option<Self> {
+        let is_bare = !self.has_input_scale
+            && !self.has_residual
+            && self.terms.iter().all(|terms| terms.bias == 0.0);
+        (self.weights.takes_bytes() && is_bare)
+            .then(|| self.then(|layer| layer.has_input_scale = true))?
     }
 
     /// This layer, followed by `y * scale + bias`, which `affine` gives for each filter.
@@ -195,7 +223,7 @@ impl Layer {
     /// The memory that `finish` would add to this layer.
     pub(crate) fn bytes_for(&self, finish: &Finish) -> usize {
         match finish {
-            Finish::Clamp(..) => 0,
+            Finish::KeepIntegers | Finish::Clamp(..) => 0,
             Finish::Quantize(thresholds) => thresholds.bytes_with_epilogue(self.terms.len()),
         }
     }
@@ -223,12 +251,13 @@ impl Layer {
         let largest_sum = self.terms.iter().map(room).fold(f64::INFINITY, f64::min);
         match self.input {
             _ if self.has_residual => None,
-            Input::Levels { .. } => {
+            InputFormat::Dynamic(Span::Tensor) => None,
+            InputFormat::Levels { .. } => {
                 // The sums of blocks have been scaled.
                 let largest = f64::from(u32::MAX) * f64::from(self.weights.bound).max(1.0);
                 (largest_sum > largest).then_some(f32::INFINITY)
             }
-            Input::Floats(_) => {
+            InputFormat::Float(_) | InputFormat::Dynamic(Span::Block(_)) => {
                 let gain = f64::from(self.weights.bound) * self.weights.shape.filter_len() as f64;
                 let pad = self.geometry.pad().unwrap_or(0.0).abs();
                 Some((largest_sum / (gain + 1.0)) as f32).filter(|&limit| limit > pad.max(ORDINARY))
@@ -249,26 +278,74 @@ impl Layer {
     fn edited(&self, edit: impl FnOnce(&mut Self)) -> Self {
         let mut layer = self.clone();
         edit(&mut layer);
-        layer.epilogue = epilogue(&layer.terms, layer.finish.as_deref());
+        layer.epilogue = Arc::new(epilogue(layer.terms.iter().copied(), layer.finish.as_deref()));
         layer
+    }
+
+    /// Computes the result for bytes with one zero point, or one for each row. `others` are the inputs
+    /// after those.
+    pub(super) fn run_on_bytes(
+        &self,
+        mut cx: Context,
+        (input, zero_points): (TensorView, &[i32]),
+        others: &[TensorView],
+        out: &mut TensorViewMut,
+    ) -> Result<()> {
+        let (shape, totals) = (self.weights.shape, self.weights.totals());
+        let (mut axes, _) = self.geometry.place(input.shape(), shape)?;
+        let (copy, zero_point) =
+            zero_point::stage(&mut cx, (&self.geometry, shape), input, zero_points[0], &mut axes)?;
+        let scales = if self.has_input_scale { others[0].values() } else { &[1f32][..] };
+        let scale = |filter: usize| f64::from(scales[filter.min(scales.len() - 1)]);
+        let terms = self
+            .terms
+            .iter()
+            .enumerate()
+            .map(|(at, &terms)| Terms { scale: terms.scale * scale(at), ..terms });
+        let offsets = totals.iter().map(|total| total.wrapping_mul(-zero_point));
+        let conv = Convolution {
+            axes,
+            input: Activations::Levels(copy.as_ref().map_or(input.as_bytes(), Tensor::as_bytes)),
+            filters: &*self.weights.pack(&mut cx.memory, &self.input)?,
+            epilogue: &epilogue(terms, self.finish.as_deref()).with_offsets(offsets),
+            residual: self.residual(others),
+        };
+        self.convolve(cx, conv, out)?;
+        if zero_points.len() > 1 {
+            zero_point::correct_rows(zero_points, totals, out.values());
+        }
+        Ok(())
+    }
+
+    fn residual<'a>(&self, inputs: &[TensorView<'a>]) -> Option<Activations<'a>> {
+        inputs.last().copied().filter(|_| self.has_residual).map(activations)
+    }
+
+    fn convolve(&self, cx: Context, conv: Convolution, out: &mut TensorViewMut) -> Result<()> {
+        let saw_nan = convolve(cx, conv, out)?;
+        match self.finish.as_deref() {
+            Some(Finish::Quantize(thresholds)) => thresholds.check(saw_nan),
+            _ => Ok(()),
+        }
     }
 }
 
-fn epilogue(terms: &[Terms], finish: Option<&Finish>) -> Arc<Epilogue> {
+fn epilogue(terms: impl ExactSizeIterator<Item = Terms>, finish: Option<&Finish>) -> Epilogue {
     let (activation, thresholds) = match finish {
         None => (Activation::NONE, None),
+        Some(Finish::KeepIntegers) => (Activation::KeepInteger, None),
         Some(&Finish::Clamp(low, high)) => (Activation::Clamp(low, high), None),
         Some(Finish::Quantize(thresholds)) => {
             (thresholds.activation(terms.len()), Some(thresholds))
         }
     };
-    let affine = |(filter, terms): (usize, &Terms)| {
+    let affine = |(filter, terms): (usize, Terms)| {
         let sign = thresholds.map_or(1.0, |thresholds| thresholds.sign(filter));
         let [scale, bias, residual_scale] =
             [terms.scale, terms.bias, terms.residual_scale].map(|term| term as f32 * sign);
         Affine { scale, bias, residual_scale }
     };
-    Arc::new(Epilogue::new(&terms.iter().enumerate().map(affine).collect::<Vec<_>>(), activation))
+    Epilogue::new(&terms.enumerate().map(affine).collect::<Vec<_>>(), activation)
 }
 
 fn activations(view: TensorView) -> Activations {
@@ -280,13 +357,15 @@ fn activations(view: TensorView) -> Activations {
 
 impl Operator for Layer {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
-        if let Input::Floats(_) = self.input {
+        if self.input.takes_floats() {
             inputs[0].require_dtype("the input", &[DType::F32])?;
+        } else if self.weights.takes_bytes() {
+            check_input(inputs[0], inputs[1], matches!(self.geometry, Geometry::Dense))?;
         }
-        let dtype = if let Some(Finish::Quantize(_)) = self.finish.as_deref() {
-            DType::U8
-        } else {
-            DType::F32
+        let dtype = match self.finish.as_deref() {
+            Some(Finish::KeepIntegers) => DType::I32,
+            Some(Finish::Quantize(_)) => DType::U8,
+            Some(Finish::Clamp(..)) | None => DType::F32,
         };
         single(TensorType {
             dtype,
@@ -294,33 +373,33 @@ impl Operator for Layer {
         })
     }
 
-    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
-        if let Input::Floats(_) = self.input {
+    fn run(
+        &self,
+        mut cx: Context,
+        inputs: &[TensorView],
+        outputs: &mut [TensorViewMut],
+    ) -> Result<()> {
+        if self.input.takes_floats() {
             check_reach(inputs[0].values(), self.input_reach)?;
+        } else if self.weights.takes_bytes() {
+            return self.run_on_bytes(
+                cx,
+                (inputs[0], &zero_points(inputs[1])),
+                &inputs[2..],
+                &mut outputs[0],
+            );
         }
         let (axes, _) = self.geometry.place(inputs[0].shape(), self.weights.shape)?;
-        let input = activations(inputs[0]);
-        // Nothing is fused into a layer that will not be packed.
-        let filters = match (&self.filters, &self.weights.form) {
-            (Some(filters), _) | (None, Form::Floats(filters) | Form::Blocks { filters, .. }) => {
-                filters
-            }
-            (None, Form::Whole { matrix, .. }) => {
-                return convolve_unpacked(
-                    cx,
-                    (&self.weights, matrix),
-                    (axes, input),
-                    &mut outputs[0],
-                );
-            }
+        let filters = match &self.filters {
+            Some(filters) => filters,
+            None => &self.weights.pack(&mut cx.memory, &self.input)?,
         };
-        let residual = inputs.get(1).copied().map(activations);
-        let conv = Convolution { axes, input, filters, epilogue: &self.epilogue, residual };
-        let saw_nan = convolve(cx, conv, &mut outputs[0])?;
-        match self.finish.as_deref() {
-            Some(Finish::Quantize(thresholds)) => thresholds.check(saw_nan),
-            _ => Ok(()),
-        }
+        let (input, residual) = (activations(inputs[0]), self.residual(inputs));
+        self.convolve(
+            cx,
+            Convolution { axes, input, filters, epilogue: &self.epilogue, residual },
+            &mut outputs[0],
+        )
     }
 
     fn own_bytes(&self) -> usize {
@@ -334,26 +413,21 @@ impl Operator for Layer {
     }
 
     fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
-        let (weights, weight_bits) = (&self.weights, self.weights.bits());
-        Some(match &self.input {
-            &Input::Floats(why) => match (&self.filters, &weights.form) {
-                (Some(filters), _) | (_, Form::Blocks { filters, .. }) => {
-                    let could_round = weights.may_round && why == WhyFloat::Input;
-                    let why = if could_round { WhyFloat::Rounding } else { why };
-                    Report::of_floats(filters, weight_bits, why)
-                }
-                _ => {
-                    let microkernel = Some(Filters::float_kernel_name(weights.isa, weights.shape));
-                    Report { microkernel, weight_bits, ..Report::float(why) }
-                }
-            },
-            Input::Levels { bits, recipe, .. } => Report {
-                kernel: family(recipe.method()),
-                microkernel: Some(recipe.name()),
-                weight_bits,
-                activation_bits: Some(*bits),
-                why_float: None,
-            },
+        let (weights, filters) = (&self.weights, self.filters.as_ref());
+        let (activation_bits, why_float) = match self.input {
+            InputFormat::Float(why) => (None, Some(why.describe())),
+            InputFormat::Levels { bits, .. } => (Some(bits), None),
+            InputFormat::Dynamic(_) => (Some(8), None),
+        };
+        let unplanned = if why_float.is_some() { Method::Float } else { Method::Integer };
+        let float_kernel =
+            || why_float.map(|_| Filters::float_kernel_name(weights.isa, weights.shape));
+        Some(Report {
+            kernel: family(filters.map_or(unplanned, |filters| filters.method())),
+            microkernel: filters.map(|filters| filters.kernel_name()).or_else(float_kernel),
+            weight_bits: weights.bits(),
+            activation_bits,
+            why_float,
         })
     }
 }

@@ -20,6 +20,13 @@ pub(crate) struct MatMul;
 #[derive(Debug)]
 pub(crate) struct MatMulTransposed(pub Shape);
 
+/// Multiplies rows by a matrix that has a row for each filter.
+#[derive(Debug)]
+pub(crate) struct Linear {
+    /// How many channels of the rows may share a scale at 8 bits, if the file lets a layer round them.
+    pub span: Option<usize>,
+}
+
 /// An operand's batch axes, rows and columns. A vector is one row on the left, and one column on the right.
 fn matrices(shape: &[usize], is_left: bool) -> (&[usize], usize, usize) {
     match *shape {
@@ -73,6 +80,24 @@ impl Operator for MatMulTransposed {
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         let [a, b] = exactly(inputs)?;
         multiply(cx, a, &Matrices::new(b, Some(&self.0)), outputs[0].values())
+    }
+
+    fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
+        Some(Report::float(WhyFloat::Variable))
+    }
+}
+
+impl Operator for Linear {
+    fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
+        MatMulTransposed([1, 0][..].into()).infer(inputs)
+    }
+
+    fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
+        MatMulTransposed([1, 0][..].into()).run(cx, inputs, outputs)
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Linear(self)
     }
 
     fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {

@@ -2,11 +2,10 @@
 //! or `[batch, width, channels]`. An importer reduces a 3-D layer to these.
 
 mod attention;
-mod block_product;
 mod conv;
 mod geometry;
 mod im2col;
-mod integer_layer;
+mod input_format;
 mod integer_product;
 mod layer;
 mod matmul;
@@ -15,19 +14,18 @@ mod pool;
 mod product;
 mod report;
 mod stack_depth;
-mod unpacked;
 mod weights;
 mod window;
+mod zero_point;
 
 pub(crate) use attention::Attention;
-pub(crate) use block_product::MatMulBlocks;
 pub(crate) use conv::Conv;
 pub(crate) use geometry::Geometry;
 pub(crate) use im2col::Im2Col;
-pub(crate) use integer_layer::{Fusion, IntegerLayer};
+pub(crate) use input_format::ROUNDING_SPAN;
 pub(crate) use integer_product::IntegerProduct;
 pub(crate) use layer::{Finish, Layer};
-pub(crate) use matmul::{MatMul, MatMulTransposed};
+pub(crate) use matmul::{Linear, MatMul, MatMulTransposed};
 pub(crate) use overlap_add::OverlapAdd;
 pub(crate) use pool::{AveragePool, MaxPool};
 pub(super) use product::{Matrices, Packed};

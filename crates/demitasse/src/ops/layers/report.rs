@@ -1,6 +1,6 @@
 //! How a layer runs, for `inspect`.
 
-use demitasse_kernels::{Filters, Method};
+use demitasse_kernels::Method;
 
 pub(crate) struct Report {
     pub kernel: &'static str,
@@ -11,18 +11,6 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    /// For packed filters whose input is floats.
-    pub(super) fn of_floats(filters: &Filters, weight_bits: Option<u32>, why: WhyFloat) -> Self {
-        let is_rounded = filters.method() == Method::Rounded;
-        Self {
-            kernel: family(filters.method()),
-            microkernel: Some(filters.kernel_name()),
-            weight_bits,
-            activation_bits: is_rounded.then_some(8),
-            why_float: (!is_rounded).then(|| why.describe()),
-        }
-    }
-
     pub(super) fn float(why: WhyFloat) -> Self {
         let why_float = Some(why.describe());
         Self {
@@ -58,7 +46,7 @@ pub(crate) enum WhyFloat {
 }
 
 impl WhyFloat {
-    fn describe(self) -> &'static str {
+    pub(super) fn describe(self) -> &'static str {
         match self {
             Self::Variable => "its weights are not packed ahead of time",
             Self::Weights => {
@@ -66,8 +54,8 @@ impl WhyFloat {
             }
             Self::Input => "its input is not known to lie on one grid of 256 levels or fewer",
             Self::Rounding => {
-                "rounding its input needs one group, blocks and channels in multiples of 32, values \
-                 that are whole numbers, and on a CPU without dot products at most 4 bits"
+                "rounding its input needs one group, blocks and channels in multiples of 32, and \
+                 evenly spaced values or a codebook of at most 16"
             }
             Self::ChannelScales => {
                 "its input's scale differs between the channels that one filter reads"

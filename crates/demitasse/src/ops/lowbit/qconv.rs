@@ -1,10 +1,11 @@
 //! The convolution of 2-bit activations with 1-bit weights.
 
+use demitasse_kernels::{Order, Precision, QuantMatrix, Scales, Scheme, Values};
+
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::layers::{Conv, Layer, Padding, Weights, Window};
 use crate::ops::levels::{Grid, Thresholds, ToLevels};
-use crate::ops::matrix::QuantizedMatrix;
 use crate::ops::{Operand, Operator, check_out, evaluate_one};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 
@@ -194,13 +195,19 @@ impl<'a> QConvBuilder<'a> {
                 values[filter * len..][..len].iter().map(|&weight| f64::from(weight.abs())).sum();
             (total / len.max(1) as f64) as f32
         };
-        let scales =
-            (0..filters).map(|filter| if self.l1_scale { mean_magnitude(filter) } else { 1.0 });
-        let signs = QuantizedMatrix::bipolar(scales.collect(), len, |filter, at| {
-            values[filter * len + at] > 0.0
+        let (scales, signs) =
+            (Scales::Each(Precision::F32), Values::Codebook(vec![-1.0, 1.0].into()));
+        let scheme = Scheme { bits: 1, block: usize::MAX, scales, values: signs };
+        let signs = QuantMatrix::new([filters, len], scheme, Order::Rows, |filter, row| {
+            row.scales[0] = if self.l1_scale { mean_magnitude(filter) } else { 1.0 };
+            let weights = &values[filter * len..];
+            row.codes
+                .iter_mut()
+                .zip(weights)
+                .for_each(|(code, &weight)| *code = (weight > 0.0).into());
         });
         let Ok(layer) =
-            Layer::new(geometry, Weights::whole(cx.isa, shape, 0.0, signs)).on_levels(&grid)
+            Layer::new(geometry, Weights::codes(cx.isa, shape, 0.0, signs.into())).on_levels(&grid)
         else {
             bail!(Value, "a filter has {len} weights, which is too many to sum in 32 bits");
         };

@@ -11,78 +11,149 @@ use crate::gemm::packed::PackedWeights;
 use crate::gemm::problem::{Operands, Problem};
 use crate::testing::Random;
 use crate::{
-    Activations, ActivationsMut, BlockMatrix, BlockShape, CodeValues, Coding, Convolution,
-    Epilogue, FilterShape, Filters, Isa, Method,
+    Activations, ActivationsMut, Coding, Convolution, Epilogue, FilterShape, Filters, Isa, Method,
+    Order, Precision, QuantMatrix, Scales, Scheme, Values,
 };
 
-#[derive(Clone, Copy, Debug)]
-enum Values {
-    Shared,
-    Bytes,
-    Floats,
-    /// With entries up to this magnitude.
-    Codebook(i16),
+/// Every kind of value that codes of this width can have, with some way to hold the scales.
+fn schemes(bits: usize, block: usize) -> Vec<Scheme> {
+    let top = (1 << bits) - 1;
+    let codebook = |reach: usize| {
+        let entry = |code: usize| (2 * reach * code * code / (top * top)) as f32 - reach as f32;
+        Values::Codebook((0..=top).map(entry).collect())
+    };
+    let even = |gap: f32| Values::Codebook((0..=top).map(|code| gap * code as f32 - 3.0).collect());
+    let two_level = |inner| match block.is_power_of_two() {
+        true => Scales::TwoLevel { inner, outer: 2 * block },
+        false => Scales::Each(inner),
+    };
+    let scheme = |(scales, values)| Scheme { bits, block, scales, values };
+    if bits == 16 {
+        let floats = [Values::F16, Values::Bf16].map(Scheme::floats);
+        return floats
+            .into_iter()
+            .chain([scheme((Scales::Each(Precision::F32), codebook(127)))])
+            .collect();
+    }
+    let forms = [
+        (Scales::Each(Precision::F16), Values::Centered((top / 2 + 1) as f32)),
+        (Scales::Each(Precision::F32), Values::ZeroPoints(Precision::U8)),
+        (Scales::Shared, Values::ZeroPoints(Precision::F32)),
+        (two_level(Precision::U4), Values::Offsets),
+        (two_level(Precision::I8), codebook(8)),
+        (Scales::Each(Precision::F16), codebook(32)),
+        (Scales::Each(Precision::F32), codebook(127)),
+        (Scales::Each(Precision::F16), even(1.0)),
+        (Scales::Each(Precision::F16), even(2.0)),
+    ];
+    forms.map(scheme).into()
 }
 
 /// A matrix of random codes, or else of the greatest, and its elements.
 fn matrix(
-    shape: BlockShape,
-    values: Values,
+    shape @ [rows, columns]: [usize; 2],
+    scheme: &Scheme,
+    order: Order,
     random: Option<&mut Random>,
-) -> (Arc<BlockMatrix>, Vec<i16>) {
-    let (BlockShape { rows, columns, bits, block }, top) = (shape, (1 << shape.bits) - 1);
+) -> (Arc<QuantMatrix>, Vec<i16>) {
+    let top = if scheme.is_float() { 255 } else { (1 << scheme.bits) - 1 };
     let codes: Vec<usize> = match random {
         Some(random) => (0..rows * columns).map(|_| random.below(top + 1)).collect(),
         None => vec![top; rows * columns],
     };
-    let scale = |row: usize, block: usize| [1.0, -2.0, 3.0, 0.0, 2.0][(row + 2 * block) % 5];
-    let zero_point = |row: usize, block: usize| match values {
-        Values::Shared => (top / 2 + 1) as f32,
-        Values::Bytes => ((row * 7 + block * 3) % (top + 1)) as f32,
-        _ => (row % 4 + block % 3) as f32 - 2.0,
+    let own = |row: usize| if scheme.scales == Scales::Shared { 0 } else { row };
+    let is_two_level = matches!(scheme.scales, Scales::TwoLevel { .. });
+    let scale = |row, block: usize| match [1.0, -2.0, 3.0, 0.0, 2.0f32][(own(row) + 2 * block) % 5]
+    {
+        scale if scheme.values == Values::Offsets => scale.abs(),
+        scale => scale,
     };
-    let book = |reach: i16| {
-        let entry = move |code: usize| {
-            (2 * reach as usize * code * code / (top * top)) as f32 - f32::from(reach)
-        };
-        (0..=top).map(entry).collect::<Vec<_>>()
-    };
-    let book = if let Values::Codebook(reach) = values { Some(book(reach)) } else { None };
+    let shift = |row, block: usize| ((own(row) * 7 + block * 3) % (top.min(15) + 1)) as f32;
+    let outer =
+        |row: usize, run: usize| if is_two_level { [1.0, -1.0, 2.0][(row + run) % 3] } else { 1.0 };
     let element = |at: usize| {
-        let (row, block) = (at / columns, at % columns / block);
-        let value =
-            book.as_ref().map_or(codes[at] as f32 - zero_point(row, block), |book| book[codes[at]]);
-        (value * scale(row, block)) as i16
+        let (row, block, code) = (at / columns, at % columns / scheme.block, codes[at] as f32);
+        let scale = scale(row, block) * outer(row, block / 2);
+        (match &scheme.values {
+            Values::Centered(zero_point) => (code - zero_point) * scale,
+            Values::ZeroPoints(_) => (code - shift(row, block)) * scale,
+            Values::Offsets => code * scale - shift(row, block) * outer(row + 1, block / 2),
+            Values::Codebook(entries) => entries[codes[at]] * scale,
+            Values::F16 | Values::Bf16 => code - 100.0,
+        }) as i16
     };
-    let pack = |row: usize, out: &mut [u8]| {
-        out.fill(0);
-        for (at, &code) in codes[row * columns..][..columns].iter().enumerate() {
-            let bytes = (code << (at * bits % 8)).to_le_bytes();
-            out[at * bits / 8..].iter_mut().zip(bytes).for_each(|(out, byte)| *out |= byte);
+    // Without a second level to take the sign, offsets of 4 bits could not be negative.
+    let (sign, scheme) = match (&scheme.values, is_two_level) {
+        (Values::Offsets, false) => {
+            (-1.0, Scheme { scales: Scales::Each(Precision::F16), ..scheme.clone() })
         }
+        _ => (1.0, scheme.clone()),
     };
-    let values = book.as_deref().map_or(CodeValues::Even(&zero_point), CodeValues::Codebook);
-    (
-        Arc::new(BlockMatrix::new(shape, &pack, &scale, values)),
-        (0..rows * columns).map(element).collect(),
-    )
+    let matrix = QuantMatrix::new(shape, scheme.clone(), order, |index, row| {
+        let fill = |list: &mut Vec<f32>, number: &dyn Fn(usize) -> f32| {
+            list.iter_mut().enumerate().for_each(|(at, out)| *out = number(at));
+        };
+        for (out, &code) in row.codes.iter_mut().zip(&codes[index * columns..]) {
+            *out = match scheme.values {
+                Values::F16 => half::f16::from_f32(code as f32 - 100.0).to_bits(),
+                Values::Bf16 => half::bf16::from_f32(code as f32 - 100.0).to_bits(),
+                _ => code as u16,
+            };
+        }
+        fill(&mut row.scales, &|block| scale(index, block));
+        fill(&mut row.zero_points, &|block| shift(index, block));
+        fill(&mut row.offsets, &|block| sign * shift(index, block));
+        fill(&mut row.outer_scales, &|run| outer(index, run));
+        fill(&mut row.outer_offsets, &|run| -outer(index + 1, run));
+    });
+    (Arc::new(matrix), (0..rows * columns).map(element).collect())
+}
+
+#[test]
+fn rows_come_back_from_either_order() {
+    for (bits, order) in
+        (1..=8).chain([16]).flat_map(|bits| [(bits, Order::Rows), (bits, Order::Strips)])
+    {
+        for scheme in [3, 16].into_iter().flat_map(|block| schemes(bits, block)) {
+            let (matrix, weights) = matrix([19, 70], &scheme, order, Some(&mut Random(1)));
+            let (mut decode, mut row) = (matrix.decoder(), [0.0; 70]);
+            for (index, expected) in weights.as_chunks::<70>().0.iter().enumerate() {
+                decode(index, &mut row);
+                assert_eq!(row, expected.map(f32::from), "{scheme:?} in {order:?}");
+                assert!(row.iter().all(|weight| weight.abs() <= matrix.bound()));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_matrix_takes_the_bits_of_its_scheme() {
+    let two_level = |inner| Scales::TwoLevel { inner, outer: 256 };
+    let sizes = [
+        (1, 128, Scales::Each(Precision::F16), Values::Centered(0.5), 36),
+        (2, 16, two_level(Precision::U4), Values::Offsets, 84),
+        (5, 32, Scales::Each(Precision::F16), Values::Offsets, 192),
+        (6, 16, two_level(Precision::I8), Values::Centered(32.0), 210),
+    ];
+    for (bits, block, scales, values, bytes_for_256) in sizes {
+        let scheme = Scheme { bits, block, scales, values };
+        let matrix = QuantMatrix::new([64, 512], scheme, Order::Strips, |_, _| {});
+        assert_eq!(matrix.bytes(), 128 * bytes_for_256);
+    }
 }
 
 /// Checks every kernel that takes the matrix, and returns their names.
 fn check(
     case: &Case,
     levels: &[u8],
-    (matrix, weights): (Arc<BlockMatrix>, Vec<i16>),
+    span: usize,
+    (matrix, weights): (Arc<QuantMatrix>, Vec<i16>),
 ) -> Vec<String> {
-    let mut row = vec![0.0; case.shape.filter_len()];
-    for (index, expected) in weights.chunks(row.len()).enumerate() {
-        matrix.decode_row(index, &mut row);
-        assert!(row.iter().zip(expected).all(|(&actual, &expected)| actual == f32::from(expected)));
-    }
     let floats: Vec<f32> = levels.iter().map(|&level| f32::from(level) - 127.0).collect();
     let expected = case.reference(levels, &weights);
-    let problems =
-        Problem::rounded(case.shape, &matrix).into_iter().chain([case.problem(Operands::Floats)]);
+    let problems = Problem::rounded(case.shape, &matrix, span)
+        .into_iter()
+        .chain([case.problem(Operands::Floats)]);
     let kernels = problems.flat_map(|problem| candidates(best(), problem));
     let (isa, shape, border) =
         (best(), case.shape, Border::Floats { pad: 0.0, adds_nothing: true });
@@ -101,34 +172,42 @@ fn case(pixels: usize, taps: usize, channels: usize, filters: usize) -> Case {
 }
 
 pub(super) fn check_every_form() -> BTreeSet<String> {
-    use Values::*;
-
     let (mut tested, mut random) = (BTreeSet::new(), Random(5));
-    let forms = [2, 4, 8].into_iter().flat_map(|bits| {
-        [Shared, Bytes, Floats, Codebook(8), Codebook(32), Codebook(127)]
-            .map(|values| (bits, values))
-    });
-    for (bits, values) in forms.chain([(16, Codebook(127))]) {
-        for [pixels, taps, channels, filters, block] in [
-            [1, 1, 97, 81, 32],
-            [1, 1, 40, 17, 16],
-            [9, 1, 96, 33, 64],
-            [2, 1, 5, 70, 5],
-            [3, 2, 32, 15, 32],
+    for bits in (1..=8).chain([16]) {
+        for [pixels, taps, channels, filters, block, span] in [
+            [1, 1, 97, 65, 32, 32],
+            [1, 1, 40, 17, 16, 16],
+            [2, 1, 40, 3, 16, 16],
+            [9, 1, 96, 17, 64, 32],
+            [2, 1, 5, 70, 5, 32],
+            [3, 2, 32, 3, 32, 32],
+            [1, 1, 128, 3, 64, 64],
+            [3, 1, 256, 3, 256, 128],
         ] {
             let case = case(pixels, taps, channels, filters);
             // With the same largest magnitude in each step, rounding changes nothing.
             let (mut levels, _) = case.draw(&mut random);
             levels
                 .chunks_mut(channels)
-                .flat_map(|cell| cell.chunks_mut(32))
+                .flat_map(|cell| cell.chunks_mut(span))
                 .for_each(|step| step[0] = 0);
-            let shape = BlockShape { rows: filters, columns: taps * channels, bits, block };
-            tested.extend(check(&case, &levels, matrix(shape, values, Some(&mut random))));
+            for scheme in schemes(bits, block) {
+                let matrix =
+                    matrix([filters, taps * channels], &scheme, Order::Strips, Some(&mut random));
+                let names = check(&case, &levels, span, matrix);
+                // A name has the span, and each kernel should count once.
+                tested.extend(names.into_iter().filter(|_| span == 32));
+            }
         }
-        for level in [0, 254] {
-            let shape = BlockShape { rows: 2, columns: 64, bits, block: 32 };
-            check(&case(2, 1, 64, 2), &[level; 128], matrix(shape, values, None));
+        for (level, span) in [(0, 32), (254, 32), (0, 128)] {
+            for scheme in schemes(bits, span) {
+                check(
+                    &case(2, 1, 128, 2),
+                    &[level; 256],
+                    span,
+                    matrix([2, 128], &scheme, Order::Strips, None),
+                );
+            }
         }
     }
     tested
@@ -138,13 +217,13 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
 fn rounding_is_close_and_does_not_depend_on_the_other_rows() {
     let (mut random, [rows, columns]) = (Random(2), [20, 200]);
     let (matrix, weights) =
-        matrix(BlockShape { rows, columns, bits: 4, block: 32 }, Values::Bytes, Some(&mut random));
+        matrix([rows, columns], &schemes(4, 32)[1], Order::Strips, Some(&mut random));
     let mut input: Vec<f32> = (0..7 * columns).map(|_| random.float()).collect();
     input[..columns].fill(1e-42);
     (input[columns + 3], input[2 * columns + 199]) = (f32::NAN, f32::INFINITY);
     for isa in Isa::supported() {
         let (shape, epilogue) = (FilterShape::dense(rows, columns), &Epilogue::identity(rows));
-        let filters = &Filters::from_blocks(isa, shape, 0.0, (Arc::clone(&matrix), true), true);
+        let filters = &Filters::from_codes(isa, shape, 0.0, Arc::clone(&matrix), Some(32));
         assert_eq!(filters.method(), Method::Rounded);
         let multiply = |input: &[f32]| {
             let mut out = vec![0.0; input.len() / columns * rows];

@@ -21,7 +21,7 @@ impl<T: Target, const NR: usize> Kernel for Int16<T, NR> {
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
         let encoding = match problem.operands {
-            Operands::Floats | Operands::Blocks(..) | Operands::Rounded(_) => return None,
+            Operands::Floats | Operands::Blocks(..) | Operands::Rounded { .. } => return None,
             Operands::Levels(input, _) => Some(Encoding::unsigned(input)?),
             Operands::Words => None,
         };

@@ -8,13 +8,14 @@
 //! | [`dot`] | up to 8 bits each | 64 | 1 |
 //! | [`int8`] | products that can be summed in 16 bits | 64 | 2 |
 //! | [`int16`] | up to 8 bits each | 32 | 2 |
-//! | [`blocks`] | the same bytes, with a scale for each block of weights | 64 | 1 or 2, and 3 for a block |
+//! | [`block_scaled`] | the same bytes, with a scale for each block of weights | 64 | 1 or 2, and 3 for a block |
 //! | [`rounded`] | codes in blocks, and floats that it rounds to bytes | 64 | 1 or 2, and 4 for a block |
 //! | [`float`] | anything | 16 | 1 |
 //! | [`sliding`] | up to 8 bits each, one filter for each channel | 48 | 1, and a share of a shuffle |
 //! | [`depthwise`] | anything, one filter for each channel | 32 or 16 | 2 or 1 |
 
-pub(super) mod blocks;
+pub(super) mod block_scaled;
+pub(super) mod byte_sums;
 pub(super) mod depthwise;
 pub(super) mod dot;
 pub(super) mod float;

@@ -1,69 +1,84 @@
-//! Decoding a [`BlockMatrix`] to bytes, a step of one strip at a time.
-//!
-//! A mask takes one code from each byte of a word, so a lane gets four channels that are not
-//! neighbours. The input is reordered to match, by [`channel_order`].
+//! Decoding a [`QuantMatrix`] to bytes, sixteen columns of one strip at a time.
 
-use crate::gemm::block_matrix::{BlockMatrix, STEP, stream};
 use crate::gemm::byte_values::ByteValues;
-use crate::simd::{Line, Target, Vector};
+use crate::quant::strip::{Block, prefetch_after, quad};
+use crate::quant::{QUADS, QuantMatrix, UNIT};
+use crate::simd::{Target, Vector};
 
-/// The vectors of weights in a step, each with four for every filter.
-pub(super) const QUADS: usize = STEP / 4;
+/// The quads in half a unit. Every step is made of such halves.
+pub(super) const HALF: usize = QUADS / 2;
 
-/// Calls `visit` with each step's bytes, scales and zero points. If `is_signed`, the bytes are to
-/// be read so.
-#[inline(always)]
-pub(super) fn for_each_step<T: Target, const BITS: usize>(
-    (target, is_signed): (T, bool),
-    (matrix, values): (&BlockMatrix, ByteValues),
-    strip: usize,
-    mut visit: impl FnMut(usize, [T::Vector; QUADS], [T::Vector; 2]),
-) {
-    let shift = if is_signed && values.largest > i8::MAX as u8 { 128 } else { 0 };
-    let table = target.splat_block(&values.table.unwrap_or_default().map(|byte| byte ^ shift));
-    let (zero_point, unit) = (values.zero_point - f32::from(shift), values.unit);
-    let (strip, mask) = (matrix.strip(strip), target.splat([u8::MAX >> (8 - BITS); 4]));
-    let blocks = strip.codes.as_chunks::<BITS>().0.chunks(matrix.shape().block / STEP);
-    let mut step = 0;
-    for (block, steps) in blocks.enumerate() {
-        let [scales, zero_points] = strip.parameters(target, block);
-        let parameters = match values.table.is_some() || shift != 0 {
-            true => {
-                [scales.mul_f32(target.splat(unit)), zero_points.add_f32(target.splat(zero_point))]
+/// How a kernel wants the weights.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ByteReader<T> {
+    pub target: T,
+    pub values: ByteValues,
+    /// The columns in a step.
+    pub span: usize,
+    /// Whether the bytes will be read as signed.
+    pub is_signed: bool,
+}
+
+impl<T: Target> ByteReader<T> {
+    /// Calls `visit` with the bytes of each half unit, and if that ends a step, with the step's scales and
+    /// shifts. A shift is an offset, or else a zero point with its sign changed.
+    #[inline(always)]
+    pub(super) fn for_each_half<const BITS: usize>(
+        self,
+        matrix: &QuantMatrix,
+        strip: usize,
+        mut visit: impl FnMut([T::Vector; HALF], Option<Block<T::Vector>>),
+    ) {
+        let Self { target, values, span, is_signed } = self;
+        let flip = if is_signed && values.largest > i8::MAX as u8 { 0x80 } else { 0 };
+        let table = target.splat_block(&values.table.unwrap_or_default().map(|byte| byte ^ flip));
+        let (unit, shift) =
+            (target.splat(values.unit), target.splat(f32::from(flip) - values.zero_point));
+        let (strip, [_, columns]) = (matrix.strip(strip), matrix.shape());
+        let block_len = matrix.scheme().block.next_multiple_of(span);
+        let (mut column, mut step_end, mut block_end, mut blocks) = (0, span, 0, 0);
+        let mut block = Block { scales: target.zero(), shifts: target.zero() };
+        for lines in strip.codes.as_chunks::<BITS>().0 {
+            prefetch_after(lines);
+            // A loop would not be unrolled.
+            macro_rules! halves {
+                ($($first:literal)*) => {$(
+                    if column == block_end {
+                        // The last unit may be half padding.
+                        if column >= columns {
+                            return;
+                        }
+                        block = strip.block(target, blocks);
+                        if values.unit != 1.0 {
+                            block.scales = block.scales.mul_f32(unit);
+                        }
+                        if !values.has_offsets {
+                            block.shifts = shift.sub_f32(block.shifts);
+                        }
+                        (block_end, blocks) = (block_end + block_len, blocks + 1);
+                    }
+                    let mut quads = [target.zero(); HALF];
+                    for (index, bytes) in quads.iter_mut().enumerate() {
+                        *bytes = quad(target, lines, $first + index);
+                        if BITS == 8 && is_signed {
+                            *bytes = bytes.add_i8(target.splat([flip; 4]));
+                        }
+                    }
+                    if BITS <= 4 && values.table.is_some() {
+                        for bytes in &mut quads {
+                            *bytes = table.shuffle(*bytes);
+                        }
+                    }
+                    column += UNIT / 2;
+                    if column == step_end {
+                        step_end += span;
+                        visit(quads, Some(block));
+                    } else {
+                        visit(quads, None);
+                    }
+                )*};
             }
-            false => [scales, zero_points],
-        };
-        for lines in steps {
-            let mut quads = [target.zero(); QUADS];
-            for (quads, line) in quads.chunks_exact_mut(8 / BITS).zip(lines) {
-                let words = stream(target, line);
-                for (place, quad) in quads.iter_mut().enumerate() {
-                    *quad = match BITS {
-                        8 if is_signed => words.add_i8(target.splat([shift; 4])),
-                        8 => words,
-                        _ => words.shr_u16((place * BITS) as u32).and(mask),
-                    };
-                }
-            }
-            if BITS < 8 && values.table.is_some() {
-                for quad in &mut quads {
-                    *quad = table.shuffle(*quad);
-                }
-            }
-            visit(step, quads, parameters);
-            step += 1;
+            halves!(0 4);
         }
     }
 }
-
-/// The channel that each of 16 bytes of the input must be, to meet codes of so many bits.
-pub(super) fn channel_order(bits: usize) -> [u8; 16] {
-    let in_byte = 8 / bits;
-    std::array::from_fn(|at| {
-        let (quad, byte) = (at / 4, at % 4);
-        ((quad / in_byte * 4 + byte) * in_byte + quad % in_byte) as u8
-    })
-}
-
-/// The lines that one step of a strip is decoded to: its quads, its scales and its zero points.
-pub(super) type DecodedStep = [Line; QUADS + 2];

@@ -1,16 +1,19 @@
-//! Decoding a [`BlockMatrix`] for the float kernel, one column of a few strips at a time.
+//! Decoding a [`QuantMatrix`] for the float kernel, one column of a few strips at a time.
 
 use std::ops::Range;
 
-use crate::gemm::block_matrix::{BlockMatrix, BlockShape, Strip, stream};
+use crate::gemm::byte_values::{entry_table, even_spacing};
 use crate::gemm::kernel::Decoder;
 use crate::prefetch::prefetch;
+use crate::quant::strip::{Block, Strip, prefetch_after, quad};
+use crate::quant::{QUADS, QuantMatrix, UNIT, Values};
 use crate::simd::{LANES, Line, Target, Vector};
+use crate::vectorizer::keep_loop_scalar;
 
 pub(super) struct ToFloats<T>(pub T);
 
 impl<T: Target> Decoder for ToFloats<T> {
-    fn decode(&self, matrix: &BlockMatrix, strips: Range<usize>, out: &mut [Line]) {
+    fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]) {
         // The stores miss the first-level cache, and are quickest in order.
         if const { T::Vector::REGISTERS >= 32 } && strips.len() == 4 {
             return self.decode_strips::<4>(matrix, strips.start, out, 4);
@@ -20,8 +23,8 @@ impl<T: Target> Decoder for ToFloats<T> {
         }
     }
 
-    fn multiply_row(&self, matrix: &BlockMatrix, first: usize, input: &[u8], sums: &mut [Line]) {
-        let input = &input.as_chunks().0[..matrix.shape().columns];
+    fn multiply_row(&self, matrix: &QuantMatrix, first: usize, input: &[u8], sums: &mut [Line]) {
+        let input = &input.as_chunks().0[..matrix.shape()[1]];
         // Each sum waits for its last term, so several are in flight.
         if const { T::Vector::REGISTERS >= 32 } {
             self.multiply_strips::<4>(matrix, first, input, sums);
@@ -35,7 +38,7 @@ impl<T: Target> ToFloats<T> {
     /// Writes each column of `N` strips at the start of the next `stride` lines of `out`.
     fn decode_strips<const N: usize>(
         &self,
-        matrix: &BlockMatrix,
+        matrix: &QuantMatrix,
         first: usize,
         out: &mut [Line],
         stride: usize,
@@ -64,7 +67,7 @@ impl<T: Target> ToFloats<T> {
 
     fn multiply_strips<const N: usize>(
         &self,
-        matrix: &BlockMatrix,
+        matrix: &QuantMatrix,
         first: usize,
         input: &[[u8; 4]],
         out: &mut [Line],
@@ -97,82 +100,166 @@ impl<T: Target> ToFloats<T> {
     #[inline(always)]
     fn for_each_column<const N: usize>(
         &self,
-        matrix: &BlockMatrix,
+        matrix: &QuantMatrix,
         first: usize,
         visit: impl FnMut(usize, [T::Vector; N]),
     ) {
-        let (target, shape) = (self.0, matrix.shape());
-        let (strips, mask) = (
-            std::array::from_fn(|index| matrix.strip(first + index)),
-            target.splat((1 << shape.bits) - 1),
-        );
-        match (matrix.table(), matrix.codebook()) {
-            (Some(table), book) if book.is_some() || T::Vector::HAS_LOOKUP_32 => {
+        let (target, scheme) = (self.0, matrix.scheme());
+        let walk = Walk {
+            target,
+            matrix,
+            strips: std::array::from_fn(|index| matrix.strip(first + index)),
+        };
+        let byte = target.splat(0xff);
+        let spacing = scheme.codebook().and_then(even_spacing).filter(|&(_, unit)| unit == 1.0);
+        match (&scheme.values, entry_table(matrix), spacing) {
+            (Values::F16, ..) => walk.wide(
+                #[inline(always)]
+                |codes| target.load_halves(bytemuck::cast_ref(codes)),
+                visit,
+            ),
+            (Values::Bf16, ..) => walk.wide(
+                #[inline(always)]
+                |codes| target.load(&codes.map(|code| u32::from(code) << 16)),
+                visit,
+            ),
+            (Values::Codebook(entries), ..) if scheme.bits == 16 => walk.wide(
+                #[inline(always)]
+                |codes| look_up(target, entries, codes.map(usize::from)),
+                visit,
+            ),
+            (values, Some(table), _)
+                if T::Vector::HAS_LOOKUP_32 || matches!(values, Values::Codebook(_)) =>
+            {
                 let table = target.load(&table);
-                self.walk(
-                    shape,
-                    strips,
+                walk.narrow(
                     #[inline(always)]
-                    |words, _| table.lookup_32(words),
+                    |codes, block| table.lookup_32(codes).mul_f32(block.scales),
                     visit,
                 );
             }
-            (_, Some(book)) => {
-                let last = book.len().checked_sub(1).expect("a codebook has entries");
-                self.walk(
-                    shape,
-                    strips,
+            (Values::Codebook(entries), _, None) => walk.narrow(
+                #[inline(always)]
+                |codes, block| {
+                    let codes = codes.and(byte).cast::<[u32; LANES]>().map(|code| code as usize);
+                    look_up(target, entries, codes).mul_f32(block.scales)
+                },
+                visit,
+            ),
+            (Values::Offsets, ..) => walk.narrow(
+                #[inline(always)]
+                |codes, block| {
+                    codes.and(byte).i32_to_f32().mul_f32(block.scales).add_f32(block.shifts)
+                },
+                visit,
+            ),
+            _ => {
+                let zero_point = target.splat(spacing.map_or(0.0, |(zero_point, _)| zero_point));
+                walk.narrow(
                     #[inline(always)]
-                    |words, _| {
-                        let words: [u32; LANES] = words.cast();
-                        target.load(&words.map(|word| book[word as usize & last]))
+                    |codes, block| {
+                        codes
+                            .and(byte)
+                            .i32_to_f32()
+                            .sub_f32(block.shifts.add_f32(zero_point))
+                            .mul_f32(block.scales)
                     },
                     visit,
                 );
             }
-            (_, None) => self.walk(
-                shape,
-                strips,
-                #[inline(always)]
-                |words, zero_points| words.and(mask).i32_to_f32().sub_f32(zero_points),
-                visit,
-            ),
         }
     }
+}
 
-    /// `value` gives what the lowest code of each word stands for, beside its zero point.
+#[inline(always)]
+fn look_up<T: Target>(target: T, entries: &[f32], codes: [usize; LANES]) -> T::Vector {
+    let mut values = [0.0; LANES];
+    for (value, code) in values.iter_mut().zip(codes) {
+        // This keeps the lookups from becoming a gather, which is slower on many CPUs.
+        keep_loop_scalar();
+        *value = entries[code];
+    }
+    target.load(&values)
+}
+
+/// The columns of `N` strips.
+struct Walk<'a, T, const N: usize> {
+    target: T,
+    matrix: &'a QuantMatrix,
+    strips: [Strip<'a>; N],
+}
+
+impl<T: Target, const N: usize> Walk<'_, T, N> {
+    /// For codes of up to 8 bits. `weights` takes those in the lowest byte of each lane.
     #[inline(always)]
-    fn walk<const N: usize>(
+    fn narrow(
         &self,
-        BlockShape { columns, bits, block, .. }: BlockShape,
-        strips: [Strip; N],
-        value: impl Fn(T::Vector, T::Vector) -> T::Vector,
+        weights: impl Fn(T::Vector, Block<T::Vector>) -> T::Vector,
         mut visit: impl FnMut(usize, [T::Vector; N]),
     ) {
-        let (target, in_word) = (self.0, 32 / bits);
-        let (mut column, mut word, mut index) = (0, 0, 0);
-        while column < columns {
-            let (mut parameters, end) = ([[target.zero(); 2]; N], columns.min(column + block));
-            for (parameters, strip) in parameters.iter_mut().zip(strips) {
-                *parameters = strip.parameters(target, index);
-            }
-            while column < end {
-                let (mut words, last) = ([target.zero(); N], end.min(column + in_word));
-                for (words, strip) in words.iter_mut().zip(strips) {
-                    *words = stream(target, &strip.codes[word]);
-                }
-                for column in column..last {
-                    let mut weights = [target.zero(); N];
-                    for strip in 0..N {
-                        let [scales, zero_points] = parameters[strip];
-                        weights[strip] = value(words[strip], zero_points).mul_f32(scales);
-                        words[strip] = words[strip].shr_u32(bits as u32);
+        let (target, bits) = (self.target, self.matrix.scheme().bits);
+        self.for_each_block(
+            #[inline(always)]
+            |columns, blocks| {
+                for first in columns.clone().step_by(4) {
+                    let (start, index) = (first / UNIT * bits, first % UNIT / 4);
+                    let mut codes = [target.zero(); N];
+                    for (codes, strip) in codes.iter_mut().zip(self.strips) {
+                        let unit = &strip.codes[start..][..bits];
+                        prefetch_after(&unit[index * bits / QUADS..][..1]);
+                        // With its length known, the commonest width takes no branch for each plane.
+                        *codes = match bits {
+                            4 => quad(target, &unit[..4], index),
+                            _ => quad(target, unit, index),
+                        };
                     }
-                    visit(column, weights);
+                    for column in first..columns.end.min(first + 4) {
+                        let mut decoded = [target.zero(); N];
+                        for strip in 0..N {
+                            decoded[strip] = weights(codes[strip], blocks[strip]);
+                            codes[strip] = codes[strip].shr_u32(8);
+                        }
+                        visit(column, decoded);
+                    }
                 }
-                (column, word) = (last, word + 1);
+            },
+        );
+    }
+
+    /// For codes of 16 bits. `values` gives what they stand for.
+    #[inline(always)]
+    fn wide(
+        &self,
+        values: impl Fn(&[u16; LANES]) -> T::Vector,
+        mut visit: impl FnMut(usize, [T::Vector; N]),
+    ) {
+        self.for_each_block(
+            #[inline(always)]
+            |columns, blocks| {
+                for column in columns {
+                    let mut decoded = [self.target.zero(); N];
+                    for strip in 0..N {
+                        let line = &self.strips[strip].codes[column / 2];
+                        prefetch_after(std::slice::from_ref(line));
+                        let codes = &bytemuck::cast_ref::<_, [[u16; LANES]; 2]>(line)[column % 2];
+                        decoded[strip] = values(codes).mul_f32(blocks[strip].scales);
+                    }
+                    visit(column, decoded);
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn for_each_block(&self, mut visit: impl FnMut(Range<usize>, [Block<T::Vector>; N])) {
+        let (target, [_, columns], len) =
+            (self.target, self.matrix.shape(), self.matrix.scheme().block);
+        for index in 0..self.matrix.blocks() {
+            let mut blocks = [Block { scales: target.zero(), shifts: target.zero() }; N];
+            for (block, strip) in blocks.iter_mut().zip(self.strips) {
+                *block = strip.block(target, index);
             }
-            index += 1;
+            visit(index * len..columns.min((index + 1) * len), blocks);
         }
     }
 }

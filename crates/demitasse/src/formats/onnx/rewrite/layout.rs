@@ -4,9 +4,9 @@
 use half::f16;
 
 use super::super::proto::AttributeProto;
-use super::{Editor, Scales, Weight};
+use super::coded::{Coded, Scaling};
+use super::{Editor, Weight};
 use crate::error::Result;
-use crate::ops::codebook::CodedBlocks;
 use crate::tensor::{DType, Shape, Tensor};
 
 /// Values of `TensorProto.DataType`.
@@ -16,68 +16,33 @@ const INT32: i64 = 6;
 /// The first opset in which the bounds of `Slice` are inputs.
 const SLICE_INPUTS_OPSET: i64 = 10;
 
-/// Weights as a file stores them.
-pub(crate) enum Coded {
-    Channels(CodedChannels),
-    Blocks(CodedBlocks),
-}
-
-impl Coded {
-    /// The bits that tell the entries apart.
-    pub(crate) fn bits(&self) -> u32 {
-        match self {
-            Self::Channels(coded) => coded.bits(),
-            Self::Blocks(coded) => coded.bits,
-        }
-    }
-
-    /// The size of the codes, the codebook and the scales.
-    pub(crate) fn stored_bytes(&self) -> usize {
-        match self {
-            Self::Channels(coded) => coded.stored_bytes(),
-            Self::Blocks(coded) => coded.stored_bytes(),
-        }
-    }
-}
-
-/// A tensor whose elements are `codebook[code] * scale`.
-pub(crate) struct CodedChannels {
-    pub shape: Shape,
-    pub codebook: Vec<f32>,
-    pub codes: Vec<u16>,
-    pub scales: Option<Scales>,
-}
-
-impl CodedChannels {
-    fn bits(&self) -> u32 {
-        self.codebook.len().next_power_of_two().ilog2().max(1)
-    }
-
-    fn stored_bits(&self) -> usize {
-        self.bits().next_power_of_two() as usize
-    }
-
-    fn stored_bytes(&self) -> usize {
-        let scales = self.scales.as_ref().map_or(0, |scales| scales.values.len());
-        (self.codes.len() * self.stored_bits()).div_ceil(8)
-            + size_of::<f32>() * (self.codebook.len() + scales)
-    }
-
-    pub(crate) fn decode(&self) -> Result<Tensor> {
-        let mut values = Vec::from_iter(self.codes.iter().map(|&c| self.codebook[usize::from(c)]));
-        if let Some(scales) = &self.scales {
-            scales.apply(&self.shape, &mut values, |value, scale| value * scale);
-        }
-        Tensor::new(&self.shape, values)
-    }
-}
-
 impl Editor<'_> {
     /// Puts codes, and the nodes that decode them, in the place of `weight`.
     pub(crate) fn store(&mut self, weight: &Weight, coded: &Coded) -> Result<()> {
-        let decoded = match coded {
-            Coded::Channels(coded) => self.decode_channels(&weight.name, coded)?,
-            Coded::Blocks(coded) => self.decode_blocks(&weight.name, coded)?,
+        let (name, [rows, columns]) = (&weight.name, coded.matrix.shape());
+        let scales = Vec::from_iter(coded.scales());
+        let decoded = match coded.scaling {
+            Scaling::None => self.decode_entries(name, coded, &coded.shape)?,
+            Scaling::Channels { axis } => {
+                let mut shape = Shape::from_elem(1, coded.shape.len());
+                shape[axis] = scales.len();
+                let entries = self.decode_entries(name, coded, &coded.shape)?;
+                let scales = self.constant(name, "scales", &Tensor::new(&shape, scales)?);
+                self.prepend(name, "scaled", "Mul", [entries, scales], [])
+            }
+            Scaling::Blocks { is_transposed } => {
+                let (blocks, block) = (coded.matrix.blocks(), coded.matrix.scheme().block);
+                let entries = self.decode_entries(name, coded, &[rows, blocks, block])?;
+                let scales =
+                    self.block_scales(name, &[rows, blocks, 1], scales, coded.has_half_scales())?;
+                let scaled = self.prepend(name, "scaled", "Mul", [entries, scales], []);
+                let matrix = self.reshape(name, scaled, &[rows, columns]);
+                if is_transposed {
+                    self.prepend(name, "transposed", "Transpose", [matrix], [])
+                } else {
+                    matrix
+                }
+            }
         };
         self.substitute(&weight.name, &decoded);
         Ok(())
@@ -90,59 +55,39 @@ impl Editor<'_> {
         self.substitute(&twin.name, &value);
     }
 
-    fn decode_blocks(&mut self, name: &str, coded: &CodedBlocks) -> Result<String> {
-        let CodedBlocks { rows, columns, block, ref codebook, ref codes, .. } = *coded;
-        let (shape, bytes) = ([rows, columns / block, block], codes.tensor());
-        let entries = match codes.bits() as usize {
-            8 => self.decode_whole(name, codebook, &bytes.reshape(&shape)?),
-            bits => self.decode_packed(name, codebook, (bytes, bits), &shape)?,
-        };
-        let shape = [rows, columns / block, 1];
-        let scales = if coded.has_half_scales {
-            let halves = Vec::from_iter(coded.scales.iter().copied().map(f16::from_f32));
-            let halves = Tensor::from_bytes(DType::F16, &shape, bytemuck::cast_slice(&halves))?;
-            let halves = self.constant(name, "scales", &halves);
-            self.prepend(name, "factors", "Cast", [halves], [cast_to(FLOAT)])
-        } else {
-            self.constant(name, "scales", &Tensor::new(&shape, coded.scales.clone())?)
-        };
-        let scaled = self.prepend(name, "scaled", "Mul", [entries, scales], []);
-        let matrix = self.reshape(name, scaled, &[rows, columns]);
-        Ok(if coded.is_transposed {
-            self.prepend(name, "transposed", "Transpose", [matrix], [])
-        } else {
-            matrix
-        })
-    }
-
-    fn decode_channels(&mut self, name: &str, coded: &CodedChannels) -> Result<String> {
-        let CodedChannels { shape, codebook, codes, .. } = coded;
-        let mut decoded = match coded.stored_bits() {
-            bits @ ..8 => {
-                let pack =
-                    |codes: &[u16]| codes.iter().rfold(0, |byte, &code| byte << bits | code as u8);
-                let bytes = Tensor::vector::<u8>(codes.chunks(8 / bits).map(pack).collect());
-                self.decode_packed(name, codebook, (&bytes, bits), shape)?
-            }
-            8 => {
-                let codes = codes.iter().map(|&code| code as u8).collect();
-                self.decode_whole(name, codebook, &Tensor::new(shape, codes)?)
-            }
-            _ => self.decode_whole(name, codebook, &Tensor::new(shape, codes.clone())?),
-        };
-        if let Some(Scales { axis, values }) = &coded.scales {
-            let mut shape = Shape::from_elem(1, coded.shape.len());
-            shape[*axis] = values.len();
-            let scales = self.constant(name, "scales", &Tensor::new(&shape, values.clone())?);
-            decoded = self.prepend(name, "scaled", "Mul", [decoded, scales], []);
+    fn block_scales(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        scales: Vec<f32>,
+        are_halves: bool,
+    ) -> Result<String> {
+        if !are_halves {
+            return Ok(self.constant(name, "scales", &Tensor::new(shape, scales)?));
         }
-        Ok(decoded)
+        let halves = Vec::from_iter(scales.into_iter().map(f16::from_f32));
+        let halves = Tensor::from_bytes(DType::F16, shape, bytemuck::cast_slice(&halves))?;
+        let halves = self.constant(name, "scales", &halves);
+        Ok(self.prepend(name, "factors", "Cast", [halves], [cast_to(FLOAT)]))
     }
 
-    fn decode_whole(&mut self, name: &str, codebook: &[f32], codes: &Tensor) -> String {
-        let codebook = self.constant(name, "codebook", &Tensor::vector(codebook.to_vec()));
-        let indices = self.indices(name, codes);
-        self.prepend(name, "entries", "Gather", [codebook, indices], [])
+    /// What the codes stand for before their scales, in this `shape`.
+    fn decode_entries(&mut self, name: &str, coded: &Coded, shape: &[usize]) -> Result<String> {
+        let bits = coded.stored_bits();
+        let bytes = coded.packed_codes(bits);
+        if bits < 8 {
+            return self.decode_packed(
+                name,
+                coded.codebook(),
+                (&Tensor::vector(bytes), bits),
+                shape,
+            );
+        }
+        let codes =
+            Tensor::from_bytes(if bits == 8 { DType::U8 } else { DType::U16 }, shape, &bytes)?;
+        let codebook = self.constant(name, "codebook", &Tensor::vector(coded.codebook().to_vec()));
+        let indices = self.indices(name, &codes);
+        Ok(self.prepend(name, "entries", "Gather", [codebook, indices], []))
     }
 
     /// One lookup in a table of all 256 bytes both unpacks the codes and decodes them. Operators

@@ -3,6 +3,7 @@
 //! Nothing here needs the model's operators to be supported.
 
 mod activations;
+mod coded;
 mod document;
 mod editor;
 mod layout;
@@ -12,7 +13,7 @@ mod survey;
 mod weights;
 mod wire;
 
+pub(crate) use self::coded::{ChannelScales, Coded, Scaling};
 pub(crate) use self::document::Document;
 pub(crate) use self::editor::Editor;
-pub(crate) use self::layout::{Coded, CodedChannels};
-pub(crate) use self::weights::{Product, Quantizer, Scales, Usage, Weight};
+pub(crate) use self::weights::{Product, Quantizer, Usage, Weight};

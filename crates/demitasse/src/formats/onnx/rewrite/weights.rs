@@ -9,6 +9,7 @@ use super::super::proto::{
     GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto,
 };
 use super::super::tensor;
+use super::coded::ChannelScales;
 use super::document::Document;
 use super::messages::{attribute, constant_of, initializer, standard_type};
 use crate::error::Result;
@@ -54,24 +55,7 @@ impl Product {
 pub(crate) struct Quantizer {
     /// A model that quantizes its one input in the same way, to float32.
     pub model: Vec<u8>,
-    pub scales: Scales,
-}
-
-/// A factor for each position along an axis, or one for all.
-#[derive(Clone)]
-pub(crate) struct Scales {
-    pub axis: usize,
-    pub values: Vec<f32>,
-}
-
-impl Scales {
-    /// Replaces each element of a tensor of this shape by a function of it and its scale.
-    pub(crate) fn apply(&self, shape: &[usize], values: &mut [f32], f: impl Fn(f32, f32) -> f32) {
-        let runs = values.chunks_mut(shape[self.axis + 1..].iter().product());
-        for (run, &scale) in runs.zip(self.values.iter().cycle()) {
-            run.iter_mut().for_each(|value| *value = f(*value, scale));
-        }
-    }
+    pub scales: ChannelScales,
 }
 
 impl Document {
@@ -267,7 +251,7 @@ impl Document {
             node.input[0] = std::mem::replace(&mut node.output[0], "dequantized".into());
             graph.node.push(node.clone());
         }
-        Some(Quantizer { model: self.small_model(graph), scales: Scales { axis, values } })
+        Some(Quantizer { model: self.small_model(graph), scales: ChannelScales { axis, values } })
     }
 
     /// The name of the bias of `product`, if it is an initializer that can be changed in place.

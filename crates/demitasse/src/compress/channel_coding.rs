@@ -1,12 +1,14 @@
-//! Choosing the codes for one tensor of finite weights.
+//! Coding a tensor of finite weights with one codebook, and perhaps a scale for each channel.
 
 use std::collections::HashMap;
 
+use demitasse_kernels::largest_magnitude;
+
+use super::block_coding::REACH;
+use super::codebook::{fit_codebook, nearest_codes};
 use crate::context::Context;
 use crate::error::Result;
-use crate::formats::rewrite::{CodedChannels, Quantizer, Scales};
-use crate::ops::codebook::{REACH, fit_codebook, nearest_codes};
-use crate::ops::matrix::largest_magnitude;
+use crate::formats::rewrite::{ChannelScales, Coded, Quantizer};
 use crate::runtime::Options;
 use crate::tensor::Tensor;
 
@@ -16,9 +18,15 @@ pub(super) const MAX_BITS: u32 = 16;
 const MIN_SCALED_CHANNEL: usize = 8;
 
 /// Codes of at most `bits` bits that give the weights back exactly, if there are such.
-pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<CodedChannels> {
+pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<Coded> {
+    let (codebook, codes) = distinct(weights.view().values(), bits)?;
+    Some(Coded::by_channels(weights.shape(), &codebook, &codes, None))
+}
+
+/// The values that occur, and the place of each weight among them, if that takes at most `bits` bits.
+fn distinct(weights: &[f32], bits: u32) -> Option<(Vec<f32>, Vec<u16>)> {
     let (mut codebook, mut known, mut codes) = (Vec::new(), HashMap::new(), Vec::new());
-    for &weight in weights.view().values::<f32>() {
+    for &weight in weights {
         // Adding zero turns -0 into 0.
         let weight = weight + 0.0;
         let code = *known.entry(weight.to_bits()).or_insert_with(|| {
@@ -30,7 +38,7 @@ pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<CodedChannels> {
         }
         codes.push(code as u16);
     }
-    Some(CodedChannels { shape: weights.shape().into(), codebook, codes, scales: None })
+    Some((codebook, codes))
 }
 
 /// Codes of at most `bits` bits. Channels lie along `axis`, and share the codebook after scaling.
@@ -42,16 +50,16 @@ pub(super) fn closest(
     axis: usize,
     (bits, is_whole): (u32, bool),
     diffusion: f32,
-) -> Result<CodedChannels> {
+) -> Result<Coded> {
     /// The values after scaling, their sorted copy, and the codes.
     const BYTES_FOR_EACH_WEIGHT: usize = 14;
 
     cx.memory.check(BYTES_FOR_EACH_WEIGHT * weights.len(), "clustering the weights")?;
     let shape = weights.shape();
     let is_scaled = shape[axis] > 1 && weights.len() / shape[axis] >= MIN_SCALED_CHANNEL;
-    let scales = is_scaled.then(|| {
+    let mut scales = is_scaled.then(|| {
         let peaks = fold_channels(weights, axis, |peak, weight| peak.max(weight.abs()));
-        Scales { axis, values: peaks.iter().map(|&peak| peak as f32).collect() }
+        ChannelScales { axis, values: peaks.iter().map(|&peak| peak as f32).collect() }
     });
     let values = divided(weights, scales.as_ref());
     let codebook =
@@ -60,9 +68,15 @@ pub(super) fn closest(
         0.0 => nearest_codes(cx, &codebook, &values),
         _ => diffused_codes(cx, &codebook, &values, shape[axis + 1..].iter().product(), diffusion),
     };
-    let mut coded = CodedChannels { shape: shape.into(), codebook, codes, scales };
-    restore_lengths(&mut coded, weights)?;
-    Ok(coded)
+    if let Some(scales) = &mut scales {
+        let mut entries = values;
+        entries
+            .iter_mut()
+            .zip(&codes)
+            .for_each(|(entry, &code)| *entry = codebook[usize::from(code)]);
+        restore_lengths(scales, &Tensor::new(shape, entries)?, weights);
+    }
+    Ok(Coded::by_channels(shape, &codebook, &codes, scales.as_ref()))
 }
 
 /// Each channel is `len` consecutive values.
@@ -102,21 +116,17 @@ fn whole_codebook(values: &[f32], bits: u32) -> Vec<f32> {
     entries
 }
 
-/// Scales each channel to the length that it had. Rounding to means shortens every filter, which
+/// ChannelScales each channel to the length that it had. Rounding to means shortens every filter, which
 /// adds up over the layers of a deep network.
-fn restore_lengths(coded: &mut CodedChannels, weights: &Tensor) -> Result<()> {
-    let Some(mut scales) = coded.scales.take() else { return Ok(()) };
+fn restore_lengths(scales: &mut ChannelScales, entries: &Tensor, weights: &Tensor) {
     let squares = |tensor| fold_channels(tensor, scales.axis, |sum, value| sum + square(value));
-    let entries = coded.decode()?;
-    let (wanted, found) = (squares(weights), squares(&entries));
+    let (wanted, found) = (squares(weights), squares(entries));
     for ((scale, wanted), found) in scales.values.iter_mut().zip(wanted).zip(found) {
         let restored = (wanted / found).sqrt() as f32;
         if restored.is_finite() {
             *scale = restored;
         }
     }
-    coded.scales = Some(scales);
-    Ok(())
 }
 
 /// Folds the elements of each channel, starting from zero.
@@ -134,7 +144,7 @@ pub(super) fn fold_channels(
     totals
 }
 
-fn divided(weights: &Tensor, scales: Option<&Scales>) -> Vec<f32> {
+fn divided(weights: &Tensor, scales: Option<&ChannelScales>) -> Vec<f32> {
     let mut values = weights.view().values::<f32>().to_vec();
     if let Some(scales) = scales {
         let divide = |value, scale| if scale == 0.0 { 0.0 } else { value / scale };
@@ -148,7 +158,7 @@ pub(super) fn latent(
     weights: &Tensor,
     quantizer: &Quantizer,
     max_memory: usize,
-) -> Result<Option<CodedChannels>> {
+) -> Result<Option<Coded>> {
     // A quantizer that cannot run here keeps its weights, like any other unknown operator.
     let options = Options::new().optimize(false).max_memory(max_memory);
     let Ok(model) = options.load_bytes(quantizer.model.clone()) else {
@@ -163,25 +173,23 @@ pub(super) fn latent(
     }
     // Multiplying and dividing by the scale has disturbed the last bits of each level.
     let tidy = |level: f32| f32::from_bits(level.to_bits().wrapping_add(0x20) & !0x3f);
-    let levels = divided(&wanted, scales).into_iter().map(tidy).collect();
-    let Some(mut coded) = exact(&Tensor::new(weights.shape(), levels)?, MAX_BITS) else {
-        return Ok(None);
+    let levels = Vec::from_iter(divided(&wanted, scales).into_iter().map(tidy));
+    let Some((codebook, codes)) = distinct(&levels, MAX_BITS) else { return Ok(None) };
+    let if_faithful = |codebook: &[f32]| -> Result<Option<Coded>> {
+        let coded = Coded::by_channels(weights.shape(), codebook, &codes, scales);
+        Ok((quantize(&coded.decode()?)?.as_slice::<f32>()? == wanted.as_slice::<f32>()?)
+            .then_some(coded))
     };
-    coded.scales = scales.cloned();
-    let is_faithful = |coded: &CodedChannels| -> Result<bool> {
-        Ok(quantize(&coded.decode()?)?.as_slice::<f32>()? == wanted.as_slice::<f32>()?)
-    };
-    if is_faithful(&coded)? {
+    if let Some(coded) = if_faithful(&codebook)? {
         return Ok(Some(coded));
     }
     // Where a quantizer rounds up or down, a level is at the very edge of its own interval.
-    let mut totals = vec![(0.0, 0.0); coded.codebook.len()];
-    for (&code, value) in coded.codes.iter().zip(divided(weights, scales)) {
+    let mut totals = vec![(0.0, 0.0); codebook.len()];
+    for (&code, value) in codes.iter().zip(divided(weights, scales)) {
         let (sum, count) = &mut totals[usize::from(code)];
         (*sum, *count) = (*sum + f64::from(value), *count + 1.0);
     }
-    coded.codebook = totals.iter().map(|(sum, count)| (sum / count) as f32).collect();
-    Ok(is_faithful(&coded)?.then_some(coded))
+    if_faithful(&Vec::from_iter(totals.iter().map(|(sum, count)| (sum / count) as f32)))
 }
 
 /// The squared distance between the two, as a share of the squared length of `reference`.

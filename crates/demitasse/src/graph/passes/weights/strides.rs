@@ -1,4 +1,4 @@
-//! Where each element of a stored tensor finds its code and its parameters.
+//! Where each element of a view finds its code and its parameters.
 //!
 //! Elements are counted in order, and that count is written in a mixed radix. Each digit has a stride
 //! into each array. A reshape leaves the digits alone, and a transpose reorders them.
@@ -9,7 +9,7 @@ use crate::tensor::strides;
 pub(super) type Position = [usize; 3];
 
 pub(super) const CODE: usize = 0;
-pub(super) const ORIGIN: usize = 1;
+pub(super) const VALUES: usize = 1;
 pub(super) const SCALE: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub(super) struct Digit {
 
 impl Digit {
     pub(super) fn has_parameters(&self) -> bool {
-        self.stride[ORIGIN] != 0 || self.stride[SCALE] != 0
+        self.stride[VALUES] != 0 || self.stride[SCALE] != 0
     }
 }
 

@@ -23,7 +23,7 @@ const MAX_RUN: usize = 2048;
 const ROWS_AT_ONCE: usize = 256;
 
 /// `XᵀX` for each run of a layer's input columns, over all the rows that it has been given.
-pub(crate) struct Gram {
+pub(super) struct Gram {
     columns: usize,
     rows: usize,
     sums: Vec<Tensor>,
@@ -32,7 +32,7 @@ pub(crate) struct Gram {
 
 impl Gram {
     /// Counts its memory against that of `cx`.
-    pub(crate) fn new(cx: &mut Context, columns: usize) -> Result<Self> {
+    pub(super) fn new(cx: &mut Context, columns: usize) -> Result<Self> {
         let run = columns.div_ceil(columns.div_ceil(MAX_RUN));
         cx.memory.take(
             2 * ROWS_AT_ONCE * columns * size_of::<f32>(),
@@ -44,7 +44,7 @@ impl Gram {
         Ok(Self { columns, rows: 0, sums: sums.collect::<Result<_>>()?, waiting: Vec::new() })
     }
 
-    pub(crate) fn add(&mut self, cx: Context, rows: &[f32]) -> Result<()> {
+    pub(super) fn add(&mut self, cx: Context, rows: &[f32]) -> Result<()> {
         for rows in rows.chunks(ROWS_AT_ONCE * self.columns) {
             self.waiting.extend_from_slice(rows);
             if self.waiting.len() >= ROWS_AT_ONCE * self.columns {
@@ -55,7 +55,7 @@ impl Gram {
     }
 
     /// Adds the rows that are waiting.
-    pub(crate) fn flush(&mut self, cx: Context) -> Result<()> {
+    pub(super) fn flush(&mut self, cx: Context) -> Result<()> {
         let (waiting, mut first) = (std::mem::take(&mut self.waiting), 0);
         let rows = waiting.len() / self.columns;
         for sums in &mut self.sums {
@@ -82,13 +82,13 @@ impl Gram {
     }
 
     /// The most memory that [`Feedback::new`] takes.
-    pub(crate) fn bytes_to_factor(&self) -> usize {
+    pub(super) fn bytes_to_factor(&self) -> usize {
         self.sums.iter().map(|sums| 3 * sums.as_bytes().len()).sum()
     }
 }
 
 /// How errors spread over a layer's columns.
-pub(crate) struct Feedback {
+pub(super) struct Feedback {
     /// How much each column's error matters on its own, up to 1.
     importance: Vec<f32>,
     runs: Vec<Span>,
@@ -103,7 +103,7 @@ struct Span {
 
 impl Feedback {
     /// `None` if the inputs were all zeros, or their squares overflow. `gram` must have been flushed.
-    pub(crate) fn new(isa: Isa, gram: &Gram) -> Option<Self> {
+    pub(super) fn new(isa: Isa, gram: &Gram) -> Option<Self> {
         let diagonal_of = |sums: &Tensor| {
             sums.view()
                 .values::<f32>()

@@ -1,9 +1,8 @@
 //! Finding the codes of weights that a file gives only as floats.
 
-use demitasse_kernels::{Isa, map1};
+use demitasse_kernels::{Isa, Order, Precision, QuantMatrix, Scales, Scheme, Values, map1};
 
-use super::PackedBits;
-use super::quantized::{QuantizedMatrix, Values, WholeSet};
+use super::integers::{IntegerSet, MAX_INTEGER, MIN_BLOCK};
 use crate::ops::levels::{find_step, whole_multiple};
 
 /// Writes a row of floats.
@@ -12,23 +11,24 @@ type Rows<'a> = &'a dyn Fn(usize, &mut [f32]);
 /// The longest block that is looked for, short of a whole row.
 const MAX_BLOCK: usize = 256;
 
-impl QuantizedMatrix {
-    /// A [whole](Self::into_whole) matrix with these rows, if each is made of multiples of one step, or
-    /// else if each of its blocks is. A block divides `channels`.
-    pub(crate) fn search(
-        isa: Isa,
-        shape @ [rows, columns]: [usize; 2],
-        channels: usize,
-        row: Rows,
-    ) -> Option<Self> {
-        let blocks = (Self::MIN_BLOCK..=MAX_BLOCK).rev().filter(|&block| {
-            block.is_multiple_of(Self::MIN_BLOCK)
-                && channels.is_multiple_of(block)
-                && block < columns
-        });
-        let mut blocks = std::iter::once(columns).chain(blocks).filter(|_| rows * columns > 0);
-        Some(blocks.find_map(|block| Survey::new(isa, shape, block, row))?.encode(isa, shape, row))
-    }
+/// A matrix of integer weights with these rows, if each is made of multiples of one step, or else if each
+/// of its blocks is. A block divides `channels`.
+pub(crate) fn search(
+    isa: Isa,
+    shape @ [rows, columns]: [usize; 2],
+    channels: usize,
+    order: Order,
+    row: Rows,
+) -> Option<QuantMatrix> {
+    let blocks = (MIN_BLOCK..=MAX_BLOCK).rev().filter(|&block| {
+        block.is_multiple_of(MIN_BLOCK) && channels.is_multiple_of(block) && block < columns
+    });
+    let mut blocks = std::iter::once(columns).chain(blocks).filter(|_| rows * columns > 0);
+    Some(
+        blocks
+            .find_map(|block| Survey::new(isa, shape, block, row))?
+            .encode(isa, shape, order, row),
+    )
 }
 
 /// What a first reading of the rows has found.
@@ -47,11 +47,11 @@ impl Survey {
     fn new(isa: Isa, [rows, columns]: [usize; 2], block: usize, row: Rows) -> Option<Self> {
         let (mut steps, mut least, mut span) = (Vec::new(), Vec::new(), 0);
         let (mut floats, mut multiples, mut used) =
-            (vec![0.0; columns], vec![0; block], WholeSet::new());
+            (vec![0.0; columns], vec![0; block], IntegerSet::new());
         for index in 0..rows {
             row(index, &mut floats);
             for floats in floats.chunks(block) {
-                let step = find_step(isa, floats, QuantizedMatrix::MAX_WHOLE)?;
+                let step = find_step(isa, floats, MAX_INTEGER)?;
                 divide(isa, floats, step, &mut multiples);
                 let (low, high) =
                     (multiples.iter().copied().min()?, multiples.iter().copied().max()?);
@@ -69,9 +69,10 @@ impl Survey {
     fn encode(
         mut self,
         isa: Isa,
-        shape @ [rows, columns]: [usize; 2],
+        shape @ [_, columns]: [usize; 2],
+        order: Order,
         row: Rows,
-    ) -> QuantizedMatrix {
+    ) -> QuantMatrix {
         if self.used.is_empty() {
             self.used.push(0);
         }
@@ -79,37 +80,45 @@ impl Survey {
         let (by_codebook, by_zero_points) =
             (width(self.used.len()), width(usize::from(self.span) + 1));
         let has_codebook = by_codebook <= by_zero_points.min(4);
-        let mut places = [0; WholeSet::SIZE];
+        let mut places = [0; IntegerSet::SIZE];
         self.used
             .iter()
             .zip(0..)
-            .for_each(|(&multiple, place)| places[WholeSet::slot(multiple)] = place);
+            .for_each(|(&multiple, place)| places[IntegerSet::slot(multiple)] = place);
 
         let (mut floats, mut multiples) = (vec![0.0; columns], vec![0; self.block]);
-        let bits = if has_codebook { by_codebook } else { by_zero_points };
-        let codes = PackedBits::from_rows(bits, shape, |index, out| {
+        let (bits, values) = match has_codebook {
+            true => {
+                (by_codebook, Values::Codebook(self.used.iter().copied().map(f32::from).collect()))
+            }
+            false => (
+                by_zero_points,
+                Values::ZeroPoints(Precision::of(self.least.iter().map(|least| f32::from(-least)))),
+            ),
+        };
+        let scales = Scales::Each(Precision::of(self.steps.iter().copied()));
+        let scheme = Scheme { bits: bits as usize, block: self.block, scales, values };
+        QuantMatrix::new(shape, scheme, order, |index, out| {
             row(index, &mut floats);
-            let blocks = floats.chunks(self.block).zip(out.chunks_mut(self.block));
-            for (block, (floats, out)) in (index * (columns / self.block)..).zip(blocks) {
+            let first = index * (columns / self.block);
+            out.scales.copy_from_slice(&self.steps[first..][..columns / self.block]);
+            out.zero_points
+                .iter_mut()
+                .zip(&self.least[first..])
+                .for_each(|(out, least)| *out = f32::from(-least));
+            let blocks = floats.chunks(self.block).zip(out.codes.chunks_mut(self.block));
+            for (block, (floats, out)) in (first..).zip(blocks) {
                 let (step, least) = (self.steps[block], self.least[block]);
                 divide(isa, floats, if step == 0.0 { 1.0 } else { step }, &mut multiples);
                 let pairs = out.iter_mut().zip(&multiples);
                 match has_codebook {
                     true => {
-                        pairs.for_each(|(out, &multiple)| *out = places[WholeSet::slot(multiple)])
+                        pairs.for_each(|(out, &multiple)| *out = places[IntegerSet::slot(multiple)])
                     }
                     false => pairs.for_each(|(out, multiple)| *out = (multiple - least) as u16),
                 }
             }
-        });
-        let values = match has_codebook {
-            true => Values::Codebook(self.used.into_iter().map(f32::from).collect()),
-            false => Values::Affine {
-                is_signed: false,
-                zero_points: self.least.iter().map(|least| -least).collect(),
-            },
-        };
-        QuantizedMatrix { rows, columns, codes, block: self.block, scales: self.steps, values }
+        })
     }
 }
 
@@ -121,16 +130,16 @@ fn divide(isa: Isa, floats: &[f32], step: f32, multiples: &mut [i16]) {
 mod tests {
     use super::*;
     use crate::context::Context;
+    use crate::ops::quant::integer_values;
 
-    fn search(values: &[f32], columns: usize) -> Option<QuantizedMatrix> {
+    fn search(values: &[f32], columns: usize) -> Option<QuantMatrix> {
         let row = |index: usize, out: &mut [f32]| {
             out.copy_from_slice(&values[index * columns..][..columns])
         };
-        let isa = Context::current().unwrap().isa;
-        let matrix =
-            QuantizedMatrix::search(isa, [values.len() / columns, columns], columns, &row)?;
+        let (isa, shape) = (Context::current().unwrap().isa, [values.len() / columns, columns]);
+        let matrix = super::search(isa, shape, columns, Order::Strips, &row)?;
         let mut decoded = vec![0.0; values.len()];
-        decoded.chunks_mut(columns).enumerate().for_each(|(row, out)| matrix.decode_row(row, out));
+        decoded.chunks_mut(columns).enumerate().for_each(|(row, out)| matrix.decoder()(row, out));
         assert_eq!(decoded, values);
         Some(matrix)
     }
@@ -138,20 +147,24 @@ mod tests {
     #[test]
     fn each_row_has_its_own_step() {
         let matrix = search(&[0.1, -0.1, 0.1, -0.7, 0.7, 0.7], 3).unwrap();
-        assert_eq!((matrix.codes.bits(), matrix.whole_values()), (1, vec![-1, 1]));
-        assert_eq!(matrix.scales, [0.1, 0.7]);
+        assert_eq!((matrix.scheme().bits, integer_values(&matrix)), (1, Some(vec![-1, 1])));
+        assert_eq!([0, 1].map(|row| matrix.scale(row, 0)), [0.1, 0.7]);
     }
 
     #[test]
     fn a_pruned_filter_keeps_weights_bipolar() {
         let matrix = search(&[0.0, 0.0, -0.5, 0.5], 2).unwrap();
-        assert_eq!((matrix.whole_values(), matrix.scales), (vec![-1, 1], vec![0.0, 0.5]));
+        assert_eq!(integer_values(&matrix), Some(vec![-1, 1]));
+        assert_eq!([0, 1].map(|row| matrix.scale(row, 0)), [0.0, 0.5]);
     }
 
     #[test]
     fn a_row_may_span_a_byte_around_any_zero_point() {
         for row in [[-128.0, 127.0], [-1.0, 254.0], [-255.0, -1.0]] {
-            assert_eq!(search(&row, 2).unwrap().whole_values(), row.map(|value| value as i16));
+            assert_eq!(
+                integer_values(&search(&row, 2).unwrap()).unwrap(),
+                row.map(|value| value as i16)
+            );
         }
         assert!(search(&[-128.0, 129.0], 2).is_none());
         assert!(search(&[0.123_456, 0.777_123, -0.314_159], 3).is_none());
@@ -162,6 +175,6 @@ mod tests {
         let value = |at: usize| (at % 16) as f32 - (5 + at / 32) as f32;
         let values: Vec<f32> = (0..192).map(|at| value(at) * ((at / 32 + 2) as f32).ln()).collect();
         let matrix = search(&values, 96).unwrap();
-        assert_eq!((matrix.block, matrix.codes.bits()), (32, 4));
+        assert_eq!((matrix.scheme().block, matrix.scheme().bits), (32, 4));
     }
 }

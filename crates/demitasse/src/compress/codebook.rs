@@ -36,12 +36,12 @@ pub fn encode(weights: TensorView, bits: u32) -> Result<(Tensor, Tensor)> {
     Ok((Tensor::vector(codebook), codes?))
 }
 
-pub(crate) fn check_width(bits: u32) -> Result<()> {
+pub(super) fn check_width(bits: u32) -> Result<()> {
     ensure!((1..=16).contains(&bits), Value, "bits is {bits}, but must be from 1 to 16");
     Ok(())
 }
 
-pub(crate) fn check_finite(weights: &[f32]) -> Result<()> {
+pub(super) fn check_finite(weights: &[f32]) -> Result<()> {
     if let Some(at) = weights.iter().position(|weight| !weight.is_finite()) {
         bail!(Value, "weights[{at}] is {}, but must be finite", weights[at]);
     }
@@ -49,7 +49,7 @@ pub(crate) fn check_finite(weights: &[f32]) -> Result<()> {
 }
 
 /// The best codebook for finite weights, in ascending order.
-pub(crate) fn fit_codebook(weights: &[f32], bits: u32) -> Vec<f32> {
+pub(super) fn fit_codebook(weights: &[f32], bits: u32) -> Vec<f32> {
     // Integers sort faster. This maps the bits of floats to integers in the same order, and back.
     let flip = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
     let mut keys = Vec::from_iter(weights.iter().map(|weight| flip(weight.to_bits() as i32)));
@@ -59,7 +59,7 @@ pub(crate) fn fit_codebook(weights: &[f32], bits: u32) -> Vec<f32> {
 }
 
 /// For each weight, the position of the nearest entry of an ascending codebook.
-pub(crate) fn nearest_codes(cx: Context, codebook: &[f32], weights: &[f32]) -> Vec<u16> {
+pub(super) fn nearest_codes(cx: Context, codebook: &[f32], weights: &[f32]) -> Vec<u16> {
     // There may be no float32 between two entries.
     let bound = |pair: &[f32]| f64::from(pair[0]).midpoint(pair[1].into());
     let bounds = Vec::from_iter(codebook.windows(2).map(bound));

@@ -2,15 +2,13 @@
 
 use std::num::NonZeroUsize;
 
-use demitasse_kernels::BlockShape;
-
+use super::block_formats::{BlockTable, Blocks, Bnb4, NBits};
 use super::builder::Builder;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::elementwise::Add;
-use crate::ops::embedding::GatherBlocks;
-use crate::ops::layers::MatMulBlocks;
-use crate::ops::matrix::{BlockFormat, CodeLayout};
+use crate::ops::layers::{Linear, ROUNDING_SPAN};
+use crate::ops::quant::Unpack;
 use crate::ops::quantize::{DequantizeLinear, RepeatOverBlocks};
 use crate::ops::resolve_axis;
 use crate::ops::shape::{Gather, ReshapeBy};
@@ -18,7 +16,7 @@ use crate::tensor::{DType, Tensor};
 
 /// The codebooks of bitsandbytes (Dettmers et al., 2023), by `quant_type`: 4-bit floats, and quantiles
 /// of the normal distribution.
-const CODEBOOKS: [[f32; 16]; 2] = [
+static CODEBOOKS: [[f32; 16]; 2] = [
     [
         0.0,
         1.0 / 192.0,
@@ -59,19 +57,14 @@ const CODEBOOKS: [[f32; 16]; 2] = [
 
 pub(super) fn matmul_nbits(node: &mut Builder) -> Result<Value> {
     node.require_default("weight_prepacked", 0)?;
-    let shape @ BlockShape { columns, bits, block, .. } = matrix_shape(node, bits(node)?)?;
+    let shape = matrix_shape(node, bits(node)?)?;
     let level = node.int("accuracy_level")?.unwrap_or(0);
     ensure!((0..=4).contains(&level), Value, "accuracy_level is {level}, but must be from 0 to 4");
-    let layout = CodeLayout::Rows(columns.div_ceil(block).saturating_mul(block / 8 * bits));
-    let product = MatMulBlocks { format: BlockFormat { shape, layout }, may_round: level == 4 };
-    let inputs = [
-        node.input(0)?,
-        node.input(1)?,
-        node.input(2)?,
-        node.input_or_absent(3),
-        node.input_or_absent(4),
-    ];
-    let sums = node.add(product, &inputs)?;
+    let tensors =
+        [node.input(1)?, node.input(2)?, node.input_or_absent(3), node.input_or_absent(4)];
+    let weights = node.add(Unpack(Box::new(NBits(shape))), &tensors)?;
+    let sums = node
+        .add(Linear { span: (level == 4).then_some(ROUNDING_SPAN) }, &[node.input(0)?, weights])?;
     let Some(bias) = node.optional_input(5) else { return Ok(sums) };
     let check = ReshapeBy::check(move |bias| {
         let (given, rows) = (bias[0].shape, shape.rows);
@@ -89,11 +82,9 @@ pub(super) fn matmul_bnb4(node: &mut Builder) -> Result<Value> {
     let Some(codebook) = CODEBOOKS.get(kind) else {
         bail!(Value, "quant_type is {kind}, but must be 0 for FP4 or 1 for NF4");
     };
-    let format = BlockFormat { shape: matrix_shape(node, 4)?, layout: CodeLayout::Flat(codebook) };
-    node.add(
-        MatMulBlocks { format, may_round: false },
-        &[node.input(0)?, node.input(1)?, node.input(2)?],
-    )
+    let format = Bnb4(matrix_shape(node, 4)?, codebook);
+    let weights = node.add(Unpack(Box::new(format)), &[node.input(1)?, node.input(2)?])?;
+    node.add(Linear { span: None }, &[node.input(0)?, weights])
 }
 
 pub(super) fn gather_block_quantized(node: &mut Builder) -> Result<Value> {
@@ -120,13 +111,14 @@ pub(super) fn gather_block_quantized(node: &mut Builder) -> Result<Value> {
         );
         Ok(())
     });
-    let inputs = [indices, node.add(check, &[codes])?, scales, node.input_or_absent(3)];
-    node.add(GatherBlocks { bits, block: block.get() }, &inputs)
+    let tensors = [node.add(check, &[codes])?, scales, node.input_or_absent(3)];
+    let table = node.add(Unpack(Box::new(BlockTable { bits, block: block.get() })), &tensors)?;
+    node.add(Gather { axis: 0 }, &[table, indices])
 }
 
-fn matrix_shape(node: &Builder, bits: usize) -> Result<BlockShape> {
+fn matrix_shape(node: &Builder, bits: usize) -> Result<Blocks> {
     let block = block_size(node.required("block_size", Builder::size)?)?.get();
-    Ok(BlockShape {
+    Ok(Blocks {
         rows: node.required("N", Builder::size)?,
         columns: node.required("K", Builder::size)?,
         bits,

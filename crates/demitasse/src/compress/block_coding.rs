@@ -1,21 +1,22 @@
 //! Coding a matrix with one codebook of whole numbers, and a scale for each block of a row.
 
+use demitasse_kernels::{Order, Precision, QuantMatrix, Scales, Scheme, Values};
 use half::f16;
 
-use super::encode::{check_finite, fit_codebook};
+use super::codebook::{check_finite, fit_codebook};
 use super::feedback::{Feedback, LANES};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
+use crate::formats::rewrite::{Coded, Scaling};
 use crate::ops::Operand;
-use crate::ops::matrix::PackedBits;
 use crate::tensor::{DType, Tensor, TensorView};
 
 /// The entries of a codebook of up to 16 lie within this distance of zero. Kernels without dot
 /// products take no wider span, and finer steps gain next to nothing.
-pub(crate) const REACH: f32 = 32.0;
+pub(super) const REACH: f32 = 32.0;
 
 /// The widest codes that have blocks.
-pub(crate) const MAX_BLOCK_BITS: u32 = 8;
+pub(super) const MAX_BLOCK_BITS: u32 = 8;
 
 /// Codes the rows of a matrix in blocks, as [`Compressor`](crate::Compressor) does a dense layer's.
 ///
@@ -46,24 +47,16 @@ pub fn encode_blocks(weights: TensorView, bits: u32) -> Result<(Tensor, Tensor, 
         );
     };
     check_finite(weights.values())?;
-    let coded = CodedBlocks::new(
-        Context::current()?,
-        Matrix::new(weights, 0),
-        [bits as usize, block],
-        None,
-    );
-    let mut codes = vec![0; weights.len()];
-    coded.codes.read(0, 1, &mut codes, |out, code| *out = code as u8);
-    let (codes, scales) = (
-        Tensor::new(&[rows, columns], codes)?,
-        Tensor::new(&[rows, columns / block], coded.scales)?,
-    );
-    Ok((Tensor::vector(coded.codebook), codes, scales))
+    let coded =
+        code_blocks(Context::current()?, Matrix::new(weights, 0), [bits as usize, block], None);
+    let codes = Tensor::new(&[rows, columns], coded.packed_codes(8))?;
+    let scales = Tensor::new(&[rows, columns / block], coded.scales().collect())?;
+    Ok((Tensor::vector(coded.codebook().to_vec()), codes, scales))
 }
 
 /// The blocks for rows of so many `columns`, if any that a kernel takes divide them. Wide codes lose
 /// little by long ones.
-pub(crate) fn block_length(columns: usize, bits: u32) -> Option<usize> {
+pub(super) fn block_length(columns: usize, bits: u32) -> Option<usize> {
     let lengths = &[128, 64, 32, 48, 16][if bits > 4 { 0 } else { 2 }..];
     lengths
         .iter()
@@ -73,7 +66,7 @@ pub(crate) fn block_length(columns: usize, bits: u32) -> Option<usize> {
 
 /// A tensor of two axes, either of which may count the rows.
 #[derive(Clone, Copy)]
-pub(crate) struct Matrix<'a> {
+pub(super) struct Matrix<'a> {
     values: &'a [f32],
     pub rows: usize,
     pub columns: usize,
@@ -81,13 +74,13 @@ pub(crate) struct Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
-    pub(crate) fn new(tensor: TensorView<'a>, axis: usize) -> Self {
+    pub(super) fn new(tensor: TensorView<'a>, axis: usize) -> Self {
         let (rows, columns) = (tensor.shape()[axis], tensor.shape()[1 - axis]);
         Self { values: tensor.values(), rows, columns, is_transposed: axis == 1 }
     }
 
     /// Calls `visit` with each row from `first` on, some at a time.
-    pub(crate) fn for_each_row(
+    pub(super) fn for_each_row(
         self,
         rows: std::ops::Range<usize>,
         mut visit: impl FnMut(usize, &[f32]),
@@ -124,116 +117,78 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// A matrix whose elements are `codebook[code] * scale`.
-pub(crate) struct CodedBlocks {
-    pub rows: usize,
-    pub columns: usize,
-    pub block: usize,
-    /// Whether the tensor has the rows along its second axis.
-    pub is_transposed: bool,
-    /// The width that was asked for.
-    pub bits: u32,
-    pub codebook: Vec<f32>,
-    pub codes: PackedBits,
-    pub scales: Vec<f32>,
-    /// Whether every scale is a float16.
-    pub has_half_scales: bool,
+/// The most memory that [`code_blocks`] takes on so many `threads`.
+pub(super) fn bytes_to_code(matrix: Matrix, [bits, block]: [usize; 2], threads: usize) -> usize {
+    let len = matrix.rows * matrix.columns;
+    let rows = threads * 3 * LANES * matrix.columns;
+    len * (bits.next_power_of_two() + bits) / 8
+        + size_of::<f32>() * (2 * len / block + rows + 2 * len.min(SAMPLES))
 }
 
-impl CodedBlocks {
-    /// The most memory that [`Self::new`] takes on so many `threads`.
-    pub(crate) fn bytes_to_code(
-        matrix: Matrix,
-        [bits, block]: [usize; 2],
-        threads: usize,
-    ) -> usize {
-        let len = matrix.rows * matrix.columns;
-        let rows = threads * 3 * LANES * matrix.columns;
-        len * bits.next_power_of_two() / 8
-            + size_of::<f32>() * (len / block + rows + 2 * len.min(SAMPLES))
-    }
-
-    /// Takes finite weights, the width of a code and the length of a block. With `feedback`, each code
-    /// makes up for the errors of the others in its row.
-    pub(crate) fn new(
-        cx: Context,
-        matrix: Matrix,
-        [bits, block]: [usize; 2],
-        feedback: Option<&Feedback>,
-    ) -> Self {
-        let Matrix { rows, columns, is_transposed, .. } = matrix;
-        let (book, blocks, cx) = (
-            WholeCodebook::fit(matrix, bits, block),
-            columns / block,
-            cx.sized_for(20 * rows * columns),
-        );
-        let mut scales = vec![0.0; rows * blocks];
-        let ones = vec![1.0; columns];
-        let importance = feedback.map_or(&ones[..], Feedback::importance);
-        cx.for_each_share(&mut scales, blocks, |first, scales| {
-            matrix.for_each_row(first..first + scales.len() / blocks, |row, values| {
-                let parts = values.chunks(block).zip(importance.chunks(block));
-                for (scale, (values, importance)) in
-                    scales[(row - first) * blocks..].iter_mut().zip(parts)
-                {
-                    *scale = book.best_scale(values, importance);
-                }
-            });
-        });
-        let unit = round_to_halves(&mut scales);
-
-        let width = bits.next_power_of_two();
-        let (row_bytes, factor) = (columns * width / 8, unit.unwrap_or(1.0));
-        let mut bytes = vec![0u8; rows * row_bytes];
-        cx.for_each(bytes.chunks_mut(LANES * row_bytes).enumerate(), |(index, bytes)| {
-            let (first, count, mut buffer) = (index * LANES, bytes.len() / row_bytes, Vec::new());
-            let values = matrix.read(first, count, &mut buffer);
-            let mut round = |row: usize, column: usize, value: f32| {
-                let scale = scales[(first + row) * blocks + column / block] * factor;
-                let code = book.nearest(value / scale);
-                bytes[row * row_bytes + column * width / 8] |= code << (column * width % 8);
-                book.entries[usize::from(code)] * scale
-            };
-            match feedback {
-                Some(feedback) => feedback.round(cx.isa, values, round),
-                None => {
-                    for (row, values) in values.chunks(columns).enumerate() {
-                        values
-                            .iter()
-                            .enumerate()
-                            .for_each(|(column, &value)| _ = round(row, column, value));
-                    }
-                }
+/// Takes finite weights, the width of a code and the length of a block. With `feedback`, each code
+/// makes up for the errors of the others in its row.
+pub(super) fn code_blocks(
+    cx: Context,
+    matrix: Matrix,
+    [bits, block]: [usize; 2],
+    feedback: Option<&Feedback>,
+) -> Coded {
+    let Matrix { rows, columns, is_transposed, .. } = matrix;
+    let (book, blocks, cx) = (
+        WholeCodebook::fit(matrix, bits, block),
+        columns / block,
+        cx.sized_for(20 * rows * columns),
+    );
+    let mut scales = vec![0.0; rows * blocks];
+    let ones = vec![1.0; columns];
+    let importance = feedback.map_or(&ones[..], Feedback::importance);
+    cx.for_each_share(&mut scales, blocks, |first, scales| {
+        matrix.for_each_row(first..first + scales.len() / blocks, |row, values| {
+            let parts = values.chunks(block).zip(importance.chunks(block));
+            for (scale, (values, importance)) in
+                scales[(row - first) * blocks..].iter_mut().zip(parts)
+            {
+                *scale = book.best_scale(values, importance);
             }
         });
-        Self {
-            rows,
-            columns,
-            block,
-            is_transposed,
-            bits: bits as u32,
-            codebook: book.entries.iter().map(|entry| entry * factor).collect(),
-            codes: PackedBits::sharing(&Tensor::vector(bytes), width as u32),
-            scales,
-            has_half_scales: unit.is_some(),
-        }
-    }
+    });
+    let unit = round_to_halves(&mut scales);
 
-    pub(crate) fn decode_row(&self, row: usize, out: &mut [f32]) {
-        self.codes
-            .read(row * self.columns, 1, out, |out, code| *out = self.codebook[usize::from(code)]);
-        for (out, scale) in
-            out.chunks_mut(self.block).zip(&self.scales[row * self.columns / self.block..])
-        {
-            out.iter_mut().for_each(|out| *out *= scale);
+    let width = bits.next_power_of_two();
+    let (row_bytes, factor) = (columns * width / 8, unit.unwrap_or(1.0));
+    let mut bytes = vec![0u8; rows * row_bytes];
+    cx.for_each(bytes.chunks_mut(LANES * row_bytes).enumerate(), |(index, bytes)| {
+        let (first, count, mut buffer) = (index * LANES, bytes.len() / row_bytes, Vec::new());
+        let values = matrix.read(first, count, &mut buffer);
+        let mut round = |row: usize, column: usize, value: f32| {
+            let scale = scales[(first + row) * blocks + column / block] * factor;
+            let code = book.nearest(value / scale);
+            bytes[row * row_bytes + column * width / 8] |= code << (column * width % 8);
+            book.entries[usize::from(code)] * scale
+        };
+        match feedback {
+            Some(feedback) => feedback.round(cx.isa, values, round),
+            None => {
+                for (row, values) in values.chunks(columns).enumerate() {
+                    values
+                        .iter()
+                        .enumerate()
+                        .for_each(|(column, &value)| _ = round(row, column, value));
+                }
+            }
         }
-    }
-
-    /// The size of the codes, the codebook and the scales.
-    pub(crate) fn stored_bytes(&self) -> usize {
-        let scale_bytes = if self.has_half_scales { size_of::<f16>() } else { size_of::<f32>() };
-        self.codes.bytes().len() + size_of_val(&self.codebook[..]) + scale_bytes * self.scales.len()
-    }
+    });
+    let precision = if unit.is_some() { Precision::F16 } else { Precision::F32 };
+    let values = Values::Codebook(book.entries.iter().map(|entry| entry * factor).collect());
+    let scheme = Scheme { bits, block, scales: Scales::Each(precision), values };
+    let matrix = QuantMatrix::new([rows, columns], scheme, Order::Rows, |index, row| {
+        row.scales.copy_from_slice(&scales[index * blocks..][..blocks]);
+        for (at, code) in (index * row_bytes * 8..).step_by(width).zip(&mut row.codes) {
+            *code = u16::from(bytes[at / 8] >> (at % 8)) & ((1 << width) - 1);
+        }
+    });
+    let shape = if is_transposed { [columns, rows] } else { [rows, columns] };
+    Coded { matrix, shape: shape[..].into(), scaling: Scaling::Blocks { is_transposed } }
 }
 
 /// How many weights a codebook is fitted to.

@@ -1,0 +1,46 @@
+//! The forms in which a layer takes its input.
+
+use demitasse_kernels::{Coding, Recipe};
+
+use super::report::WhyFloat;
+
+/// How many channels share a scale when an ONNX model's floats are rounded.
+pub(crate) const ROUNDING_SPAN: usize = 32;
+
+#[derive(Clone, Debug)]
+pub(super) enum InputFormat {
+    /// Floats, which are multiplied as floats.
+    Float(WhyFloat),
+    /// Levels on a grid that is known ahead.
+    Levels { bits: u32, coding: Coding, recipe: Recipe },
+    /// Eight bits, with scales that each run chooses.
+    Dynamic(Span),
+}
+
+/// Which values of an input share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Span {
+    /// All of them. The input comes as bytes, with its zero point.
+    Tensor,
+    /// So many neighbouring channels. The input comes as floats, which the kernel rounds.
+    Block(usize),
+}
+
+impl InputFormat {
+    pub(super) fn takes_floats(&self) -> bool {
+        matches!(self, Self::Float(_) | Self::Dynamic(Span::Block(_)))
+    }
+
+    /// Whether weights that are packed for this serve the `other` too.
+    pub(super) fn packs_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Float(_), Self::Float(_)) => true,
+            (Self::Dynamic(own), Self::Dynamic(other)) => own == other,
+            (
+                Self::Levels { coding, recipe, .. },
+                Self::Levels { coding: other, recipe: theirs, .. },
+            ) => coding == other && recipe.name() == theirs.name(),
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! How a target sums the products of one step exactly, for the kernels that scale each step.
+
+use std::fmt::Debug;
+use std::marker::PhantomData;
+
+use crate::simd::{Dot, Target, Vector};
+
+/// One operand is unsigned and the other is signed, unless both are signed.
+pub(crate) trait ByteSums: Copy + Debug + Send + Sync + 'static {
+    type Target: Target;
+    const NAME: &str;
+    /// The operations for one quad.
+    const OPS: f32;
+    /// Whether both operands are read as signed.
+    const IS_SIGNED: bool = false;
+
+    /// Whether nothing overflows in a step of so many `quads`, with products up to `largest`.
+    fn holds(largest: usize, quads: usize) -> bool;
+
+    /// Adds two quads of inputs times their weights to the `sums` so far, if there are any.
+    fn add(
+        target: Self::Target,
+        unsigned: Unsigned,
+        sums: Option<Lanes<Self>>,
+        quads: [([u8; 4], Lanes<Self>); 2],
+    ) -> Lanes<Self>;
+
+    /// Sums from [`Self::add`], as 32-bit lanes.
+    #[inline(always)]
+    fn totals(_: Self::Target, sums: Lanes<Self>) -> Lanes<Self> {
+        sums
+    }
+}
+
+pub(crate) type Lanes<S> = <<S as ByteSums>::Target as Target>::Vector;
+
+/// Which operand is unsigned.
+#[derive(Clone, Copy)]
+pub(crate) enum Unsigned {
+    Inputs,
+    Weights,
+}
+
+impl Unsigned {
+    /// The unsigned operand, and then the signed one.
+    #[inline(always)]
+    fn order<T: Target>(
+        self,
+        target: T,
+        (inputs, weights): ([u8; 4], T::Vector),
+    ) -> [T::Vector; 2] {
+        match self {
+            Self::Inputs => [target.splat(inputs), weights],
+            Self::Weights => [weights, target.splat(inputs)],
+        }
+    }
+}
+
+/// With the CPU's own dot product.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Dots<T>(PhantomData<T>);
+
+impl<T: Dot> ByteSums for Dots<T> {
+    type Target = T;
+    const NAME: &str = "-dot";
+    const OPS: f32 = T::OPS;
+    const IS_SIGNED: bool = T::IS_SIGNED;
+
+    fn holds(_: usize, _: usize) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn add(
+        target: T,
+        unsigned: Unsigned,
+        sums: Option<T::Vector>,
+        quads: [([u8; 4], T::Vector); 2],
+    ) -> T::Vector {
+        let mut sums = sums.unwrap_or(target.zero());
+        for quad in quads {
+            let [first, second] = unsigned.order(target, quad);
+            sums = match T::IS_SIGNED {
+                true => target.dot_splat(sums, quad.0, quad.1),
+                false => target.dot(sums, first, second),
+            };
+        }
+        sums
+    }
+}
+
+/// In pairs in 16 bits, which are widened after `RUN` quads: 1, 2 or [`WHOLE_STEP`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pairs<T, const RUN: usize>(PhantomData<T>);
+
+pub(crate) const WHOLE_STEP: usize = usize::MAX;
+
+impl<T: Target, const RUN: usize> ByteSums for Pairs<T, RUN> {
+    type Target = T;
+    const NAME: &str = if RUN == WHOLE_STEP { "-int8" } else { "-widening" };
+    const OPS: f32 = T::Vector::DOT_I8_OPS + 1.0 / RUN as f32;
+
+    fn holds(largest: usize, quads: usize) -> bool {
+        2 * quads.min(RUN) * largest <= i16::MAX as usize
+    }
+
+    #[inline(always)]
+    fn add(
+        target: T,
+        unsigned: Unsigned,
+        sums: Option<T::Vector>,
+        [first, second]: [([u8; 4], T::Vector); 2],
+    ) -> T::Vector {
+        let ([a, b], [c, d]) = (unsigned.order(target, first), unsigned.order(target, second));
+        match (RUN, sums) {
+            (1, _) => widen(target, Some(widen(target, sums, a.dot_i8(b))), c.dot_i8(d)),
+            (2, _) => widen(target, sums, a.dot_i8(b).accumulate_dot_i8(c, d)),
+            (_, Some(sums)) => sums.accumulate_dot_i8(a, b).accumulate_dot_i8(c, d),
+            (_, None) => a.dot_i8(b).accumulate_dot_i8(c, d),
+        }
+    }
+
+    #[inline(always)]
+    fn totals(target: T, sums: T::Vector) -> T::Vector {
+        if RUN == WHOLE_STEP { widen(target, None, sums) } else { sums }
+    }
+}
+
+/// In pairs, after each weight has given its sign to its input, which is never -128. The pairs of any
+/// bytes then fit 16 bits.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SignedPairs<T>(PhantomData<T>);
+
+impl<T: Target> ByteSums for SignedPairs<T> {
+    type Target = T;
+    const NAME: &str = "-signed";
+    const OPS: f32 = T::Vector::DOT_I8_OPS + 2.0;
+    const IS_SIGNED: bool = true;
+
+    fn holds(_: usize, _: usize) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn add(
+        target: T,
+        _: Unsigned,
+        mut sums: Option<T::Vector>,
+        quads: [([u8; 4], T::Vector); 2],
+    ) -> T::Vector {
+        for (inputs, weights) in quads {
+            let pairs =
+                weights.times_sign_i8(weights).dot_i8(target.splat(inputs).times_sign_i8(weights));
+            sums = Some(widen(target, sums, pairs));
+        }
+        sums.unwrap_or(target.zero())
+    }
+}
+
+/// Adds neighbouring 16-bit `pairs` to any 32-bit `sums`.
+#[inline(always)]
+fn widen<T: Target>(target: T, sums: Option<T::Vector>, pairs: T::Vector) -> T::Vector {
+    let ones = target.splat([1i16; 2]);
+    match sums {
+        Some(sums) => sums.accumulate_dot_i16(pairs, ones),
+        None => pairs.dot_i16(ones),
+    }
+}
