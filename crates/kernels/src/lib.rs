@@ -8,11 +8,13 @@
 //! This crate is an implementation detail, and its interface may change in any release.
 
 mod activations;
+mod attention;
 mod axis;
 mod bags;
 mod codebook;
 mod conv;
 mod cpu;
+mod fused_gelu;
 mod gemm;
 mod heap;
 mod indices;
@@ -37,17 +39,19 @@ mod team;
 #[cfg(test)]
 mod testing;
 mod transcendental;
-mod transformer;
 mod translate;
-mod unpacked;
 mod vectorizer;
 
 pub use activations::{Activations, ActivationsMut};
+pub use attention::{
+    Attention, AttentionScratch, FloatMap, HeadCache, KEY_TILE, KeysAndValues, Mix, Query, Strided,
+};
 pub use axis::Axis;
 pub use bags::{Bags, Real};
 pub use codebook::{decode, sum_by_code};
 pub use conv::{Convolution, Filters, Recipe, Share};
 pub use cpu::Isa;
+pub use fused_gelu::fused_gelu;
 pub use gemm::epilogue::{
     Activation, Affine, Epilogue, Expression, Quantizer, Scaled, SharedQuantizer,
 };
@@ -73,6 +77,4 @@ pub use sum::Summand;
 pub use tables::{BlockScales, RowFormat, Table, ZeroPoints, encode_row, finite_range};
 pub use team::Team;
 pub use transcendental::{elu, erf, exp, gelu, gelu_tanh, log, sigmoid, swish, tanh};
-pub use transformer::{ScoresToWeights, spelled_gelu};
 pub use translate::translate;
-pub use unpacked::{dot_rows, sum_rows};

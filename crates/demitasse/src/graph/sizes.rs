@@ -85,6 +85,7 @@ impl Sizes {
                 Role::Measure => evaluate(
                     node.inputs.iter().map(|input| typed(input).map(TensorView::hollow)).collect(),
                 ),
+                Role::Stateful(_) => None,
                 _ if !types.iter().all(is_small) => None,
                 Role::Reshape => tensor(&node.inputs[0])
                     .map(|x| types.iter().map(|output| x.reshape(&output.shape)).collect()),

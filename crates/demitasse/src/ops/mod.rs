@@ -2,6 +2,7 @@
 //!
 //! Operators know nothing of file formats. Those that work on images take the channels last.
 
+pub(crate) mod attention;
 pub(crate) mod codebook;
 pub(crate) mod decoder;
 pub(crate) mod elementwise;
@@ -23,6 +24,7 @@ pub(crate) mod reduce;
 pub(crate) mod resize;
 pub(crate) mod scatter;
 pub(crate) mod shape;
+pub(crate) mod state;
 
 use std::borrow::Cow;
 use std::fmt::Debug;
@@ -35,6 +37,7 @@ pub(crate) use self::kind::Kind;
 use self::layers::Report;
 use self::name::short_type_name;
 pub(crate) use self::operand::{Operand, exactly, resolve_axis};
+use self::state::Stateful;
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::limits::Memory;
@@ -117,6 +120,8 @@ pub(crate) enum Role<'a> {
     Update,
     /// Applies a function to each element of its broadcast inputs.
     Pointwise(&'a dyn Function),
+    /// Depends on earlier runs, so it is never computed ahead of a run, and never twice in one.
+    Stateful(&'a dyn Stateful),
 }
 
 /// An operator that has moved above a transpose.

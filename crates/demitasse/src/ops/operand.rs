@@ -43,6 +43,17 @@ impl<'a> Operand<'a> {
         Ok(())
     }
 
+    pub(crate) fn require(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<()> {
+        self.require_dtype(name, &[dtype])?;
+        ensure!(
+            self.shape == shape,
+            Value,
+            "{name} has shape {:?}, but must have {shape:?}",
+            self.shape
+        );
+        Ok(())
+    }
+
     /// The shape, which must have `RANK` axes.
     pub(crate) fn dims<const RANK: usize>(&self, name: &str) -> Result<[usize; RANK]> {
         match self.shape.try_into() {

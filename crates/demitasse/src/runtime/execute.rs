@@ -7,6 +7,7 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
 use crate::limits::Memory;
+use crate::ops::state::NodeStates;
 use crate::ops::{List, Operand, Role};
 use crate::tensor::{Tensor, TensorType, TensorView, reserve};
 
@@ -42,16 +43,19 @@ enum Slot {
     Input(usize),
 }
 
-/// Gives the plan's outputs. `after_step` is told how many steps are done.
+/// Gives the plan's outputs. `after_step` is told how many steps are done. A run that fails leaves any
+/// `states` as they were.
 pub(super) fn execute(
     cx: Context,
     plan: &Plan,
     inputs: &mut Inputs,
+    mut states: Option<&mut NodeStates>,
     Scratch { slots, buffers }: &mut Scratch,
     after_step: &mut dyn FnMut(usize) -> Result<()>,
 ) -> Result<Vec<Tensor>> {
     let graph = &plan.graph;
     buffers.memory = graph.memory;
+    buffers.memory.add(states.as_ref().map_or(0, |states| states.bytes()));
     slots.resize_with(graph.value_count(), Slot::default);
     for (position, input) in graph.inputs.iter().enumerate() {
         slots[input.value.index()] = Slot::Input(position);
@@ -59,7 +63,7 @@ pub(super) fn execute(
     let mut run = Run { cx, graph, inputs, slots };
     let mut steps = graph.nodes().iter().zip(&plan.last_uses).enumerate();
     let finished = steps.try_for_each(|(index, (node, last_uses))| {
-        run.step(node, last_uses, buffers)?;
+        run.step(node, last_uses, buffers, states.as_deref_mut())?;
         last_uses
             .iter()
             .filter_map(|&value| run.release(value))
@@ -74,6 +78,9 @@ pub(super) fn execute(
     if let (Err(_), Inputs::Replaceable(journal)) = (&outputs, inputs) {
         journal.undo();
     }
+    if let (Err(_), Some(states)) = (&outputs, states) {
+        states.rewind(states.len);
+    }
     outputs
 }
 
@@ -85,7 +92,13 @@ struct Run<'a, 'inputs> {
 }
 
 impl Run<'_, '_> {
-    fn step(&mut self, node: &Node, last_uses: &[Value], buffers: &mut Buffers) -> Result<()> {
+    fn step(
+        &mut self,
+        node: &Node,
+        last_uses: &[Value],
+        buffers: &mut Buffers,
+        states: Option<&mut NodeStates>,
+    ) -> Result<()> {
         let planned = node.outputs.iter().map(|&output| self.graph.type_of(output).cloned());
         let types = match planned.collect() {
             Some(planned) => planned,
@@ -98,7 +111,7 @@ impl Run<'_, '_> {
             Role::Update if self.may_overwrite(node, last_uses) => {
                 self.update(self.cx.with_memory(buffers.memory), node, &types[0])
             }
-            _ => self.compute(node, &types, buffers).map(|outputs| {
+            _ => self.compute(node, &types, buffers, states).map(|outputs| {
                 for (value, tensor) in node.outputs.iter().zip(outputs) {
                     self.slots[value.index()] = Slot::Computed(tensor);
                 }
@@ -113,6 +126,7 @@ impl Run<'_, '_> {
         node: &Node,
         types: &[TensorType],
         buffers: &mut Buffers,
+        states: Option<&mut NodeStates>,
     ) -> Result<List<Tensor>> {
         if let Role::Reshape = node.op.role()
             && let Some(tensor) = self.tensor(node.inputs[0])
@@ -125,11 +139,16 @@ impl Run<'_, '_> {
         if let Role::Update = node.op.role() {
             outputs[0].view_mut().as_bytes_mut().copy_from_slice(inputs[0].as_bytes());
         }
-        node.op.run(
-            self.cx.with_memory(buffers.memory),
-            &inputs,
-            &mut outputs.iter_mut().map(Tensor::view_mut).collect::<List<_>>(),
-        )?;
+        let cx = self.cx.with_memory(buffers.memory);
+        let mut views: List<_> = outputs.iter_mut().map(Tensor::view_mut).collect();
+        if let (Role::Stateful(op), Some(states)) = (node.op.role(), states) {
+            let before = states.bytes();
+            op.advance(cx, states, &inputs, &mut views)?;
+            buffers.memory.add(states.bytes().saturating_sub(before));
+        } else {
+            node.op.run(cx, &inputs, &mut views)?;
+        }
+        drop(views);
         Ok(outputs)
     }
 

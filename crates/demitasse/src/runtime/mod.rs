@@ -18,9 +18,11 @@ mod program;
 mod report;
 mod resources;
 mod run_options;
+mod state;
 mod workspace;
 
 pub(crate) use self::options::check_activations;
+pub(crate) use self::state::State;
 pub use model::Model;
 pub use options::Options;
 pub use report::{Port, Step};

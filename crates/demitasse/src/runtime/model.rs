@@ -14,7 +14,7 @@ use super::program::Program;
 use super::resources::Runtime;
 use super::{Port, RunOptions, Step, pairing};
 use crate::context::Context;
-use crate::error::{Result, Signal, ensure};
+use crate::error::{Result, ensure};
 use crate::formats::FileMetadata;
 use crate::graph::passes::PassOptions;
 use crate::graph::{Graph, Terminal};
@@ -230,7 +230,7 @@ impl Model {
         ensure!(batch.samples > 0, Value, "the batch is empty, so there is nothing to time");
         let (plan, sample) =
             (program.plan(cx, &batch.types, None, self.optimize)?, batch.sample(0)?);
-        with_float_fallback(cx, &program, &plan, None, |plan| {
+        program.with_float_fallback(cx, &plan, None, |plan| {
             let (mut steps, mut start) = (steps_of(plan), Instant::now());
             self.execute(cx, plan, &mut Inputs::Borrowed(&sample), &mut |done| {
                 let end = Instant::now();
@@ -268,7 +268,7 @@ impl Model {
         inputs: &mut Inputs,
         options: RunOptions,
     ) -> Result<Vec<Tensor>> {
-        with_float_fallback(cx, program, plan, options.fetch, |plan| {
+        program.with_float_fallback(cx, plan, options.fetch, |plan| {
             self.execute(cx, plan, inputs, &mut |done| {
                 options.report(done, plan.graph.nodes().len())
             })
@@ -321,7 +321,7 @@ impl Model {
         after_step: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<Vec<Tensor>> {
         let mut scratch = self.runtime.idle.take();
-        let outputs = execute(cx, plan, inputs, &mut scratch, after_step);
+        let outputs = execute(cx, plan, inputs, None, &mut scratch, after_step);
         self.runtime.idle.give(scratch);
         outputs
     }
@@ -338,23 +338,6 @@ impl fmt::Debug for Model {
 
 fn steps_of(Plan { graph, .. }: &Plan) -> Vec<Step> {
     graph.nodes().iter().map(|node| Step::new(graph, node)).collect()
-}
-
-/// Calls `run` on `plan`, and again on a plan without levels if those cannot carry some value to
-/// the outputs, as the file's floats would.
-fn with_float_fallback<T>(
-    cx: Context,
-    program: &Program,
-    plan: &Plan,
-    fetch: Option<&[&str]>,
-    mut run: impl FnMut(&Plan) -> Result<T>,
-) -> Result<T> {
-    match run(plan) {
-        Err(error) if error.is(Signal::HasNoLevel) => {
-            run(&*program.plan(cx, &plan.inputs, fetch, false)?)
-        }
-        outcome => outcome,
-    }
 }
 
 /// An input's type, if the model leaves nothing about it open.

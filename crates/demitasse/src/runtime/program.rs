@@ -5,12 +5,12 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::plan::Plan;
 use crate::context::Context;
-use crate::error::{Result, bail};
+use crate::error::{Result, Signal, bail};
 use crate::graph::passes::{self, PassOptions};
 use crate::graph::{Graph, Sizes, Template, Terminal};
 use crate::tensor::TensorType;
 
-pub(super) struct Program {
+pub(crate) struct Program {
     pub graph: Graph,
     pub options: PassOptions,
     subgraphs: Cache<Subgraph, 16>,
@@ -27,7 +27,7 @@ struct Subgraph {
 }
 
 impl Program {
-    pub(super) fn new(cx: Context, mut graph: Graph, options: PassOptions) -> Result<Self> {
+    pub(crate) fn new(cx: Context, mut graph: Graph, options: PassOptions) -> Result<Self> {
         passes::prepare(cx, &mut graph, options)?;
         Ok(Self { graph, options, subgraphs: Cache::new(), plans: Cache::new() })
     }
@@ -63,6 +63,23 @@ impl Program {
             )?;
             Plan::new(template.instantiate(cx, &sizes)?, inputs, optimize)
         })
+    }
+
+    /// Calls `run` on `plan`, and again on a plan without levels if those cannot carry some value to
+    /// the outputs, as the file's floats would.
+    pub(super) fn with_float_fallback<T>(
+        &self,
+        cx: Context,
+        plan: &Plan,
+        fetch: Option<&[&str]>,
+        mut run: impl FnMut(&Plan) -> Result<T>,
+    ) -> Result<T> {
+        match run(plan) {
+            Err(error) if error.is(Signal::HasNoLevel) => {
+                run(&*self.plan(cx, &plan.inputs, fetch, false)?)
+            }
+            outcome => outcome,
+        }
     }
 
     fn subgraph(&self, fetch: Option<&[&str]>, optimize: bool) -> Result<Subgraph> {

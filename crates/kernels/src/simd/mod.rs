@@ -4,6 +4,7 @@
 pub(crate) mod aarch64;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+mod math;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 pub(crate) mod other;
 mod portable;
@@ -11,6 +12,7 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;
 
+pub(crate) use self::math::{exp2, polynomial};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use self::vector::MatrixDot;
 pub(crate) use self::vector::{Dot, LANES, Line, Permute, Popcount, Target, Vector, half_to_f32};

@@ -205,6 +205,12 @@ impl<S: Backend> Vector for Portable<S> {
     }
 
     #[inline(always)]
+    fn interleave_32(self, other: Self) -> [Self; 2] {
+        let (low, high) = self.floats().interleave(other.floats());
+        [Self(low.bitcast()), Self(high.bitcast())]
+    }
+
+    #[inline(always)]
     fn narrow([a, b, c, d]: [Self; 4]) -> Self {
         let low = S::narrow(a.0.bitcast(), b.0.bitcast());
         Self(low.combine(S::narrow(c.0.bitcast(), d.0.bitcast())))

@@ -3,7 +3,8 @@
 use super::builder::Builder;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
-use crate::ops::decoder::{CachedAttention, Heads, Pairs, Rotary};
+use crate::ops::attention::{Attention, Form, Heads, Scoring};
+use crate::ops::decoder::{ExtendCache, Pairs, Rotary};
 use crate::ops::elementwise::{Add, Mul};
 use crate::ops::normalize::{LayerNorm, RmsNorm};
 use crate::ops::shape::ReshapeBy;
@@ -139,13 +140,16 @@ pub(super) fn group_query_attention(node: &mut Builder) -> Result<Value> {
         Value,
         "local_window_size is {window}, but must be positive or -1"
     );
-    let attention = CachedAttention {
-        heads: Heads { queries, keys },
-        scale: node.float("scale")?.filter(|&scale| scale != 0.0),
-        cap: node.float("softcap")?.filter(|&cap| cap > 0.0),
-        window: usize::try_from(window).unwrap_or(usize::MAX),
-        pairing: pairing(node, "rotary_interleaved")?,
+    let heads = Heads { queries, keys };
+    let attention = Attention {
+        form: Form::Batch { heads, window: usize::try_from(window).ok() },
+        scoring: Scoring {
+            scale: node.float("scale")?.filter(|&scale| scale != 0.0),
+            softcap: node.float("softcap")?.filter(|&cap| cap > 0.0),
+            ..Scoring::default()
+        },
     };
+    let extend = ExtendCache { heads, pairing: pairing(node, "rotary_interleaved")? };
     let mut inputs = Vec::from_iter((0..11).map(|index| node.input_or_absent(index)));
     let rotates = node.flag("do_rotary")?.unwrap_or(false);
     for index in [0, 5, 6].into_iter().chain(if rotates { 7..9 } else { 0..0 }) {
@@ -154,6 +158,7 @@ pub(super) fn group_query_attention(node: &mut Builder) -> Result<Value> {
     if !rotates {
         inputs[7..10].fill(node.absent());
     }
-    let outputs = node.add_several(attention, &inputs, 3)?;
-    node.outputs(&outputs)
+    let (extended, bias) = (node.add_several(extend, &inputs, 4)?, inputs[10]);
+    let result = node.add(attention, &[&extended[..], &[bias]].concat())?;
+    node.outputs(&[result, extended[1], extended[2]])
 }

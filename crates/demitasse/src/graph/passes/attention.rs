@@ -8,8 +8,8 @@ use super::{either_way, have_one_shape, scalar};
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
+use crate::ops::attention::{Attention, Form, Scoring};
 use crate::ops::elementwise::Fused;
-use crate::ops::layers::Attention;
 use crate::ops::shape::Transpose;
 use crate::ops::{Kind, List, Role, resolve_axis};
 use crate::tensor::{DType, Shape};
@@ -51,9 +51,12 @@ fn find(graph: &Graph, node: &Node) -> Option<(Attention, List<Value>)> {
     let [(keys, key_axes), (values, value_axes)] =
         [keys, values].map(|value| before_transpose(graph, value));
     let op = Attention {
-        scale,
-        axes: [key_axes, value_axes],
-        quantizers: [scores_quantizer, weights_quantizer],
+        form: Form::Matrices { axes: [key_axes, value_axes] },
+        scoring: Scoring {
+            scale: Some(scale),
+            softcap: None,
+            quantizers: [scores_quantizer, weights_quantizer],
+        },
     };
     fits.then(|| (op, [queries, keys, values].into_iter().chain(mask).collect()))
 }

@@ -71,7 +71,7 @@ fn compute(
     node: &Node,
     types: &[TensorType],
 ) -> Option<Result<List<Tensor>>> {
-    if let Kind::Unpack(_) = node.op.kind() {
+    if matches!(node.op.kind(), Kind::Unpack(_)) || matches!(node.op.role(), Role::Stateful(_)) {
         return None;
     }
     if let Role::Reshape = node.op.role() {

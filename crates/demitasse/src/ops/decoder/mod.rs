@@ -1,10 +1,10 @@
-//! The operators of a transformer that generates one token after another.
+//! The operators around attention in a transformer that generates one token after another.
 
-mod cached_attention;
-mod head;
+mod extend_cache;
+mod position;
 mod rotary;
 mod sizes;
 
-pub(crate) use self::cached_attention::CachedAttention;
+pub(crate) use self::extend_cache::ExtendCache;
+pub(crate) use self::position::Position;
 pub(crate) use self::rotary::{Pairs, Rotary};
-pub(crate) use self::sizes::Heads;

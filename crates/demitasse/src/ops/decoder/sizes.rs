@@ -1,16 +1,10 @@
-//! The sizes of attention with a cache, and the checks of its inputs against them.
+//! The sizes of a cache that a file passes in and out, and the checks of the inputs against them.
 
 use super::rotary::Angles;
 use crate::error::{Result, bail, ensure};
+use crate::ops::attention::Heads;
 use crate::ops::{Operand, exactly};
 use crate::tensor::DType;
-
-/// Each head of keys and values serves an equal group of the heads of queries. Neither count is 0.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Heads {
-    pub queries: usize,
-    pub keys: usize,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Dimensions {
@@ -26,7 +20,7 @@ pub(super) struct Dimensions {
 }
 
 impl Dimensions {
-    /// Takes the inputs of [`CachedAttention`](super::CachedAttention).
+    /// Takes the inputs of [`ExtendCache`](super::ExtendCache).
     pub(super) fn new(heads: Heads, inputs: &[Operand]) -> Result<Self> {
         let [
             queries,
@@ -77,7 +71,7 @@ impl Dimensions {
                     Value,
                     "{name} is missing, but keys and values come together"
                 );
-                require(given, name, DType::F32, shape)?;
+                given.require(name, DType::F32, shape)?;
             }
         }
         lengths.require_dtype("seqlens_k", &[DType::I32])?;
@@ -91,7 +85,7 @@ impl Dimensions {
             Angles::check([cos, sin], 2, width)?;
         }
         if !positions.is_absent() {
-            require(positions, "the tensor of positions", DType::I64, &[batch, tokens])?;
+            positions.require("the tensor of positions", DType::I64, &[batch, tokens])?;
         }
         total.require_dtype("total_sequence_length", &[DType::I32])?;
         let total = match *total.values()?.values::<i32>() {
@@ -101,8 +95,7 @@ impl Dimensions {
         if !bias.is_absent() {
             let [sequences, own_heads, ..] = bias.dims::<4>("the bias")?;
             let or_one = |own, size| if own == 1 { 1 } else { size };
-            require(
-                bias,
+            bias.require(
                 "the bias",
                 DType::F32,
                 &[or_one(sequences, batch), or_one(own_heads, heads.queries), tokens, total],
@@ -137,15 +130,4 @@ impl Dimensions {
         };
         lengths.iter().enumerate().map(span).collect()
     }
-}
-
-fn require(given: Operand, name: &str, dtype: DType, shape: &[usize]) -> Result<()> {
-    given.require_dtype(name, &[dtype])?;
-    ensure!(
-        given.shape == shape,
-        Value,
-        "{name} has shape {:?}, but must have {shape:?}",
-        given.shape
-    );
-    Ok(())
 }

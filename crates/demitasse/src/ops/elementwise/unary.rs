@@ -131,7 +131,7 @@ formula!(
 formula!(
     /// [`Gelu`] as exporters spell it, whose sum cancels for negative numbers. That allows a quicker kernel.
     GeluByErf, floats, |x| 0.5 * x * (1.0 + libm::Libm::<T>::erf(x * FRAC_1_SQRT_2 as T)),
-    float32: kernels::spelled_gelu
+    float32: kernels::fused_gelu
 );
 formula!(
     /// The usual approximation of [`Gelu`] by a hyperbolic tangent.

@@ -1,7 +1,6 @@
 //! Convolutions, matrix products and pools. Images are `[batch, height, width, channels]`,
 //! or `[batch, width, channels]`. An importer reduces a 3-D layer to these.
 
-mod attention;
 mod conv;
 mod geometry;
 mod im2col;
@@ -18,7 +17,6 @@ mod weights;
 mod window;
 mod zero_point;
 
-pub(crate) use attention::Attention;
 pub(crate) use conv::Conv;
 pub(crate) use geometry::Geometry;
 pub(crate) use im2col::Im2Col;
@@ -28,7 +26,7 @@ pub(crate) use layer::{Finish, Layer};
 pub(crate) use matmul::{Linear, MatMul, MatMulTransposed};
 pub(crate) use overlap_add::OverlapAdd;
 pub(crate) use pool::{AveragePool, MaxPool};
-pub(super) use product::{Matrices, Packed};
+pub(super) use product::{Matrices, Packed, permuted};
 pub(crate) use report::Report;
 pub(crate) use stack_depth::{DepthPads, StackDepth};
 pub(crate) use weights::Weights;

@@ -1,4 +1,4 @@
-//! One float matrix after another against rows, for `MatMul`, attention and recurrent layers.
+//! One float matrix after another against rows, for `MatMul` and recurrent layers.
 
 use demitasse_kernels::{
     Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters, Isa, Poll,
@@ -10,7 +10,7 @@ use crate::tensor::{Shape, TensorView, strides};
 pub(in crate::ops) struct Matrices<'a> {
     values: &'a [f32],
     pub shape: Shape,
-    strides: Shape,
+    pub strides: Shape,
 }
 
 impl<'a> Matrices<'a> {
@@ -22,13 +22,13 @@ impl<'a> Matrices<'a> {
     }
 
     /// The values from the start of the matrix that has this `index` in a `batch`, with broadcasting.
-    pub(super) fn at(&self, batch: &[usize], index: usize) -> &'a [f32] {
+    pub(in crate::ops) fn at(&self, batch: &[usize], index: usize) -> &'a [f32] {
         let outer = &self.shape[..self.shape.len().saturating_sub(2)];
         &self.values[batch_offset(outer, &self.strides, batch, index)..]
     }
 
     /// The distance between the rows of a matrix, which is 0 if there is one.
-    pub(super) fn row_stride(&self) -> usize {
+    pub(in crate::ops) fn row_stride(&self) -> usize {
         let down = self.shape.iter().zip(&self.strides).rev().nth(1);
         down.map_or(0, |(&rows, &stride)| if rows == 1 { 0 } else { stride })
     }
@@ -60,7 +60,7 @@ pub(super) fn batch_offset(
     offset
 }
 
-pub(super) fn permuted(list: &[usize], axes: Option<&Shape>) -> Shape {
+pub(in crate::ops) fn permuted(list: &[usize], axes: Option<&Shape>) -> Shape {
     axes.map_or_else(|| list.into(), |axes| axes.iter().map(|&axis| list[axis]).collect())
 }
 
@@ -75,16 +75,6 @@ impl Packed {
     /// Packs the matrix of `matrices` that starts with `values`.
     pub(in crate::ops) fn new(isa: Isa, matrices: &Matrices, values: &[f32]) -> Self {
         let (shape, strides) = matrices.as_filters();
-        Self::of(isa, shape, values, strides)
-    }
-
-    /// The `strides` are the distances between filters and between channels.
-    pub(in crate::ops) fn of(
-        isa: Isa,
-        shape: FilterShape,
-        values: &[f32],
-        strides: [usize; 2],
-    ) -> Self {
         Self {
             filters: Filters::from_matrix(isa, shape, values, strides),
             strides,

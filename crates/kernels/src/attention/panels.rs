@@ -1,0 +1,164 @@
+//! The layout of a tile's keys and values, as the right operands of their products.
+//!
+//! Keys have a row for each channel, and values one for each token. Either matrix is cut into panels of
+//! [`PANEL`] vectors' width, which are stored one after another, so a product reads memory in order.
+
+use bytemuck::Zeroable;
+
+use crate::cpu::Isa;
+use crate::simd::{LANES, Line, Target, Task, Vector, dispatch};
+
+/// The tokens in a tile of keys and values.
+pub const KEY_TILE: usize = 256;
+
+/// The vectors in a row of a panel. The last panel may have fewer.
+pub(super) const PANEL: usize = 4;
+
+/// One vector of float16 values.
+pub(super) type Halves = [u16; LANES];
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layout {
+    pub rows: usize,
+    /// The vectors in a row of the whole matrix.
+    pub vectors: usize,
+}
+
+impl Layout {
+    pub(super) fn new(rows: usize, columns: usize) -> Self {
+        Self { rows, vectors: columns.div_ceil(LANES) }
+    }
+
+    pub(super) fn len(self) -> usize {
+        self.rows.saturating_mul(self.vectors)
+    }
+
+    /// The distance between rows, in the panel that has this `vector` of each.
+    #[inline(always)]
+    pub(super) fn stride(self, vector: usize) -> usize {
+        PANEL.min(self.vectors - vector / PANEL * PANEL)
+    }
+
+    #[inline(always)]
+    pub(super) fn index(self, row: usize, vector: usize) -> usize {
+        vector / PANEL * PANEL * self.rows + row * self.stride(vector) + vector % PANEL
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Panels<'a> {
+    Floats(Layout, &'a [Line]),
+    Halves(Layout, &'a [Halves]),
+}
+
+/// Keys or values as they lie in a tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Strided<'a> {
+    /// Starts with the first token's first channel.
+    pub values: &'a [f32],
+    /// The distance between tokens.
+    pub token_stride: usize,
+    /// The distance between channels.
+    pub channel_stride: usize,
+}
+
+/// Packs a matrix of this `shape`, whose rows and columns are `strides` apart, into `buffer`.
+pub(super) fn pack<'a>(
+    isa: Isa,
+    values: &[f32],
+    shape: [usize; 2],
+    strides: [usize; 2],
+    buffer: &'a mut Vec<Line>,
+) -> Panels<'a> {
+    let layout = Layout::new(shape[0], shape[1]);
+    let out = resized(buffer, layout.len());
+    dispatch(isa, Pack { values, columns: shape[1], strides, layout, out });
+    Panels::Floats(layout, out)
+}
+
+/// The first `len` lines of a buffer, with stale values.
+pub(super) fn resized(buffer: &mut Vec<Line>, len: usize) -> &mut [Line] {
+    if buffer.len() < len {
+        buffer.resize(len, Line::zeroed());
+    }
+    &mut buffer[..len]
+}
+
+/// The first values, with zeros if there are too few.
+#[inline(always)]
+pub(super) fn load_padded<T: Target>(target: T, values: &[f32]) -> T::Vector {
+    if let Some(whole) = values.first_chunk::<LANES>() {
+        return target.load(whole);
+    }
+    let mut lanes = [0.0; LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    target.load(&lanes)
+}
+
+struct Pack<'a> {
+    values: &'a [f32],
+    columns: usize,
+    strides: [usize; 2],
+    layout: Layout,
+    out: &'a mut [Line],
+}
+
+impl Task for Pack<'_> {
+    type Output = ();
+
+    fn run<T: Target>(self, target: T) {
+        let Self { values, columns, strides: [down, across], layout, out } = self;
+        target.vectorize(
+            #[inline(always)]
+            || {
+                for vector in 0..layout.vectors {
+                    let (values, count) =
+                        (&values[vector * LANES * across..], LANES.min(columns - vector * LANES));
+                    let (out, stride) =
+                        (&mut out[layout.index(0, vector)..], layout.stride(vector));
+                    if across == 1 {
+                        for row in 0..layout.rows {
+                            out[row * stride] = load_padded(target, &values[row * down..]).cast();
+                        }
+                    } else if down == 1 {
+                        for first in (0..layout.rows).step_by(LANES) {
+                            let rows = transposed(target, &values[first..], across, count);
+                            for (row, vector) in (first..layout.rows).zip(rows) {
+                                out[row * stride] = vector.cast();
+                            }
+                        }
+                    } else {
+                        for row in 0..layout.rows {
+                            let lanes: &mut [f32; LANES] =
+                                bytemuck::cast_mut(&mut out[row * stride]);
+                            for (column, lane) in lanes.iter_mut().enumerate().take(count) {
+                                *lane = values[row * down + column * across];
+                            }
+                        }
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// Transposes `count` vectors that are `stride` apart. The other lanes are 0.
+#[inline(always)]
+fn transposed<T: Target>(
+    target: T,
+    values: &[f32],
+    stride: usize,
+    count: usize,
+) -> [T::Vector; LANES] {
+    let mut vectors = [target.zero(); LANES];
+    for (index, vector) in vectors.iter_mut().enumerate().take(count) {
+        *vector = load_padded(target, &values[index * stride..]);
+    }
+    for _ in 0..LANES.ilog2() {
+        let before = vectors;
+        for (index, pair) in vectors.as_chunks_mut().0.iter_mut().enumerate() {
+            *pair = before[index].interleave_32(before[index + LANES / 2]);
+        }
+    }
+    vectors
+}

@@ -1,0 +1,38 @@
+//! Quick approximations of functions, on any target's vectors.
+
+use std::f32::consts::LN_2;
+
+use super::vector::{Target, Vector};
+use crate::rounding::ROUNDER;
+
+/// 2 to the power of numbers up to 0. It is 0 below about -100, so that no product of it is subnormal,
+/// which is very slow on Intel CPUs.
+#[inline(always)]
+pub(crate) fn exp2<T: Target>(target: T, x: T::Vector) -> T::Vector {
+    /// 2^r, for |r| ≤ 1/2.
+    const CURVE: [f32; 6] = [0.0013264739, 0.009671517, 0.055507336, 0.24022242, LN_2, 1.0];
+    const LEAST: f32 = -100.0;
+    /// One in the exponent of a float's bits, and what is added to that exponent.
+    const UNIT: f32 = (1 << 23) as f32;
+    const BIAS: f32 = 127.0;
+
+    let bounded = x.at_least_f32(target.splat(LEAST));
+    let whole = bounded.add_f32(target.splat(ROUNDER)).sub_f32(target.splat(ROUNDER));
+    let power = whole.mul_add_f32(target.splat(UNIT), target.splat(BIAS * UNIT)).f32_to_i32();
+    let least = target.splat(f32::from_bits(((LEAST + BIAS) * UNIT) as u32));
+    polynomial(target, bounded.sub_f32(whole), CURVE).mul_f32(power.sub_f32(least))
+}
+
+/// The coefficients start with that of the highest power.
+#[inline(always)]
+pub(crate) fn polynomial<T: Target, const N: usize>(
+    target: T,
+    x: T::Vector,
+    coefficients: [f32; N],
+) -> T::Vector {
+    let mut value = target.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        value = value.mul_add_f32(x, target.splat(coefficient));
+    }
+    value
+}
