@@ -37,14 +37,26 @@ def test_masks_and_shared_keys_broadcast(threads, mask, key_heads):
     assert run(net, inputs) == ["Attention"]
 
 
-def test_quantizers_on_the_scores_and_the_weights_go_into_the_step():
+@pytest.mark.parametrize("keys", [40, 600])
+def test_quantizers_on_the_scores_and_the_weights_go_into_the_step(keys):
     net = Network()
     inputs = {
         name: np.float32(4 * x).round() / 4
-        for name, x in normal(net, q=(2, 60, 8), k=(2, 8, 40), v=(2, 40, 3)).items()
+        for name, x in normal(net, q=(2, 60, 8), k=(2, 8, keys), v=(2, keys, 3)).items()
     }
     scores = net.qdq(net.add("MatMul", "q", "k"), 0.1313, np.uint8(128))
     net.add("MatMul", net.qdq(net.add("Softmax", scores), 1 / 64, np.uint8(0)), "v")
+    assert run(net, inputs) == ["Attention"]
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("tokens", [1, 130])
+def test_heads_that_share_long_keys_and_values(threads, tokens):
+    dt.set_num_threads(threads)
+    net = Network()
+    inputs = normal(net, q=(2, 3, tokens, 9), k=(2, 1, 9, 3000), v=(3000, 70))
+    inputs |= normal(net, mask=(3, tokens, 3000))
+    net.add("MatMul", net.add("Softmax", net.add("Add", net.add("MatMul", "q", "k"), "mask")), "v")
     assert run(net, inputs) == ["Attention"]
 
 

@@ -35,8 +35,8 @@ def check(model, inputs):
 )
 @pytest.mark.parametrize(
     ("lengths", "tokens", "past"),
-    [([3, 3], 3, 0), ([130], 130, 0), ([21, 9], 1, 20), ([40], 11, 29)],
-    ids=["short prompts", "a long prompt", "next tokens", "a second prompt"],
+    [([3, 3], 3, 0), ([130], 130, 0), ([21, 9], 1, 20), ([40], 11, 29), ([700, 256], 1, 699)],
+    ids=["short prompts", "a long prompt", "next tokens", "a second prompt", "a long cache"],
 )
 def test_attention(lengths, tokens, past, settings):
     check(*attention_model(*attention(lengths, tokens, past, **settings)))
