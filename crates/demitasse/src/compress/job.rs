@@ -9,8 +9,7 @@ use super::weight_tensor::{Settings, WeightTensor};
 use super::{CompressedLayer, widths};
 use crate::context::Context;
 use crate::error::{Error, Result, abridged, bail};
-use crate::formats::rewrite::{Coded, Document, Editor, Scaling, Weight};
-use crate::tensor::TensorView;
+use crate::formats::rewrite::{Document, Editor, Scaling, Weight};
 
 /// The longest list of names in a warning.
 const MAX_LIST_BYTES: usize = 512;

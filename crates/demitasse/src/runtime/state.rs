@@ -82,7 +82,7 @@ mod tests {
         }
         let position = graph.add(&origin, Position, &[]).unwrap();
         graph.outputs.push(Terminal::untyped("position", position));
-        Program::new(Context::current().unwrap(), graph, true).unwrap()
+        Program::new(Context::current().unwrap(), graph, crate::graph::passes::PassOptions { optimize: true, ..Default::default() }).unwrap()
     }
 
     /// Rows of the queries, the keys or the values, by `part`.
