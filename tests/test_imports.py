@@ -9,7 +9,7 @@ import pytest
 CRATES = Path(__file__).resolve().parent.parent / "crates"
 SOURCE = CRATES / "demitasse/src"
 # Each may import those before it. The other modules, such as `error`, come before them all.
-LAYERS = ["ops", "graph", "formats", "runtime", "compress"]
+LAYERS = ["ops", "graph", "formats", "runtime", "language", "compress"]
 
 
 def height(module):

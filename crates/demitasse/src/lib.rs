@@ -15,6 +15,7 @@
 //! | To | Use |
 //! |---|---|
 //! | Run an ONNX or QONNX model, or a Caffe2 net | [`Model`], [`Options`], [`Workspace`] |
+//! | Run a language model from a GGUF file | [`LanguageModel`], [`Session`] |
 //! | Shrink weights to codebooks | [`Compressor`], [`encode`], [`decode`] |
 //! | Run one low-bit convolution | [`QConv`], [`bits`] |
 //! | Shard by key, and pool a table's rows | [`partition`], [`gather_by_key`], [`embedding_bag`] |
@@ -33,6 +34,7 @@ mod destination;
 mod error;
 mod formats;
 mod graph;
+mod language;
 mod limits;
 mod ops;
 mod progress;
@@ -48,7 +50,9 @@ pub use context::{cpu_features, instruction_set};
 #[doc(hidden)]
 pub use destination::Destination;
 pub use error::{Error, ErrorKind, Result};
+pub use formats::gguf::TensorGroup;
 pub use formats::read_onnx_tensor;
+pub use language::{LanguageModel, Logits, Session};
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into};
 pub use ops::elementwise::api::*;
 pub use ops::embedding::{EmbeddingTable, dequantize_rows, embedding_bags, quantize_rows};

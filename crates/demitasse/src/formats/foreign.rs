@@ -1,7 +1,20 @@
 //! Telling other programs' model files by their first bytes. No ONNX file or Caffe2 net starts so.
 
+use crate::error::{Result, ensure};
+
 const KERAS: &str = "a Keras model";
 const PYTORCH: &str = "a PyTorch file";
+
+/// Explains the common ways in which a download fails.
+pub(super) fn check_download(bytes: &[u8]) -> Result<()> {
+    ensure!(!bytes.is_empty(), Format, "the file is empty");
+    ensure!(
+        !bytes.starts_with(b"version https://git-lfs"),
+        Format,
+        "the file is a Git LFS pointer, not a model; `git lfs pull` fetches the model"
+    );
+    Ok(())
+}
 
 /// What the file is, with its article.
 pub(super) fn format(bytes: &[u8]) -> Option<&'static str> {

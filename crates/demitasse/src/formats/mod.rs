@@ -4,6 +4,7 @@ mod builder;
 mod caffe2;
 mod fields;
 mod foreign;
+pub(crate) mod gguf;
 mod normalization;
 mod onnx;
 mod size;
@@ -18,7 +19,7 @@ pub(crate) use self::caffe2::Net;
 pub use self::onnx::read_onnx_tensor;
 pub(crate) use self::onnx::{FileMetadata, OnnxModel, Reload, Replaceable, rewrite};
 pub(crate) use self::size::read_file;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, bail};
 use crate::limits::Memory;
 
 /// What a model file holds.
@@ -36,14 +37,9 @@ pub(crate) fn read_model(bytes: Bytes, path: Option<&Path>, memory: Memory) -> R
     }
 }
 
-/// Explains the common ways in which a download fails, and names the formats of other programs.
+/// Names the formats of other programs.
 fn check_is_model(bytes: &[u8]) -> Result<()> {
-    ensure!(!bytes.is_empty(), Format, "the file is empty");
-    ensure!(
-        !bytes.starts_with(b"version https://git-lfs"),
-        Format,
-        "the file is a Git LFS pointer, not a model; `git lfs pull` fetches the model"
-    );
+    foreign::check_download(bytes)?;
     match foreign::format(bytes) {
         Some(format) => {
             bail!(Unsupported, "the file is {format}, but must be ONNX or a Caffe2 net")

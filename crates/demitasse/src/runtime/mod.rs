@@ -22,6 +22,8 @@ mod state;
 mod workspace;
 
 pub(crate) use self::options::check_activations;
+pub(crate) use self::program::Program;
+pub(crate) use self::resources::Runtime;
 pub(crate) use self::state::State;
 pub use model::Model;
 pub use options::Options;

@@ -14,7 +14,7 @@ use super::net::{self, Blobs, InitializedNet};
 use super::resources::Runtime;
 use super::{Model, pairing};
 use crate::context::Context;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, bail, ensure};
 use crate::formats::{Imported, Net, OnnxModel, read_file, read_model};
 use crate::graph::Pairing;
 use crate::graph::passes::PassOptions;
@@ -34,6 +34,7 @@ use crate::stop::{Condition, Stop};
 pub struct Options {
     optimize: bool,
     activations: Option<u32>,
+    context: Option<usize>,
     memory: Option<Memory>,
     init: Option<File>,
     pairings: Vec<(String, Pairing)>,
@@ -58,6 +59,7 @@ impl Options {
         Self {
             optimize: true,
             activations: None,
+            context: None,
             memory: None,
             init: None,
             pairings: Vec::new(),
@@ -79,6 +81,13 @@ impl Options {
     /// number but 8 fails the load.
     pub fn activations(mut self, bits: u32) -> Self {
         self.activations = Some(bits);
+        self
+    }
+
+    /// The most tokens that a session of a [`LanguageModel`](crate::LanguageModel) holds. By default it
+    /// is the file's context. A cache grows with use, so a large one costs nothing until it is filled.
+    pub fn context(mut self, tokens: usize) -> Self {
+        self.context = Some(tokens);
         self
     }
 
@@ -158,21 +167,53 @@ impl Options {
         Self { memory: Some(memory), ..self }.load_file(&File::Contents(bytes))
     }
 
-    fn load_file(&self, file: &File) -> Result<Model> {
+    /// Calls `load` with what these options give any model: threads, a way to stop, and memory.
+    pub(crate) fn load_with<T>(
+        &self,
+        load: impl FnOnce(Runtime, Option<&Stop>, Memory) -> Result<T>,
+    ) -> Result<T> {
+        check_activations(self.activations)?;
         let condition = self.stop_if.as_ref().map(|condition| &*condition.0.0 as Condition);
-        let stop = Stop::new(self.timeout, condition);
-        let model = self.prepare(file, stop.as_ref())?;
-        // A pass may take a stop for a reason to leave the graph as it is.
-        model.runtime.context(stop.as_ref()).check_stop().map_err(|error| file.blame(error))?;
+        let (stop, memory) = (Stop::new(self.timeout, condition), self.memory);
+        let memory = memory.unwrap_or_else(|| Memory::new(None));
+        let loaded = load(Runtime::new(self.threads)?, stop.as_ref(), memory)?;
         trim_heap();
-        Ok(model)
+        Ok(loaded)
     }
 
-    fn prepare(&self, file: &File, stop: Option<&Stop>) -> Result<Model> {
-        check_activations(self.activations)?;
-        let runtime = Runtime::new(self.threads)?;
+    /// The [`context`](Self::context), if no option is set that a language model has no use for.
+    pub(crate) fn language_context(&self) -> Result<Option<usize>> {
+        ensure!(
+            self.optimize && self.init.is_none() && self.pairings.is_empty(),
+            Value,
+            "a language model is always optimized, and has no init net and no inputs to declare"
+        );
+        Ok(self.context)
+    }
+
+    fn load_file(&self, file: &File) -> Result<Model> {
+        ensure!(
+            self.context.is_none(),
+            Value,
+            "a context is given, but only a language model has one"
+        );
+        self.load_with(|runtime, stop, memory| {
+            let model = self.prepare(file, runtime, stop, memory)?;
+            // A pass may take a stop for a reason to leave the graph as it is.
+            model.runtime.context(stop).check_stop().map_err(|error| file.blame(error))?;
+            Ok(model)
+        })
+    }
+
+    fn prepare(
+        &self,
+        file: &File,
+        runtime: Runtime,
+        stop: Option<&Stop>,
+        memory: Memory,
+    ) -> Result<Model> {
         let (cx, optimize) = (runtime.context(stop), self.optimize);
-        match (file.import(self.memory.unwrap_or_else(|| Memory::new(None)))?, &self.init) {
+        match (file.import(memory)?, &self.init) {
             (
                 Imported::Onnx(OnnxModel { mut graph, replaceable, metadata, rounds_activations }),
                 None,

@@ -9,11 +9,11 @@ use crate::stop::Stop;
 use crate::threads::{PROCESS_THREADS, Threads, available_cpus};
 
 /// Dropping it ends the threads that are its own, and frees the idle buffers.
-pub(super) struct Runtime {
+pub(crate) struct Runtime {
     isa: Isa,
     /// `None` for those of the process.
     threads: Option<Threads>,
-    pub idle: IdleScratch,
+    pub(super) idle: IdleScratch,
 }
 
 impl Runtime {
@@ -27,7 +27,7 @@ impl Runtime {
     }
 
     /// The context for one call, which `stop` may end.
-    pub(super) fn context<'a>(&'a self, stop: Option<&'a Stop<'a>>) -> Context<'a> {
+    pub(crate) fn context<'a>(&'a self, stop: Option<&'a Stop<'a>>) -> Context<'a> {
         let threads = self.threads.as_ref().unwrap_or(&PROCESS_THREADS);
         Context { stop, ..Context::new(self.isa, threads) }
     }

@@ -11,7 +11,7 @@ use crate::stop::{Condition, Stop};
 #[derive(Clone, Copy, Default)]
 #[must_use]
 pub struct RunOptions<'a> {
-    pub(super) fetch: Option<&'a [&'a str]>,
+    pub(crate) fetch: Option<&'a [&'a str]>,
     progress: Option<Callback<'a>>,
     timeout: Option<Duration>,
     stop_if: Option<Condition<'a>>,
@@ -53,7 +53,7 @@ impl<'a> RunOptions<'a> {
     }
 
     /// Starts the run's clock.
-    pub(super) fn stop(&self) -> Option<Stop<'a>> {
+    pub(crate) fn stop(&self) -> Option<Stop<'a>> {
         Stop::new(self.timeout, self.stop_if)
     }
 
@@ -62,7 +62,7 @@ impl<'a> RunOptions<'a> {
         Self { progress: None, ..self }
     }
 
-    pub(super) fn report(&self, done: usize, total: usize) -> Result<()> {
+    pub(crate) fn report(&self, done: usize, total: usize) -> Result<()> {
         progress::report(self.progress, done, total)
     }
 }

@@ -22,19 +22,16 @@ impl State {
         self.nodes.len
     }
 
-    /// Runs `program` on the next so many `tokens`, given `inputs` in its graph's order. It gives the
-    /// graph's outputs, or the values to `fetch`, which must depend on every node that has a state.
-    /// After an error or a stop, the state is as it was.
+    /// Runs `program` on the next so many `tokens`, given `inputs` in its graph's order. After an error or a stop, the state is as it was.
     pub(crate) fn run(
         &mut self,
         cx: Context,
         program: &Program,
         (inputs, tokens): (&[TensorView], usize),
-        fetch: Option<&[&str]>,
     ) -> Result<Vec<Tensor>> {
         let types = Vec::from_iter(inputs.iter().map(|input| input.tensor_type()));
-        let plan = program.plan(cx, &types, fetch, true)?;
-        let outputs = program.with_float_fallback(cx, &plan, fetch, |plan| {
+        let plan = program.plan(cx, &types, None, true)?;
+        let outputs = program.with_float_fallback(cx, &plan, None, |plan| {
             let (inputs, nodes) = (&mut Inputs::Borrowed(inputs), Some(&mut self.nodes));
             execute(cx, plan, inputs, nodes, &mut self.scratch, &mut |_| Ok(()))
         })?;
@@ -59,10 +56,10 @@ mod tests {
 
     use super::*;
     use crate::ErrorKind;
+    use crate::graph::passes::PassOptions;
     use crate::graph::{Graph, Origin, Terminal};
     use crate::limits::Memory;
     use crate::ops::attention::{Attention, Heads, Scoring};
-    use crate::ops::decoder::Position;
     use crate::ops::state::{NodeState, StateId};
     use crate::stop::Stop;
 
@@ -70,7 +67,7 @@ mod tests {
     const WIDTH: usize = 20;
     const TOKENS: usize = 600;
 
-    /// Two attentions, the second with a window, and the position.
+    /// Two attentions, the second with a window.
     fn program(limit: usize) -> Program {
         let mut graph = Graph::new(Memory::new(Some(limit)));
         let inputs = ["q", "k", "v"].map(|name| graph.add_input(name));
@@ -80,9 +77,12 @@ mod tests {
             let value = graph.add(&origin, op, &inputs).unwrap();
             graph.outputs.push(Terminal::untyped(name, value));
         }
-        let position = graph.add(&origin, Position, &[]).unwrap();
-        graph.outputs.push(Terminal::untyped("position", position));
-        Program::new(Context::current().unwrap(), graph, crate::graph::passes::PassOptions { optimize: true, ..Default::default() }).unwrap()
+        Program::new(
+            Context::current().unwrap(),
+            graph,
+            PassOptions { optimize: true, ..Default::default() },
+        )
+        .unwrap()
     }
 
     /// Rows of the queries, the keys or the values, by `part`.
@@ -105,8 +105,7 @@ mod tests {
         let start = state.len();
         let inputs = [rows(0, end - last..end), rows(1, start..end), rows(2, start..end)];
         let outputs =
-            state.run(cx, program, (&inputs.each_ref().map(Tensor::view), end - start), None)?;
-        assert_eq!(outputs[2].as_slice::<i64>()?, [start as i64]);
+            state.run(cx, program, (&inputs.each_ref().map(Tensor::view), end - start))?;
         Ok([0, 1].map(|index| outputs[index].as_slice().unwrap().to_vec()))
     }
 

@@ -2,10 +2,7 @@
 
 use super::byte_values::ByteValues;
 use crate::axis::Axis;
-use crate::quant::{QuantMatrix, UNIT};
-
-/// The most channels of a rounded input that may share a scale.
-pub(crate) const MAX_SPAN: usize = 128;
+use crate::quant::{MAX_SPAN, QuantMatrix, UNIT};
 
 /// What a kernel is chosen for.
 #[derive(Clone, Copy, Debug)]

@@ -1,5 +1,6 @@
 //! A matrix of codes, with what it takes to decode them.
 
+use std::convert::Infallible;
 use std::fmt;
 
 use half::{bf16, f16};
@@ -38,11 +39,25 @@ impl QuantMatrix {
     /// Packs the rows that `unpack` writes, in order. Codes must fit their width and any codebook, and
     /// other numbers their precision.
     pub fn new(
-        [rows, columns]: [usize; 2],
-        mut scheme: Scheme,
+        shape: [usize; 2],
+        scheme: Scheme,
         order: Order,
         mut unpack: impl FnMut(usize, &mut Row),
     ) -> Self {
+        let Ok(matrix) = Self::try_new(shape, scheme, order, |index, row| {
+            unpack(index, row);
+            Ok::<_, Infallible>(())
+        });
+        matrix
+    }
+
+    /// The same, for rows that may fail to come.
+    pub fn try_new<E>(
+        [rows, columns]: [usize; 2],
+        mut scheme: Scheme,
+        order: Order,
+        mut unpack: impl FnMut(usize, &mut Row) -> Result<(), E>,
+    ) -> Result<Self, E> {
         assert!(scheme.is_valid(), "{scheme:?}");
         if scheme.outer().is_none() {
             scheme.block = scheme.block.min(columns.max(1));
@@ -60,7 +75,7 @@ impl QuantMatrix {
         let (mut row, mut largest_code, mut largest) =
             (Row::new(&scheme, columns), 0, [0.0; LISTS]);
         for index in 0..rows {
-            unpack(index, &mut row);
+            unpack(index, &mut row)?;
             codes.write(index, &row.codes);
             largest_code =
                 row.codes.iter().fold(largest_code, |largest, code| largest.max(code & mask));
@@ -74,7 +89,7 @@ impl QuantMatrix {
         }
         assert!(u32::from(largest_code) >> scheme.bits == 0, "a code is too wide");
         let bound = bound(&scheme, largest_code, largest);
-        Self { rows, columns, scheme, codes, lists, unit: 1.0, largest_code, bound }
+        Ok(Self { rows, columns, scheme, codes, lists, unit: 1.0, largest_code, bound })
     }
 
     /// The memory that [`Self::new`] would take.

@@ -15,4 +15,5 @@ pub(crate) use self::codes::{QUADS, UNIT};
 pub use self::matrix::QuantMatrix;
 pub use self::numbers::{Numbers, Precision, largest_magnitude};
 pub use self::row::Row;
+pub(crate) use self::scheme::MAX_SPAN;
 pub use self::scheme::{Scales, Scheme, Values};

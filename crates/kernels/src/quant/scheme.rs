@@ -4,6 +4,9 @@ use std::borrow::Cow;
 
 use super::numbers::Precision;
 
+/// The most channels of a rounded input that may share a scale.
+pub(crate) const MAX_SPAN: usize = 128;
+
 /// A weight is the value of its code, times the scale of its block.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scheme {
@@ -64,6 +67,12 @@ impl Scheme {
     /// The entries, if codes name those.
     pub fn codebook(&self) -> Option<&[f32]> {
         if let Values::Codebook(entries) = &self.values { Some(entries) } else { None }
+    }
+
+    /// The most inputs that can share a scale when they are rounded for these weights, which is fastest.
+    /// `None` for floats.
+    pub fn longest_span(&self) -> Option<usize> {
+        (!self.is_float()).then(|| (1 << self.block.trailing_zeros()).min(MAX_SPAN))
     }
 
     pub(super) fn is_valid(&self) -> bool {

@@ -7,5 +7,5 @@ mod softmax;
 
 pub(crate) use layer_norm::LayerNorm;
 pub(crate) use lrn::Lrn;
-pub(crate) use rms_norm::RmsNorm;
+pub(crate) use rms_norm::{RmsNorm, rms_norm};
 pub(crate) use softmax::Softmax;

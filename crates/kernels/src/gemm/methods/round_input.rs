@@ -4,7 +4,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::gemm::problem::MAX_SPAN;
+use crate::quant::MAX_SPAN;
 use crate::rounding::ROUNDER;
 use crate::simd::{LANES, Target, Vector};
 

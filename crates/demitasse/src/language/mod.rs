@@ -1,0 +1,13 @@
+//! Language models in GGUF files: their graphs, and sessions that feed them tokens.
+
+mod architectures;
+mod attention;
+mod builder;
+mod model;
+mod projection;
+mod rotation;
+mod session;
+mod settings;
+
+pub use self::model::LanguageModel;
+pub use self::session::{Logits, Session};
