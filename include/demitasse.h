@@ -12,11 +12,17 @@
 // The most axes that a tensor can have.
 #define DEMITASSE_MAX_RANK 64
 
+// The weights of a language model. Several threads may use it at once, each with its own session.
+typedef struct DemitasseLanguageModel DemitasseLanguageModel;
+
 // A network that is ready to run. Several threads may run it at once.
 typedef struct DemitasseModel DemitasseModel;
 
 // How to load a model. One set may serve any number of loads, and is not needed after them.
 typedef struct DemitasseOptions DemitasseOptions;
+
+// One sequence of tokens, and its cache. One thread may use it at a time.
+typedef struct DemitasseSession DemitasseSession;
 
 // How a call ended. Unless it is `DEMITASSE_OK`, `demitasse_last_error` says why.
 typedef int32_t DemitasseStatus;
@@ -133,9 +139,88 @@ typedef struct DemitasseOutput {
 // A bug in demitasse.
 #define DEMITASSE_BUG 6
 
+// The call took longer than its timeout.
+#define DEMITASSE_TIMED_OUT 7
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Loads a GGUF file, or the first of its parts, into `*model`. A failure leaves `NULL` there.
+// `options` may be `NULL`, for the defaults.
+//
+// # Safety
+//
+// `path` is a string, in UTF-8, `options` has not been freed, and `model` may be written to.
+DemitasseStatus demitasse_language_load(const char *path,
+                                        const struct DemitasseOptions *options,
+                                        struct DemitasseLanguageModel **model);
+
+// Gives the number of tokens in the vocabulary, and the most that a session may hold.
+//
+// # Safety
+//
+// `model` has not been freed, and `vocabulary_size` and `context` may be written to.
+DemitasseStatus demitasse_language_sizes(const struct DemitasseLanguageModel *model,
+                                         size_t *vocabulary_size,
+                                         size_t *context);
+
+// Frees a language model. Its weights and threads last until its sessions are freed too. As with
+// `free`, `NULL` is ignored.
+//
+// # Safety
+//
+// `model` comes from `demitasse_language_load`, and no call uses it now or later.
+void demitasse_language_free(struct DemitasseLanguageModel *model);
+
+// Makes an empty session, in `*session`. A failure leaves `NULL` there.
+//
+// # Safety
+//
+// `model` has not been freed, and `session` may be written to.
+DemitasseStatus demitasse_session_new(const struct DemitasseLanguageModel *model,
+                                      struct DemitasseSession **session);
+
+// Appends `count` tokens, and computes the last one's logits. After a failure, the session and its
+// logits are as they were.
+//
+// # Safety
+//
+// `session` has not been freed, and no other call is using it. `tokens` has `count` items.
+DemitasseStatus demitasse_session_feed(struct DemitasseSession *session,
+                                       const uint32_t *tokens,
+                                       size_t count);
+
+// Gives the logits of the latest feed, which predict the next token, and their number. They last
+// until the session is fed, rewound or freed.
+//
+// # Safety
+//
+// `session` has not been freed, and `logits` and `count` may be written to.
+DemitasseStatus demitasse_session_logits(const struct DemitasseSession *session,
+                                         const float **logits,
+                                         size_t *count);
+
+// Gives the number of tokens in the session.
+//
+// # Safety
+//
+// `session` has not been freed, and `length` may be written to.
+DemitasseStatus demitasse_session_length(const struct DemitasseSession *session, size_t *length);
+
+// Keeps the first `length` tokens, and forgets the rest, and the logits.
+//
+// # Safety
+//
+// `session` has not been freed, and no other call is using it.
+DemitasseStatus demitasse_session_rewind(struct DemitasseSession *session, size_t length);
+
+// Frees a session. As with `free`, `NULL` is ignored.
+//
+// # Safety
+//
+// `session` comes from `demitasse_session_new`, and no call uses it now or later.
+void demitasse_session_free(struct DemitasseSession *session);
 
 // Loads an ONNX or QONNX file, with any external data beside it, into `*model`. A failure leaves
 // `NULL` there.
@@ -226,6 +311,37 @@ DemitasseStatus demitasse_options_threads(struct DemitasseOptions *options, size
 //
 // `options` has not been freed, and no other call is using it.
 DemitasseStatus demitasse_options_max_memory(struct DemitasseOptions *options, size_t bytes);
+
+// Ends each run or feed of the model that takes longer with `DEMITASSE_TIMED_OUT`. The model stays
+// usable. 0 means no limit.
+//
+// # Safety
+//
+// `options` has not been freed, and no other call is using it.
+DemitasseStatus demitasse_options_timeout(struct DemitasseOptions *options, double seconds);
+
+// Ends a load that takes longer with `DEMITASSE_TIMED_OUT`. 0 means no limit.
+//
+// # Safety
+//
+// `options` has not been freed, and no other call is using it.
+DemitasseStatus demitasse_options_load_timeout(struct DemitasseOptions *options, double seconds);
+
+// With 8, lets the layers that have quantized weights round a float input to 8 bits, which is faster
+// and changes the results a little. 0 means as the file has it. The load checks the value.
+//
+// # Safety
+//
+// `options` has not been freed, and no other call is using it.
+DemitasseStatus demitasse_options_activations(struct DemitasseOptions *options,
+                                              uint32_t bits);
+
+// Sets the most tokens that a session of a language model may hold. 0 means the file's number.
+//
+// # Safety
+//
+// `options` has not been freed, and no other call is using it.
+DemitasseStatus demitasse_options_context(struct DemitasseOptions *options, size_t tokens);
 
 // Declares that where samples run one by one, each gets its own row of this input, as of a mask.
 // The load checks the name.

@@ -2,6 +2,7 @@
 
 `load` reads an ONNX, QONNX or Caffe2 file, and `Model.run` runs it on NumPy arrays. A `Workspace`
 keeps arrays from one run to the next. `QConv` is a single low-bit convolution.
+`LanguageModel` reads a GGUF file, and generates text.
 `InferenceSession` and `demitasse.qonnx` stand in for ONNX Runtime's and qonnx's executors.
 
 Arrays may have any layout. Those that are C-contiguous, aligned and in the machine's byte order are

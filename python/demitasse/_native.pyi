@@ -1,6 +1,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, Protocol, final
+from typing import Any, Literal, Protocol, SupportsIndex, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -83,6 +83,89 @@ class Model:
     ) -> dict[str, NDArray[Any]]: ...
     def steps(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
     def profile(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
+
+_Path = str | PathLike[str] | PathLike[bytes]
+_Tokens = Iterable[SupportsIndex]
+_Messages = Iterable[Mapping[str, str]]
+
+@final
+class LanguageModel:
+    def __new__(
+        cls,
+        path: _Path,
+        threads: int | None = None,
+        context: int | None = None,
+        max_memory: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> LanguageModel: ...
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def architecture(self) -> str: ...
+    @property
+    def vocabulary_size(self) -> int: ...
+    @property
+    def context(self) -> int: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    def session(self) -> Session: ...
+    def generate(
+        self,
+        prompt: str | _Messages | _Tokens,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+    ) -> Generation: ...
+
+@final
+class Session:
+    @property
+    def tokens(self) -> list[int]: ...
+    def feed(
+        self, tokens: _Tokens, all_logits: bool = False, *, timeout: float | None = None
+    ) -> NDArray[np.float32]: ...
+    def rewind(self, length: int) -> None: ...
+    def generate(
+        self,
+        prompt: str | _Messages | _Tokens,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+    ) -> Generation: ...
+    def __len__(self) -> int: ...
+
+@final
+class Generation:
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def finish(self) -> Literal["end_token", "stop", "max_tokens"] | None: ...
+    def __iter__(self) -> Generation: ...
+    def __next__(self) -> str: ...
+
+@final
+class Tokenizer:
+    def __new__(cls, path: _Path) -> Tokenizer: ...
+    @property
+    def vocabulary_size(self) -> int: ...
+    @property
+    def first_token(self) -> int | None: ...
+    @property
+    def end_tokens(self) -> list[int]: ...
+    @property
+    def chat_template(self) -> str | None: ...
+    def encode(self, text: str, special: bool = False) -> list[int]: ...
+    def encode_chat(self, messages: _Messages) -> list[int]: ...
+    def decode(self, tokens: _Tokens) -> str: ...
 
 @final
 class _Blobs:

@@ -3,6 +3,7 @@
 #![deny(unsafe_op_in_unsafe_fn)]
 
 mod dtype;
+mod language;
 mod model;
 mod options;
 mod pointers;
@@ -10,6 +11,7 @@ mod run;
 mod status;
 
 pub use dtype::*;
+pub use language::*;
 pub use model::*;
 pub use options::*;
 pub use run::*;

@@ -1,18 +1,18 @@
 //! Loading a model, listing its inputs and outputs, and freeing it.
 
 use std::ffi::{c_char, c_void, CString};
-use std::ptr;
 
-use engine::{Model, Port};
+use engine::{Model, Options, Port, RunOptions};
 
 use crate::dtype::{self, DemitasseType, DEMITASSE_ANY_TYPE};
 use crate::options::DemitasseOptions;
-use crate::pointers::{slice, store, text};
+use crate::pointers::{free, give, slice, store, text};
 use crate::status::{guard, DemitasseStatus, Failure, DEMITASSE_BAD_MODEL};
 
 /// A network that is ready to run. Several threads may run it at once.
 pub struct DemitasseModel {
     pub(crate) model: Model,
+    pub(crate) run_options: RunOptions<'static>,
     inputs: PortList,
     outputs: PortList,
 }
@@ -111,9 +111,7 @@ pub unsafe extern "C" fn demitasse_load_with(
     model: *mut *mut DemitasseModel,
 ) -> DemitasseStatus {
     // SAFETY: the caller vouches for all three pointers.
-    guard(|| unsafe {
-        load(model, || Ok(slice(options, 1, "options")?[0].resolve().load(text(path, "path")?)?))
-    })
+    guard(|| unsafe { load(model, options, |options| Ok(options.load(text(path, "path")?)?)) })
 }
 
 /// Like `demitasse_load_bytes`, with a set of options.
@@ -130,8 +128,7 @@ pub unsafe extern "C" fn demitasse_load_bytes_with(
 ) -> DemitasseStatus {
     // SAFETY: the caller vouches for all three pointers.
     guard(|| unsafe {
-        load(model, || {
-            let options = slice(options, 1, "options")?[0].resolve();
+        load(model, options, |options| {
             Ok(options.load_bytes(slice(bytes.cast::<u8>(), size, "bytes")?)?)
         })
     })
@@ -174,28 +171,28 @@ pub unsafe extern "C" fn demitasse_outputs(
 /// `model` comes from a load, and no call uses it now or later.
 #[no_mangle]
 pub unsafe extern "C" fn demitasse_free(model: *mut DemitasseModel) {
-    guard(|| {
-        if !model.is_null() {
-            // SAFETY: `load` made it from a box, and the caller gives it up.
-            drop(unsafe { Box::from_raw(model) });
-        }
-        Ok(())
-    });
+    // SAFETY: the caller gives it up.
+    unsafe { free(model) }
 }
 
 /// # Safety
 ///
-/// Unless it is null, `target` may be written to.
+/// Unless they are null, `target` may be written to, and `options` is live.
 unsafe fn load(
     target: *mut *mut DemitasseModel,
-    make: impl FnOnce() -> Result<Model, Failure>,
+    options: *const DemitasseOptions,
+    make: impl FnOnce(Options) -> Result<Model, Failure>,
 ) -> Result<(), Failure> {
-    // SAFETY: the caller vouches for the pointer.
-    let give = |model| unsafe { store(target, model, "model") };
-    give(ptr::null_mut())?;
-    let model = make()?;
-    let (inputs, outputs) = (PortList::new(model.inputs())?, PortList::new(model.outputs())?);
-    give(Box::into_raw(Box::new(DemitasseModel { model, inputs, outputs })))
+    // SAFETY: the caller vouches for both pointers.
+    unsafe {
+        give(target, "model", || {
+            let options = &slice(options, 1, "options")?[0];
+            let model = make(options.resolve())?;
+            let (inputs, outputs) =
+                (PortList::new(model.inputs())?, PortList::new(model.outputs())?);
+            Ok(DemitasseModel { model, run_options: options.for_runs(), inputs, outputs })
+        })
+    }
 }
 
 /// # Safety

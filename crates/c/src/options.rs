@@ -1,17 +1,22 @@
 //! Settings for a load. They are opaque, so that a new one changes nothing that a program has compiled.
 
 use std::ffi::c_char;
+use std::time::Duration;
 
-use engine::Options;
+use engine::{Options, RunOptions};
 
-use crate::pointers::{check, store, text};
-use crate::status::{guard, DemitasseStatus, Failure};
+use crate::pointers::{check, exclusive, store, text};
+use crate::status::{guard, invalid, DemitasseStatus, Failure};
 
 /// How to load a model. One set may serve any number of loads, and is not needed after them.
 #[derive(Default)]
 pub struct DemitasseOptions {
     threads: usize,
     max_memory: usize,
+    activations: u32,
+    context: usize,
+    load_timeout: Option<Duration>,
+    run_timeout: Option<Duration>,
     others: Options,
 }
 
@@ -24,10 +29,19 @@ impl DemitasseOptions {
         // A model always has its own threads. Those of the process would outlive the library.
         let threads = if self.threads == 0 { engine::get_num_threads() } else { self.threads };
         let options = self.others.clone().threads(threads);
-        match self.max_memory {
+        let given = |value: usize| Some(value).filter(|&value| value > 0).into_iter();
+        let options = given(self.max_memory).fold(options, Options::max_memory);
+        let options = given(self.context).fold(options, Options::context);
+        let options = self.load_timeout.into_iter().fold(options, Options::timeout);
+        match self.activations {
             0 => options,
-            bytes => options.max_memory(bytes),
+            bits => options.activations(bits),
         }
+    }
+
+    /// The options for each run of the model.
+    pub(crate) fn for_runs(&self) -> RunOptions<'static> {
+        self.run_timeout.into_iter().fold(RunOptions::new(), RunOptions::timeout)
     }
 }
 
@@ -73,6 +87,70 @@ pub unsafe extern "C" fn demitasse_options_max_memory(
 ) -> DemitasseStatus {
     // SAFETY: the caller vouches for the pointer.
     guard(|| unsafe { edit(options, |options| options.max_memory = bytes) })
+}
+
+/// Ends each run or feed of the model that takes longer with `DEMITASSE_TIMED_OUT`. The model stays
+/// usable. 0 means no limit.
+///
+/// # Safety
+///
+/// `options` has not been freed, and no other call is using it.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_timeout(
+    options: *mut DemitasseOptions,
+    seconds: f64,
+) -> DemitasseStatus {
+    guard(|| {
+        let timeout = duration(seconds)?;
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { edit(options, |options| options.run_timeout = timeout) }
+    })
+}
+
+/// Ends a load that takes longer with `DEMITASSE_TIMED_OUT`. 0 means no limit.
+///
+/// # Safety
+///
+/// `options` has not been freed, and no other call is using it.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_load_timeout(
+    options: *mut DemitasseOptions,
+    seconds: f64,
+) -> DemitasseStatus {
+    guard(|| {
+        let timeout = duration(seconds)?;
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { edit(options, |options| options.load_timeout = timeout) }
+    })
+}
+
+/// With 8, lets the layers that have quantized weights round a float input to 8 bits, which is faster
+/// and changes the results a little. 0 means as the file has it. The load checks the value.
+///
+/// # Safety
+///
+/// `options` has not been freed, and no other call is using it.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_activations(
+    options: *mut DemitasseOptions,
+    bits: u32,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for the pointer.
+    guard(|| unsafe { edit(options, |options| options.activations = bits) })
+}
+
+/// Sets the most tokens that a session of a language model may hold. 0 means the file's number.
+///
+/// # Safety
+///
+/// `options` has not been freed, and no other call is using it.
+#[no_mangle]
+pub unsafe extern "C" fn demitasse_options_context(
+    options: *mut DemitasseOptions,
+    tokens: usize,
+) -> DemitasseStatus {
+    // SAFETY: the caller vouches for the pointer.
+    guard(|| unsafe { edit(options, |options| options.context = tokens) })
 }
 
 /// Declares that where samples run one by one, each gets its own row of this input, as of a mask.
@@ -131,8 +209,14 @@ unsafe fn edit(
     options: *mut DemitasseOptions,
     change: impl FnOnce(&mut DemitasseOptions),
 ) -> Result<(), Failure> {
-    check(options, 1, "options")?;
-    // SAFETY: `check` and the caller's promise cover what it needs.
-    change(unsafe { &mut *options });
-    Ok(())
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { exclusive(options, "options") }.map(change)
+}
+
+fn duration(seconds: f64) -> Result<Option<Duration>, Failure> {
+    match seconds {
+        0.0 => Ok(None),
+        0.0.. => Ok(Duration::try_from_secs_f64(seconds).ok()),
+        _ => Err(invalid(format!("seconds is {seconds}, but must be 0 or more"))),
+    }
 }

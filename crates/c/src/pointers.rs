@@ -4,7 +4,7 @@
 use std::ffi::{c_char, CStr};
 use std::fmt::Display;
 
-use crate::status::{invalid, Failure};
+use crate::status::{guard, invalid, Failure};
 
 /// Checks a pointer to `count` items.
 pub(crate) fn check<T>(pointer: *const T, count: usize, name: impl Display) -> Result<(), Failure> {
@@ -57,4 +57,44 @@ pub(crate) unsafe fn store<T>(pointer: *mut T, value: T, name: &str) -> Result<(
     // SAFETY: `check` and the caller's promise cover what it needs.
     unsafe { pointer.write(value) };
     Ok(())
+}
+
+/// # Safety
+///
+/// Unless it is null, `pointer` leads to a value that nothing else uses during `'a`.
+pub(crate) unsafe fn exclusive<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T, Failure> {
+    check(pointer, 1, name)?;
+    // SAFETY: `check` and the caller's promise cover what it needs.
+    Ok(unsafe { &mut *pointer })
+}
+
+/// Gives the caller what `make` makes, or else a null pointer.
+///
+/// # Safety
+///
+/// Unless it is null, `target` may be written to.
+pub(crate) unsafe fn give<T>(
+    target: *mut *mut T,
+    name: &str,
+    make: impl FnOnce() -> Result<T, Failure>,
+) -> Result<(), Failure> {
+    // SAFETY: the caller vouches for the pointer.
+    let write = |pointer| unsafe { store(target, pointer, name) };
+    write(std::ptr::null_mut())?;
+    write(Box::into_raw(Box::new(make()?)))
+}
+
+/// Drops what [`give`] gave. A null pointer is ignored.
+///
+/// # Safety
+///
+/// Nothing uses `pointer` now or later.
+pub(crate) unsafe fn free<T>(pointer: *mut T) {
+    guard(|| {
+        if !pointer.is_null() {
+            // SAFETY: it was made from a box, and the caller gives it up.
+            drop(unsafe { Box::from_raw(pointer) });
+        }
+        Ok(())
+    });
 }

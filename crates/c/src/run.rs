@@ -68,7 +68,7 @@ pub unsafe extern "C" fn demitasse_run(
 ) -> DemitasseStatus {
     // SAFETY: the caller vouches for every pointer, and the helpers refuse a null one.
     guard(|| unsafe {
-        let model = &slice(model, 1, "model")?[0].model;
+        let DemitasseModel { model, run_options, .. } = &slice(model, 1, "model")?[0];
         let inputs = slice(inputs, input_count, "inputs")?.iter().enumerate();
         let inputs = inputs.map(|(at, input)| view(input, at)).collect::<Result<Vec<_>, _>>()?;
         if output_count > 0 {
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn demitasse_run(
         let outputs = (0..output_count).map(|at| Target::new(model, outputs.add(at), at));
         let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
 
-        let results = model.run(&inputs)?;
+        let results = model.run_with(&inputs, *run_options)?;
         let result = |target: &Target| &results[target.position];
         outputs.iter().for_each(|target| target.describe(&result(target).1));
         outputs.iter().try_for_each(|target| target.check_room(result(target)))?;

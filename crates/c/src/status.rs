@@ -23,6 +23,8 @@ pub const DEMITASSE_MEMORY: DemitasseStatus = 4;
 pub const DEMITASSE_SHORT_BUFFER: DemitasseStatus = 5;
 /// A bug in demitasse.
 pub const DEMITASSE_BUG: DemitasseStatus = 6;
+/// The call took longer than its timeout.
+pub const DEMITASSE_TIMED_OUT: DemitasseStatus = 7;
 
 static NO_TEXT: c_char = 0;
 
@@ -51,6 +53,7 @@ impl From<engine::Error> for Failure {
             ErrorKind::Io => DEMITASSE_IO,
             ErrorKind::Format | ErrorKind::Unsupported => DEMITASSE_BAD_MODEL,
             ErrorKind::Memory => DEMITASSE_MEMORY,
+            ErrorKind::TimedOut => DEMITASSE_TIMED_OUT,
             _ => DEMITASSE_INVALID,
         };
         Self { status, message: error.to_string() }

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use demitasse::{Compressor, Model, Options};
@@ -70,13 +70,15 @@ fn with_order_tip(mut error: clap::Error, words: &[OsString]) -> clap::Error {
 pub(crate) enum Command {
     /// Run a model, and print or save its outputs
     Run(Run),
+    /// Answer a prompt with a GGUF language model, or chat with it
+    Generate(Generate),
     /// Show a model's inputs and outputs, and each step's kernel or why it runs in float
     Inspect(Inspect),
-    /// Measure a model's latency, in total and by step
+    /// Measure a model's latency, in total and by step, or a language model's tokens a second
     Bench(Bench),
     /// Compare the optimized plan with plain float execution, layer by layer
     Verify(Verify),
-    /// Measure a classifier's top-1 and top-5 accuracy
+    /// Measure a classifier's top-1 and top-5 accuracy, or a language model's perplexity
     Eval(Eval),
     /// Write a smaller copy of an ONNX or QONNX model, with codebooks for weights
     Compress(Compress),
@@ -90,6 +92,7 @@ impl Command {
             | Self::Bench(Bench { model, .. })
             | Self::Eval(Eval { model, .. })
             | Self::Verify(Verify { model, .. }) => model.timeout,
+            Self::Generate(generate) => generate.timeout,
             Self::Compress(_) => None,
         }
     }
@@ -110,6 +113,44 @@ pub(crate) struct Run {
 }
 
 #[derive(Args)]
+pub(crate) struct Generate {
+    /// A GGUF file, or the first of its parts
+    pub model: PathBuf,
+    /// What to ask [default: chat, with a line of standard input for each turn]
+    pub prompt: Option<String>,
+    /// Instructions that come before the conversation
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// Continue PROMPT, or else all of standard input, without the chat template
+    #[arg(long, conflicts_with = "system")]
+    pub raw: bool,
+    /// End an answer after so many tokens [default: when the model ends it]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub max_tokens: Option<usize>,
+    /// End an answer just before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    pub stop: Vec<String>,
+    /// 0 always takes the likeliest token, and more is more random [default: the file's, or 0.8]
+    #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = not_negative)]
+    pub temperature: Option<f32>,
+    /// Choose among so many of the likeliest tokens; 0 means all [default: the file's, or 40]
+    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    pub top_k: Option<usize>,
+    /// Choose among the fewest tokens that have this probability together [default: the file's, or 0.95]
+    #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = fraction)]
+    pub top_p: Option<f64>,
+    /// Make the answers repeatable [default: a new seed each time]
+    #[arg(long, value_name = "S", allow_negative_numbers = true)]
+    pub seed: Option<u64>,
+    /// The most tokens in the conversation, with its answers [default: the file's]
+    #[arg(long, value_name = "N")]
+    pub context: Option<NonZeroUsize>,
+    /// Fail if the whole command takes longer than this
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true, value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
+#[derive(Args)]
 pub(crate) struct Inspect {
     #[command(flatten)]
     pub model: ModelFile,
@@ -126,9 +167,12 @@ pub(crate) struct Bench {
     pub model: ModelFile,
     #[command(flatten)]
     pub inputs: InputFiles,
-    /// How many runs to time [default: as many as fit in a second, and at least 5]
+    /// How many runs to time [default: as many as fit in a second, and at least 5; for a language model, 3]
     #[arg(long, value_name = "N")]
     pub runs: Option<NonZeroUsize>,
+    /// For a language model, the tokens in the prompt [default: 128]
+    #[arg(long, value_name = "N")]
+    pub prompt_tokens: Option<NonZeroUsize>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -144,12 +188,15 @@ pub(crate) struct Eval {
     /// Each sample's class, as an array, or as text or CSV that may name its file; for a folder of class folders, their names in the model's order
     #[arg(long, value_name = "[NAME=]FILE")]
     pub labels: Option<OsString>,
-    /// Show this other model's accuracy too
+    /// Show this other model's result too
     #[arg(long, value_name = "OTHER")]
     pub against: Option<PathBuf>,
     /// The value in the graph that holds the scores [default: the first output]
     #[arg(long, value_name = "NAME")]
     pub fetch: Option<String>,
+    /// For a language model, the tokens in each window of the text that --input names [default: 2048]
+    #[arg(long, value_name = "N")]
+    pub context: Option<NonZeroUsize>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -175,7 +222,7 @@ pub(crate) struct Verify {
     #[arg(long, value_name = "OTHER")]
     pub against: Option<PathBuf>,
     /// Fail if an output is less like the other model's than this, from 0 to 1; 0 accepts anything
-    #[arg(long, value_name = "COSINE", requires = "against", default_value_t = Compressor::MIN_COSINE, allow_negative_numbers = true, value_parser = cosine)]
+    #[arg(long, value_name = "COSINE", requires = "against", default_value_t = Compressor::MIN_COSINE, allow_negative_numbers = true, value_parser = fraction)]
     pub min_cosine: f64,
 }
 
@@ -199,7 +246,7 @@ pub(crate) struct Compress {
     #[arg(long, value_name = "8", value_parser = parse_activations)]
     pub activations: Option<u32>,
     /// Fail, and write nothing, if an output's cosine with the original's is below this; 0 accepts anything
-    #[arg(long, value_name = "COSINE", default_value_t = Compressor::MIN_COSINE, allow_negative_numbers = true, value_parser = cosine)]
+    #[arg(long, value_name = "COSINE", default_value_t = Compressor::MIN_COSINE, allow_negative_numbers = true, value_parser = fraction)]
     pub min_cosine: f64,
     #[command(flatten)]
     pub globbed: Globbed,
@@ -212,9 +259,9 @@ pub(crate) struct Compress {
 
 #[derive(Args)]
 pub(crate) struct ModelFile {
-    /// An ONNX or QONNX file, or a Caffe2 net in binary or text form
+    /// An ONNX or QONNX file, or a Caffe2 net in binary or text form; for inspect, bench and eval, also GGUF
     #[arg(value_name = "MODEL")]
-    path: PathBuf,
+    pub path: PathBuf,
     /// The Caffe2 net that fills the weights of MODEL
     #[arg(long, value_name = "INIT_NET")]
     init: Option<PathBuf>,
@@ -235,6 +282,15 @@ pub(crate) struct ModelFile {
 impl ModelFile {
     pub(crate) fn load(&self, options: Options) -> demitasse::Result<Model> {
         self.load_with(self.with_rounding(options))
+    }
+
+    /// A flag that is given, and that only an ONNX model or a Caffe2 net can use.
+    pub(crate) fn graph_flag(&self) -> Option<&'static str> {
+        first_given([
+            ("--init", self.init.is_some()),
+            ("--per-sample", !self.per_sample.is_empty()),
+            ("--shared", !self.shared.is_empty()),
+        ])
     }
 
     /// The model's own file, and its init net.
@@ -336,9 +392,29 @@ impl InputFiles {
         !(self.normalization.mean.is_empty() && self.normalization.std.is_empty())
     }
 
+    /// A flag that is given, and that is about images.
+    pub(crate) fn image_flag(&self) -> Option<&'static str> {
+        let Normalization { resize, crop, mean, std, background, skip_unreadable } =
+            &self.normalization;
+        first_given([
+            ("--resize", resize.is_some()),
+            ("--crop", crop.is_some()),
+            ("--mean", !mean.is_empty()),
+            ("--std", !std.is_empty()),
+            ("--background", background.is_some()),
+            ("--skip-unreadable", *skip_unreadable),
+        ])
+    }
+
     pub(crate) fn crops(&self) -> bool {
         self.normalization.resize.or(self.normalization.crop).is_some()
     }
+}
+
+pub(crate) fn first_given<const N: usize>(
+    flags: [(&'static str, bool); N],
+) -> Option<&'static str> {
+    flags.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name)
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -347,7 +423,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     Ok(Duration::try_from_secs_f64(value).unwrap_or(Duration::MAX))
 }
 
-fn cosine(text: &str) -> Result<f64, &'static str> {
+fn fraction(text: &str) -> Result<f64, &'static str> {
     let value = text.trim().parse().ok().filter(|value| (0.0..=1.0).contains(value));
     value.ok_or("it must be a number from 0 to 1")
 }
@@ -355,6 +431,10 @@ fn cosine(text: &str) -> Result<f64, &'static str> {
 fn finite(text: &str) -> Result<f32, &'static str> {
     let value = text.trim().parse().ok().filter(|value: &f32| value.is_finite());
     value.ok_or("it must be a finite number")
+}
+
+fn not_negative(text: &str) -> Result<f32, &'static str> {
+    Some(finite(text)?).filter(|&value| value >= 0.0).ok_or("it must not be negative")
 }
 
 fn divisor(text: &str) -> Result<f32, &'static str> {

@@ -3,6 +3,7 @@
 //!
 //! A command returns its text and gathers its remarks, and only this file prints them, unless a
 //! timeout comes first. So a failure leaves exactly one message, and a closed pipe is met in one place.
+//! `generate` is the exception: it prints an answer as it comes.
 
 #![forbid(unsafe_code)]
 
@@ -25,6 +26,7 @@ use anyhow::{Context, Result};
 use demitasse::Options;
 
 use arguments::{Arguments, Command, ModelFile};
+use commands::language::{self, is_gguf};
 use display::tell;
 use remarks::Remarks;
 use watchdog::Watchdog;
@@ -57,6 +59,16 @@ fn execute(arguments: &Arguments) -> Result<()> {
     let watchdog = Watchdog::start(arguments.command.timeout())?;
     let text = match &arguments.command {
         Command::Run(run) => commands::run(&load(&run.model)?, run, watchdog, &mut remarks),
+        Command::Generate(generate) => watchdog.guard(|| language::generate(generate, &options)),
+        Command::Inspect(inspect) if is_gguf(&inspect.model.path) => {
+            watchdog.guard(|| language::inspect(inspect, &options, &mut remarks))
+        }
+        Command::Eval(eval) if is_gguf(&eval.model.path) => {
+            watchdog.guard(|| language::eval(eval, &options, &mut remarks))
+        }
+        Command::Bench(bench) if is_gguf(&bench.model.path) => {
+            watchdog.guard(|| language::bench(bench, &options))
+        }
         Command::Inspect(inspect) => {
             watchdog.guard(|| commands::inspect(&load(&inspect.model)?, inspect, &mut remarks))
         }

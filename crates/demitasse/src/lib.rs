@@ -52,6 +52,8 @@ pub use destination::Destination;
 pub use error::{Error, ErrorKind, Result};
 pub use formats::gguf::TensorGroup;
 pub use formats::read_onnx_tensor;
+#[cfg(feature = "text")]
+pub use language::{Finish, GenerateOptions, Generation, Message, Tokenizer};
 pub use language::{LanguageModel, Logits, Session};
 pub use ops::codebook::{DecodeOnce, decode, decode_grad, decode_into};
 pub use ops::elementwise::api::*;

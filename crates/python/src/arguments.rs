@@ -90,7 +90,7 @@ fn repeated<const N: usize>(
     Ok(sizes)
 }
 
-fn size(object: &Bound<'_, PyAny>, name: &str) -> PyResult<usize> {
+pub(crate) fn size(object: &Bound<'_, PyAny>, name: &str) -> PyResult<usize> {
     match object.extract::<usize>() {
         Ok(size) => Ok(size),
         Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => {

@@ -17,6 +17,7 @@ mod fork;
 mod fused_rows;
 mod gil;
 mod interrupt;
+mod language;
 mod model;
 mod once;
 mod partition;
@@ -47,6 +48,8 @@ mod _native {
     use crate::embedding_bag::{embedding_bag, embedding_bag_grad, embedding_bags};
     #[pymodule_export]
     use crate::fused_rows::{dequantize_rows, quantize_rows};
+    #[pymodule_export]
+    use crate::language::{Generation, LanguageModel, Session, Tokenizer};
     #[pymodule_export]
     use crate::model::{Model, Port, load};
     #[pymodule_export]

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use demitasse::{Model, Step, TensorView};
 use serde_json::{Value, json};
 
@@ -24,6 +24,7 @@ const MIN_RUNS: usize = 5;
 const MAX_PROFILES: usize = 101;
 
 pub(crate) fn bench(model: &Model, arguments: &Bench, remarks: &mut Remarks) -> Result<String> {
+    ensure!(arguments.prompt_tokens.is_none(), "--prompt-tokens is only for a GGUF language model");
     let mut inputs = Inputs::read(model, &arguments.inputs, remarks)?;
     inputs.fill(StandIn::Noise)?;
     if let Some(port) = inputs.missing().next() {

@@ -4,6 +4,7 @@ mod bench;
 mod compress;
 mod eval;
 mod inspect;
+pub(crate) mod language;
 mod run;
 mod step;
 mod verify;

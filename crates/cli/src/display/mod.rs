@@ -19,6 +19,15 @@ pub(crate) fn printable(text: &str) -> String {
     shown
 }
 
+/// Like [`printable`], for text that has lines and tabs of its own.
+pub(crate) fn printable_prose(text: &str) -> String {
+    let shown = |piece: &str| match piece.strip_suffix(['\n', '\t']) {
+        Some(line) => printable(line) + &piece[line.len()..],
+        None => printable(piece),
+    };
+    text.replace('\r', "").split_inclusive(['\n', '\t']).map(shown).collect()
+}
+
 /// Each text on a line of its own.
 pub(crate) fn lines(texts: &[String]) -> String {
     texts.iter().map(|text| printable(text) + "\n").collect()

@@ -16,10 +16,19 @@ pub(super) fn check_download(bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn check_not_gguf(bytes: &[u8]) -> Result<()> {
+    ensure!(
+        !bytes.starts_with(b"GGUF"),
+        Unsupported,
+        "the file is a GGUF model, but must be ONNX or a Caffe2 net here; a language model runs with \
+         `demitasse generate`, `LanguageModel` in Python and Rust, or `demitasse_language_load` in C"
+    );
+    Ok(())
+}
+
 /// What the file is, with its article.
 pub(super) fn format(bytes: &[u8]) -> Option<&'static str> {
     Some(match bytes {
-        [b'G', b'G', b'U', b'F', ..] => "a GGUF model",
         [_, _, 0, 0, b'T', b'F', b'L', b'3', ..] => "a TFLite model",
         [0x89, b'H', b'D', b'F', ..] => "HDF5, as Keras saves a model",
         [b'P', b'K', 3, 4, ..] => zip_format(bytes).unwrap_or("a zip archive"),

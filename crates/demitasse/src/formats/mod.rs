@@ -40,6 +40,7 @@ pub(crate) fn read_model(bytes: Bytes, path: Option<&Path>, memory: Memory) -> R
 /// Names the formats of other programs.
 fn check_is_model(bytes: &[u8]) -> Result<()> {
     foreign::check_download(bytes)?;
+    foreign::check_not_gguf(bytes)?;
     match foreign::format(bytes) {
         Some(format) => {
             bail!(Unsupported, "the file is {format}, but must be ONNX or a Caffe2 net")

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 
-use super::fields;
+use super::{fields, foreign};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_PARTS, MAX_TERMINALS, Memory};
 
@@ -18,12 +18,17 @@ pub(crate) fn read_file(path: &Path, memory: Memory) -> Result<Bytes> {
     let unreadable = |cause| Error::io("read", path, cause);
     let check = |len| memory.check(len, format_args!("the file {path:?}"));
     let file = File::open(path).map_err(unreadable)?;
-    let len = file.metadata().map_err(unreadable)?.len().try_into().unwrap_or(usize::MAX);
-    check(len)?;
+    let len: usize = file.metadata().map_err(unreadable)?.len().try_into().unwrap_or(usize::MAX);
+    // A language model may have many gigabytes, so it is turned away before the rest is read.
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len).map_err(|cause| unreadable(cause.into()))?;
+    (&file).take(4).read_to_end(&mut bytes).map_err(unreadable)?;
+    foreign::check_not_gguf(&bytes).map_err(|error| error.within(format_args!("{path:?}")))?;
+    check(len)?;
+    let rest = len.saturating_sub(bytes.len());
+    bytes.try_reserve_exact(rest).map_err(|cause| unreadable(cause.into()))?;
     let most = (memory.room() as u64).saturating_add(1);
-    check(file.take(most).read_to_end(&mut bytes).map_err(unreadable)?)?;
+    file.take(most).read_to_end(&mut bytes).map_err(unreadable)?;
+    check(bytes.len())?;
     Ok(bytes.into())
 }
 

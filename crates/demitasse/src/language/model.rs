@@ -4,9 +4,14 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+#[cfg(feature = "text")]
+use once_cell::race::OnceBox;
+
 use super::architectures;
 use super::builder::Builder;
 use super::settings::{Settings, Sizes};
+#[cfg(feature = "text")]
+use super::text::Tokenizer;
 use crate::error::{Result, ensure};
 use crate::formats::gguf::{self, Metadata, TensorGroup};
 use crate::graph::passes::PassOptions;
@@ -28,6 +33,8 @@ pub(super) struct Loaded {
     sizes: Sizes,
     context: usize,
     tensor_types: Vec<TensorGroup>,
+    #[cfg(feature = "text")]
+    tokenizer: OnceBox<Tokenizer>,
 }
 
 impl Options {
@@ -66,7 +73,18 @@ impl Loaded {
         let options = PassOptions { optimize: true, ..PassOptions::default() };
         let program = Program::new(cx, builder.finish(logits)?, options)?;
         let (path, architecture) = (path.into(), settings.architecture.into());
-        Ok(Self { program, runtime, path, metadata, architecture, sizes, context, tensor_types })
+        Ok(Self {
+            program,
+            runtime,
+            path,
+            metadata,
+            architecture,
+            sizes,
+            context,
+            tensor_types,
+            #[cfg(feature = "text")]
+            tokenizer: OnceBox::new(),
+        })
     }
 }
 
@@ -119,6 +137,15 @@ impl LanguageModel {
     /// The types of the file's tensors, from the one that takes most bytes down.
     pub fn tensor_types(&self) -> &[TensorGroup] {
         &self.0.tensor_types
+    }
+
+    /// The file's tokenizer, which the first call builds. If it is not implemented, sessions still
+    /// give logits.
+    #[cfg(feature = "text")]
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        let read = || Tokenizer::read(self.metadata(), self.memory()).map(Box::new);
+        let tokenizer = self.0.tokenizer.get_or_try_init(read);
+        tokenizer.map_err(|error| error.within(format_args!("{:?}", self.0.path)))
     }
 
     pub(crate) fn metadata(&self) -> &Metadata {

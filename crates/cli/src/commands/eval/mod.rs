@@ -24,6 +24,7 @@ struct Measured {
 }
 
 pub(crate) fn eval(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<String> {
+    ensure!(arguments.context.is_none(), "--context is only for a GGUF language model");
     if let Some(name) = arguments.shared_input() {
         bail!("input {name:?} is declared shared, but eval cuts every input into samples");
     }
