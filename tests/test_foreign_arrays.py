@@ -50,7 +50,7 @@ def test_a_lazily_conjugated_tensor_is_refused_as_complex():
 
 
 def test_a_sharded_table_takes_lazily_negated_weights_and_gradients():
-    table = dtt.ShardedEmbeddingBag.from_pretrained(negated([[1], [2]]), freeze=False)
+    table = dtt.ShardedEmbeddingBag.from_pretrained(negated([[1], [2]]), freeze=False, mode="sum")
     sums = table(torch.tensor([[1]]), per_sample_weights=negated([[3]]))
     sums.backward(negated([[5]]))
     assert (sums.tolist(), table.weight.grad.tolist()) == ([[6]], [[0], [15]])

@@ -71,10 +71,10 @@ def test_a_trunc_that_does_not_clamp_is_bounded_by_its_input(side, operator):
     assert widths(check(net, x)[1]) == ["W1A4"]
 
 
-@pytest.mark.parametrize("form", ["floats", "bytes"])
-def test_a_quantized_embedding_gives_levels(form):
+@pytest.mark.parametrize(("form", "bits"), [("floats", 4), ("bytes", 4), ("bytes", 8)])
+def test_a_quantized_embedding_gives_levels(form, bits):
     net = Network()
-    codes = net.rng.integers(-8, 8, (50, 16), np.int8)
+    codes = net.rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (50, 16), np.int8)
     table = (
         net.quant(codes / 4, 0.25, 4, signed=1)
         if form == "floats"
@@ -82,7 +82,7 @@ def test_a_quantized_embedding_gives_levels(form):
     )
     net.add("MatMul", net.add("Gather", table, "x"), signs(net, 16, 3))
     steps = check(net, np.int64([[3, -1, 49]]))[1]
-    assert widths(steps) == ["W1A4" if form == "floats" else "W1A8"]
+    assert widths(steps) == [f"W1A{bits}"]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

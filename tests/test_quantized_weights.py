@@ -56,7 +56,8 @@ def test_codes_with_a_scale_for_each_block(block, transposes):
         transB=int(transposes),
     )
     layer = check(net, image(11, 128))[-1]
-    assert (layer.kernel, layer.microkernel.split("-")[0]) == ("integer", "blocks")
+    assert layer.kernel == "integer"
+    assert layer.microkernel.startswith("block-scaled-")
 
 
 def test_blocks_are_found_in_floats():
@@ -138,9 +139,9 @@ def test_packed_weights_run_in_less_memory_than_their_floats_even_after_a_nan():
 def test_a_layer_in_float_holds_no_floats_and_counts_what_it_does_hold():
     net, x = Network(), image(2, 2048)
     net.add("MatMul", "x", packed_signs(net, 2048, 2048))
-    assert kernels(dt.load(net.serialize({"x": x}), max_memory=3 * MIB).steps()) == ["float"]
+    assert kernels(dt.load(net.serialize({"x": x}), max_memory=2 * MIB).steps()) == ["float"]
     with pytest.raises(MemoryError, match="packing the weights"):
-        dt.load(net.serialize({"x": x}), max_memory=3 * MIB // 2)
+        dt.load(net.serialize({"x": x}), max_memory=MIB)
 
 
 def test_a_table_stays_quantized_and_can_still_be_fetched():

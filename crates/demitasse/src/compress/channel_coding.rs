@@ -116,7 +116,7 @@ fn whole_codebook(values: &[f32], bits: u32) -> Vec<f32> {
     entries
 }
 
-/// ChannelScales each channel to the length that it had. Rounding to means shortens every filter, which
+/// Scales each channel to the length that it had. Rounding to means shortens every filter, which
 /// adds up over the layers of a deep network.
 fn restore_lengths(scales: &mut ChannelScales, entries: &Tensor, weights: &Tensor) {
     let squares = |tensor| fold_channels(tensor, scales.axis, |sum, value| sum + square(value));

@@ -1,6 +1,7 @@
 //! Operators: each one checks its inputs, names its outputs' types, and calls a kernel.
 //!
-//! Operators know nothing of file formats. Those that work on images take the channels last.
+//! Importers read a file's attributes and packed layouts, so operators see only tensors. Those that work
+//! on images take the channels last.
 
 pub(crate) mod attention;
 pub(crate) mod codebook;

@@ -31,7 +31,7 @@ pub(super) fn fold_except(
     cx: Context,
     graph: &mut Graph,
     releases: bool,
-    waits: fn(&Graph, &Node) -> bool,
+    waits: impl Fn(&Graph, &Node) -> bool,
 ) -> Result<()> {
     graph.count_readers();
     for mut node in graph.take_nodes() {

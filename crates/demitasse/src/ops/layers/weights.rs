@@ -121,7 +121,7 @@ impl Weights {
         Self { shape, isa, pad, bound, form, packings: ArcSwap::default() }
     }
 
-    /// Whether codes of this shape stay as they are against floats, if their blocks suit the kernels.
+    /// Whether a layer of this shape can decode its weights on each run, and would save much memory by it.
     pub(crate) fn is_worth_decoding(shape: FilterShape) -> bool {
         shape.groups == 1 && shape.filters * shape.filter_len() >= Self::MIN_DECODED
     }
@@ -133,6 +133,12 @@ impl Weights {
     /// The matrix, if the kernels can read it as it is.
     fn readable(&self) -> Option<&Arc<QuantMatrix>> {
         self.matrix().filter(|matrix| matrix.suits_kernels() && self.shape.groups == 1)
+    }
+
+    /// Whether a kernel decodes them on each run against floats. Few integer weights are decoded once.
+    fn stays_as_codes(&self) -> bool {
+        self.readable().is_some()
+            && (Self::is_worth_decoding(self.shape) || !self.may_be_integers())
     }
 
     pub(super) fn takes_bytes(&self) -> bool {
@@ -228,7 +234,7 @@ impl Weights {
             InputFormat::Dynamic(Span::Block(span)) => {
                 Filters::from_codes(isa, shape, pad, Arc::clone(matrix), Some(span))
             }
-            _ if matrix.suits_kernels() && Self::is_worth_decoding(shape) => {
+            _ if self.stays_as_codes() => {
                 Filters::from_codes(isa, shape, pad, Arc::clone(matrix), None)
             }
             _ => {

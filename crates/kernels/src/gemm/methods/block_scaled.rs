@@ -26,7 +26,7 @@ pub(crate) struct BlockScaled<S, const QUADS: usize, const LINES: usize> {
 
 impl<S: ByteSums, const QUADS: usize, const LINES: usize> Kernel for BlockScaled<S, QUADS, LINES> {
     type Target = S::Target;
-    const NAME: &str = "blocks";
+    const NAME: &str = "block-scaled";
     const VARIANT: &str = S::NAME;
     const METHOD: Method = Method::Integer;
 

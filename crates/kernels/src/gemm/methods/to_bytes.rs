@@ -35,7 +35,8 @@ impl<T: Target> ByteReader<T> {
         let (unit, shift) =
             (target.splat(values.unit), target.splat(f32::from(flip) - values.zero_point));
         let (strip, [_, columns]) = (matrix.strip(strip), matrix.shape());
-        let block_len = matrix.scheme().block.next_multiple_of(span);
+        let [block_len, columns] =
+            [matrix.scheme().block, columns].map(|len| len.next_multiple_of(span));
         let (mut column, mut step_end, mut block_end, mut blocks) = (0, span, 0, 0);
         let mut block = Block { scales: target.zero(), shifts: target.zero() };
         for lines in strip.codes.as_chunks::<BITS>().0 {
@@ -55,7 +56,7 @@ impl<T: Target> ByteReader<T> {
                         if !values.has_offsets {
                             block.shifts = shift.sub_f32(block.shifts);
                         }
-                        (block_end, blocks) = (block_end + block_len, blocks + 1);
+                        (block_end, blocks) = (columns.min(block_end + block_len), blocks + 1);
                     }
                     let mut quads = [target.zero(); HALF];
                     for (index, bytes) in quads.iter_mut().enumerate() {

@@ -1,6 +1,6 @@
 //! Follows a file's codes through the ordinary operators that decode them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::view::{CodeView, Parameter};
 use crate::context::Context;
@@ -29,16 +29,38 @@ impl Views {
     }
 }
 
-/// Whether a node is the first step in decoding a tensor.
-pub(super) fn widens_codes(graph: &Graph, node: &Node) -> bool {
+/// The values that layers and lookups read as weights, and those that they are rearranged from.
+pub(super) fn weight_values(graph: &Graph) -> HashSet<Value> {
+    let are_codes = |indices: Value| match graph.source(indices) {
+        (Kind::Cast, &[codes]) => graph.constant(codes).is_some(),
+        _ => false,
+    };
+    let mut weights = HashSet::new();
+    for node in graph.nodes().iter().rev() {
+        let position = match (node.op.kind(), node.op.role()) {
+            (Kind::Conv(_) | Kind::MatMul, _) => 1,
+            (Kind::Gather { axis: 0 }, _) if !are_codes(node.inputs[1]) => 0,
+            (Kind::Cast | Kind::Transpose(_), _) | (_, Role::Reshape)
+                if weights.contains(&node.outputs[0]) =>
+            {
+                0
+            }
+            _ => continue,
+        };
+        weights.insert(node.inputs[position]);
+    }
+    weights
+}
+
+/// Whether a node is the first step in decoding a tensor. Floats of 16 bits count only if they are
+/// among the `weights`, since scales and codebooks must be constants by the time that codes are followed.
+pub(super) fn widens_codes(graph: &Graph, node: &Node, weights: &HashSet<Value>) -> bool {
     let is_of =
         |dtypes: &[DType]| dtypes.iter().any(|&dtype| graph.has_dtype(node.inputs[0], dtype));
     match node.op.kind() {
         Kind::RepeatOverBlocks(_) => true,
         Kind::DequantizeLinear => is_of(&[DType::I8, DType::U8]),
-        Kind::Cast if is_of(&[DType::F16, DType::BF16]) => {
-            graph.shape_of(node.inputs[0]).is_some_and(|shape| shape.len() >= 2)
-        }
+        Kind::Cast if is_of(&[DType::F16, DType::BF16]) => weights.contains(&node.outputs[0]),
         Kind::Cast => is_of(&[DType::I8, DType::U8, DType::U16]),
         _ => false,
     }

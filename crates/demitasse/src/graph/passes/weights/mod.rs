@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use demitasse_kernels::Order;
 
-use self::codes::{Views, widens_codes};
+use self::codes::{Views, weight_values, widens_codes};
 use self::layers::Packer;
 use self::matrices::Matrices;
 use super::fold::fold_except;
@@ -75,7 +75,8 @@ pub(super) fn restore_names(graph: &mut Graph, tables: Vec<NamedTable>) -> Resul
 }
 
 fn take_codes(graph: &mut Graph, packer: &mut Packer) -> Result<Vec<NamedTable>> {
-    fold_except(packer.cx, graph, true, widens_codes)?;
+    let weights = weight_values(graph);
+    fold_except(packer.cx, graph, true, |graph, node| widens_codes(graph, node, &weights))?;
     let views = Views::follow(packer.cx, graph);
     graph.rewrite(|graph, node| {
         packer.cx.check_stop()?;
