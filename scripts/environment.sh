@@ -18,7 +18,8 @@ if ! cmp -s scripts/requirements.txt .venv/requirements.txt; then
     cp scripts/requirements.txt .venv/requirements.txt
 fi
 for packages in .venv/lib/python*/site-packages; do
-    echo "$PWD/python" > "$packages/demitasse.pth"
+    # Another script's Python may be reading it.
+    grep -qsxF "$PWD/python" "$packages/demitasse.pth" || echo "$PWD/python" > "$packages/demitasse.pth"
 done
 
 # uv leaves bytecode to the first import. Without it, each import of PyTorch takes many seconds.
