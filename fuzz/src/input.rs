@@ -15,7 +15,7 @@ pub fn read_input(file: &[u8]) -> Result<()> {
         Contents::Archive(mut archive) => {
             (0..archive.names().len()).for_each(|index| drop(archive.read(index, budget)));
         }
-        Contents::Image(image) => drop(image.planes(image.channels(), 3, 5, budget)?),
+        Contents::Image(image) => drop(image.planes(image.channels(), 3, 5, Some(1.0), budget)?),
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use crate::ops::Operand;
 use crate::tensor::{DType, Tensor, TensorView};
 
 /// The entries of a codebook of up to 16 lie within this distance of zero. Kernels without dot
-/// products take no wider span, and finer steps gain next to nothing.
+/// products are slower on a wider span, and finer steps gain next to nothing.
 pub(super) const REACH: f32 = 32.0;
 
 /// The widest codes that have blocks.

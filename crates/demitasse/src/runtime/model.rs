@@ -161,7 +161,7 @@ impl Model {
     /// Whether samples like this one may be joined along their first axes, and run as one batch.
     ///
     /// Where a recurrent layer may take that axis for time, this is an error. If the input is declared
-    /// [per-sample](Options::per_sample) it is `false`, and each sample needs a run of its own.
+    /// [per-sample](crate::Options::per_sample) it is `false`, and each sample needs a run of its own.
     pub fn can_join(&self, sample: &[(&str, TensorView)]) -> Result<bool> {
         let cx = self.runtime.context(None);
         let (program, batch) = self.bind(cx, sample)?;

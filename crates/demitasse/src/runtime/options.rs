@@ -110,13 +110,13 @@ impl Options {
     }
 
     /// Ends a load that takes longer with [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut). Each
-    /// run has its own [`RunOptions::timeout`].
+    /// run has its own [`RunOptions::timeout`](crate::RunOptions::timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
     }
 
-    /// Like [`RunOptions::stop_if`], for the load.
+    /// Like [`RunOptions::stop_if`](crate::RunOptions::stop_if), for the load.
     pub fn stop_if(mut self, condition: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.stop_if = Some(OwnedCondition(Arc::new(AssertUnwindSafe(Box::new(condition)))));
         self

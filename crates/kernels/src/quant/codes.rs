@@ -197,10 +197,9 @@ fn write_lane<const BITS: usize>(lines: &mut [[u32; LANES]], lane: usize, codes:
         let quads: [[u8; 4]; QUADS] = bytemuck::cast(codes.map(|code| code as u8));
         let mut words = [0; BITS];
         for plane in const { Plane::all(BITS) } {
-            for quad in 0..if plane.bits > 0 { QUADS } else { 0 } {
+            for (quad, bytes) in quads.into_iter().enumerate().filter(|_| plane.bits > 0) {
                 let (line, shift) = plane.place(quad);
-                words[line] |=
-                    (u32::from_le_bytes(quads[quad]) >> plane.low & plane.mask()) << shift;
+                words[line] |= (u32::from_le_bytes(bytes) >> plane.low & plane.mask()) << shift;
             }
         }
         lines.iter_mut().zip(words).for_each(|(line, word)| line[lane] = word.to_le());

@@ -12,7 +12,7 @@ use once_cell::race::OnceBox;
 use super::input_format::{InputFormat, Span};
 use crate::error::{Result, bail};
 use crate::limits::Memory;
-use crate::ops::levels::lattice;
+use crate::ops::levels::{bits_for, lattice};
 use crate::ops::quant::{
     IntegerSet, has_integer_scheme, integer_rows, integer_values, select_columns,
 };
@@ -166,7 +166,7 @@ impl Weights {
             let used = self.may_be_integers().then(|| integer_values(matrix))??;
             let count =
                 lattice(used.iter().copied().map(i32::from)).map_or(0, |(_, _, count)| count);
-            let bits = count.max(2).next_power_of_two().ilog2().min(matrix.scheme().bits as u32);
+            let bits = bits_for(count).min(matrix.scheme().bits as u32);
             Some(Integers { range: WeightRange::of(&used), bits })
         };
         *integers.get_or_init(|| Box::new(find()))

@@ -76,8 +76,13 @@ impl Grid {
     }
 
     pub(crate) fn bits(&self) -> u32 {
-        self.levels.max(2).next_power_of_two().ilog2()
+        bits_for(self.levels)
     }
+}
+
+/// The bits that tell so many values apart, and at least 1.
+pub(crate) fn bits_for(count: usize) -> u32 {
+    count.max(2).next_power_of_two().ilog2()
 }
 
 /// Operands: the levels, and then the steps if the channels have their own.

@@ -12,7 +12,7 @@ mod thresholds;
 
 pub(crate) use combine::CombineLevels;
 pub(crate) use exact::ExactLevels;
-pub(crate) use grid::{Grid, find_step, lattice, whole_multiple};
+pub(crate) use grid::{Grid, bits_for, find_step, lattice, whole_multiple};
 pub(crate) use image::ImageToLevels;
 pub(crate) use sum::SumLevels;
 pub(crate) use table::Table;

@@ -3,7 +3,7 @@
 use demitasse_kernels::{Isa, Order, Precision, QuantMatrix, Scales, Scheme, Values, map1};
 
 use super::integers::{IntegerSet, MAX_INTEGER, MIN_BLOCK};
-use crate::ops::levels::{find_step, whole_multiple};
+use crate::ops::levels::{bits_for, find_step, whole_multiple};
 
 /// Writes a row of floats.
 type Rows<'a> = &'a dyn Fn(usize, &mut [f32]);
@@ -76,7 +76,7 @@ impl Survey {
         if self.used.is_empty() {
             self.used.push(0);
         }
-        let width = |count: usize| count.max(2).next_power_of_two().ilog2().next_power_of_two();
+        let width = |count: usize| bits_for(count).next_power_of_two();
         let (by_codebook, by_zero_points) =
             (width(self.used.len()), width(usize::from(self.span) + 1));
         let has_codebook = by_codebook <= by_zero_points.min(4);

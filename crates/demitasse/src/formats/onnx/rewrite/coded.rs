@@ -3,6 +3,7 @@
 use demitasse_kernels::{Order, Precision, QuantMatrix, Scales, Scheme, Values};
 
 use crate::error::Result;
+use crate::ops::levels::bits_for;
 use crate::tensor::{Shape, Tensor};
 
 /// A factor for each position along an axis, or one for all.
@@ -56,8 +57,10 @@ impl Coded {
         let [columns, block] = [0, 1].map(|skipped| {
             varied.map_or(codes.len(), |scales| shape[scales.axis + skipped..].iter().product())
         });
-        let (bits, values) =
-            (width(codebook).next_power_of_two(), Values::Codebook(codebook.to_vec().into()));
+        let (bits, values) = (
+            bits_for(codebook.len()).next_power_of_two() as usize,
+            Values::Codebook(codebook.to_vec().into()),
+        );
         let scheme = Scheme { bits, block, scales: Scales::Shared, values };
         let matrix = QuantMatrix::new(
             [codes.len() / columns, columns],
@@ -81,7 +84,7 @@ impl Coded {
     pub(crate) fn bits(&self) -> u32 {
         match self.scaling {
             Scaling::Blocks { .. } => self.matrix.scheme().bits as u32,
-            _ => width(self.codebook()) as u32,
+            _ => bits_for(self.codebook().len()),
         }
     }
 
@@ -150,9 +153,4 @@ impl Coded {
         self.for_each(&mut values, |value, decoded| *value = decoded);
         Tensor::new(&self.shape, values)
     }
-}
-
-/// The bits that tell a codebook's entries apart.
-fn width(codebook: &[f32]) -> usize {
-    codebook.len().next_power_of_two().ilog2().max(1) as usize
 }
