@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import sys
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -27,9 +28,11 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
 from caffe2_nets import NetDef, op  # noqa: E402
+from gguf_files import llama, write  # noqa: E402
 from onnx_models import make_model, node  # noqa: E402
 from quantized_models import attention, attention_model, blocks, one_node  # noqa: E402
 from random_networks import Network, RandomNetwork  # noqa: E402
+from test_language_types import KINDS, random_tensor  # noqa: E402
 from test_recurrent import BATCH, FEATURES, quant_lstm  # noqa: E402
 
 MAX_BYTES = 16384
@@ -188,6 +191,51 @@ def image_files() -> Iterator[bytes]:
             yield file.getvalue()
 
 
+def gguf_models() -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Each architecture, and each type in the one matrix whose rows are long enough for it."""
+    settings, tensors = llama(width=8, layers=1, vocabulary=4)
+
+    def with_ones(**shapes: Any) -> dict[str, Any]:
+        return tensors | {f"blk.0.{k}.weight": np.ones(shape, "f4") for k, shape in shapes.items()}
+
+    yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.freq_base": 1e6}
+    heads = {"attn_q_norm": 2, "attn_k_norm": 2}
+    yield "llama", settings, tensors | {"rope_freqs.weight": np.ones(1, "f4")}
+    yield "qwen2", settings, tensors | {"blk.0.attn_q.bias": np.ones(8, "f4")}
+    yield "qwen3", settings | yarn | {"tokenizer.ggml.tokens": list("abcd")}, with_ones(**heads)
+    yield "bitnet-b1.58", settings, with_ones(attn_sub_norm=8, ffn_sub_norm=8)
+    gemma = with_ones(post_attention_norm=8, post_ffw_norm=8, **heads)
+    yield "gemma3", settings | {"attention.sliding_window": 2}, gemma
+
+    ssm = {
+        "conv_kernel": 4,
+        "state_size": 2,
+        "group_count": 1,
+        "time_step_rank": 2,
+        "inner_size": 4,
+    }
+    delta = with_ones(attn_qkv_gate=(12, 8), ssm_beta_alpha=(4, 8), ssm_conv1d=(8, 4), ssm_norm=2)
+    delta |= with_ones(ssm_out=(8, 4), post_attention_norm=8)
+    delta |= {"blk.0.ssm_a": -np.ones(2, "f4"), "blk.0.ssm_dt.bias": np.ones(2, "f4")}
+    for name in "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm":
+        del delta[f"blk.0.{name}.weight"]
+    yield "qwen35", settings | {f"ssm.{name}": size for name, size in ssm.items()}, delta
+
+    settings, tensors = llama(width=8, layers=1, vocabulary=4, hidden=256)
+    tensors = {name: array.astype("f2") for name, array in tensors.items()}
+    for kind in KINDS:
+        down = random_tensor(kind, (8, 256), np.random.default_rng(0))[0]
+        yield "llama", settings, tensors | {"blk.0.ffn_down.weight": down}
+
+
+def gguf_files() -> Iterator[bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        for model in gguf_models():
+            path = write(Path(folder) / "model.gguf", *model)
+            dt.LanguageModel(path).session().feed([0])  # a seed that is refused reaches little
+            yield path.read_bytes()
+
+
 def main() -> None:
     warnings.filterwarnings("ignore", "the result is poor")
     (ROOT / "fuzz/corpus").mkdir(exist_ok=True)
@@ -199,6 +247,7 @@ def main() -> None:
     corpora = {
         "arrays": array_files(),
         "compress": models,
+        "gguf": gguf_files(),
         "images": image_files(),
         "load_and_run": [
             *models,

@@ -5,16 +5,19 @@ import os
 import shutil
 import subprocess
 import sys
-from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
 import pytest
+from gguf_files import TOKENS, random_model
 from onnx_models import make_model, node
+
+import demitasse as dt
 
 ROOT = Path(__file__).resolve().parent.parent
 DIGIT = [ROOT / "examples/digits/model.onnx", ROOT / "examples/digits/7.pgm"]
-OK, INVALID, IO, BAD_MODEL, MEMORY, SHORT_BUFFER = range(6)
+OK, INVALID, IO, BAD_MODEL, MEMORY, SHORT_BUFFER, BUG, TIMED_OUT = range(8)
 FLOAT32 = 1
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's tools")
@@ -238,3 +241,74 @@ def test_options_are_checked(library):
     assert library.demitasse_load_with(path, options, byref(model)) == MEMORY
     library.demitasse_options_free(options)
     library.demitasse_options_free(None)
+
+
+@pytest.fixture
+def options(library):
+    options = c_void_p()
+    assert library.demitasse_options_new(byref(options)) == OK
+    yield options
+    library.demitasse_options_free(options)
+
+
+def test_a_load_and_a_run_have_timeouts(library, options):
+    file = make_model([node("Neg", ["x"], ["y"])], {"x": ("f4", [None, 3])}).SerializeToString()
+    model, size = c_void_p(), c_size_t(len(file))
+    assert library.demitasse_options_timeout(options, c_double(-1)) == INVALID
+    assert library.demitasse_options_timeout(options, c_double(1e-9)) == OK
+    assert library.demitasse_options_load_timeout(options, c_double(1e-9)) == OK
+    assert library.demitasse_load_bytes_with(file, size, options, byref(model)) == TIMED_OUT
+    assert library.demitasse_options_load_timeout(options, c_double(0)) == OK
+    assert library.demitasse_load_bytes_with(file, size, options, byref(model)) == OK
+    x, y = np.ones((2, 1, 3), "f4")
+    given, output = buffers(x, y)
+    assert library.demitasse_run(model, byref(given), 1, byref(output), 1) == TIMED_OUT
+    library.demitasse_free(model)
+
+
+def test_activations_reach_the_load(library, options):
+    model, path = c_void_p(), bytes(DIGIT[0])
+    for bits, status in (4, INVALID), (8, OK), (0, OK):
+        assert library.demitasse_options_activations(options, bits) == OK
+        assert library.demitasse_load_with(path, options, byref(model)) == status
+        library.demitasse_free(model)
+
+
+def test_the_language_example_gives_the_tokens_that_python_does(prefix, tmp_path):
+    program = compile_c(prefix, ROOT / "examples/c/continue.c", "--cflags", "--libs")
+    path = random_model(tmp_path / "m.gguf")
+    answer = dt.LanguageModel(path).generate([1, 2, 3], max_tokens=5, temperature=0)
+    list(answer)
+    settings = {**os.environ, "LD_LIBRARY_PATH": str(prefix / "lib")}
+    printed = tool(program, path, "5", "1", "2", "3", env=settings)
+    assert list(map(int, printed.split())) == answer.tokens
+
+
+def test_a_session_outlasts_its_failures_and_its_model(library, options, tmp_path):
+    path, model, session = random_model(tmp_path / "m.gguf"), c_void_p(), c_void_p()
+    size, context, logits = c_size_t(), c_size_t(), POINTER(c_float)()
+    assert library.demitasse_language_load(bytes(DIGIT[0]), None, byref(model)) == BAD_MODEL
+    assert library.demitasse_session_new(model, byref(session)) == INVALID
+    assert library.demitasse_options_context(options, c_size_t(20)) == OK
+    assert library.demitasse_language_load(bytes(path), options, byref(model)) == OK
+    assert library.demitasse_language_sizes(model, byref(size), byref(context)) == OK
+    assert (size.value, context.value) == (260, 20)
+    assert library.demitasse_session_new(model, byref(session)) == OK
+    library.demitasse_language_free(model)
+
+    def feed(tokens):
+        array = (ctypes.c_uint32 * len(tokens))(*tokens)
+        return library.demitasse_session_feed(session, array, c_size_t(len(tokens)))
+
+    assert feed(TOKENS[:5] + TOKENS[:5]) == OK
+    assert library.demitasse_session_rewind(session, c_size_t(11)) == INVALID
+    assert library.demitasse_session_rewind(session, c_size_t(5)) == OK
+    assert library.demitasse_session_logits(session, byref(logits), byref(size)) == INVALID
+    assert [feed(TOKENS[5:9]), feed(TOKENS), feed([260]), feed([])] == [OK] + [INVALID] * 3
+    assert library.demitasse_session_feed(session, None, c_size_t(1)) == INVALID
+    assert library.demitasse_session_length(session, byref(size)) == OK
+    assert size.value == 9
+    assert library.demitasse_session_logits(session, byref(logits), byref(size)) == OK
+    assert logits[: size.value] == dt.LanguageModel(path).session().feed(TOKENS[:9]).tolist()
+    library.demitasse_session_free(session)
+    library.demitasse_session_free(None)

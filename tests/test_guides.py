@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from gguf_files import END, reciter
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -48,3 +49,11 @@ def test_every_link_between_pages_leads_somewhere():
             target = page.parent / file if file else page
             assert target.exists(), f"{page}: {file}"
             assert not anchor or anchor in anchors(target), f"{page}: {file}#{anchor}"
+
+
+def test_the_examples_for_language_models_run(tmp_path, monkeypatch):
+    code, names = "\n".join(blocks("docs/language.md", "python")), {}
+    monkeypatch.chdir(tmp_path)
+    reciter(tmp_path / "model.gguf", [*b"Paris", END])
+    exec(code, names)
+    assert names["answer"] == "Paris"

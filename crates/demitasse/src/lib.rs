@@ -75,6 +75,6 @@ pub use tensor::{DType, Element, Numeric, Tensor, TensorView, TensorViewMut};
 pub use threads::{get_num_threads, set_num_threads};
 
 /// The guide's examples run as doctests.
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "text"))]
 #[doc = include_str!("../../../docs/rust.md")]
 struct Guide;

@@ -11,7 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::jinja;
 use super::vocabulary::{Kind, Vocabulary};
-use crate::error::{Result, ensure};
+use crate::error::{ErrorKind, Result, ensure};
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,7 +69,10 @@ impl ChatTemplate {
 
         let stand_in = |content: &str| if content.is_empty() { "" } else { "x" }.to_owned();
         // A template that refuses the stand-ins may still take the messages.
-        let (_, composed) = marks.split(&run(&stand_in).unwrap_or_default(), |_| true);
+        let composed = match run(&stand_in) {
+            Err(refusal) if refusal.kind() == ErrorKind::Value => Vec::new(),
+            text => marks.split(&text?, |_| true).1,
+        };
         let text = if composed.is_empty() {
             run(&str::to_owned)?
         } else {

@@ -4,13 +4,15 @@
 //! both its time and its memory.
 
 use std::fmt::Write;
+use std::{panic, thread};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind as Fault, Value, context};
 use minijinja_contrib::pycompat;
 
+use super::bounds::{self, STACK_BYTES};
 use super::json::tojson;
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::error::{Error, ErrorKind, Result, bail, ensure};
 
 /// Each unit pays for one instruction or 64 bytes. Real templates take a few hundred for a message.
 const BASE_FUEL: u64 = 500_000;
@@ -37,12 +39,21 @@ pub(super) fn render(
         tools => (),
         documents => (),
     };
-    let text = environment.render_str(&without_generation_tags(source), variables);
-    let (text, limit) =
-        (text.map_err(failed)?, BASE_OUTPUT_BYTES + 8 * bytes + 1024 * messages.len());
+    let source = without_generation_tags(source);
+    let text = with_stack(|| bounds::render(environment, &source, variables).map_err(failed))?;
+    let limit = BASE_OUTPUT_BYTES + 8 * bytes + 1024 * messages.len();
     let len = text.len();
     ensure!(len <= limit, Format, "the chat template wrote {len} bytes, but the limit is {limit}");
     Ok(text)
+}
+
+/// The caller's own stack may be small.
+fn with_stack(work: impl FnOnce() -> Result<String> + Send) -> Result<String> {
+    let builder = thread::Builder::new().stack_size(STACK_BYTES);
+    thread::scope(|scope| match builder.spawn_scoped(scope, work) {
+        Ok(thread) => thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)),
+        Err(cause) => bail!(Memory, "cannot start a thread for the chat template: {cause}"),
+    })
 }
 
 /// For each message, a template may look at all the others, and copy all the text so far.
@@ -53,9 +64,10 @@ fn fuel(messages: u64, bytes: u64) -> u64 {
 fn environment() -> Result<Environment<'static>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_recursion_limit(100);
     environment.set_unknown_method_callback(pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
+    // Templates ask this of `tools`, and Jinja says that none is not.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
     Ok(environment)

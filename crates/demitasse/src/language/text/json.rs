@@ -2,9 +2,7 @@
 //! HTML, and takes other arguments.
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, ErrorKind, State, Value};
-
-use crate::limits::MAX_NESTING;
+use minijinja::{Error, State, Value};
 
 const MAX_INDENT: usize = 64;
 
@@ -27,7 +25,7 @@ pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<St
 struct Writer<'a, 'template, 'env> {
     state: &'a State<'template, 'env>,
     text: String,
-    /// The bytes of `text` that have cost fuel. A small value can repeat its parts without bound.
+    /// The bytes of `text` that have cost fuel. Its separators can be of any length.
     paid: usize,
     indent: Option<usize>,
     comma: String,
@@ -41,9 +39,6 @@ impl Writer<'_, '_, '_> {
         self.state.consume_fuel(1 + (self.text.len() - self.paid) as u64 / 64)?;
         self.paid = self.text.len();
         match value.kind() {
-            _ if depth > MAX_NESTING => {
-                return Err(Error::new(ErrorKind::InvalidOperation, "the value nests too deeply"));
-            }
             ValueKind::None | ValueKind::Undefined => self.text += "null",
             ValueKind::Bool => self.text += if value.is_true() { "true" } else { "false" },
             ValueKind::Number => self.text += &value.to_string(),

@@ -1,5 +1,6 @@
 //! Text for language models: the file's tokenizer and chat template, sampling, and generation.
 
+mod bounds;
 mod chat;
 mod generation;
 mod jinja;

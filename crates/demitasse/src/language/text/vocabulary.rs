@@ -6,9 +6,10 @@ use crate::error::{Result, bail, ensure};
 use crate::formats::gguf::{Metadata, Strings};
 
 /// Tokens that end an answer. Files name only one or two, and often give the others a wrong type.
-const ENDINGS: [&str; 20] = [
+const ENDINGS: [&str; 22] = [
     "</s>",
     "<EOT>",
+    "<PAD>",
     "<end_of_turn>",
     "<end_of_utterance>",
     "<eos>",
@@ -27,6 +28,7 @@ const ENDINGS: [&str; 20] = [
     "<｜end▁of▁sentence｜>",
     "[EOS]",
     "[EOT]",
+    "[PAD]",
 ];
 
 /// The `tokenizer.ggml.*_token_id` keys of more such tokens.
