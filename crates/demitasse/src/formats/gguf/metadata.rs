@@ -33,10 +33,12 @@ impl Strings {
         self.ends.len()
     }
 
+    #[cfg(feature = "text")]
     pub(crate) fn get(&self, index: usize) -> &[u8] {
         &self.bytes[index.checked_sub(1).map_or(0, |last| self.ends[last])..self.ends[index]]
     }
 
+    #[cfg(feature = "text")]
     pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
         (0..self.len()).map(|index| self.get(index))
     }

@@ -7,7 +7,11 @@ mod parts;
 mod tensors;
 mod types;
 
-pub(crate) use self::metadata::{Metadata, Setting, Strings};
-pub(crate) use self::parts::{open, read_metadata};
+#[cfg(feature = "text")]
+pub(crate) use self::metadata::Strings;
+pub(crate) use self::metadata::{Metadata, Setting};
+pub(crate) use self::parts::open;
+#[cfg(feature = "text")]
+pub(crate) use self::parts::read_metadata;
 pub use self::tensors::TensorGroup;
 pub(crate) use self::tensors::{Stored, Tensors};

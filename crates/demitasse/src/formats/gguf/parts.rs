@@ -13,6 +13,7 @@ use crate::limits::Memory;
 const DEFAULT_ALIGNMENT: u64 = 32;
 
 /// The settings alone, for which the file needs no tensors.
+#[cfg(feature = "text")]
 pub(crate) fn read_metadata(path: &Path, mut memory: Memory) -> Result<Metadata> {
     let (Header { metadata, .. }, _) = header::read(path, &mut memory)?;
     check_is_first(&metadata).map(|()| metadata)
