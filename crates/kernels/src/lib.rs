@@ -65,7 +65,7 @@ pub use poll::Poll;
 pub use pool::Pool;
 pub use prefetch::{prefetch, prefetch_row};
 pub use quant::{
-    Numbers, Order, Precision, QuantMatrix, Row, Scales, Scheme, Values, largest_magnitude,
+    Numbers, Order, Part, Precision, QuantMatrix, Row, Scales, Scheme, Values, largest_magnitude,
 };
 pub use reduce::reduce;
 pub use rounding::ROUNDER;

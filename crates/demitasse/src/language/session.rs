@@ -12,6 +12,9 @@ use crate::tensor::{DType, Tensor};
 /// The most tokens in one run. More would take more memory, and be no faster.
 const CHUNK: usize = 256;
 
+/// The quickest kernels take so many tokens at once.
+const ROWS_AT_ONCE: usize = 32;
+
 /// Which tokens' logits a call gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Logits {
@@ -125,13 +128,14 @@ impl Session {
         let (first, end, size) = (self.state.len(), self.len(), model.vocabulary_size());
         let first_wanted = end - wanted;
         // Equal chunks leave no short one, which would read all the weights for a few tokens.
-        let len = (end - first).div_ceil((end - first).div_ceil(CHUNK));
+        let len =
+            (end - first).div_ceil((end - first).div_ceil(CHUNK)).next_multiple_of(ROWS_AT_ONCE);
         let mut chunks = (first..end).step_by(len).map(|start| start..end.min(start + len));
         let mut run = |chunk: Range<usize>| {
             let logits = self.run(cx, chunk.clone(), first_wanted)?;
             options.report(chunk.end - first, end - first).map(|()| logits)
         };
-        if wanted == 1 || len == end - first {
+        if wanted == 1 || len >= end - first {
             return chunks
                 .try_fold(None, |_, chunk| run(chunk).map(Some))
                 .map(|last| last.expect("there is a chunk"));

@@ -12,7 +12,7 @@ use crate::axis::Axis;
 use crate::cpu::Features;
 use crate::gemm::driver::{self, Windows};
 use crate::gemm::epilogue::{Epilogue, Output};
-use crate::gemm::kernel::Method;
+use crate::gemm::kernel::{Method, TABLE_ROWS};
 use crate::gemm::packed::PackedWeights;
 use crate::gemm::tile::CHUNK;
 use crate::poll::Poll;
@@ -142,7 +142,7 @@ impl<'a> Convolution<'a> {
         let ([height, width], shape) = (self.axes.map(in_band), self.filters.shape);
         let cycles = self.filters.kernel().cycles();
         let (multiply, pixels_at_once) = match self.filters.packing {
-            Packing::Direct(_) => (cycles.multiply, 1),
+            Packing::Direct(_) => (cycles.multiply, self.rows_at_once()),
             Packing::Winograd(_) => {
                 (Winograd::cycles(shape, cycles.multiply), winograd::ROWS * width.output.max(1))
             }
@@ -151,7 +151,8 @@ impl<'a> Convolution<'a> {
         Work {
             multiply: multiply + CHANNEL_CYCLES * shape.filters as f32,
             pack_input: (cycles.pack_input + staging) * height.stride as f32 * width.stride as f32,
-            weights: cycles.weights,
+            // Tables read the codes once for each few rows, however those are shared out.
+            weights: if self.rows_at_once() > 1 { 0.0 } else { cycles.weights },
             pixels_at_once,
         }
     }
@@ -163,13 +164,29 @@ impl<'a> Convolution<'a> {
         }
         // A packed band should stay in the second-level cache, beside a panel of weights. CPUs with
         // AVX-512 have larger ones.
-        let room = if self.filters.isa.has(Features::AVX512_BW) { 384 << 10 } else { 192 << 10 };
+        let room = match self.filters.kernel().method() {
+            // Each band decodes all the weights again, and its bytes are few beside those.
+            Method::Rounded => 1 << 20,
+            _ if self.filters.isa.has(Features::AVX512_BW) => 384 << 10,
+            _ => 192 << 10,
+        };
         let [height, width] = self.axes.map(in_band);
         let row_bytes =
             self.filters.kernel().layout().pixel_bytes().saturating_mul(width.span(width.output));
         let most = (room / row_bytes.saturating_mul(height.stride).max(1))
             .max(CHUNK.div_ceil(width.output));
-        height.output.div_ceil(height.output.div_ceil(most))
+        let even = height.output.div_ceil(height.output.div_ceil(most));
+        even.next_multiple_of(if width.output == 1 { self.rows_at_once() } else { 1 })
+            .min(height.output)
+    }
+
+    /// How many pixels take as long as one, without Winograd's method.
+    fn rows_at_once(&self) -> usize {
+        let Packing::Direct(PackedWeights { tables: Some(tables), .. }) = &self.filters.packing
+        else {
+            return 1;
+        };
+        if tables.least_rows(self.filters.shape.filters) <= TABLE_ROWS { TABLE_ROWS } else { 1 }
     }
 
     fn run_direct(&self, weights: &PackedWeights, mut part: Part, scratch: &mut Scratch) -> bool {
@@ -192,7 +209,13 @@ impl<'a> Convolution<'a> {
         // A band has at least a whole row, which may be of any length.
         let slice = ((SLICE_NANOS / part.pixel_nanos) as usize).min(places.starts.len());
         let mut saw_nan = false;
-        for starts in places.starts.chunks(slice.max(1).next_multiple_of(CHUNK)) {
+        for starts in
+            places.starts.chunks(slice.max(1).next_multiple_of(if weights.tables.is_some() {
+                2 * CHUNK
+            } else {
+                CHUNK
+            }))
+        {
             let windows = Windows {
                 input: packed.bytes(bytes),
                 starts,

@@ -70,7 +70,7 @@ impl Filters {
 
     /// Takes weights of one group that stay as codes, and [suit the kernels](QuantMatrix::suits_kernels),
     /// for a float input that is padded with `pad`. With a `span`, the input is rounded to 8 bits with a
-    /// scale for so many channels, if the weights allow. That is 16, 32, 64 or 128.
+    /// scale for so many channels, if the weights allow. That is a power of two from 16 to 256.
     pub fn from_codes(
         isa: Isa,
         shape: FilterShape,

@@ -1,6 +1,6 @@
 //! What the codes of a [`QuantMatrix`] stand for, in the form that integer kernels multiply.
 
-use crate::quant::{QuantMatrix, Values};
+use crate::quant::{Precision, QuantMatrix, Scales, Values};
 
 /// A matrix's values as `(byte - zero_point) * unit`, with bytes that are not negative.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +20,7 @@ impl ByteValues {
     /// `None` for floats, and for a codebook that is too long to shuffle by, or is not finite.
     pub(crate) fn new(matrix: &QuantMatrix) -> Option<Self> {
         let largest =
-            u8::try_from(matrix.largest_code()).ok().filter(|_| matrix.scheme().bits <= 8)?;
+            u8::try_from(*matrix.codes_used().end()).ok().filter(|_| matrix.scheme().bits <= 8)?;
         let codes = Self { largest, table: None, zero_point: 0.0, unit: 1.0, has_offsets: false };
         let entries = match &matrix.scheme().values {
             Values::Codebook(entries) => entries,
@@ -50,6 +50,25 @@ impl ByteValues {
             unit,
             ..codes
         })
+    }
+
+    /// Whether a `span` of the matrix, with its inner scales and its zero point, can be summed in integers.
+    pub(crate) fn sums_in_integers(self, matrix: &QuantMatrix, span: usize) -> bool {
+        let scheme = matrix.scheme();
+        let Scales::TwoLevel { inner: Precision::U4 | Precision::U8 | Precision::I8, outer } =
+            scheme.scales
+        else {
+            return false;
+        };
+        let zero_point = match scheme.values {
+            Values::Centered(zero_point) => zero_point,
+            Values::ZeroPoints(_) => return false,
+            _ => self.zero_point,
+        };
+        outer == span
+            && (2..=6).contains(&scheme.bits)
+            && [self.unit, matrix.unit] == [1.0; 2]
+            && f32::from(zero_point as u8) == zero_point
     }
 }
 

@@ -8,19 +8,23 @@
 //!                 for each tile                its accumulators stay in registers
 //!         the epilogue
 //! ```
+//!
+//! Weights that are kept as codes have two more ways: one for a lone row, and tables for many.
 
 use std::ops::Range;
 
 use super::epilogue::{Output, Sums};
-use super::kernel::Buffer;
+use super::kernel::{Buffer, TABLE_ROWS, Tables};
 use super::layout::{Layout, Panel};
-use super::packed::{BLOCK, PackedWeights, Panels, Store};
+use super::packed::{BLOCK, MAX_TABLE_FILTERS, PackedWeights, Panels, Store};
 use super::tile::{CHUNK, Job, Steps};
 use crate::cpu::Isa;
-use crate::simd::{LANES, Line};
+use crate::quant::QuantMatrix;
+use crate::simd::LANES;
 use crate::strided::BlockMut;
 
 /// The left side of a product: a row for each window on a packed input.
+#[derive(Clone)]
 pub(crate) struct Windows<'a> {
     pub input: &'a [u8],
     /// The cell at which each window starts, in ascending order.
@@ -41,22 +45,36 @@ pub(crate) fn multiply(
     [scratch, decoded]: [&mut Buffer; 2],
     mut out: Output,
 ) -> bool {
-    let (layout, mut saw_nan) = (&weights.layout, false);
-    let panel_bytes = layout.step.filters * size_of::<i32>();
+    let (layout, mut saw_nan, mut windows) = (&weights.layout, false, windows.clone());
+    if let (Store::Codes(matrix, decoder), 1) = (&weights.store, layout.shape.taps()) {
+        let filters =
+            layout.panel(panels.start).filters.start..layout.panel(panels.end - 1).filters.end;
+        let (input, cell_bytes) = (windows.input, weights.cell_bytes);
+        let row = |start: usize| &input[start * cell_bytes..];
+        if let Some(tables) = weights.tables.as_deref() {
+            let rows = Vec::from_iter(windows.starts.iter().copied().map(row));
+            let done;
+            (done, saw_nan) = by_tables(tables, matrix, &rows, filters.clone(), decoded, &mut out);
+            out.split_off_pixels(done);
+            windows.starts = &windows.starts[done..];
+        }
+        match *windows.starts {
+            [] => return saw_nan,
+            [start] => {
+                let strips = filters.len().div_ceil(LANES);
+                let sums = &mut scratch.reserve(strips)[..strips];
+                decoder.multiply_row(matrix, filters.start / LANES, row(start), sums);
+                let (bytes, stride) = (bytemuck::cast_slice(sums), size_of_val(sums));
+                return saw_nan
+                    | out.write(Sums { bytes, stride, are_integers: false }, 0..1, filters);
+            }
+            _ => {}
+        }
+    }
+    let (windows, panel_bytes) = (&windows, layout.step.filters * size_of::<i32>());
     let stride = panel_bytes.max(BLOCK * size_of::<i32>());
     while !panels.is_empty() {
         let (block, filters) = take_block(layout, &mut panels);
-        if let (Store::Codes(matrix, decoder), &[start], 1) =
-            (&weights.store, windows.starts, layout.shape.taps())
-        {
-            let (mut sums, input) =
-                ([Line([0; 64]); BLOCK / LANES], &windows.input[start * weights.cell_bytes..]);
-            let strips = &mut sums[..filters.len().div_ceil(LANES)];
-            decoder.multiply_row(matrix, filters.start / LANES, input, strips);
-            let sums = Sums { bytes: bytemuck::cast_slice(&sums), stride, are_integers: false };
-            saw_nan |= out.write(sums, 0..1, filters);
-            continue;
-        }
         let lines = weights.panels(block.clone(), decoded);
         for rows in chunks(windows.starts.len()) {
             out.prefetch(rows.clone(), filters.clone());
@@ -81,6 +99,34 @@ pub(crate) fn multiply(
         }
     }
     saw_nan
+}
+
+/// Multiplies the first `rows` by tables, as far as that pays. Tells how many it did, and whether a NaN was
+/// given a level.
+fn by_tables(
+    tables: &dyn Tables,
+    matrix: &QuantMatrix,
+    rows: &[&[u8]],
+    filters: Range<usize>,
+    buffer: &mut Buffer,
+    out: &mut Output,
+) -> (usize, bool) {
+    let width = filters.len().div_ceil(filters.len().div_ceil(MAX_TABLE_FILTERS));
+    let least = tables.least_rows(width);
+    let groups = rows.chunks(TABLE_ROWS).take_while(|rows| rows.len() >= least);
+    let (width, mut saw_nan) = (width.next_multiple_of(BLOCK), false);
+    for first in filters.clone().step_by(width) {
+        let strips = first / LANES..filters.end.min(first + width).div_ceil(LANES);
+        for (first_row, rows) in (0..).step_by(TABLE_ROWS).zip(groups.clone()) {
+            tables.multiply(matrix, strips.clone(), rows, buffer, &mut |strips, lines| {
+                let (bytes, stride) = (bytemuck::cast_slice(lines), BLOCK * size_of::<f32>());
+                let own = strips.start * LANES..filters.end.min(strips.end * LANES);
+                let sums = Sums { bytes, stride, are_integers: false };
+                saw_nan |= out.write(sums, first_row..first_row + rows.len(), own);
+            });
+        }
+    }
+    (groups.map(<[_]>::len).sum(), saw_nan)
 }
 
 /// Takes the first panels away, as far as their filters follow each other and fit a block.
@@ -118,7 +164,15 @@ pub(crate) fn sum_panel(
         // The next job's weights follow these. The last job has only its own to ask for.
         let [start, own, next] =
             [0, first, end].map(|step| ((panel - first_panel) * steps + step) * layout.step.lines);
-        let upcoming = next_codes.unwrap_or(&lines[if next < lines.len() { next } else { own }..]);
+        let upcoming = match next_codes {
+            // Each job asks for as large a part of them as it has of these weights.
+            Some(codes) => {
+                let [from, to] =
+                    [own, next].map(|at| at as u64 * codes.len() as u64 / lines.len() as u64);
+                &codes[from as usize..to as usize]
+            }
+            None => &lines[if next < lines.len() { next } else { own }..],
+        };
         weights.kernel.multiply(Job {
             input: &windows.input[group * cell_bytes..],
             cell_bytes,
@@ -129,7 +183,8 @@ pub(crate) fn sum_panel(
             weights: &lines[start..],
             upcoming,
             rows: rows.len(),
-            filter_terms: &weights.filter_terms[panel * layout.step.filters / LANES..],
+            filter_terms: &weights.filter_terms
+                [layout.encoding.map_or(0, |_| panel) * layout.step.filters / LANES..],
             window_terms: windows.terms.get(group..).unwrap_or_default(),
             segment: weights.segment.unwrap_or(windows.segment),
             sums: sums.part(0, rows.len(), 0),

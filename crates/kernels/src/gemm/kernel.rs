@@ -62,6 +62,11 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
         None
     }
 
+    /// A way to multiply this `matrix` that may be quicker for many rows. It gives the same bits.
+    fn tables(&self, _matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
+        None
+    }
+
     /// Rewrites a band of `cells` cells in the form that the steps read, if that is not the band's own.
     fn pack_input(&self, _target: Self::Target, _band: &[u8], _cells: usize, _: &mut PackedInput) {}
 
@@ -76,6 +81,25 @@ pub(crate) trait Decoder: Send + Sync {
 
     /// For one packed row: writes its sums with the strips from `first` on, decoding in registers.
     fn multiply_row(&self, matrix: &QuantMatrix, first: usize, input: &[u8], sums: &mut [Line]);
+}
+
+/// How many rows a table's entry has.
+pub(crate) const TABLE_ROWS: usize = 32;
+
+/// Multiplying up to [`TABLE_ROWS`] packed rows at once, by tables of their sums.
+pub(crate) trait Tables: Send + Sync {
+    /// The fewest rows for which that is quicker than tiles, against so many `filters`.
+    fn least_rows(&self, filters: usize) -> usize;
+
+    /// Calls `write` with up to four of the `strips` at a time, and their sums: four lines for each row.
+    fn multiply(
+        &self,
+        matrix: &QuantMatrix,
+        strips: Range<usize>,
+        rows: &[&[u8]],
+        buffer: &mut Buffer,
+        write: &mut dyn FnMut(Range<usize>, &[Line]),
+    );
 }
 
 /// The work for one row, in operations on vectors.
@@ -181,6 +205,10 @@ pub(crate) trait AnyKernel: Debug + Send + Sync {
     fn decoder(&self) -> Option<Box<dyn Decoder>> {
         None
     }
+
+    fn tables(&self, _matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
+        None
+    }
 }
 
 /// A row in the list of kernels.
@@ -258,6 +286,10 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
 
     fn decoder(&self) -> Option<Box<dyn Decoder>> {
         self.kernel.decoder(self.target)
+    }
+
+    fn tables(&self, matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
+        self.kernel.tables(matrix)
     }
 
     fn multiply(&self, mut job: Job) {

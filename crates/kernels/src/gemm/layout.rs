@@ -108,6 +108,15 @@ impl Layout {
         }
     }
 
+    /// For steps that scale their own sums, and whose weights are decoded. Those are several times as large
+    /// as their inputs, so a range of them stays in the first-level cache while the rows pass.
+    pub(crate) fn of_decoded(problem: &Problem, step: Step) -> Self {
+        const CACHED_LINES: usize = (20 << 10) / size_of::<Line>();
+
+        let layout = Self { has_scales: true, ..Self::new(problem, InputForm::Steps, step, None) };
+        layout.no_deeper_than((CACHED_LINES / step.lines).max(1))
+    }
+
     pub(crate) fn no_deeper_than(self, steps: usize) -> Self {
         Self { max_depth: self.max_depth.min(steps), ..self }
     }

@@ -10,7 +10,7 @@ use super::methods::float::Float;
 use super::methods::int8::Int8;
 use super::methods::int16::{Int16, Int16FromBytes};
 use super::methods::lookup::Lookup;
-use super::methods::rounded::Rounded;
+use super::methods::rounded::{Rounded, TwoLevel};
 use super::methods::tables::{PairedTables16, Tables16};
 use super::problem::Problem;
 use crate::cpu::Isa;
@@ -44,6 +44,7 @@ const KERNELS: &[Entry] = {
         tiled::<BlockScaled<Dots<Vnni>, 8, 10>, 8>(),
         tiled::<BlockScaled<Dots<Vnni>, 4, 6>, 8>(),
         tiled::<Rounded<Dots<Vnni>, 2>, 6>(),
+        tiled::<TwoLevel<Dots<Vnni>, 2>, 6>(),
         tiled::<Lookup<Avx512, Tables16, 2, 8>, 4>(),
         tiled::<Lookup<Avx512, Tables16, 1, 4>, 8>(),
         tiled::<Lookup<Avx512, PairedTables16, 1, 4>, 1>(),
@@ -56,8 +57,11 @@ const KERNELS: &[Entry] = {
         tiled::<BlockScaled<Pairs<Avx512, 1>, 8, 10>, 8>(),
         tiled::<BlockScaled<Pairs<Avx512, 1>, 4, 6>, 8>(),
         tiled::<Rounded<Pairs<Avx512, WHOLE_STEP>, 2>, 6>(),
+        tiled::<TwoLevel<Pairs<Avx512, WHOLE_STEP>, 2>, 6>(),
         tiled::<Rounded<Pairs<Avx512, 2>, 2>, 6>(),
+        tiled::<TwoLevel<Pairs<Avx512, 2>, 2>, 6>(),
         tiled::<Rounded<SignedPairs<Avx512>, 2>, 6>(),
+        tiled::<TwoLevel<SignedPairs<Avx512>, 2>, 6>(),
         tiled::<Float<Avx512, 4>, 6>(),
         tiled::<Float<Avx512, 2>, 8>(),
         tiled::<Float<Avx512, 1>, 12>(),
@@ -67,12 +71,15 @@ const KERNELS: &[Entry] = {
         sliding::<AvxVnni, 3, 1>(),
         tiled::<DotProduct<AvxVnni, 1>, 6>(),
         tiled::<Rounded<Dots<AvxVnni>, 1>, 4>(),
+        tiled::<TwoLevel<Dots<AvxVnni>, 1>, 4>(),
         #[cfg(test)]
         sliding::<crate::simd::x86::AvxVnniByEvex, 3, 1>(),
         #[cfg(test)]
         tiled::<DotProduct<crate::simd::x86::AvxVnniByEvex, 1>, 6>(),
         #[cfg(test)]
         tiled::<Rounded<Dots<crate::simd::x86::AvxVnniByEvex>, 1>, 4>(),
+        #[cfg(test)]
+        tiled::<TwoLevel<Dots<crate::simd::x86::AvxVnniByEvex>, 1>, 4>(),
         tiled::<Lookup<Avx2, Tables16, 1, 4>, 6>(),
         tiled::<Lookup<Avx2, PairedTables16, 1, 4>, 1>(),
         tiled::<Int8<Avx2, 1>, 6>(),
@@ -83,8 +90,11 @@ const KERNELS: &[Entry] = {
         tiled::<BlockScaled<Pairs<Avx2, 1>, 8, 10>, 3>(),
         tiled::<BlockScaled<Pairs<Avx2, 1>, 4, 6>, 3>(),
         tiled::<Rounded<Pairs<Avx2, WHOLE_STEP>, 1>, 4>(),
+        tiled::<TwoLevel<Pairs<Avx2, WHOLE_STEP>, 1>, 3>(),
         tiled::<Rounded<Pairs<Avx2, 2>, 1>, 3>(),
+        tiled::<TwoLevel<Pairs<Avx2, 2>, 1>, 3>(),
         tiled::<Rounded<SignedPairs<Avx2>, 1>, 3>(),
+        tiled::<TwoLevel<SignedPairs<Avx2>, 1>, 3>(),
         tiled::<Float<Avx2, 1>, 6>(),
         tiled::<DepthwiseInt16<Avx2, 1, 2>, 6>(),
         tiled::<DepthwiseFloat<Avx2, 1>, 6>(),
@@ -95,6 +105,7 @@ const KERNELS: &[Entry] = {
         tiled::<BlockScaled<Pairs<Sse2, 1>, 4, 6>, 1>(),
         tiled::<Rounded<Pairs<Sse2, 2>, 1>, 1>(),
         tiled::<Rounded<SignedPairs<Sse2>, 1>, 1>(),
+        tiled::<TwoLevel<SignedPairs<Sse2>, 1>, 1>(),
         tiled::<Float<Sse2, 1>, 2>(),
         tiled::<DepthwiseInt16<Sse2, 1, 2>, 2>(),
         tiled::<DepthwiseFloat<Sse2, 1>, 2>(),
@@ -116,6 +127,7 @@ const KERNELS: &[Entry] = {
         tiled::<BlockScaled<Dots<DotProd>, 8, 10>, 3>(),
         tiled::<BlockScaled<Dots<DotProd>, 4, 6>, 3>(),
         tiled::<Rounded<Dots<DotProd>, 1>, 3>(),
+        tiled::<TwoLevel<Dots<DotProd>, 1>, 3>(),
         tiled::<BitPlanes<Neon, 2, 1, 1>, 4>(),
         tiled::<BitPlanes<Neon, 3, 2, 1>, 4>(),
         tiled::<BitPlanes<Neon, 4, 2, 1>, 4>(),
@@ -127,7 +139,9 @@ const KERNELS: &[Entry] = {
         tiled::<BlockScaled<Pairs<Neon, 1>, 8, 10>, 2>(),
         tiled::<BlockScaled<Pairs<Neon, 1>, 4, 6>, 2>(),
         tiled::<Rounded<Pairs<Neon, 2>, 1>, 2>(),
+        tiled::<TwoLevel<Pairs<Neon, 2>, 1>, 2>(),
         tiled::<Rounded<SignedPairs<Neon>, 1>, 2>(),
+        tiled::<TwoLevel<SignedPairs<Neon>, 1>, 2>(),
         tiled::<Float<Neon, 1>, 6>(),
         tiled::<DepthwiseInt16<Neon, 1, 2>, 4>(),
         tiled::<DepthwiseFloat<Neon, 1>, 4>(),
@@ -147,6 +161,7 @@ const KERNELS: &[Entry] = {
         tiled::<BlockScaled<Pairs<Plain, 1>, 4, 6>, 1>(),
         tiled::<Rounded<Pairs<Plain, 2>, 1>, 1>(),
         tiled::<Rounded<SignedPairs<Plain>, 1>, 1>(),
+        tiled::<TwoLevel<SignedPairs<Plain>, 1>, 1>(),
         tiled::<Float<Plain, 1>, 1>(),
         tiled::<DepthwiseInt16<Plain, 1, 2>, 1>(),
         tiled::<DepthwiseFloat<Plain, 1>, 1>(),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::kernel::{AnyKernel, Buffer, Decoder, PackedInput};
+use super::kernel::{AnyKernel, Buffer, Decoder, PackedInput, Tables};
 use super::layout::{Layout, Rows, Weights};
 use crate::cpu::Isa;
 use crate::quant::QuantMatrix;
@@ -11,6 +11,9 @@ use crate::simd::{LANES, Line};
 
 /// The filters whose levels fill a cache line.
 pub(super) const BLOCK: usize = 64;
+
+/// The filters that share one set of [`Tables`]. Their sums stay in the second-level cache.
+pub(super) const MAX_TABLE_FILTERS: usize = 2560;
 
 /// A kernel, and a matrix of weights that is packed for it.
 pub(crate) struct PackedWeights {
@@ -21,9 +24,12 @@ pub(crate) struct PackedWeights {
     pub(super) depth: usize,
     pub(super) cell_bytes: usize,
     pub(super) store: Store,
+    /// For codes, what may take the place of tiles.
+    pub tables: Option<Box<dyn Tables>>,
     /// As [`Kernel::segment`](super::kernel::Kernel::segment) gives it.
     pub(super) segment: Option<usize>,
-    /// For each panel, what the encoding's shift takes from each filter's sum.
+    /// For each panel, what the encoding's shift takes from each filter's sum. Without an encoding, all
+    /// panels share the first's zeros.
     pub(super) filter_terms: Vec<Line>,
     /// What was taken from all of each filter's weights, so that they fit bytes. It is empty if they did.
     pub(super) centres: Vec<i32>,
@@ -63,21 +69,24 @@ impl PackedWeights {
         let shape = kernel.layout().shape;
         assert!(shape.groups == 1 && matrix.suits_kernels());
         assert_eq!([shape.filters, shape.filter_len()], matrix.shape());
+        let tables = kernel.tables(&matrix);
         let store = Store::Codes(matrix, kernel.decoder().expect("the kernel takes codes"));
-        Self::with_store(kernel, store)
+        Self { tables, ..Self::with_store(kernel, store) }
     }
 
     fn with_store(kernel: Arc<dyn AnyKernel>, store: Store) -> Self {
         let layout = kernel.layout();
+        let panels_with_terms = if layout.encoding.is_some() { layout.panels() } else { 1 };
         Self {
             store,
+            tables: None,
             segment: None,
             kernel,
             layout,
             steps: layout.steps(),
             depth: layout.depth(),
             cell_bytes: layout.cell_bytes(),
-            filter_terms: vec![Line([0; 64]); layout.panels() * layout.step.filters / LANES],
+            filter_terms: vec![Line([0; 64]); panels_with_terms * layout.step.filters / LANES],
             centres: Vec::new(),
         }
     }
@@ -88,7 +97,10 @@ impl PackedWeights {
             Store::Lines(_) => 0,
             Store::Codes(..) => {
                 let panels = (BLOCK / self.layout.step.filters).min(self.layout.panels());
-                (panels * size_of::<Line>()).saturating_mul(self.panel_lines())
+                let filters = self.layout.shape.filters.min(MAX_TABLE_FILTERS);
+                let for_tables = self.tables.as_ref().map_or(0, |_| 1024 + 3 * filters);
+                size_of::<Line>()
+                    .saturating_mul(panels.saturating_mul(self.panel_lines()).max(for_tables))
             }
         }
     }

@@ -15,14 +15,22 @@ pub(crate) struct Problem {
 
 impl Problem {
     /// That of rounding floats with a scale for each `span`, to multiply them by `matrix`. `None` if some
-    /// span would lie in two blocks or in two taps, or if the matrix's values are not bytes.
+    /// span would lie in two taps, or in two blocks that are not under one outer scale, or if the matrix's
+    /// values are not bytes.
     pub(crate) fn rounded(shape: FilterShape, matrix: &QuantMatrix, span: usize) -> Option<Self> {
         assert!(span.is_power_of_two() && (UNIT / 2..=MAX_SPAN).contains(&span));
+        let (values, block) = (ByteValues::new(matrix)?, matrix.scheme().block);
         let is_even = |len: usize| len.is_multiple_of(span);
-        let has_whole_steps = (matrix.blocks() == 1 || is_even(matrix.scheme().block))
-            && (shape.taps() == 1 && span <= UNIT || is_even(shape.channels));
-        let values = ByteValues::new(matrix).filter(|_| has_whole_steps)?;
-        Some(Self { shape, operands: Operands::Rounded { values, span }, is_one_row: false })
+        let blocks = if matrix.blocks() == 1 || is_even(block) { 1 } else { span / block };
+        let has_whole_steps = match blocks {
+            1 if is_even(block) || matrix.blocks() == 1 => {
+                shape.taps() == 1 && span <= UNIT || is_even(shape.channels)
+            }
+            2.. => values.sums_in_integers(matrix, span) && is_even(shape.channels),
+            _ => false,
+        };
+        let operands = Operands::Rounded { values, span, blocks };
+        has_whole_steps.then_some(Self { shape, operands, is_one_row: false })
     }
 
     /// Roughly how many pixels of the input are packed for each one of the output.
@@ -47,6 +55,8 @@ pub(crate) enum Operands {
     Rounded {
         values: ByteValues,
         span: usize,
+        /// How many of the weights' blocks a span meets.
+        blocks: usize,
     },
     /// 16-bit integers on both sides, with sums modulo 2³². The caller packs the input.
     Words,

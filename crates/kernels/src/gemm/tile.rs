@@ -185,34 +185,39 @@ impl<'a, const MR: usize> Tile<'a, MR> {
         self.walk::<T, I, LINES, true>(usize::MAX, step);
     }
 
-    /// Like [`Self::for_each_step`], for steps of so many bytes of input and lines of weights, which
-    /// were decoded. The upcoming codes are fetched at the pace that gets through them once in a job.
+    /// Like [`Self::for_each_step`], for steps of so many bytes of input and decoded lines of each of `N`
+    /// strips. `step` also gets each row's sums where they are stored, since a step has no registers to
+    /// spare for them. The tile first asks for its share of the upcoming codes.
     #[inline(always)]
-    pub(crate) fn for_each_decoded_step(
+    pub(crate) fn for_each_decoded_step<const N: usize>(
         &mut self,
         [input_bytes, lines]: [usize; 2],
-        mut step: impl FnMut([&'a [u8]; MR], &'a [Line]),
+        mut step: impl FnMut([&'a [u8]; MR], &'a [[Line; N]], &mut [&mut [[u8; 64]; N]; MR]),
     ) {
-        const MAX_PACE: usize = 8 * size_of::<Line>();
+        const MAX_FETCHED: usize = 32 * size_of::<Line>();
 
         assert!(input_bytes <= self.steps.input_bytes);
+        let Self { inputs, steps, weights, upcoming, is_first, .. } = *self;
         let taken = std::mem::take(&mut self.left);
-        let weights = self.weights[taken.start * lines..taken.end * lines].chunks_exact(lines);
-        let pace = (self.upcoming_step * MR / self.rows).min(MAX_PACE);
-        for (&offset, weights) in self.steps.offsets[taken].iter().zip(weights) {
-            let end = self.upcoming.wrapping_add(pace);
-            while self.upcoming < end {
-                prefetch_far(self.upcoming);
-                self.upcoming = self.upcoming.wrapping_add(size_of::<Line>());
-            }
-            self.upcoming = end;
+        let share = (self.upcoming_step * taken.len() * MR / self.rows).min(MAX_FETCHED);
+        (0..share)
+            .step_by(size_of::<Line>())
+            .for_each(|at| prefetch_far(upcoming.wrapping_add(at)));
+        self.upcoming = upcoming.wrapping_add(share);
+
+        let mut rows = self.stored::<N>();
+        let mut sums = std::array::from_fn(|_| rows.next().expect("a tile has MR rows"));
+        if is_first {
+            sums.iter_mut().for_each(|sums| **sums = [[0; 64]; N]);
+        }
+        let weights =
+            weights.as_chunks().0[taken.start * lines..taken.end * lines].chunks_exact(lines);
+        for (&offset, weights) in steps.offsets[taken].iter().zip(weights) {
             // SAFETY: as in `walk`.
-            step(
-                self.inputs.map(|input| unsafe {
-                    std::slice::from_raw_parts(input.add(offset), input_bytes)
-                }),
-                weights,
-            );
+            let read = |input: *const u8| unsafe {
+                std::slice::from_raw_parts(input.add(offset), input_bytes)
+            };
+            step(inputs.map(read), weights, &mut sums);
         }
     }
 

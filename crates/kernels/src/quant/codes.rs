@@ -13,9 +13,9 @@
 //! So a shift and a mask give a quad as bytes, in the input's own order. Codes of 16 bits instead
 //! have half a line for each column.
 
-use bytemuck::Zeroable;
-
-use crate::simd::{LANES, Line};
+use super::pages::Pages;
+use crate::simd::{LANES, Line, unrolled};
+use crate::vectorizer::keep_loop_scalar;
 
 /// The columns of a strip are padded to a multiple of this.
 pub(crate) const UNIT: usize = 32;
@@ -74,22 +74,23 @@ impl Plane {
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Codes {
+    pub format: Format,
+    pub pages: Pages,
+}
+
+/// How the codes of some matrix lie.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Format {
     pub order: Order,
     bits: usize,
     /// The bytes of a row, or of a strip.
-    stride: usize,
-    pub lines: Vec<Line>,
+    pub stride: usize,
 }
 
 impl Codes {
     pub(super) fn zeros([rows, columns]: [usize; 2], bits: usize, order: Order) -> Self {
-        let lines = Self::bytes([rows, columns], bits, order) / size_of::<Line>();
-        Self {
-            order,
-            bits,
-            stride: stride(columns, bits, order),
-            lines: vec![Line::zeroed(); lines],
-        }
+        let format = Format { order, bits, stride: stride(columns, bits, order) };
+        Self { format, pages: Pages::zeros(Self::bytes([rows, columns], bits, order)) }
     }
 
     pub(super) fn bytes([rows, columns]: [usize; 2], bits: usize, order: Order) -> usize {
@@ -100,12 +101,18 @@ impl Codes {
     /// The lines of each strip.
     #[inline(always)]
     pub(super) fn strip_lines(&self) -> usize {
-        self.stride / size_of::<Line>()
+        self.format.stride / size_of::<Line>()
     }
 
-    /// Writes a row, which must still be zeros.
-    pub(super) fn write(&mut self, row: usize, codes: &[u16]) {
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut self.lines);
+    #[inline(always)]
+    pub(super) fn lines(&self) -> &[Line] {
+        self.pages.lines()
+    }
+}
+
+impl Format {
+    /// Writes a row among some `bytes` that start with a strip, where there are still zeros.
+    pub(super) fn write(self, bytes: &mut [u8], row: usize, codes: &[u16], scratch: &mut Vec<u8>) {
         let bytes = &mut bytes[row / self.order.height() * self.stride..][..self.stride];
         match (self.order, self.bits) {
             (Order::Rows, 16) => bytes.copy_from_slice(bytemuck::cast_slice(codes)),
@@ -128,13 +135,14 @@ impl Codes {
             }
             (Order::Strips, bits) => {
                 let lines = bytemuck::cast_slice_mut(bytes);
-                with_bits!(bits, BITS => write_lane::<BITS>(lines, row % LANES, codes));
+                scratch.resize(codes.len().next_multiple_of(UNIT), 0);
+                scratch.iter_mut().zip(codes).for_each(|(byte, &code)| *byte = code as u8);
+                with_bits!(bits, BITS => write_lane::<BITS>(lines, row % LANES, scratch.as_chunks().0));
             }
         }
     }
 
-    pub(super) fn read(&self, row: usize, codes: &mut [u16]) {
-        let bytes: &[u8] = bytemuck::cast_slice(&self.lines);
+    pub(super) fn read(self, bytes: &[u8], row: usize, codes: &mut [u16]) {
         let bytes = &bytes[row / self.order.height() * self.stride..][..self.stride];
         match (self.order, self.bits) {
             (Order::Rows, 16) => bytemuck::cast_slice_mut(codes).copy_from_slice(bytes),
@@ -187,22 +195,27 @@ fn stride(columns: usize, bits: usize, order: Order) -> usize {
     }
 }
 
-fn write_lane<const BITS: usize>(lines: &mut [[u32; LANES]], lane: usize, codes: &[u16]) {
-    let (whole, rest) = codes.as_chunks::<UNIT>();
-    let mut padded = [0; UNIT];
-    padded[..rest.len()].copy_from_slice(rest);
-    for (lines, codes) in
-        lines.as_chunks_mut::<BITS>().0.iter_mut().zip(whole.iter().chain([&padded]))
-    {
-        let quads: [[u8; 4]; QUADS] = bytemuck::cast(codes.map(|code| code as u8));
-        let mut words = [0; BITS];
-        for plane in const { Plane::all(BITS) } {
-            for (quad, bytes) in quads.into_iter().enumerate().filter(|_| plane.bits > 0) {
-                let (line, shift) = plane.place(quad);
-                words[line] |= (u32::from_le_bytes(bytes) >> plane.low & plane.mask()) << shift;
+fn write_lane<const BITS: usize>(lines: &mut [[u32; LANES]], lane: usize, units: &[[u8; UNIT]]) {
+    for (lines, unit) in lines.as_chunks_mut::<BITS>().0.iter_mut().zip(units) {
+        keep_loop_scalar();
+        // Two quads at a time. The later one's bits are moved down to their place last.
+        let pairs: [[u8; 8]; QUADS / 2] = bytemuck::cast(*unit);
+        unrolled!(index in 0..4 => {
+            let plane = Plane::all(BITS)[index];
+            for line in 0..plane.bits {
+                let word = if plane.bits == 8 {
+                    u32::from_le_bytes(unit.as_chunks().0[line])
+                } else {
+                    let (count, mut both) = (4 / plane.bits, 0);
+                    for (at, &pair) in pairs[line * count..][..count].iter().enumerate() {
+                        let mask = u64::from(plane.mask()) * 0x1_0000_0001;
+                        both |= (u64::from_le_bytes(pair) >> plane.low & mask) << (2 * at * plane.bits);
+                    }
+                    (both | both >> (32 - plane.bits)) as u32
+                };
+                lines[plane.low + line][lane % LANES] = word.to_le();
             }
-        }
-        lines.iter_mut().zip(words).for_each(|(line, word)| line[lane] = word.to_le());
+        });
     }
 }
 

@@ -2,11 +2,13 @@
 
 use std::convert::Infallible;
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use half::{bf16, f16};
 
 use super::codes::{Codes, Order};
 use super::numbers::{Numbers, Precision, largest_magnitude};
+use super::part::{Extremes, Part};
 use super::row::{LISTS, Row, list_lengths};
 use super::scheme::{Scales, Scheme, Values};
 
@@ -21,7 +23,7 @@ pub struct QuantMatrix {
     pub(crate) lists: [List; LISTS],
     /// What every scale is multiplied by.
     pub(crate) unit: f32,
-    largest_code: u16,
+    codes_used: [u16; 2],
     bound: f32,
 }
 
@@ -36,60 +38,72 @@ pub(crate) struct List {
 }
 
 impl QuantMatrix {
-    /// Packs the rows that `unpack` writes, in order. Codes must fit their width and any codebook, and
-    /// other numbers their precision.
+    /// Packs the rows that `unpack` writes, as [`Part::fill`] does.
     pub fn new(
         shape: [usize; 2],
         scheme: Scheme,
         order: Order,
         mut unpack: impl FnMut(usize, &mut Row),
     ) -> Self {
-        let Ok(matrix) = Self::try_new(shape, scheme, order, |index, row| {
-            unpack(index, row);
-            Ok::<_, Infallible>(())
+        let Ok(matrix) = Self::from_parts(shape, scheme, order, 1, |parts| {
+            parts.into_iter().try_for_each(|part| {
+                part.fill(|index, row| {
+                    unpack(index, row);
+                    Ok::<_, Infallible>(())
+                })
+            })
         });
         matrix
     }
 
-    /// The same, for rows that may fail to come.
-    pub fn try_new<E>(
-        [rows, columns]: [usize; 2],
+    /// The same, for rows that may fail to come, and that several threads can pack. `fill` must fill each of
+    /// up to `count` parts.
+    pub fn from_parts<E>(
+        shape @ [rows, columns]: [usize; 2],
         mut scheme: Scheme,
         order: Order,
-        mut unpack: impl FnMut(usize, &mut Row) -> Result<(), E>,
+        count: usize,
+        fill: impl FnOnce(Vec<Part>) -> Result<(), E>,
     ) -> Result<Self, E> {
+        /// So many rows fill whole bytes of each list, and whole strips.
+        const EVEN_ROWS: usize = 32;
+
         assert!(scheme.is_valid(), "{scheme:?}");
         if scheme.outer().is_none() {
             scheme.block = scheme.block.min(columns.max(1));
         }
-        let (height, is_shared) = (order.height(), scheme.scales == Scales::Shared);
-        let mut codes = Codes::zeros([rows, columns], scheme.bits, order);
-        let mut lists =
-            list_sizes([rows, columns], &scheme, order).map(|(precision, len, total)| List {
-                numbers: Numbers::zeros(precision, total),
-                len,
-                stride: if is_shared { 0 } else { len },
-            });
-        // Floats are ordered by their bits, apart from the sign.
-        let mask = if scheme.is_float() { u16::MAX >> 1 } else { u16::MAX };
-        let (mut row, mut largest_code, mut largest) =
-            (Row::new(&scheme, columns), 0, [0.0; LISTS]);
-        for index in 0..rows {
-            unpack(index, &mut row)?;
-            codes.write(index, &row.codes);
-            largest_code =
-                row.codes.iter().fold(largest_code, |largest, code| largest.max(code & mask));
-            if is_shared && index >= height {
-                continue;
-            }
-            for ((list, numbers), largest) in lists.iter_mut().zip(row.lists()).zip(&mut largest) {
-                list.numbers.write(list.start(index, height), height, numbers);
-                *largest = largest_magnitude(&[*largest, largest_magnitude(numbers)]);
-            }
+        let mut codes = Codes::zeros(shape, scheme.bits, order);
+        let mut lists = list_sizes(shape, &scheme, order).map(|(precision, len, total)| List {
+            numbers: Numbers::zeros(precision, total),
+            len,
+            stride: if scheme.is_shared() { 0 } else { len },
+        });
+        let count = if scheme.is_shared() { 1 } else { count };
+        let part_rows = rows.div_ceil(count).next_multiple_of(EVEN_ROWS).max(EVEN_ROWS);
+        let mut extremes = vec![Extremes::NONE; rows.div_ceil(part_rows)];
+        let (format, mut code_bytes) = (codes.format, codes.pages.bytes_mut());
+        let mut list_bytes = lists.each_mut().map(|list| (list.len, list.numbers.parts()));
+        fn take<'a>(bytes: &mut &'a mut [u8], len: usize) -> &'a mut [u8] {
+            bytes.split_off_mut(..len.min(bytes.len())).expect("the length is within them")
         }
+        let parts = (0..).step_by(part_rows).zip(&mut extremes).map(|(first, extremes)| Part {
+            rows: first..rows.min(first + part_rows),
+            scheme: &scheme,
+            columns,
+            format,
+            codes: take(&mut code_bytes, part_rows / order.height() * format.stride),
+            lists: list_bytes.each_mut().map(|(len, (precision, bytes))| {
+                (*precision, take(bytes, precision.bytes(part_rows * *len)))
+            }),
+            extremes,
+        });
+        fill(parts.collect())?;
+        let Extremes { least_code, largest_code, numbers } =
+            extremes.into_iter().fold(Extremes::NONE, Extremes::merge);
         assert!(u32::from(largest_code) >> scheme.bits == 0, "a code is too wide");
-        let bound = bound(&scheme, largest_code, largest);
-        Ok(Self { rows, columns, scheme, codes, lists, unit: 1.0, largest_code, bound })
+        let (bound, codes_used) =
+            (bound(&scheme, largest_code, numbers), [least_code, largest_code]);
+        Ok(Self { rows, columns, scheme, codes, lists, unit: 1.0, codes_used, bound })
     }
 
     /// The memory that [`Self::new`] would take.
@@ -120,7 +134,7 @@ impl QuantMatrix {
 
     /// How it is laid out.
     pub fn order(&self) -> Order {
-        self.codes.order
+        self.codes.format.order
     }
 
     /// The blocks in a row.
@@ -134,12 +148,12 @@ impl QuantMatrix {
     }
 
     pub(crate) fn code_bytes(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.codes.lines)
+        self.codes.pages.bytes()
     }
 
-    /// The greatest code that occurs.
-    pub(crate) fn largest_code(&self) -> u16 {
-        self.largest_code
+    /// From the least code that occurs to the greatest.
+    pub(crate) fn codes_used(&self) -> RangeInclusive<u16> {
+        self.codes_used[0]..=self.codes_used[1]
     }
 
     /// Whether a layer's kernels can read it as it is: no quad of a strip lies in two blocks.
@@ -156,7 +170,7 @@ impl QuantMatrix {
     /// Unpacks a row into the room from [`Self::new_row`].
     pub fn read_row(&self, index: usize, row: &mut Row) {
         assert!(index < self.rows);
-        self.codes.read(index, &mut row.codes);
+        self.codes.format.read(self.code_bytes(), index, &mut row.codes);
         let height = self.order().height();
         for (list, numbers) in self.lists.iter().zip(row.lists_mut()) {
             let places = (list.start(index, height)..).step_by(height);

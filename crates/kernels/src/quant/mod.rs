@@ -6,6 +6,8 @@
 mod codes;
 mod matrix;
 mod numbers;
+mod pages;
+mod part;
 mod row;
 mod scheme;
 pub(crate) mod strip;
@@ -14,6 +16,7 @@ pub use self::codes::Order;
 pub(crate) use self::codes::{QUADS, UNIT};
 pub use self::matrix::QuantMatrix;
 pub use self::numbers::{Numbers, Precision, largest_magnitude};
+pub use self::part::Part;
 pub use self::row::Row;
 pub(crate) use self::scheme::MAX_SPAN;
 pub use self::scheme::{Scales, Scheme, Values};

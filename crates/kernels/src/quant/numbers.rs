@@ -4,6 +4,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::prefetch::prefetch_far;
+use crate::rounding::ROUNDER;
 use crate::simd::{LANES, Target, Vector, half_to_f32};
 
 /// How each number of a list is held.
@@ -40,6 +41,36 @@ impl Precision {
         held.to_bits() == number.to_bits()
     }
 
+    /// Writes `numbers` in a list's `bytes` from `first` on, `stride` apart, where there are still zeros.
+    pub(super) fn write(self, bytes: &mut [u8], first: usize, stride: usize, numbers: &[f32]) {
+        let places = (0..).map(|index| first + index * stride).zip(numbers);
+        // Rounding this way is quicker than a cast, which must saturate.
+        let low_byte = |number: f32| (number + ROUNDER).to_bits() as u8;
+        match self {
+            Self::U4 => places.for_each(|(at, &number)| {
+                let (byte, shift) = nibble(at);
+                bytes[byte] |= low_byte(number) << shift;
+            }),
+            Self::U8 => places.for_each(|(at, &number)| bytes[at] = low_byte(number)),
+            Self::I8 => places.for_each(|(at, &number)| bytes[at] = low_byte(number)),
+            Self::F16 => {
+                let (mut halves, bytes) = ([f16::ZERO; 64], bytes.as_chunks_mut().0);
+                let mut places = (first..).step_by(stride);
+                for numbers in numbers.chunks(halves.len()) {
+                    let halves = &mut halves[..numbers.len()];
+                    halves.convert_from_f32_slice(numbers);
+                    halves
+                        .iter()
+                        .zip(&mut places)
+                        .for_each(|(half, at)| bytes[at] = half.to_ne_bytes());
+                }
+            }
+            Self::F32 => {
+                places.for_each(|(at, number)| bytes.as_chunks_mut().0[at] = number.to_ne_bytes());
+            }
+        }
+    }
+
     pub(super) fn bytes(self, len: usize) -> usize {
         let bits = match self {
             Self::U4 => 4,
@@ -63,7 +94,7 @@ impl Numbers {
     /// Holds `numbers` in the least precision that is exact.
     pub fn new(numbers: &[f32]) -> Self {
         let mut list = Self::zeros(Precision::of(numbers.iter().copied()), numbers.len());
-        list.write(0, 1, numbers);
+        list.precision.write(&mut list.bytes, 0, 1, numbers);
         list
     }
 
@@ -71,32 +102,8 @@ impl Numbers {
         Self { precision, bytes: vec![0; precision.bytes(len)] }
     }
 
-    /// Writes `numbers` from `first` on, `stride` apart, where there are still zeros.
-    pub(super) fn write(&mut self, first: usize, stride: usize, numbers: &[f32]) {
-        let (bytes, places) = (&mut self.bytes, (first..).step_by(stride).zip(numbers));
-        match self.precision {
-            Precision::U4 => places.for_each(|(at, &number)| {
-                let (byte, shift) = nibble(at);
-                bytes[byte] |= (number as u8) << shift;
-            }),
-            Precision::U8 => places.for_each(|(at, &number)| bytes[at] = number as u8),
-            Precision::I8 => places.for_each(|(at, &number)| bytes[at] = number as i8 as u8),
-            Precision::F16 => {
-                let (mut halves, bytes) = ([f16::ZERO; 64], bytes.as_chunks_mut().0);
-                let mut places = (first..).step_by(stride);
-                for numbers in numbers.chunks(halves.len()) {
-                    let halves = &mut halves[..numbers.len()];
-                    halves.convert_from_f32_slice(numbers);
-                    halves
-                        .iter()
-                        .zip(&mut places)
-                        .for_each(|(half, at)| bytes[at] = half.to_ne_bytes());
-                }
-            }
-            Precision::F32 => {
-                places.for_each(|(at, number)| bytes.as_chunks_mut().0[at] = number.to_ne_bytes());
-            }
-        }
+    pub(super) fn parts(&mut self) -> (Precision, &mut [u8]) {
+        (self.precision, &mut self.bytes)
     }
 
     #[inline(always)]
@@ -121,29 +128,84 @@ impl Numbers {
         prefetch_far(self.bytes.as_ptr().wrapping_add(offset));
     }
 
-    /// The sixteen numbers from `LANES * index` on.
+    /// The sixteen numbers from `LANES * index` on, for each of some `indices`.
     #[inline(always)]
-    pub(super) fn load<T: Target>(&self, target: T, index: usize) -> T::Vector {
-        /// Each is read only once, so those that follow are asked for.
-        const AHEAD: usize = 1024;
-
-        #[inline(always)]
-        fn chunk<const N: usize>(bytes: &[u8], index: usize) -> &[u8; N] {
-            let chunk = &bytes.as_chunks().0[index];
-            prefetch_far(chunk.as_ptr().wrapping_add(AHEAD));
-            chunk
+    pub(super) fn load<T: Target, const N: usize>(
+        &self,
+        target: T,
+        indices: [usize; N],
+    ) -> [T::Vector; N] {
+        let mut vectors = [target.zero(); N];
+        match self.precision {
+            Precision::F16 => vectors = self.load_halves(target, indices),
+            Precision::F32 => {
+                for (vector, index) in vectors.iter_mut().zip(indices) {
+                    *vector = target.load::<[u8; 64]>(self.chunk(index));
+                }
+            }
+            _ => {
+                for (vector, integers) in
+                    vectors.iter_mut().zip(self.load_integers(target, indices))
+                {
+                    *vector = integers.i32_to_f32();
+                }
+            }
         }
-        let bytes = &self.bytes;
+        vectors
+    }
+
+    /// The same, for a list of float16.
+    #[inline(always)]
+    pub(super) fn load_halves<T: Target, const N: usize>(
+        &self,
+        target: T,
+        indices: [usize; N],
+    ) -> [T::Vector; N] {
+        let mut vectors = [target.zero(); N];
+        for (vector, index) in vectors.iter_mut().zip(indices) {
+            *vector = target.load_halves(self.chunk(index));
+        }
+        vectors
+    }
+
+    /// The same as integers, for a list of whole numbers.
+    #[inline(always)]
+    pub(super) fn load_integers<T: Target, const N: usize>(
+        &self,
+        target: T,
+        indices: [usize; N],
+    ) -> [T::Vector; N] {
+        let mut vectors = [target.zero(); N];
+        let each = vectors.iter_mut().zip(indices);
         match self.precision {
             Precision::U4 => {
-                let both = target.load_widened(chunk(bytes, index / 2));
-                both.shr_u32(index as u32 % 2 * 4).and(target.splat(15)).i32_to_f32()
+                for (vector, index) in each {
+                    let both = target.load_widened(self.chunk(index / 2));
+                    *vector = both.shr_u32(index as u32 % 2 * 4).and(target.splat(15));
+                }
             }
-            Precision::U8 => target.load_widened(chunk(bytes, index)).i32_to_f32(),
-            Precision::I8 => target.load_signed(chunk(bytes, index)).i32_to_f32(),
-            Precision::F16 => target.load_halves(chunk(bytes, index)),
-            Precision::F32 => target.load::<[u8; 64]>(chunk(bytes, index)),
+            Precision::I8 => {
+                for (vector, index) in each {
+                    *vector = target.load_signed(self.chunk(index));
+                }
+            }
+            _ => {
+                for (vector, index) in each {
+                    *vector = target.load_widened(self.chunk(index));
+                }
+            }
         }
+        vectors
+    }
+
+    #[inline(always)]
+    fn chunk<const BYTES: usize>(&self, index: usize) -> &[u8; BYTES] {
+        /// Each is read only once, so those that follow are asked for.
+        const AHEAD: usize = 512;
+
+        let chunk = &self.bytes.as_chunks().0[index];
+        prefetch_far(chunk.as_ptr().wrapping_add(AHEAD));
+        chunk
     }
 }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::numbers::Precision;
 
 /// The most channels of a rounded input that may share a scale.
-pub(crate) const MAX_SPAN: usize = 128;
+pub(crate) const MAX_SPAN: usize = 256;
 
 /// A weight is the value of its code, times the scale of its block.
 #[derive(Clone, Debug, PartialEq)]
@@ -72,7 +72,16 @@ impl Scheme {
     /// The most inputs that can share a scale when they are rounded for these weights, which is fastest.
     /// `None` for floats.
     pub fn longest_span(&self) -> Option<usize> {
-        (!self.is_float()).then(|| (1 << self.block.trailing_zeros()).min(MAX_SPAN))
+        /// The sums of so many inputs with ternary weights fit 16 bits.
+        const WITHIN_BLOCK: usize = 128;
+
+        let within_block = (1usize << self.block.trailing_zeros()).min(WITHIN_BLOCK);
+        (!self.is_float())
+            .then(|| self.outer().filter(|&outer| outer <= MAX_SPAN).unwrap_or(within_block))
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.scales == Scales::Shared
     }
 
     pub(super) fn is_valid(&self) -> bool {

@@ -7,11 +7,11 @@ use super::scheme::{Scales, Values};
 use crate::prefetch::prefetch_far;
 use crate::simd::{LANES, Line, Target, Vector};
 
+/// `N` strips that are read together, so that they share the choices that their scheme asks for.
 #[derive(Clone, Copy)]
-pub(crate) struct Strip<'a> {
+pub(crate) struct Strips<'a, const N: usize> {
     matrix: &'a QuantMatrix,
-    index: usize,
-    pub codes: &'a [Line],
+    indices: [usize; N],
 }
 
 /// What the weights of one block share, in each row of a strip.
@@ -23,64 +23,113 @@ pub(crate) struct Block<V> {
 }
 
 impl QuantMatrix {
-    /// Past the last strip, this is the last.
+    /// An index past the last strip stands for the last.
     #[inline(always)]
-    pub(crate) fn strip(&self, index: usize) -> Strip<'_> {
+    pub(crate) fn strips<const N: usize>(&self, mut indices: [usize; N]) -> Strips<'_, N> {
         debug_assert_eq!(self.order(), Order::Strips);
-        let (index, len) = (index.min(self.strips() - 1), self.codes.strip_lines());
-        Strip { matrix: self, index, codes: &self.codes.lines[index * len..][..len] }
+        indices.iter_mut().for_each(|index| *index = (*index).min(self.strip_count() - 1));
+        Strips { matrix: self, indices }
     }
 
     /// The codes of `count` strips from the `first`, or of the last `count` if fewer are left.
     pub(crate) fn strip_codes(&self, first: usize, count: usize) -> &[Line] {
-        let (end, len) = ((first + count).min(self.strips()), self.codes.strip_lines());
-        &self.codes.lines[end.saturating_sub(count) * len..end * len]
+        let (end, len) = ((first + count).min(self.strip_count()), self.codes.strip_lines());
+        &self.codes.lines()[end.saturating_sub(count) * len..end * len]
     }
 
     #[inline(always)]
-    fn strips(&self) -> usize {
+    fn strip_count(&self) -> usize {
         self.shape()[0].div_ceil(LANES)
     }
 }
 
-impl Strip<'_> {
+impl<'a, const N: usize> Strips<'a, N> {
     #[inline(always)]
-    pub(crate) fn block<T: Target>(self, target: T, block: usize) -> Block<T::Vector> {
-        let (scheme, [scales, zero_points, offsets, outer_scales, outer_offsets]) =
-            (self.matrix.scheme(), &self.matrix.lists);
-        let mut scales = self.load(target, scales, block);
-        let mut shifts = match scheme.values {
-            Values::Centered(zero_point) => target.splat(zero_point),
-            Values::ZeroPoints(_) => self.load(target, zero_points, block),
-            Values::Offsets => self.load(target, offsets, block),
-            Values::Codebook(_) | Values::F16 | Values::Bf16 => target.zero(),
-        };
-        if self.matrix.unit != 1.0 {
-            scales = scales.mul_f32(target.splat(self.matrix.unit));
+    pub(crate) fn codes(self) -> [&'a [Line]; N] {
+        let (codes, mut each) = (&self.matrix.codes, [&[][..]; N]);
+        for (own, index) in each.iter_mut().zip(self.indices) {
+            *own = &codes.lines()[index * codes.strip_lines()..][..codes.strip_lines()];
         }
-        if let Scales::TwoLevel { outer, .. } = scheme.scales {
-            let outer = (block * scheme.block) >> outer.trailing_zeros();
-            scales = scales.mul_f32(self.load(target, outer_scales, outer));
-            if let Values::Offsets = scheme.values {
-                shifts = shifts.mul_f32(self.load(target, outer_offsets, outer));
-            }
-        }
-        Block { scales, shifts }
+        each
     }
 
+    /// A block's numbers, with both of their levels.
     #[inline(always)]
-    fn load<T: Target>(self, target: T, list: &List, at: usize) -> T::Vector {
-        list.numbers.load(target, self.index * list.stride + at)
+    pub(crate) fn block<T: Target>(self, target: T, block: usize) -> [Block<T::Vector>; N] {
+        let (scheme, [scales, zero_points, offsets, ..]) =
+            (self.matrix.scheme(), &self.matrix.lists);
+        let scales = scales.numbers.load(target, self.places(scales, block));
+        let shifts = match scheme.values {
+            Values::Centered(zero_point) => [target.splat(zero_point); N],
+            Values::ZeroPoints(_) => {
+                zero_points.numbers.load(target, self.places(zero_points, block))
+            }
+            Values::Offsets => offsets.numbers.load(target, self.places(offsets, block)),
+            Values::Codebook(_) | Values::F16 | Values::Bf16 => [target.zero(); N],
+        };
+        let mut blocks = zip(scales, shifts);
+        for block in &mut blocks {
+            block.scales = block.scales.mul_f32(target.splat(self.matrix.unit));
+        }
+        if let Scales::TwoLevel { outer, .. } = scheme.scales {
+            let outer = self.outer(target, (block * scheme.block) >> outer.trailing_zeros());
+            for (block, outer) in blocks.iter_mut().zip(outer) {
+                block.scales = block.scales.mul_f32(outer.scales);
+                block.shifts = block.shifts.mul_f32(outer.shifts);
+            }
+        }
+        blocks
+    }
+
+    /// With two levels, a block's inner scales and its inner offsets, or else its scales again, as integers.
+    #[inline(always)]
+    pub(crate) fn inner<T: Target>(self, target: T, block: usize) -> [Block<T::Vector>; N] {
+        let [scales, _, offsets, ..] = &self.matrix.lists;
+        let scales = scales.numbers.load_integers(target, self.places(scales, block));
+        match self.matrix.scheme().values {
+            Values::Offsets => {
+                zip(scales, offsets.numbers.load_integers(target, self.places(offsets, block)))
+            }
+            _ => zip(scales, scales),
+        }
+    }
+
+    /// With two levels, the outer scales at this `index`, and the outer offsets or else ones.
+    #[inline(always)]
+    pub(crate) fn outer<T: Target>(self, target: T, index: usize) -> [Block<T::Vector>; N] {
+        let [.., scales, offsets] = &self.matrix.lists;
+        let scales = scales.numbers.load_halves(target, self.places(scales, index));
+        match self.matrix.scheme().values {
+            Values::Offsets => {
+                zip(scales, offsets.numbers.load_halves(target, self.places(offsets, index)))
+            }
+            _ => zip(scales, [target.splat(1f32); N]),
+        }
+    }
+
+    /// Which vectors of a list have the strips' numbers at this `index`.
+    #[inline(always)]
+    fn places(self, list: &List, index: usize) -> [usize; N] {
+        let mut places = self.indices;
+        places.iter_mut().for_each(|place| *place = *place * list.stride + index);
+        places
     }
 }
 
-/// Asks for the lines that lie a page ahead of these, since each is read only once.
 #[inline(always)]
-pub(crate) fn prefetch_after(lines: &[Line]) {
-    const AHEAD: usize = 4096;
+fn zip<V: Copy, const N: usize>(scales: [V; N], shifts: [V; N]) -> [Block<V>; N] {
+    let mut blocks = [Block { scales: scales[0], shifts: shifts[0] }; N];
+    for (at, block) in blocks.iter_mut().enumerate() {
+        *block = Block { scales: scales[at], shifts: shifts[at] };
+    }
+    blocks
+}
 
+/// Asks for the lines that lie some way ahead of these, since each is read only once.
+#[inline(always)]
+pub(crate) fn prefetch_after<T: Target>(lines: &[Line]) {
     for line in lines {
-        prefetch_far(line.0.as_ptr().wrapping_add(AHEAD));
+        prefetch_far(line.0.as_ptr().wrapping_add(T::Vector::STREAM_AHEAD));
     }
 }
 

@@ -114,6 +114,7 @@ impl Vector for Zmm {
         sub_i16(a, b) = _mm512_sub_epi16(a, b);
         mul_i16(a, b) = _mm512_mullo_epi16(a, b);
         add_i32(a, b) = _mm512_add_epi32(a, b);
+        mul_i32(a, b) = _mm512_mullo_epi32(a, b);
         max_i32(a, b) = _mm512_max_epi32(a, b);
         shuffle(table, indices) = _mm512_shuffle_epi8(table, indices);
         select_by_top_bit(bits, set, clear) = _mm512_mask_blend_epi8(_mm512_movepi8_mask(bits), clear, set);

@@ -1,8 +1,8 @@
-//! Quick approximations of functions, on any target's vectors.
+//! Functions of any target's vectors.
 
 use std::f32::consts::LN_2;
 
-use super::vector::{Target, Vector};
+use super::vector::{LANES, Target, Vector};
 use crate::rounding::ROUNDER;
 
 /// 2 to the power of numbers up to 0. It is 0 below about -100, so that no product of it is subnormal,
@@ -35,4 +35,16 @@ pub(crate) fn polynomial<T: Target, const N: usize>(
         value = value.mul_add_f32(x, target.splat(coefficient));
     }
     value
+}
+
+/// Transposes a square of 32-bit lanes.
+#[inline(always)]
+pub(crate) fn transpose<V: Vector>(mut vectors: [V; LANES]) -> [V; LANES] {
+    for _ in 0..LANES.ilog2() {
+        let before = vectors;
+        for (index, pair) in vectors.as_chunks_mut().0.iter_mut().enumerate() {
+            *pair = before[index].interleave_32(before[index + LANES / 2]);
+        }
+    }
+    vectors
 }

@@ -12,11 +12,27 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;
 
-pub(crate) use self::math::{exp2, polynomial};
+pub(crate) use self::math::{exp2, polynomial, transpose};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use self::vector::MatrixDot;
 pub(crate) use self::vector::{Dot, LANES, Line, Permute, Popcount, Target, Vector, half_to_f32};
 use crate::cpu::Isa;
+
+/// Repeats a block for each index below a small constant. A loop with a long body would not be unrolled,
+/// and the vectors that it indexes would then move from registers to memory.
+macro_rules! unrolled {
+    ($index:ident in 0..$len:expr => $body:block) => {
+        const { assert!($len <= 8) };
+        unrolled!(@each $index, $len, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@each $index:ident, $len:expr, $body:block, $($at:literal)*) => {$(
+        if const { $at < $len } {
+            let $index: usize = $at % $len;
+            $body
+        }
+    )*};
+}
+pub(crate) use unrolled;
 
 /// Work that any target can do.
 pub(crate) trait Task {

@@ -153,6 +153,7 @@ impl<S: Backend> Vector for Portable<S> {
         sub_i16(a, b: i16x32) = a - b;
         mul_i16(a, b: i16x32) = a * b;
         add_i32(a, b: i32x16) = a + b;
+        mul_i32(a, b: i32x16) = a * b;
         max_i32(a, b: i32x16) = a.max(b);
         shuffle(a, b: u8x64) = a.swizzle_dyn_within_blocks(b);
         lookup_32(a, b: u8x64) = S::lookup_32(a, b);

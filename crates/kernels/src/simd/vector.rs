@@ -138,6 +138,9 @@ pub(crate) trait Vector: Copy {
     const HAS_LOOKUP_32: bool = false;
     /// Whether inner loops must take four steps in a turn to keep the arithmetic units busy.
     const UNROLLS: bool = false;
+    /// How many bytes ahead a stream from memory is asked for. On the CPUs that stop at AVX2, a request
+    /// that goes all the way to memory holds one of few buffers, and the hardware's own run further.
+    const STREAM_AHEAD: usize = if Self::REGISTERS >= 32 { 2048 } else { 512 };
 
     unsafe fn load(bytes: &[u8; 64]) -> Self;
     unsafe fn load_widened(bytes: &[u8; LANES]) -> Self;
@@ -163,6 +166,7 @@ pub(crate) trait Vector: Copy {
     fn shr_i16(self, bits: u32) -> Self;
     fn shr_u16(self, bits: u32) -> Self;
     fn add_i32(self, other: Self) -> Self;
+    fn mul_i32(self, other: Self) -> Self;
     fn max_i32(self, other: Self) -> Self;
     fn shr_u32(self, bits: u32) -> Self;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::header::{self, Entry, Header};
 use super::metadata::Metadata;
-use super::tensors::{Part, Stored, Tensors};
+use super::tensors::{DataFile, Stored, Tensors};
 use super::types::{Q2_0, Q2_0_BY_128, Type};
 use crate::error::{Result, bail, ensure};
 use crate::limits::Memory;
@@ -25,7 +25,7 @@ pub(crate) fn open(path: &Path, memory: &mut Memory) -> Result<(Metadata, Tensor
     check_is_first(&header.metadata)?;
     let alignment = alignment(&header.metadata)?.unwrap_or(DEFAULT_ALIGNMENT);
     let mut tensors = Tensors::default();
-    locate(&header, alignment, Part::new(path, file), &mut tensors)?;
+    locate(&header, alignment, DataFile::new(path, file), &mut tensors)?;
 
     let count = header.metadata.get("split.count")?.unwrap_or(1);
     for index in 1..count {
@@ -86,7 +86,7 @@ fn add_part(
     let inherits = header.entries.last().and_then(is_padded) == Some(header.file_len);
     let default = if inherits { first_alignment } else { DEFAULT_ALIGNMENT };
     let alignment = alignment(&header.metadata)?.unwrap_or(default);
-    locate(&header, alignment, Part::new(path, file), tensors)
+    locate(&header, alignment, DataFile::new(path, file), tensors)
 }
 
 fn alignment(metadata: &Metadata) -> Result<Option<u64>> {
@@ -97,7 +97,12 @@ fn alignment(metadata: &Metadata) -> Result<Option<u64>> {
 
 /// Adds the tensors of one part. They must follow each other with only padding between them, so a type or a
 /// shape that disagrees with the data shows.
-fn locate(header: &Header, alignment: u64, part: Arc<Part>, tensors: &mut Tensors) -> Result<()> {
+fn locate(
+    header: &Header,
+    alignment: u64,
+    part: Arc<DataFile>,
+    tensors: &mut Tensors,
+) -> Result<()> {
     let start = header.end.next_multiple_of(alignment);
     let mut entries = Vec::from_iter(&header.entries);
     entries.sort_by_key(|entry| entry.offset);

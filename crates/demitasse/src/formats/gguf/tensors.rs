@@ -5,10 +5,11 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use demitasse_kernels::{Order, QuantMatrix, Row};
+use demitasse_kernels::{Order, Part, QuantMatrix, Row};
 
 use super::types::{I2_S, I2_S_TRAILER, Type};
 use crate::context::{Context, lock};
@@ -34,12 +35,12 @@ pub struct TensorGroup {
 
 /// One of a model's files.
 #[derive(Debug)]
-pub(super) struct Part {
+pub(super) struct DataFile {
     path: PathBuf,
     file: Mutex<File>,
 }
 
-impl Part {
+impl DataFile {
     pub(super) fn new(path: &Path, file: File) -> Arc<Self> {
         Arc::new(Self { path: path.into(), file: Mutex::new(file) })
     }
@@ -128,7 +129,7 @@ pub(crate) struct Stored {
     pub name: String,
     pub shape: Vec<usize>,
     pub(super) kind: &'static Type,
-    pub(super) part: Arc<Part>,
+    pub(super) part: Arc<DataFile>,
     pub(super) first: u64,
     pub(super) size: u64,
 }
@@ -152,7 +153,7 @@ impl Stored {
     pub(crate) fn floats(&self, cx: Context) -> Result<Vec<f32>> {
         let ([rows, columns], what) = (self.dims(), format_args!("tensor {:?}", self.name));
         cx.memory.check((rows * columns).saturating_mul(size_of::<f32>()), what)?;
-        let (mut values, mut reader) = (vec![0.0; rows * columns], RowReader::new(self)?);
+        let (mut values, mut reader) = (vec![0.0; rows * columns], RowReader::new(self, 0..rows)?);
         let mut room = self.kind.coding.as_ref().map(|own| (Row::new(&own.scheme, columns), own));
         for out in values.chunks_mut(columns) {
             if let Some((row, coding)) = &mut room {
@@ -183,10 +184,27 @@ impl Stored {
         let what = format_args!("tensor {:?}", first.name);
         memory.take(QuantMatrix::bytes_for(shape, scheme, order), what)?;
 
-        let mut readers = stack.iter().rev().map(RowReader::new).collect::<Result<Vec<_>>>()?;
-        let matrix = QuantMatrix::try_new(shape, scheme.clone(), order, |_, row| {
-            readers.pop_if(|reader| reader.rows_left == 0);
-            readers.last_mut().expect("each row is in some tensor").unpack(cx, row)
+        let fill = |part: Part| {
+            let (mut readers, mut first) = (Vec::new(), 0);
+            for tensor in stack {
+                let (wanted, len) = (part.rows(), tensor.dims()[0]);
+                let [start, end] =
+                    [wanted.start, wanted.end].map(|row| row.clamp(first, first + len) - first);
+                readers.push(RowReader::new(tensor, start..end)?);
+                first += len;
+            }
+            part.fill(|_, row| {
+                let reader = readers.iter_mut().find(|reader| reader.rows_left > 0);
+                reader.expect("each row is in some tensor").unpack(cx, row)
+            })
+        };
+        let cx = cx.sized_for(shape[0] * shape[1]);
+        let matrix = QuantMatrix::from_parts(shape, scheme.clone(), order, cx.threads, |parts| {
+            let failure = Mutex::new(None);
+            cx.for_each(parts.into_iter(), |part| {
+                _ = fill(part).map_err(|error| *lock(&failure) = Some(error))
+            });
+            lock(&failure).take().map_or(Ok(()), Err)
         })?;
         check_finite(stack, matrix.bound()).map(|()| matrix)
     }
@@ -203,7 +221,7 @@ fn check_finite(stack: &[Stored], bound: f32) -> Result<()> {
     Ok(())
 }
 
-/// Reads a tensor's rows in order.
+/// Reads some rows of a tensor in order.
 struct RowReader<'a> {
     tensor: &'a Stored,
     row_bytes: usize,
@@ -217,9 +235,8 @@ struct RowReader<'a> {
 }
 
 impl<'a> RowReader<'a> {
-    fn new(tensor: &'a Stored) -> Result<Self> {
-        let ([rows_left, columns], Stored { kind, part, first, size, .. }) =
-            (tensor.dims(), tensor);
+    fn new(tensor: &'a Stored, rows: Range<usize>) -> Result<Self> {
+        let ([_, columns], Stored { kind, part, first, size, .. }) = (tensor.dims(), tensor);
         let mut scale = None;
         if kind.number == I2_S {
             let mut bytes = [0; 4];
@@ -230,11 +247,11 @@ impl<'a> RowReader<'a> {
         Ok(Self {
             tensor,
             row_bytes,
-            rows_left,
+            rows_left: rows.len(),
             scale,
             chunk: Vec::new(),
             in_chunk: 0,
-            in_file: *first,
+            in_file: first + (rows.start * row_bytes) as u64,
         })
     }
 

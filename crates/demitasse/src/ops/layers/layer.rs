@@ -28,6 +28,8 @@ pub(crate) struct Layer {
     geometry: Geometry,
     weights: Arc<Weights>,
     input: InputFormat,
+    /// One for each filter, or none while they are all [`Terms::IDENTITY`]. A language model has millions
+    /// of filters, whose terms would take a tenth as much memory as 1-bit weights do.
     terms: Arc<[Terms]>,
     has_input_scale: bool,
     has_residual: bool,
@@ -48,6 +50,10 @@ struct Terms {
     residual_scale: f64,
 }
 
+impl Terms {
+    const IDENTITY: Self = Self { scale: 1.0, bias: 0.0, residual_scale: 0.0 };
+}
+
 /// The last thing that a layer does to a value.
 #[derive(Clone, Debug)]
 pub(crate) enum Finish {
@@ -65,14 +71,19 @@ impl Layer {
             false if weights.are_quantized() => (InputFormat::Float(WhyFloat::Input), None),
             false => (InputFormat::Float(WhyFloat::Weights), None),
         };
-        let identity = Terms { scale: 1.0, bias: 0.0, residual_scale: 0.0 };
-        let terms: Arc<[_]> = vec![identity; weights.shape.filters].into();
+        let epilogue = match finish {
+            None => Epilogue::identity(weights.shape.filters),
+            _ => epilogue(
+                std::iter::repeat_n(Terms::IDENTITY, weights.shape.filters),
+                finish.as_deref(),
+            ),
+        };
         Self {
             geometry,
             weights: Arc::new(weights),
             input,
-            epilogue: Arc::new(epilogue(terms.iter().copied(), finish.as_deref())),
-            terms,
+            epilogue: Arc::new(epilogue),
+            terms: Arc::default(),
             has_input_scale: false,
             has_residual: false,
             finish,
@@ -224,7 +235,9 @@ impl Layer {
     pub(crate) fn bytes_for(&self, finish: &Finish) -> usize {
         match finish {
             Finish::KeepIntegers | Finish::Clamp(..) => 0,
-            Finish::Quantize(thresholds) => thresholds.bytes_with_epilogue(self.terms.len()),
+            Finish::Quantize(thresholds) => {
+                thresholds.bytes_with_epilogue(self.weights.shape.filters)
+            }
         }
     }
 
@@ -248,7 +261,7 @@ impl Layer {
         let room = |Terms { scale, bias, .. }: &Terms| {
             (f64::from(reach) / 2.0 - bias.abs()) / scale.abs().max(1.0)
         };
-        let largest_sum = self.terms.iter().map(room).fold(f64::INFINITY, f64::min);
+        let largest_sum = self.terms().map(|terms| room(&terms)).fold(f64::INFINITY, f64::min);
         match self.input {
             _ if self.has_residual => None,
             InputFormat::Dynamic(Span::Tensor) => None,
@@ -265,6 +278,11 @@ impl Layer {
         }
     }
 
+    fn terms(&self) -> impl ExactSizeIterator<Item = Terms> {
+        (0..self.weights.shape.filters)
+            .map(|filter| *self.terms.get(filter).unwrap_or(&Terms::IDENTITY))
+    }
+
     fn then(&self, edit: impl FnOnce(&mut Self)) -> Option<Self> {
         self.finish.is_none().then(|| self.edited(edit)).filter(Self::has_finite_terms)
     }
@@ -276,7 +294,7 @@ impl Layer {
     }
 
     fn edited(&self, edit: impl FnOnce(&mut Self)) -> Self {
-        let mut layer = self.clone();
+        let mut layer = Self { terms: self.terms().collect(), ..self.clone() };
         edit(&mut layer);
         layer.epilogue = Arc::new(epilogue(layer.terms.iter().copied(), layer.finish.as_deref()));
         layer
@@ -298,10 +316,9 @@ impl Layer {
         let scales = if self.has_input_scale { others[0].values() } else { &[1f32][..] };
         let scale = |filter: usize| f64::from(scales[filter.min(scales.len() - 1)]);
         let terms = self
-            .terms
-            .iter()
+            .terms()
             .enumerate()
-            .map(|(at, &terms)| Terms { scale: terms.scale * scale(at), ..terms });
+            .map(|(at, terms)| Terms { scale: terms.scale * scale(at), ..terms });
         let offsets = totals.iter().map(|total| total.wrapping_mul(-zero_point));
         let conv = Convolution {
             axes,

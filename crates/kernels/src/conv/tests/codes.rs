@@ -1,14 +1,17 @@
 //! The kernels for weights that stay as codes. Operands are small whole numbers, so no sum rounds.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::case::{Case, axis, best};
 use crate::conv::band::Border;
 use crate::conv::filters::Packing;
+use crate::gemm::kernel::{Buffer, PackedInput, TABLE_ROWS};
 use crate::gemm::list::candidates;
 use crate::gemm::packed::PackedWeights;
 use crate::gemm::problem::{Operands, Problem};
+use crate::simd::Line;
 use crate::testing::Random;
 use crate::{
     Activations, ActivationsMut, Coding, Convolution, Epilogue, FilterShape, Filters, Isa, Method,
@@ -185,6 +188,9 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
             [3, 2, 32, 3, 32, 32],
             [1, 1, 128, 3, 64, 64],
             [3, 1, 256, 3, 256, 128],
+            // Two blocks make a span, if they are under one outer scale.
+            [9, 1, 96, 17, 16, 32],
+            [1, 1, 128, 35, 32, 64],
         ] {
             let case = case(pixels, taps, channels, filters);
             // With the same largest magnitude in each step, rounding changes nothing.
@@ -216,6 +222,85 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
 }
 
 #[test]
+fn tables_and_tiles_and_lone_rows_give_the_same_bits() {
+    let signs = Values::Codebook(vec![-1.0, 1.0].into());
+    let uneven = Values::Codebook(vec![-1.0, 0.0, 3.0, 1.0].into());
+    let (mut random, [filters, columns, rows]) = (Random(3), [70, 256, 35]);
+    let input: Vec<f32> = (0..rows * columns).map(|_| random.float()).collect();
+    for (bits, codes, block, span, values) in [
+        (1, 0..2, 128, 128, signs.clone()),
+        (1, 0..2, 32, 32, signs),
+        (2, 0..3, 256, 128, Values::Centered(1.0)),
+        (2, 1..4, 32, 32, Values::ZeroPoints(Precision::U4)),
+        (2, 0..3, 64, 64, uneven),
+    ] {
+        let scheme = Scheme { bits, block, scales: Scales::Each(Precision::F32), values };
+        let matrix =
+            Arc::new(QuantMatrix::new([filters, columns], scheme, Order::Strips, |_, row| {
+                row.codes.fill_with(|| (codes.start + random.below(codes.len())) as u16);
+                row.scales.fill_with(|| random.float());
+                row.zero_points.fill_with(|| random.below(4) as f32);
+            }));
+        let (isa, shape) = (best(), FilterShape::dense(filters, columns));
+        for kernel in candidates(isa, Problem::rounded(shape, &matrix, span).unwrap()) {
+            let weights = PackedWeights::of_codes(kernel, Arc::clone(&matrix));
+            let (mut packed, mut buffer) = (PackedInput::default(), Buffer::default());
+            weights.pack_input(isa, bytemuck::cast_slice(&input), rows, &mut packed);
+            let cells = packed.bytes(&[]).chunks(weights.layout.cell_bytes()).take(rows);
+            let mut by_tables = vec![0.0; rows * filters];
+            let groups = by_tables.chunks_mut(TABLE_ROWS * filters);
+            for (cells, out) in Vec::from_iter(cells).chunks(TABLE_ROWS).zip(groups) {
+                let mut write = |strips: Range<usize>, sums: &[Line]| {
+                    for (out, sums) in out.chunks_mut(filters).zip(sums.chunks(4)) {
+                        let own = &mut out[16 * strips.start..filters.min(16 * strips.end)];
+                        own.copy_from_slice(&bytemuck::cast_slice(sums)[..own.len()]);
+                    }
+                };
+                let tables = weights.tables.as_ref().expect("the weights have two or three codes");
+                tables.multiply(&matrix, 0..filters.div_ceil(16), cells, &mut buffer, &mut write);
+            }
+            let (border, packing) =
+                (Border::Floats { pad: 0.0, adds_nothing: true }, Packing::Direct(weights));
+            let filters = Filters { isa, shape, border, packing };
+            for at_once in [1, 7, rows] {
+                let parts =
+                    input.chunks(at_once * columns).flat_map(|rows| multiply(&filters, rows));
+                assert!(
+                    parts.eq(by_tables.iter().copied()),
+                    "{filters:?}, {matrix:?}, {at_once} rows"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_wide_layer_takes_tables_and_is_exact() {
+    let case = case(70, 1, 128, 2700);
+    let (mut levels, _) = case.draw(&mut Random(4));
+    levels.chunks_mut(128).for_each(|step| step[0] = 0);
+    let weights = matrix([2700, 128], &schemes(1, 128)[8], Order::Strips, Some(&mut Random(5)));
+    let filters = Filters::from_codes(best(), case.shape, 0.0, Arc::clone(&weights.0), Some(128));
+    let Packing::Direct(PackedWeights { tables: Some(tables), .. }) = &filters.packing else {
+        panic!()
+    };
+    assert!(tables.least_rows(1350) <= TABLE_ROWS);
+    let floats: Vec<f32> = levels.iter().map(|&level| f32::from(level) - 127.0).collect();
+    case.check(Activations::Floats(&floats), &filters, &case.reference(&levels, &weights.1));
+}
+
+/// The products of a dense layer with some rows.
+fn multiply(filters: &Filters, input: &[f32]) -> Vec<f32> {
+    let (rows, width) = (input.len() / filters.shape.channels, filters.shape.filters);
+    let (axes, epilogue) = ([rows, 1].map(crate::Axis::pointwise), &Epilogue::identity(width));
+    let conv =
+        Convolution { axes, input: Activations::Floats(input), filters, epilogue, residual: None };
+    let mut out = vec![0.0; rows * width];
+    conv.shares(1, 0, ActivationsMut::Floats(&mut out)).for_each(|share| _ = conv.run(share));
+    out
+}
+
+#[test]
 fn rounding_is_close_and_does_not_depend_on_the_other_rows() {
     let (mut random, [rows, columns]) = (Random(2), [20, 200]);
     let (matrix, weights) =
@@ -224,23 +309,10 @@ fn rounding_is_close_and_does_not_depend_on_the_other_rows() {
     input[..columns].fill(1e-42);
     (input[columns + 3], input[2 * columns + 199]) = (f32::NAN, f32::INFINITY);
     for isa in Isa::supported() {
-        let (shape, epilogue) = (FilterShape::dense(rows, columns), &Epilogue::identity(rows));
+        let shape = FilterShape::dense(rows, columns);
         let filters = &Filters::from_codes(isa, shape, 0.0, Arc::clone(&matrix), Some(32));
         assert_eq!(filters.method(), Method::Rounded);
-        let multiply = |input: &[f32]| {
-            let mut out = vec![0.0; input.len() / columns * rows];
-            let axes = [input.len() / columns, 1].map(crate::Axis::pointwise);
-            let conv = Convolution {
-                axes,
-                input: Activations::Floats(input),
-                filters,
-                epilogue,
-                residual: None,
-            };
-            conv.shares(1, 0, ActivationsMut::Floats(&mut out))
-                .for_each(|share| _ = conv.run(share));
-            out
-        };
+        let multiply = |input: &[f32]| multiply(filters, input);
         let together = multiply(&input);
         for (index, (input, sums)) in input.chunks(columns).zip(together.chunks(rows)).enumerate() {
             if matches!(index, 1 | 2) {

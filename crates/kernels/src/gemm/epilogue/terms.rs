@@ -74,7 +74,7 @@ impl Epilogue {
 
     /// Stores the sums of so many channels as they are.
     pub fn identity(channels: usize) -> Self {
-        Self::new(&vec![Affine::IDENTITY; channels], Activation::NONE)
+        Self { channels, ..Self::new(&[Affine::IDENTITY], Activation::NONE) }
     }
 
     /// `None` for so many thresholds that hardly any channel would have an exact line.

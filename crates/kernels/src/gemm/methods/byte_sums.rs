@@ -14,21 +14,42 @@ pub(crate) trait ByteSums: Copy + Debug + Send + Sync + 'static {
     /// Whether both operands are read as signed.
     const IS_SIGNED: bool = false;
 
+    /// Whether [`Self::add`] needs two quads at a time.
+    const TAKES_PAIRS: bool = false;
+
     /// Whether nothing overflows in a step of so many `quads`, with products up to `largest`.
     fn holds(largest: usize, quads: usize) -> bool;
 
-    /// Adds two quads of inputs times their weights to the `sums` so far, if there are any.
-    fn add(
+    /// Adds some quads of inputs times their weights to the `sums` so far, if there are any.
+    fn add<const N: usize>(
         target: Self::Target,
         unsigned: Unsigned,
         sums: Option<Lanes<Self>>,
-        quads: [([u8; 4], Lanes<Self>); 2],
+        quads: [([u8; 4], Lanes<Self>); N],
     ) -> Lanes<Self>;
 
     /// Sums from [`Self::add`], as 32-bit lanes.
     #[inline(always)]
     fn totals(_: Self::Target, sums: Lanes<Self>) -> Lanes<Self> {
         sums
+    }
+
+    /// Joins sums from [`Self::add`] over different quads.
+    #[inline(always)]
+    fn merge(sums: Lanes<Self>, others: Lanes<Self>) -> Lanes<Self> {
+        sums.add_i32(others)
+    }
+
+    /// Turns small scales in 32-bit lanes into what [`Self::add_scaled`] takes.
+    #[inline(always)]
+    fn spread(_: Self::Target, scales: Lanes<Self>) -> Lanes<Self> {
+        scales
+    }
+
+    /// Adds sums from [`Self::add`], times their scales, to `totals` in 32-bit lanes.
+    #[inline(always)]
+    fn add_scaled(totals: Lanes<Self>, sums: Lanes<Self>, scales: Lanes<Self>) -> Lanes<Self> {
+        totals.add_i32(sums.mul_i32(scales))
     }
 }
 
@@ -71,11 +92,11 @@ impl<T: Dot> ByteSums for Dots<T> {
     }
 
     #[inline(always)]
-    fn add(
+    fn add<const N: usize>(
         target: T,
         unsigned: Unsigned,
         sums: Option<T::Vector>,
-        quads: [([u8; 4], T::Vector); 2],
+        quads: [([u8; 4], T::Vector); N],
     ) -> T::Vector {
         let mut sums = sums.unwrap_or(target.zero());
         for quad in quads {
@@ -99,30 +120,57 @@ impl<T: Target, const RUN: usize> ByteSums for Pairs<T, RUN> {
     type Target = T;
     const NAME: &str = if RUN == WHOLE_STEP { "-int8" } else { "-widening" };
     const OPS: f32 = T::Vector::DOT_I8_OPS + 1.0 / RUN as f32;
+    const TAKES_PAIRS: bool = RUN == 2;
 
     fn holds(largest: usize, quads: usize) -> bool {
         2 * quads.min(RUN) * largest <= i16::MAX as usize
     }
 
     #[inline(always)]
-    fn add(
+    fn add<const N: usize>(
         target: T,
         unsigned: Unsigned,
         sums: Option<T::Vector>,
-        [first, second]: [([u8; 4], T::Vector); 2],
+        quads: [([u8; 4], T::Vector); N],
     ) -> T::Vector {
-        let ([a, b], [c, d]) = (unsigned.order(target, first), unsigned.order(target, second));
-        match (RUN, sums) {
-            (1, _) => widen(target, Some(widen(target, sums, a.dot_i8(b))), c.dot_i8(d)),
-            (2, _) => widen(target, sums, a.dot_i8(b).accumulate_dot_i8(c, d)),
-            (_, Some(sums)) => sums.accumulate_dot_i8(a, b).accumulate_dot_i8(c, d),
-            (_, None) => a.dot_i8(b).accumulate_dot_i8(c, d),
+        let (mut sums, mut pairs) = if RUN == WHOLE_STEP { (None, sums) } else { (sums, None) };
+        for (index, quad) in quads.into_iter().enumerate() {
+            let [a, b] = unsigned.order(target, quad);
+            let joined = match pairs {
+                Some(pairs) => pairs.accumulate_dot_i8(a, b),
+                None => a.dot_i8(b),
+            };
+            (sums, pairs) = match (index + 1).is_multiple_of(RUN) {
+                true => (Some(widen(target, sums, joined)), None),
+                false => (sums, Some(joined)),
+            };
         }
+        pairs.or(sums).unwrap_or(target.zero())
     }
 
     #[inline(always)]
     fn totals(target: T, sums: T::Vector) -> T::Vector {
         if RUN == WHOLE_STEP { widen(target, None, sums) } else { sums }
+    }
+
+    #[inline(always)]
+    fn merge(sums: T::Vector, others: T::Vector) -> T::Vector {
+        if RUN == WHOLE_STEP { sums.accumulate_i16(others) } else { sums.add_i32(others) }
+    }
+
+    // Widening is a product with ones, and the scales take their place.
+    #[inline(always)]
+    fn spread(target: T, scales: T::Vector) -> T::Vector {
+        const LOW_HALVES: [u8; 16] = [0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13];
+        if RUN == WHOLE_STEP { scales.shuffle(target.splat_block(&LOW_HALVES)) } else { scales }
+    }
+
+    #[inline(always)]
+    fn add_scaled(totals: T::Vector, sums: T::Vector, scales: T::Vector) -> T::Vector {
+        match RUN {
+            WHOLE_STEP => totals.accumulate_dot_i16(sums, scales),
+            _ => totals.add_i32(sums.mul_i32(scales)),
+        }
     }
 }
 
@@ -142,11 +190,11 @@ impl<T: Target> ByteSums for SignedPairs<T> {
     }
 
     #[inline(always)]
-    fn add(
+    fn add<const N: usize>(
         target: T,
         _: Unsigned,
         mut sums: Option<T::Vector>,
-        quads: [([u8; 4], T::Vector); 2],
+        quads: [([u8; 4], T::Vector); N],
     ) -> T::Vector {
         for (inputs, weights) in quads {
             let pairs =

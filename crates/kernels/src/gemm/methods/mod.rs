@@ -26,10 +26,8 @@ mod low_bit;
 #[cfg(target_arch = "aarch64")]
 pub(super) mod matrix;
 pub(super) mod popcount;
-mod round_input;
 pub(super) mod rounded;
 pub(super) mod sliding;
 pub(super) mod tables;
-mod to_bytes;
 mod to_floats;
 mod widen;

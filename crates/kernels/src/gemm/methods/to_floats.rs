@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::gemm::byte_values::{entry_table, even_spacing};
 use crate::gemm::kernel::Decoder;
 use crate::prefetch::prefetch;
-use crate::quant::strip::{Block, Strip, prefetch_after, quad};
+use crate::quant::strip::{Block, Strips, prefetch_after, quad};
 use crate::quant::{QUADS, QuantMatrix, UNIT, Values};
 use crate::simd::{LANES, Line, Target, Vector};
 use crate::vectorizer::keep_loop_scalar;
@@ -105,11 +105,8 @@ impl<T: Target> ToFloats<T> {
         visit: impl FnMut(usize, [T::Vector; N]),
     ) {
         let (target, scheme) = (self.0, matrix.scheme());
-        let walk = Walk {
-            target,
-            matrix,
-            strips: std::array::from_fn(|index| matrix.strip(first + index)),
-        };
+        let strips = matrix.strips(std::array::from_fn(|index| first + index));
+        let walk = Walk { target, matrix, strips, codes: strips.codes() };
         let byte = target.splat(0xff);
         let spacing = scheme.codebook().and_then(even_spacing).filter(|&(_, unit)| unit == 1.0);
         match (&scheme.values, entry_table(matrix), spacing) {
@@ -186,7 +183,8 @@ fn look_up<T: Target>(target: T, entries: &[f32], codes: [usize; LANES]) -> T::V
 struct Walk<'a, T, const N: usize> {
     target: T,
     matrix: &'a QuantMatrix,
-    strips: [Strip<'a>; N],
+    strips: Strips<'a, N>,
+    codes: [&'a [Line]; N],
 }
 
 impl<T: Target, const N: usize> Walk<'_, T, N> {
@@ -204,9 +202,9 @@ impl<T: Target, const N: usize> Walk<'_, T, N> {
                 for first in columns.clone().step_by(4) {
                     let (start, index) = (first / UNIT * bits, first % UNIT / 4);
                     let mut codes = [target.zero(); N];
-                    for (codes, strip) in codes.iter_mut().zip(self.strips) {
-                        let unit = &strip.codes[start..][..bits];
-                        prefetch_after(&unit[index * bits / QUADS..][..1]);
+                    for (codes, strip) in codes.iter_mut().zip(self.codes) {
+                        let unit = &strip[start..][..bits];
+                        prefetch_after::<T>(&unit[index * bits / QUADS..][..1]);
                         // With its length known, the commonest width takes no branch for each plane.
                         *codes = match bits {
                             4 => quad(target, &unit[..4], index),
@@ -239,8 +237,8 @@ impl<T: Target, const N: usize> Walk<'_, T, N> {
                 for column in columns {
                     let mut decoded = [self.target.zero(); N];
                     for strip in 0..N {
-                        let line = &self.strips[strip].codes[column / 2];
-                        prefetch_after(std::slice::from_ref(line));
+                        let line = &self.codes[strip][column / 2];
+                        prefetch_after::<T>(std::slice::from_ref(line));
                         let codes = &bytemuck::cast_ref::<_, [[u16; LANES]; 2]>(line)[column % 2];
                         decoded[strip] = values(codes).mul_f32(blocks[strip].scales);
                     }
@@ -255,10 +253,7 @@ impl<T: Target, const N: usize> Walk<'_, T, N> {
         let (target, [_, columns], len) =
             (self.target, self.matrix.shape(), self.matrix.scheme().block);
         for index in 0..self.matrix.blocks() {
-            let mut blocks = [Block { scales: target.zero(), shifts: target.zero() }; N];
-            for (block, strip) in blocks.iter_mut().zip(self.strips) {
-                *block = strip.block(target, index);
-            }
+            let blocks = self.strips.block(target, index);
             visit(index * len..columns.min((index + 1) * len), blocks);
         }
     }

@@ -1,0 +1,24 @@
+//! Codes in blocks, against floats that are rounded to bytes with a scale for each step.
+//!
+//! A step's products are summed exactly, and then scaled and added to a float in one fixed way. So the
+//! result is the same bits whichever of these ways finds the sums:
+//!
+//! | Rows | Way |
+//! |---|---|
+//! | One | The codes are decoded in registers, as fast as memory gives them. |
+//! | Several | A panel is decoded to bytes once, and tiles of rows multiply it. |
+//! | Many, against 1-bit or ternary weights | [`row_tables`] |
+//!
+//! The weights are the unsigned operand, since narrow ones then let a target without dot products add a
+//! whole block in 16 bits.
+
+mod input;
+mod one_level;
+mod products;
+mod reader;
+mod row_tables;
+mod step;
+mod two_level;
+
+pub(crate) use self::one_level::Rounded;
+pub(crate) use self::two_level::TwoLevel;

@@ -1,0 +1,154 @@
+//! Decoding a [`QuantMatrix`] to bytes, half a unit at a time.
+
+use std::ops::Range;
+
+use crate::gemm::byte_values::ByteValues;
+use crate::quant::strip::{Block, Strips, prefetch_after, quad};
+use crate::quant::{QUADS, QuantMatrix};
+use crate::simd::{Line, Target, Vector, unrolled};
+
+/// The quads in half a unit. Every block is made of such halves.
+pub(super) const HALF: usize = QUADS / 2;
+
+/// How many strips one row reads at once. Memory serves two long streams faster than one.
+pub(super) const STREAMS: usize = 2;
+
+/// How a kernel wants the weights.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ByteReader<T> {
+    pub target: T,
+    pub values: ByteValues,
+    /// Whether the bytes will be read as signed.
+    pub is_signed: bool,
+}
+
+impl<T: Target> ByteReader<T> {
+    /// What each byte's top bit is flipped by, so that it fits a signed one.
+    #[inline(always)]
+    fn flip(self) -> u8 {
+        if self.is_signed && self.values.largest > i8::MAX as u8 { 0x80 } else { 0 }
+    }
+
+    /// What is added to a byte to give its value, apart from the scheme's zero points.
+    #[inline(always)]
+    pub(super) fn shift(self) -> f32 {
+        f32::from(self.flip()) - self.values.zero_point
+    }
+
+    /// The scales and the shifts of one block's bytes.
+    #[inline(always)]
+    pub(super) fn block<const N: usize>(
+        self,
+        strips: Strips<N>,
+        block: usize,
+    ) -> [Block<T::Vector>; N] {
+        let Self { target, values, .. } = self;
+        let mut blocks = strips.block(target, block);
+        for block in &mut blocks {
+            block.scales = block.scales.mul_f32(target.splat(values.unit));
+            if !values.has_offsets {
+                block.shifts = target.splat(self.shift()).sub_f32(block.shifts);
+            }
+        }
+        blocks
+    }
+
+    #[inline(always)]
+    pub(super) fn bytes<const BITS: usize, const N: usize>(
+        self,
+        strips: Strips<'_, N>,
+    ) -> Bytes<'_, T, BITS, N> {
+        let table = self.values.table.unwrap_or_default().map(|byte| byte ^ self.flip());
+        let units = strips.codes().map(|lines| lines.as_chunks().0);
+        Bytes { reader: self, table: self.target.splat_block(&table), units }
+    }
+}
+
+/// The codes of `N` strips, as bytes.
+pub(super) struct Bytes<'a, T: Target, const BITS: usize, const N: usize> {
+    reader: ByteReader<T>,
+    table: T::Vector,
+    units: [&'a [[Line; BITS]]; N],
+}
+
+impl<T: Target, const BITS: usize, const N: usize> Bytes<'_, T, BITS, N> {
+    /// Calls `visit` with each strip's number, and a way to get the quads of its `half`.
+    #[inline(always)]
+    pub(super) fn half(&self, half: usize, mut visit: impl FnMut(usize, Quads<T, BITS>)) {
+        let Self { reader, table, units } = *self;
+        // The two branches differ only in their constants.
+        if half.is_multiple_of(2) {
+            unrolled!(strip in 0..N => {
+                let unit = &units[strip][half / 2];
+                prefetch_after::<T>(unit);
+                visit(strip, Quads { reader, table, unit, first: 0 });
+            });
+        } else {
+            unrolled!(strip in 0..N => {
+                visit(strip, Quads { reader, table, unit: &units[strip][half / 2], first: HALF });
+            });
+        }
+    }
+}
+
+/// Half a unit of one strip.
+#[derive(Clone, Copy)]
+pub(super) struct Quads<'a, T: Target, const BITS: usize> {
+    reader: ByteReader<T>,
+    table: T::Vector,
+    unit: &'a [Line; BITS],
+    first: usize,
+}
+
+impl<T: Target, const BITS: usize> Quads<'_, T, BITS> {
+    /// The quad at this `index` and the next.
+    #[inline(always)]
+    pub(super) fn pair(self, index: usize) -> [T::Vector; 2] {
+        let (reader, first) = (self.reader, self.first + index);
+        let [a, b] =
+            [quad(reader.target, self.unit, first), quad(reader.target, self.unit, first + 1)];
+        if BITS == 8 && reader.is_signed {
+            let flip = reader.target.splat([reader.flip(); 4]);
+            [a.add_i8(flip), b.add_i8(flip)]
+        } else if BITS <= 4 && reader.values.table.is_some() {
+            [self.table.shuffle(a), self.table.shuffle(b)]
+        } else {
+            [a, b]
+        }
+    }
+
+    /// Writes the quads at the start of each `stride` lines.
+    #[inline(always)]
+    pub(super) fn store(self, out: &mut [Line], stride: usize) {
+        let ([a, b], [c, d]) = (self.pair(0), self.pair(2));
+        let out = &mut out[..=3 * stride];
+        (out[0], out[stride], out[2 * stride], out[3 * stride]) =
+            (a.cast(), b.cast(), c.cast(), d.cast());
+    }
+}
+
+/// Fills `out`, which has the sums of the strips from the `first` on, by calling `sums` for [`STREAMS`] of
+/// them at a time.
+#[inline(always)]
+pub(super) fn for_each_stream<V: Vector>(
+    matrix: &QuantMatrix,
+    first: usize,
+    out: &mut [Line],
+    mut sums: impl FnMut(Strips<STREAMS>) -> [V; STREAMS],
+) {
+    let len = out.len().div_ceil(STREAMS);
+    for index in 0..len {
+        let places = std::array::from_fn(|stream| (index + stream * len).min(out.len() - 1));
+        for (place, sums) in
+            places.into_iter().zip(sums(matrix.strips(places.map(|at| first + at))))
+        {
+            out[place] = sums.cast();
+        }
+    }
+}
+
+/// The halves of the part at this `index`, among parts of so many `halves` each.
+#[inline(always)]
+pub(super) fn halves_of(index: usize, halves: usize) -> Range<usize> {
+    index * halves..(index + 1) * halves
+}

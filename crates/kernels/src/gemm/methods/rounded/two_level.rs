@@ -1,0 +1,257 @@
+//! Steps of several blocks, whose inner scales are small whole numbers under one outer scale.
+//!
+//! The inner scales are applied in integers, so floats are needed only once in a step.
+//!
+//! A decoded step has, for each strip: the quads; each block's inner scale; for each two blocks, what their
+//! sums of inputs are multiplied by; and the outer scales and shifts.
+
+use std::ops::Range;
+
+use super::input::Rounding;
+use super::products::{HALF_COLUMNS, sum_row, sum_tile};
+use super::reader::{ByteReader, HALF, STREAMS, for_each_stream, halves_of};
+use super::step::Inputs;
+use crate::gemm::kernel::{Cost, Decoder, Kernel, Method, PackedInput};
+use crate::gemm::layout::{Layout, Step, Weights};
+use crate::gemm::methods::byte_sums::{ByteSums, Lanes};
+use crate::gemm::problem::{Operands, Problem};
+use crate::gemm::tile::Tile;
+use crate::quant::strip::{Block, Strips, with_bits};
+use crate::quant::{QuantMatrix, Values};
+use crate::simd::{LANES, Line, Target, Vector, unrolled};
+
+/// A panel has `NR` strips.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TwoLevel<S: ByteSums, const NR: usize> {
+    layout: Layout,
+    steps: Steps<S>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Steps<S: ByteSums> {
+    reader: ByteReader<S::Target>,
+    rounding: Rounding,
+    /// The halves of units in a block.
+    halves: usize,
+}
+
+impl<S: ByteSums, const NR: usize> Kernel for TwoLevel<S, NR> {
+    type Target = S::Target;
+    const NAME: &str = "two-level";
+    const VARIANT: &str = S::NAME;
+    const METHOD: Method = Method::Rounded;
+
+    fn new(target: S::Target, problem: &Problem) -> Option<Self> {
+        let Operands::Rounded { values, span, blocks: blocks @ 2.. } = problem.operands else {
+            return None;
+        };
+        let reader = ByteReader { target, values, is_signed: S::IS_SIGNED };
+        let (rounding, halves) = (Rounding { span, blocks }, span / blocks / HALF_COLUMNS);
+        let steps = Steps { reader, rounding, halves };
+        let (input_bytes, lines) = (rounding.step_bytes(), NR * steps.lines());
+        let step = Step { filters: NR * LANES, channels: span, input_bytes, lines };
+        S::holds(usize::from(values.largest) * i8::MAX as usize, halves * HALF)
+            .then_some(Self { layout: Layout::of_decoded(problem, step), steps })
+    }
+
+    fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    fn cost(&self) -> Cost {
+        let Rounding { span, blocks } = self.steps.rounding;
+        let (quads, blocks) = ((span / 4) as f32, blocks as f32);
+        let step = (S::OPS * quads + 2.5 * blocks + 5.0) * NR as f32;
+        Cost { step, finish: 0.0, pack_input: 14.0 + 2.0 * quads + 4.0 * blocks }
+    }
+
+    fn pack_weights(&self, _: Weights) -> Vec<Line> {
+        panic!("the kernel was chosen for weights that stay as codes")
+    }
+
+    fn decoder(&self, _: S::Target) -> Option<Box<dyn Decoder>> {
+        Some(Box::new(self.steps))
+    }
+
+    fn pack_input(&self, target: S::Target, band: &[u8], cells: usize, packed: &mut PackedInput) {
+        self.steps.rounding.round(target, band, [cells, self.layout.shape.channels], packed);
+    }
+
+    #[inline(always)]
+    fn tile<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>) {
+        let Steps { reader, rounding, halves } = self.steps;
+        tile.for_each_decoded_step::<NR>(
+            [rounding.step_bytes(), self.steps.lines()],
+            #[inline(always)]
+            |inputs, lines, sums| {
+                let (quads, rest) = lines.split_at(rounding.span / 4);
+                let (scales, rest) = rest.split_at(rounding.blocks);
+                let (factors, outer) = rest.split_at(rounding.blocks / 2);
+                let mut exact = [[target.zero(); NR]; MR];
+                for (block, scales) in scales.iter().enumerate() {
+                    let own = sum_tile::<S, MR, NR>(target, inputs, quads, halves_of(block, halves));
+                    let scales = target.load_each(scales);
+                    for (exact, own) in exact.iter_mut().zip(own) {
+                        for strip in 0..NR {
+                            exact[strip] = S::add_scaled(exact[strip], own[strip], scales[strip]).pinned();
+                        }
+                    }
+                }
+                unrolled!(row in 0..MR => {
+                    let mut totals = [target.zero(); NR];
+                    for (pair, factors) in factors.iter().enumerate() {
+                        let both = target.splat(rounding.totals(inputs[row], 2 * pair));
+                        for (total, factors) in totals.iter_mut().zip(factors) {
+                            *total = total.accumulate_dot_i16(both, target.load(factors));
+                        }
+                    }
+                    let inputs = Inputs::splat(target, rounding.trailer(inputs[row]));
+                    for (strip, sums) in sums[row].iter_mut().enumerate() {
+                        let (scales, shifts) = (target.load(&outer[0][strip]), target.load(&outer[1][strip]));
+                        let (own, outer) = ([exact[row][strip], totals[strip]], Block { scales, shifts });
+                        *sums = inputs.add_outer(reader.values.has_offsets, target.load(sums), own, outer).cast();
+                    }
+                });
+            },
+        );
+    }
+}
+
+impl<S: ByteSums> Decoder for Steps<S> {
+    fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]) {
+        with_bits!(@each matrix.scheme().bits, BITS, self.decode_bits::<BITS>(matrix, strips, out), 2 3 4 5 6);
+    }
+
+    fn multiply_row(&self, matrix: &QuantMatrix, first: usize, input: &[u8], sums: &mut [Line]) {
+        with_bits!(@each matrix.scheme().bits, BITS, self.multiply_bits::<BITS>(matrix, first, input, sums), 2 3 4 5 6);
+    }
+}
+
+impl<S: ByteSums> Steps<S> {
+    /// The lines of one strip in a decoded step.
+    #[inline(always)]
+    fn lines(&self) -> usize {
+        self.rounding.span / 4 + self.rounding.blocks + self.rounding.blocks / 2 + 2
+    }
+
+    /// A block's inner scales as [`ByteSums::add_scaled`] takes them, and in the low half of each lane what
+    /// its sum of inputs is multiplied by.
+    #[inline(always)]
+    fn inner<const N: usize>(&self, strips: Strips<N>, block: usize) -> [Block<Lanes<S>>; N] {
+        let target = self.reader.target;
+        let mut blocks = strips.inner(target, block);
+        for block in &mut blocks {
+            block.scales = S::spread(target, block.scales);
+            block.shifts = block.shifts.and(target.splat(0xffff));
+        }
+        blocks
+    }
+
+    #[inline(always)]
+    fn outer<const N: usize>(
+        &self,
+        matrix: &QuantMatrix,
+        strips: Strips<N>,
+        step: usize,
+    ) -> [Block<Lanes<S>>; N] {
+        let (reader, mut blocks) = (self.reader, strips.outer(self.reader.target, step));
+        if !reader.values.has_offsets {
+            let own = if let Values::Centered(zero_point) = matrix.scheme().values {
+                zero_point
+            } else {
+                0.0
+            };
+            let shift = reader.target.splat((reader.shift() - own) as i32);
+            blocks.iter_mut().for_each(|block| block.shifts = shift);
+        }
+        blocks
+    }
+
+    fn decode_bits<const BITS: usize>(
+        &self,
+        matrix: &QuantMatrix,
+        strips: Range<usize>,
+        out: &mut [Line],
+    ) {
+        let (Rounding { span, blocks }, width) = (self.rounding, strips.len());
+        self.reader.target.vectorize(
+            #[inline(always)]
+            || {
+                for (index, strip) in strips.enumerate() {
+                    let strip = matrix.strips([strip]);
+                    let bytes = self.reader.bytes::<BITS, 1>(strip);
+                    let steps =
+                        out.chunks_exact_mut(self.lines() * width).take(matrix.shape()[1] / span);
+                    for (step, out) in steps.enumerate() {
+                        let (quads, rest) = out[index..].split_at_mut(span / 4 * width);
+                        let halves = halves_of(step, span / HALF_COLUMNS);
+                        for (half, out) in halves.zip(quads.chunks_mut(HALF * width)) {
+                            bytes.half(
+                                half,
+                                #[inline(always)]
+                                |_, quads| quads.store(out, width),
+                            );
+                        }
+                        let mut put =
+                            |line: usize, vector: Lanes<S>| rest[line * width] = vector.cast();
+                        for pair in 0..blocks / 2 {
+                            let [first] = self.inner(strip, step * blocks + 2 * pair);
+                            let [second] = self.inner(strip, step * blocks + 2 * pair + 1);
+                            put(2 * pair, first.scales);
+                            put(2 * pair + 1, second.scales);
+                            let high = second.shifts.mul_i32(self.reader.target.splat(1 << 16));
+                            put(blocks + pair, first.shifts.or(high));
+                        }
+                        let [outer] = self.outer(matrix, strip, step);
+                        put(blocks + blocks / 2, outer.scales);
+                        put(blocks + blocks / 2 + 1, outer.shifts);
+                    }
+                }
+            },
+        );
+    }
+
+    fn multiply_bits<const BITS: usize>(
+        self,
+        matrix: &QuantMatrix,
+        first: usize,
+        input: &[u8],
+        out: &mut [Line],
+    ) {
+        let Self { reader, rounding, halves } = self;
+        reader.target.vectorize(
+            #[inline(always)]
+            move || {
+                let (target, steps) = (reader.target, matrix.shape()[1] / rounding.span);
+                for_each_stream(
+                    matrix,
+                    first,
+                    out,
+                    #[inline(always)]
+                    |strips| {
+                        let bytes = reader.bytes::<BITS, STREAMS>(strips);
+                        let mut sums = [target.zero(); STREAMS];
+                        for (step, input) in input.chunks_exact(rounding.step_bytes()).take(steps).enumerate() {
+                            let mut own = [[target.zero(); 2]; STREAMS];
+                            for index in 0..rounding.blocks {
+                                let (block, inputs) = (step * rounding.blocks + index, &input[index * halves * HALF_COLUMNS..]);
+                                let products = sum_row::<S, BITS, STREAMS>(target, inputs, &bytes, halves_of(block, halves));
+                                let (inner, total) = (self.inner(strips, block), target.splat(rounding.totals(input, index)));
+                                unrolled!(at in 0..STREAMS => {
+                                    let [exact, totals] = &mut own[at];
+                                    *exact = S::add_scaled(*exact, products[at], inner[at].scales);
+                                    *totals = totals.accumulate_dot_i16(total, inner[at].shifts);
+                                });
+                            }
+                            let (inputs, outer) = (Inputs::splat(target, rounding.trailer(input)), self.outer(matrix, strips, step));
+                            unrolled!(at in 0..STREAMS => {
+                                sums[at] = inputs.add_outer(reader.values.has_offsets, sums[at], own[at], outer[at]);
+                            });
+                        }
+                        sums
+                    },
+                );
+            },
+        );
+    }
+}
