@@ -66,6 +66,7 @@ impl ByteValues {
             _ => self.zero_point,
         };
         outer == span
+            && [16, 32].contains(&scheme.block)
             && (2..=6).contains(&scheme.bits)
             && [self.unit, matrix.unit] == [1.0; 2]
             && f32::from(zero_point as u8) == zero_point

@@ -58,17 +58,16 @@ pub(crate) fn multiply(
             out.split_off_pixels(done);
             windows.starts = &windows.starts[done..];
         }
-        match *windows.starts {
-            [] => return saw_nan,
-            [start] => {
-                let strips = filters.len().div_ceil(LANES);
-                let sums = &mut scratch.reserve(strips)[..strips];
-                decoder.multiply_row(matrix, filters.start / LANES, row(start), sums);
+        if windows.starts.len() <= 1 || decoder.prefers_lone_rows(matrix) {
+            let strips = filters.len().div_ceil(LANES);
+            let sums = &mut scratch.reserve(strips)[..strips];
+            for (index, &start) in windows.starts.iter().enumerate() {
+                decoder.multiply_row(matrix, filters.start / LANES, row(start), decoded, sums);
                 let (bytes, stride) = (bytemuck::cast_slice(sums), size_of_val(sums));
-                return saw_nan
-                    | out.write(Sums { bytes, stride, are_integers: false }, 0..1, filters);
+                let sums = Sums { bytes, stride, are_integers: false };
+                saw_nan |= out.write(sums, index..index + 1, filters.clone());
             }
-            _ => {}
+            return saw_nan;
         }
     }
     let (windows, panel_bytes) = (&windows, layout.step.filters * size_of::<i32>());

@@ -80,7 +80,19 @@ pub(crate) trait Decoder: Send + Sync {
     fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]);
 
     /// For one packed row: writes its sums with the strips from `first` on, decoding in registers.
-    fn multiply_row(&self, matrix: &QuantMatrix, first: usize, input: &[u8], sums: &mut [Line]);
+    fn multiply_row(
+        &self,
+        matrix: &QuantMatrix,
+        first: usize,
+        input: &[u8],
+        buffer: &mut Buffer,
+        sums: &mut [Line],
+    );
+
+    /// Whether several rows are quicker one by one than in tiles.
+    fn prefers_lone_rows(&self, _matrix: &QuantMatrix) -> bool {
+        false
+    }
 }
 
 /// How many rows a table's entry has.

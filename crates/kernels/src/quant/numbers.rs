@@ -144,10 +144,10 @@ impl Numbers {
                 }
             }
             _ => {
-                for (vector, integers) in
-                    vectors.iter_mut().zip(self.load_integers(target, indices))
-                {
-                    *vector = integers.i32_to_f32();
+                let [firsts, seconds] = self.load_pairs(target, indices.map(|index| index / 2));
+                for (at, vector) in vectors.iter_mut().enumerate() {
+                    *vector = if indices[at].is_multiple_of(2) { firsts[at] } else { seconds[at] }
+                        .i32_to_f32();
                 }
             }
         }
@@ -168,34 +168,35 @@ impl Numbers {
         vectors
     }
 
-    /// The same as integers, for a list of whole numbers.
+    /// For a list of whole numbers, the two vectors from `2 * LANES * index` on, as integers.
     #[inline(always)]
-    pub(super) fn load_integers<T: Target, const N: usize>(
+    pub(super) fn load_pairs<T: Target, const N: usize>(
         &self,
         target: T,
         indices: [usize; N],
-    ) -> [T::Vector; N] {
-        let mut vectors = [target.zero(); N];
-        let each = vectors.iter_mut().zip(indices);
+    ) -> [[T::Vector; N]; 2] {
+        let (mut firsts, mut seconds) = ([target.zero(); N], [target.zero(); N]);
+        let each = firsts.iter_mut().zip(&mut seconds).zip(indices);
+        macro_rules! bytes {
+            ($load:ident) => {
+                for ((first, second), index) in each {
+                    let [a, b]: &[[u8; LANES]; 2] =
+                        bytemuck::cast_ref(self.chunk::<{ 2 * LANES }>(index));
+                    (*first, *second) = (target.$load(a), target.$load(b));
+                }
+            };
+        }
         match self.precision {
             Precision::U4 => {
-                for (vector, index) in each {
-                    let both = target.load_widened(self.chunk(index / 2));
-                    *vector = both.shr_u32(index as u32 % 2 * 4).and(target.splat(15));
+                for ((first, second), index) in each {
+                    let both = target.load_widened(self.chunk(index));
+                    (*first, *second) = (both.and(target.splat(15)), both.shr_u32(4));
                 }
             }
-            Precision::I8 => {
-                for (vector, index) in each {
-                    *vector = target.load_signed(self.chunk(index));
-                }
-            }
-            _ => {
-                for (vector, index) in each {
-                    *vector = target.load_widened(self.chunk(index));
-                }
-            }
+            Precision::I8 => bytes!(load_signed),
+            _ => bytes!(load_widened),
         }
-        vectors
+        [firsts, seconds]
     }
 
     #[inline(always)]

@@ -81,17 +81,18 @@ impl<'a, const N: usize> Strips<'a, N> {
         blocks
     }
 
-    /// With two levels, a block's inner scales and its inner offsets, or else its scales again, as integers.
+    /// With two levels, for each block of a `pair`: its inner scales, and its inner offsets or else its
+    /// scales again, as integers. A row has an even number of blocks.
     #[inline(always)]
-    pub(crate) fn inner<T: Target>(self, target: T, block: usize) -> [Block<T::Vector>; N] {
-        let [scales, _, offsets, ..] = &self.matrix.lists;
-        let scales = scales.numbers.load_integers(target, self.places(scales, block));
-        match self.matrix.scheme().values {
-            Values::Offsets => {
-                zip(scales, offsets.numbers.load_integers(target, self.places(offsets, block)))
-            }
-            _ => zip(scales, scales),
-        }
+    pub(crate) fn inner<T: Target>(self, target: T, pair: usize) -> [[Block<T::Vector>; N]; 2] {
+        let ([scales, _, offsets, ..], mut places) = (&self.matrix.lists, self.indices);
+        places.iter_mut().for_each(|place| *place = *place * (scales.stride / 2) + pair);
+        let scales = scales.numbers.load_pairs(target, places);
+        let shifts = match self.matrix.scheme().values {
+            Values::Offsets => offsets.numbers.load_pairs(target, places),
+            _ => scales,
+        };
+        [zip(scales[0], shifts[0]), zip(scales[1], shifts[1])]
     }
 
     /// With two levels, the outer scales at this `index`, and the outer offsets or else ones.

@@ -82,7 +82,7 @@ impl Dot for DotProd {
 
     #[inline(always)]
     fn zip(self, rows: [&[u8; LANES]; 3]) -> Quad {
-        Portable::zip(self.zero().0.simd, rows)
+        Portable::zip_rows(self.zero().0.simd, rows)
     }
 
     // One form of the instruction repeats the inputs itself.

@@ -141,6 +141,7 @@ impl Vector for Zmm {
 
     shifts! {
         shl_i16 = _mm512_sll_epi16;
+        shl_i32 = _mm512_sll_epi32;
         shr_i16 = _mm512_sra_epi16;
         shr_u16 = _mm512_srl_epi16;
     }
@@ -192,6 +193,19 @@ impl Vector for Zmm {
                 Self(_mm512_permutex2var_epi32(self.0, opaque(low), other.0)),
                 Self(_mm512_permutex2var_epi32(self.0, opaque(high), other.0)),
             ]
+        }
+    }
+
+    #[inline(always)]
+    fn zip<const BYTES: usize>(self, other: Self) -> [Self; 2] {
+        let (a, b) = (self.0, other.0);
+        // SAFETY: `self` exists, so the CPU has AVX-512 BW.
+        unsafe {
+            match BYTES {
+                1 => [Self(_mm512_unpacklo_epi8(a, b)), Self(_mm512_unpackhi_epi8(a, b))],
+                2 => [Self(_mm512_unpacklo_epi16(a, b)), Self(_mm512_unpackhi_epi16(a, b))],
+                _ => [Self(_mm512_unpacklo_epi32(a, b)), Self(_mm512_unpackhi_epi32(a, b))],
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use fearless_simd::{
-    f32x16, i8x64, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x8, u16x32, u32x16,
+    f32x16, i8x64, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x8, u16x32, u32x4, u32x16,
 };
 
 use super::vector::{LANES, Vector, half_to_f32};
@@ -68,6 +68,32 @@ pub(crate) trait Backend: Simd {
     fn lookup_32(table: u8x64<Self>, indices: u8x64<Self>) -> u8x64<Self> {
         let first_bytes = (indices.bitcast::<u32x16<Self>>() & 15) * 0x0404_0404;
         table.swizzle_dyn((first_bytes + 0x0302_0100).bitcast::<u8x64<Self>>())
+    }
+
+    /// As [`Vector::zip`].
+    #[inline(always)]
+    fn zip<const BYTES: usize>(a: u8x64<Self>, b: u8x64<Self>) -> [u8x64<Self>; 2] {
+        let blocks = |vector: u8x64<Self>| bytemuck::cast::<_, [[u8; 16]; 4]>(vector.to_array());
+        let (simd, mut out) = (a.simd, [[[0; 16]; 4]; 2]);
+        for (index, (a, b)) in blocks(a).into_iter().zip(blocks(b)).enumerate() {
+            let (a, b) = (u8x16::load_array(simd, a), u8x16::load_array(simd, b));
+            macro_rules! zip {
+                ($lanes:ident) => {{
+                    let (low, high) =
+                        a.bitcast::<$lanes<Self>>().interleave(b.bitcast::<$lanes<Self>>());
+                    (low.to_bytes().to_array(), high.to_bytes().to_array())
+                }};
+            }
+            (out[0][index], out[1][index]) = match BYTES {
+                1 => zip!(u8x16),
+                2 => zip!(u16x8),
+                _ => zip!(u32x4),
+            };
+        }
+        [
+            u8x64::load_array(simd, bytemuck::cast(out[0])),
+            u8x64::load_array(simd, bytemuck::cast(out[1])),
+        ]
     }
 
     /// Half of [`Vector::narrow`].
@@ -184,6 +210,11 @@ impl<S: Backend> Vector for Portable<S> {
     }
 
     #[inline(always)]
+    fn shl_i32(self, bits: u32) -> Self {
+        Self((self.0.bitcast::<u32x16<S>>() << bits).bitcast())
+    }
+
+    #[inline(always)]
     fn shr_u32(self, bits: u32) -> Self {
         Self((self.0.bitcast::<u32x16<S>>() >> bits).bitcast())
     }
@@ -209,6 +240,12 @@ impl<S: Backend> Vector for Portable<S> {
     fn interleave_32(self, other: Self) -> [Self; 2] {
         let (low, high) = self.floats().interleave(other.floats());
         [Self(low.bitcast()), Self(high.bitcast())]
+    }
+
+    #[inline(always)]
+    fn zip<const BYTES: usize>(self, other: Self) -> [Self; 2] {
+        let [low, high] = S::zip::<BYTES>(self.0, other.0);
+        [Self(low), Self(high)]
     }
 
     #[inline(always)]
@@ -257,7 +294,7 @@ impl<S: Backend> Vector for Portable<S> {
 impl<S: Simd> Portable<S> {
     /// As [`Dot::zip`](super::vector::Dot::zip).
     #[inline(always)]
-    pub(super) fn zip(simd: S, [a, b, c]: [&[u8; LANES]; 3]) -> Self {
+    pub(super) fn zip_rows(simd: S, [a, b, c]: [&[u8; LANES]; 3]) -> Self {
         let (ab_low, ab_high) =
             u8x16::load_array_ref(simd, a).interleave(u8x16::load_array_ref(simd, b));
         let (c_low, c_high) = u8x16::load_array_ref(simd, c).interleave(u8x16::splat(simd, 0));

@@ -168,6 +168,7 @@ pub(crate) trait Vector: Copy {
     fn add_i32(self, other: Self) -> Self;
     fn mul_i32(self, other: Self) -> Self;
     fn max_i32(self, other: Self) -> Self;
+    fn shl_i32(self, bits: u32) -> Self;
     fn shr_u32(self, bits: u32) -> Self;
 
     /// Looks each of `indices`, which are below 16, up in its own 16 bytes of `self`.
@@ -186,6 +187,8 @@ pub(crate) trait Vector: Copy {
     fn widen_i16(self) -> [Self; 2];
     /// The 32-bit lanes of `self` and `other` in turn.
     fn interleave_32(self, other: Self) -> [Self; 2];
+    /// Within each 16 bytes, lanes of `BYTES` from `self` and `other` in turn: the first half, and the second.
+    fn zip<const BYTES: usize>(self, other: Self) -> [Self; 2];
     /// 32-bit lanes as unsigned bytes, with saturation.
     fn narrow(vectors: [Self; 4]) -> Self;
 
@@ -225,6 +228,13 @@ pub(crate) trait Vector: Copy {
     fn all_finite_f32(self) -> bool {
         // SAFETY: `self` exists.
         self.abs_f32().all_below_f32(unsafe { Self::splat(f32::INFINITY.to_bits()) })
+    }
+
+    /// The low half of each 32-bit lane, and above it that of `other`'s.
+    #[inline(always)]
+    fn join_i16(self, other: Self) -> Self {
+        // SAFETY: `self` exists.
+        self.and(unsafe { Self::splat(0xffff) }).or(other.shl_i32(16))
     }
 
     /// The same vector, computed by this point. In a long step the compiler would otherwise regroup the

@@ -110,6 +110,13 @@ impl Backend for simd::Avx2 {
     }
 
     #[inline(always)]
+    fn zip<const BYTES: usize>(a: u8x64<Self>, b: u8x64<Self>) -> [u8x64<Self>; 2] {
+        let (token, [a, b], [c, d]) = (a.simd, halves(a), halves(b));
+        let (first, second) = (unpack(token, BYTES, a, c), unpack(token, BYTES, b, d));
+        [join(token, [first[0], second[0]]), join(token, [first[1], second[1]])]
+    }
+
+    #[inline(always)]
     fn narrow(low: i32x16<Self>, high: i32x16<Self>) -> u8x32<Self> {
         pack(low.simd, halves(low.bitcast()), halves(high.bitcast())).simd_into(low.simd)
     }
@@ -167,6 +174,17 @@ simd::kernel!(
     }
 );
 
+simd::kernel!(
+    #[inline(always)]
+    fn unpack(_token: Avx2, lane_bytes: usize, a: __m256i, b: __m256i) -> [__m256i; 2] {
+        match lane_bytes {
+            1 => [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)],
+            2 => [_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)],
+            _ => [_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)],
+        }
+    }
+);
+
 // A tile uses all sixteen registers, and in an unrolled loop the compiler reorders plain additions
 // until it spills.
 simd::kernel!(
@@ -211,7 +229,7 @@ macro_rules! dot {
 
             #[inline(always)]
             fn zip(self, rows: [&[u8; LANES]; 3]) -> Ymm {
-                Portable::zip(self.zero().0.simd, rows)
+                Portable::zip_rows(self.zero().0.simd, rows)
             }
         }
     };

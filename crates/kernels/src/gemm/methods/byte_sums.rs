@@ -14,6 +14,8 @@ pub(crate) trait ByteSums: Copy + Debug + Send + Sync + 'static {
     /// Whether both operands are read as signed.
     const IS_SIGNED: bool = false;
 
+    /// Whether one instruction multiplies a quad and adds it.
+    const IS_DOT: bool = false;
     /// Whether [`Self::add`] needs two quads at a time.
     const TAKES_PAIRS: bool = false;
 
@@ -86,6 +88,7 @@ impl<T: Dot> ByteSums for Dots<T> {
     const NAME: &str = "-dot";
     const OPS: f32 = T::OPS;
     const IS_SIGNED: bool = T::IS_SIGNED;
+    const IS_DOT: bool = true;
 
     fn holds(_: usize, _: usize) -> bool {
         true
@@ -133,19 +136,18 @@ impl<T: Target, const RUN: usize> ByteSums for Pairs<T, RUN> {
         sums: Option<T::Vector>,
         quads: [([u8; 4], T::Vector); N],
     ) -> T::Vector {
-        let (mut sums, mut pairs) = if RUN == WHOLE_STEP { (None, sums) } else { (sums, None) };
-        for (index, quad) in quads.into_iter().enumerate() {
-            let [a, b] = unsigned.order(target, quad);
-            let joined = match pairs {
-                Some(pairs) => pairs.accumulate_dot_i8(a, b),
-                None => a.dot_i8(b),
-            };
-            (sums, pairs) = match (index + 1).is_multiple_of(RUN) {
-                true => (Some(widen(target, sums, joined)), None),
-                false => (sums, Some(joined)),
-            };
+        let mut sums = sums;
+        for run in quads.chunks_exact(if RUN == 2 { 2 } else { 1 }) {
+            let ([a, b], [c, d]) =
+                (unsigned.order(target, run[0]), unsigned.order(target, run[run.len() - 1]));
+            sums = Some(match (RUN, sums) {
+                (1, _) => widen(target, sums, a.dot_i8(b)),
+                (2, _) => widen(target, sums, a.dot_i8(b).accumulate_dot_i8(c, d)),
+                (_, Some(sums)) => sums.accumulate_dot_i8(a, b),
+                (_, None) => a.dot_i8(b),
+            });
         }
-        pairs.or(sums).unwrap_or(target.zero())
+        sums.unwrap_or(target.zero())
     }
 
     #[inline(always)]

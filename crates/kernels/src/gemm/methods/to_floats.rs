@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::gemm::byte_values::{entry_table, even_spacing};
-use crate::gemm::kernel::Decoder;
+use crate::gemm::kernel::{Buffer, Decoder};
 use crate::prefetch::prefetch;
 use crate::quant::strip::{Block, Strips, prefetch_after, quad};
 use crate::quant::{QUADS, QuantMatrix, UNIT, Values};
@@ -23,7 +23,14 @@ impl<T: Target> Decoder for ToFloats<T> {
         }
     }
 
-    fn multiply_row(&self, matrix: &QuantMatrix, first: usize, input: &[u8], sums: &mut [Line]) {
+    fn multiply_row(
+        &self,
+        matrix: &QuantMatrix,
+        first: usize,
+        input: &[u8],
+        _: &mut Buffer,
+        sums: &mut [Line],
+    ) {
         let input = &input.as_chunks().0[..matrix.shape()[1]];
         // Each sum waits for its last term, so several are in flight.
         if const { T::Vector::REGISTERS >= 32 } {

@@ -39,10 +39,10 @@ impl Rounding {
         bytemuck::from_bytes(&step[self.step_bytes() - size_of::<Trailer>()..self.step_bytes()])
     }
 
-    /// The sum of a `block`'s bytes, and then two bytes that are the next block's if there is one.
+    /// The sums of the bytes of each block in a `pair`.
     #[inline(always)]
-    pub(super) fn totals(self, step: &[u8], block: usize) -> [u8; 4] {
-        *step[self.span + block * size_of::<i16>()..].first_chunk().expect("the trailer follows")
+    pub(super) fn totals(self, step: &[u8], pair: usize) -> [u8; 4] {
+        step[self.span..].as_chunks().0[pair]
     }
 
     /// Rounds so many `cells` of float `channels`. Each cell starts a new step.

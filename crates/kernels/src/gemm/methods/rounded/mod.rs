@@ -6,6 +6,7 @@
 //! | Rows | Way |
 //! |---|---|
 //! | One | The codes are decoded in registers, as fast as memory gives them. |
+//! | One or several, against 1-bit weights, without dot products | [`nibble_tables`] |
 //! | Several | A panel is decoded to bytes once, and tiles of rows multiply it. |
 //! | Many, against 1-bit or ternary weights | [`row_tables`] |
 //!
@@ -13,6 +14,7 @@
 //! whole block in 16 bits.
 
 mod input;
+mod nibble_tables;
 mod one_level;
 mod products;
 mod reader;

@@ -5,17 +5,18 @@
 use std::ops::Range;
 
 use super::input::Rounding;
+use super::nibble_tables;
 use super::products::{HALF_COLUMNS, sum_row, sum_tile};
 use super::reader::{ByteReader, HALF, STREAMS, for_each_stream, halves_of};
 use super::row_tables::RowTables;
 use super::step::Inputs;
-use crate::gemm::kernel::{Cost, Decoder, Kernel, Method, PackedInput, Tables};
+use crate::gemm::kernel::{Buffer, Cost, Decoder, Kernel, Method, PackedInput, Tables};
 use crate::gemm::layout::{Layout, Step, Weights};
 use crate::gemm::methods::byte_sums::ByteSums;
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
-use crate::quant::QuantMatrix;
 use crate::quant::strip::{Block, with_bits};
+use crate::quant::{QuantMatrix, UNIT};
 use crate::simd::{LANES, Line, Target, Vector, unrolled};
 
 /// A panel has `NR` strips.
@@ -23,13 +24,6 @@ use crate::simd::{LANES, Line, Target, Vector, unrolled};
 pub(crate) struct Rounded<S: ByteSums, const NR: usize> {
     layout: Layout,
     reader: ByteReader<S::Target>,
-}
-
-impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
-    #[inline(always)]
-    fn rounding(&self) -> Rounding {
-        Rounding { span: self.layout.step.channels / HALF_COLUMNS * HALF_COLUMNS, blocks: 0 }
-    }
 }
 
 impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
@@ -70,8 +64,12 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
     }
 
     fn tables(&self, matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
-        let tables =
-            RowTables::new(self.reader, self.rounding(), matrix, self.cost().step / NR as f32);
+        let span = self.rounding().span;
+        let rival = match looks_up::<S>(self.reader, span, matrix) {
+            true => nibble_tables::OPS * (span / UNIT) as f32,
+            false => self.cost().step / NR as f32,
+        };
+        let tables = RowTables::new(self.reader, self.rounding(), matrix, rival);
         Some(Box::new(tables.filter(|_| self.layout.shape.taps() == 1)?))
     }
 
@@ -81,15 +79,30 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
 
     #[inline(always)]
     fn tile<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>) {
-        let (rounding, has_offsets) = (self.rounding(), self.reader.values.has_offsets);
-        let halves = rounding.span / HALF_COLUMNS;
+        match self.layout.step.channels / HALF_COLUMNS {
+            // The commonest step is so short that its loops would take a sixth of the time.
+            2 if MR > 2 => self.take_steps(target, tile, 2),
+            halves => self.take_steps(target, tile, halves),
+        }
+    }
+}
+
+impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
+    fn rounding(&self) -> Rounding {
+        Rounding { span: self.layout.step.channels, blocks: 0 }
+    }
+
+    #[inline(always)]
+    fn take_steps<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>, halves: usize) {
+        let rounding = Rounding { span: halves * HALF_COLUMNS, blocks: 0 };
+        let has_offsets = self.reader.values.has_offsets;
         assert!(halves > 0);
         tile.for_each_decoded_step::<NR>(
             [rounding.step_bytes(), halves * HALF + 2],
             #[inline(always)]
             |inputs, lines, sums| {
                 let (quads, block) = lines.split_at(halves * HALF);
-                let exact = sum_tile::<S, MR, NR>(target, inputs, quads, 0..halves);
+                let exact = sum_tile::<S, MR, NR>(target, inputs, quads, halves);
                 // With the choice made here, each of its two loops is unrolled.
                 macro_rules! finish {
                     ($has_offsets:literal) => {
@@ -121,14 +134,45 @@ impl<S: ByteSums> Decoder for ToBytes<S> {
         with_bits!(matrix.scheme().bits, BITS => decode::<_, BITS>(reader, rounding.span, matrix, strips, out));
     }
 
-    fn multiply_row(&self, matrix: &QuantMatrix, first: usize, input: &[u8], sums: &mut [Line]) {
+    fn multiply_row(
+        &self,
+        matrix: &QuantMatrix,
+        first: usize,
+        input: &[u8],
+        buffer: &mut Buffer,
+        sums: &mut [Line],
+    ) {
+        let Self { reader, rounding: Rounding { span, .. } } = *self;
+        if const { !S::IS_DOT } && looks_up::<S>(reader, span, matrix) {
+            let steps = (span, blocks_of_steps(matrix, span));
+            return nibble_tables::multiply_row(
+                reader,
+                steps,
+                (matrix, first),
+                input,
+                buffer,
+                sums,
+            );
+        }
         with_bits!(matrix.scheme().bits, BITS => self.multiply_bits::<BITS>(matrix, first, input, sums));
     }
+
+    fn prefers_lone_rows(&self, matrix: &QuantMatrix) -> bool {
+        looks_up::<S>(self.reader, self.rounding.span, matrix)
+    }
+}
+
+/// Whether a lone row takes [`nibble_tables`].
+fn looks_up<S: ByteSums>(reader: ByteReader<S::Target>, span: usize, matrix: &QuantMatrix) -> bool {
+    !S::IS_DOT && nibble_tables::takes(&reader, span, matrix)
 }
 
 /// The block that each step lies in.
 #[inline(always)]
-fn blocks_of_steps(matrix: &QuantMatrix, span: usize) -> impl Iterator<Item = usize> + Clone {
+fn blocks_of_steps(
+    matrix: &QuantMatrix,
+    span: usize,
+) -> impl ExactSizeIterator<Item = usize> + Clone {
     let (steps, in_block) =
         (matrix.shape()[1].div_ceil(span), matrix.scheme().block.div_ceil(span));
     let (mut block, mut left) = (0, in_block);

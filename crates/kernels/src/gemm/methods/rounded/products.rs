@@ -17,18 +17,18 @@ fn half_of(inputs: &[u8], half: usize) -> &Half {
     bytemuck::cast_ref(&inputs.as_chunks::<HALF_COLUMNS>().0[half])
 }
 
-/// The sums of each row's `inputs` with `NR` strips of decoded `weights`, over some `halves` of a step.
+/// The sums of each row's `inputs` with `NR` strips of decoded `weights`, over so many `halves`.
 #[inline(always)]
 pub(super) fn sum_tile<S: ByteSums, const MR: usize, const NR: usize>(
     target: S::Target,
     inputs: [&[u8]; MR],
     weights: &[[Line; NR]],
-    halves: Range<usize>,
+    halves: usize,
 ) -> [[Lanes<S>; NR]; MR] {
     let (weights, mut sums) = (weights.as_chunks::<HALF>().0, [[target.zero(); NR]; MR]);
-    add_half::<S, MR, NR, true>(target, &mut sums, inputs, &weights[halves.start], halves.start);
-    for half in halves.start + 1..halves.end {
-        add_half::<S, MR, NR, false>(target, &mut sums, inputs, &weights[half], half);
+    add_half::<S, MR, NR, true>(target, &mut sums, inputs, &weights[0], 0);
+    for (half, weights) in weights[..halves].iter().enumerate().skip(1) {
+        add_half::<S, MR, NR, false>(target, &mut sums, inputs, weights, half);
     }
     sums
 }

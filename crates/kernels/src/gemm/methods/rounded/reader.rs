@@ -127,16 +127,16 @@ impl<T: Target, const BITS: usize> Quads<'_, T, BITS> {
     }
 }
 
-/// Fills `out`, which has the sums of the strips from the `first` on, by calling `sums` for [`STREAMS`] of
+/// Fills `out`, which has the sums of the strips from the `first` on, by calling `sums` for `N` of
 /// them at a time.
 #[inline(always)]
-pub(super) fn for_each_stream<V: Vector>(
+pub(super) fn for_each_stream<V: Vector, const N: usize>(
     matrix: &QuantMatrix,
     first: usize,
     out: &mut [Line],
-    mut sums: impl FnMut(Strips<STREAMS>) -> [V; STREAMS],
+    mut sums: impl FnMut(Strips<N>) -> [V; N],
 ) {
-    let len = out.len().div_ceil(STREAMS);
+    let len = out.len().div_ceil(N);
     for index in 0..len {
         let places = std::array::from_fn(|stream| (index + stream * len).min(out.len() - 1));
         for (place, sums) in

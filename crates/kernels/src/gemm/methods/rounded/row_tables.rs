@@ -61,14 +61,7 @@ const fn fields(bits: usize) -> &'static [Field] {
 }
 
 /// The numbers from 0 on, with their digits in base three written in base four.
-const SPREAD: [u8; 27] = {
-    let (mut spread, mut at) = ([0; 27], 0);
-    while at < spread.len() {
-        spread[at] = (at % 3 + at / 3 % 3 * 4 + at / 9 * 16) as u8;
-        at += 1;
-    }
-    spread
-};
+const SPREAD: [u8; 9] = [0, 1, 2, 4, 5, 6, 8, 9, 10];
 
 #[derive(Clone, Copy)]
 pub(super) struct RowTables<T> {
@@ -77,6 +70,8 @@ pub(super) struct RowTables<T> {
     bits: usize,
     /// The first of the two or three codes that occur.
     least: usize,
+    /// What those codes stand for, as bytes.
+    values: [i16; 3],
     /// The operations that the other way takes for a step of one row and one strip.
     rival: f32,
 }
@@ -85,7 +80,7 @@ pub(super) struct RowTables<T> {
 struct Scratch<'a> {
     tables: &'a mut [Line; TABLE_LINES],
     /// A step's inputs: for each two columns, their bytes in each row.
-    columns: &'a mut [[[u8; 2]; ROWS]; MAX_SPAN / 2],
+    columns: &'a mut [Line],
     /// For each filter, the exact sums of this step so far, and the floats of the earlier steps.
     exact: &'a mut [[Line; LANES]],
     sums: &'a mut [[[Line; 2]; LANES]],
@@ -107,7 +102,16 @@ impl<T: Target> RowTables<T> {
             && (UNIT..=MAX_SPAN).contains(&span)
             && matrix.shape()[1].is_multiple_of(span)
             && usize::from(reader.values.largest) * i8::MAX as usize * span <= i16::MAX as usize;
-        fits.then_some(Self { reader, rounding, bits, least, rival })
+        let byte =
+            |code: usize| reader.values.table.map_or(code as i16, |table| table[code].into());
+        fits.then(|| Self {
+            reader,
+            rounding,
+            bits,
+            least,
+            values: [least, least + 1, least + 2].map(byte),
+            rival,
+        })
     }
 
     /// The lines of a strip's codes in a step.
@@ -127,18 +131,13 @@ impl<T: Target> RowTables<T> {
         let codes = matrix.strip_codes(strips.start, strips.len());
         let in_block = matrix.scheme().block.div_ceil(rounding.span);
         for step in 0..matrix.shape()[1] / rounding.span {
-            let [mut scales, mut totals] = [[[0; 4]; ROWS]; 2];
+            let ([mut scales, mut totals], start) =
+                ([[[0; 4]; ROWS]; 2], step * rounding.step_bytes());
             for (row, input) in rows.iter().enumerate() {
-                let input = &input[step * rounding.step_bytes()..][..rounding.step_bytes()];
-                let pairs = input[..rounding.span].as_chunks().0;
-                scratch
-                    .columns
-                    .iter_mut()
-                    .zip(pairs)
-                    .for_each(|(column, &pair)| column[row] = pair);
-                let trailer = rounding.trailer(input);
+                let trailer = rounding.trailer(&input[start..]);
                 (scales[row], totals[row]) = (trailer.scale, trailer.total);
             }
+            self.read_columns(rows, start, scratch.columns);
             for line in 0..lines {
                 let (columns, at) =
                     (&scratch.columns[line * UNIT / BITS / 2..], step * lines + line);
@@ -159,44 +158,82 @@ impl<T: Target> RowTables<T> {
         }
     }
 
-    /// Fills the tables for the first `columns`. Each entry is an earlier one plus one multiple of an input.
-    #[inline(always)]
-    fn fill<const BITS: usize>(
-        &self,
-        columns: &[[[u8; 2]; ROWS]],
-        tables: &mut [Line; TABLE_LINES],
-    ) {
-        let (target, least) = (self.reader.target, self.least);
-        let byte =
-            |code: usize| self.reader.values.table.map_or(code as i16, |table| table[code].into());
-        for field in fields(BITS) {
-            let input = |digit: usize| {
-                let bit = field.shift + digit * BITS;
-                let column = bit % 8 / BITS * 4 + bit / 8;
-                let both = target.load(&columns[column / 2]);
-                if column.is_multiple_of(2) { both.shl_i16(8) } else { both }.shr_i16(8)
-            };
-            let digits = field.bits / BITS;
-            let (mut first, mut sum) = (field.table, target.zero());
-            for digit in 0..digits {
-                first += least << (digit * BITS);
-                sum = sum.add_i16(input(digit).mul_i16(target.splat([byte(least); 2])));
-            }
-            let (table, mut known) = (&mut tables[first..], 1);
-            table[0] = sum.cast();
-            for digit in 0..digits {
-                for code in 1..=BITS {
-                    let term =
-                        input(digit).mul_i16(target.splat([byte(least + code) - byte(least); 2]));
-                    for index in 0..known {
-                        let index = if BITS == 1 { index } else { SPREAD[index].into() };
-                        table[index + (code << (digit * BITS))] =
-                            target.load(&table[index]).add_i16(term).cast();
+    /// Transposes the step at byte `start` of each row. A short step is read with some bytes after it.
+    fn read_columns(&self, rows: &[&[u8]], start: usize, columns: &mut [Line]) {
+        let (target, lines) = (self.reader.target, self.rounding.span.div_ceil(size_of::<Line>()));
+        target.vectorize(
+            #[inline(always)]
+            || {
+                for (line, out) in columns.as_chunks_mut().0.as_chunks_mut::<LANES>().0[..lines]
+                    .iter_mut()
+                    .enumerate()
+                {
+                    let mut quads = [[target.zero(); LANES]; 2];
+                    for (row, input) in rows.iter().enumerate() {
+                        quads[row % 2][row / 2] =
+                            target.load(&input[start..].as_chunks::<64>().0[line]);
+                    }
+                    for quads in &mut quads {
+                        *quads = transpose(*quads);
+                    }
+                    for (out, (even, odd)) in out.iter_mut().zip(quads[0].into_iter().zip(quads[1]))
+                    {
+                        *out = [
+                            even.join_i16(odd).cast(),
+                            even.shr_u32(16).join_i16(odd.shr_u32(16)).cast(),
+                        ];
                     }
                 }
-                known *= BITS + 1;
+            },
+        );
+    }
+
+    /// Fills the tables for the first `columns`. An entry is a sum for its first few weights plus one for
+    /// the others, so it takes one addition.
+    #[inline(always)]
+    fn fill<const BITS: usize>(&self, columns: &[Line], tables: &mut [Line; TABLE_LINES]) {
+        let target = self.reader.target;
+        let place = |index: usize| if BITS == 1 { index } else { SPREAD[index].into() };
+        let (low_bits, lows) = if BITS == 1 { (3, 8) } else { (4, 9) };
+        let (mut low, mut high) = ([target.zero(); 16], [target.zero(); 16]);
+        for &Field { shift, bits, table } in fields(BITS) {
+            self.partial_sums::<BITS>(columns, shift..shift + low_bits, &mut low);
+            let highs =
+                self.partial_sums::<BITS>(columns, shift + low_bits..shift + bits, &mut high);
+            // In a ternary field whose least code is 1, each digit is one more.
+            let first = table + self.least * 0b0101_0101;
+            for (index, high) in high[..highs].iter().enumerate() {
+                let entries = &mut tables[first + (place(index) << low_bits)..][..=place(lows - 1)];
+                for (index, low) in low[..lows].iter().enumerate() {
+                    entries[place(index)] = high.add_i16(*low).cast();
+                }
             }
         }
+    }
+
+    /// Writes the sums for each value of the weights in these `bits` of a lane, and tells how many there are.
+    #[inline(always)]
+    fn partial_sums<const BITS: usize>(
+        &self,
+        columns: &[Line],
+        bits: Range<usize>,
+        sums: &mut [T::Vector; 16],
+    ) -> usize {
+        let (target, mut known) = (self.reader.target, 1);
+        sums[0] = target.zero();
+        for bit in bits.step_by(BITS) {
+            let column = bit % 8 / BITS * 4 + bit / 8;
+            let both = target.load(&columns[column / 2]);
+            let input = if column.is_multiple_of(2) { both.shl_i16(8) } else { both }.shr_i16(8);
+            for digit in (0..=BITS).rev() {
+                let term = input.mul_i16(target.splat([self.values[digit]; 2]));
+                for index in 0..known {
+                    sums[(digit * known + index) % 16] = sums[index % 16].add_i16(term);
+                }
+            }
+            known *= BITS + 1;
+        }
+        known
     }
 
     /// The last pass of a step, which also scales its sums. `trailers` are the rows' scales and totals.
@@ -301,7 +338,7 @@ impl<T: Target> Tables for RowTables<T> {
     fn least_rows(&self, filters: usize) -> usize {
         /// What was measured, in operations: for a lookup, for streaming a filter's sums in a pass, for
         /// scaling them, for filling an entry, and for transposing a column of the input.
-        const COSTS: [f32; 5] = [2.0, 4.5, 4.0, 2.7, 20.0];
+        const COSTS: [f32; 5] = [2.0, 4.5, 4.0, 3.0, 6.0];
 
         let (lookups, entries) = if self.bits == 1 { (5.0, 448.0) } else { (4.0, 324.0) };
         let (lines, filters) = (self.lines() as f32, filters as f32);
@@ -332,7 +369,7 @@ impl<T: Target> Tables for RowTables<T> {
         let (exact, sums) = lines[..3 * len].split_at_mut(len);
         let mut scratch = Scratch {
             tables,
-            columns: bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(columns)),
+            columns,
             exact: exact.as_chunks_mut().0,
             sums: bytemuck::cast_slice_mut(sums),
         };

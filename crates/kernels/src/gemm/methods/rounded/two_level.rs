@@ -11,7 +11,7 @@ use super::input::Rounding;
 use super::products::{HALF_COLUMNS, sum_row, sum_tile};
 use super::reader::{ByteReader, HALF, STREAMS, for_each_stream, halves_of};
 use super::step::Inputs;
-use crate::gemm::kernel::{Cost, Decoder, Kernel, Method, PackedInput};
+use crate::gemm::kernel::{Buffer, Cost, Decoder, Kernel, Method, PackedInput};
 use crate::gemm::layout::{Layout, Step, Weights};
 use crate::gemm::methods::byte_sums::{ByteSums, Lanes};
 use crate::gemm::problem::{Operands, Problem};
@@ -31,7 +31,7 @@ pub(crate) struct TwoLevel<S: ByteSums, const NR: usize> {
 struct Steps<S: ByteSums> {
     reader: ByteReader<S::Target>,
     rounding: Rounding,
-    /// The halves of units in a block.
+    /// The halves of units in a block: 1 or 2.
     halves: usize,
 }
 
@@ -79,7 +79,21 @@ impl<S: ByteSums, const NR: usize> Kernel for TwoLevel<S, NR> {
 
     #[inline(always)]
     fn tile<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>) {
-        let Steps { reader, rounding, halves } = self.steps;
+        match self.steps.halves {
+            1 => self.take_steps::<MR, 1>(target, tile),
+            _ => self.take_steps::<MR, 2>(target, tile),
+        }
+    }
+}
+
+impl<S: ByteSums, const NR: usize> TwoLevel<S, NR> {
+    #[inline(always)]
+    fn take_steps<const MR: usize, const HALVES: usize>(
+        &self,
+        target: S::Target,
+        tile: &mut Tile<MR>,
+    ) {
+        let Steps { reader, rounding, .. } = self.steps;
         tile.for_each_decoded_step::<NR>(
             [rounding.step_bytes(), self.steps.lines()],
             #[inline(always)]
@@ -88,8 +102,10 @@ impl<S: ByteSums, const NR: usize> Kernel for TwoLevel<S, NR> {
                 let (scales, rest) = rest.split_at(rounding.blocks);
                 let (factors, outer) = rest.split_at(rounding.blocks / 2);
                 let mut exact = [[target.zero(); NR]; MR];
-                for (block, scales) in scales.iter().enumerate() {
-                    let own = sum_tile::<S, MR, NR>(target, inputs, quads, halves_of(block, halves));
+                for (block, (scales, quads)) in scales.iter().zip(quads.chunks_exact(HALVES * HALF)).enumerate() {
+                    let mut own = inputs;
+                    own.iter_mut().for_each(|own| *own = &own[block * HALVES * HALF_COLUMNS..][..HALVES * HALF_COLUMNS]);
+                    let own = sum_tile::<S, MR, NR>(target, own, quads, HALVES);
                     let scales = target.load_each(scales);
                     for (exact, own) in exact.iter_mut().zip(own) {
                         for strip in 0..NR {
@@ -97,18 +113,21 @@ impl<S: ByteSums, const NR: usize> Kernel for TwoLevel<S, NR> {
                         }
                     }
                 }
-                unrolled!(row in 0..MR => {
-                    let mut totals = [target.zero(); NR];
-                    for (pair, factors) in factors.iter().enumerate() {
-                        let both = target.splat(rounding.totals(inputs[row], 2 * pair));
+                let mut totals = [[target.zero(); NR]; MR];
+                for (pair, factors) in factors.iter().enumerate() {
+                    let factors = target.load_each(factors);
+                    for (totals, inputs) in totals.iter_mut().zip(inputs) {
+                        let both = target.splat(rounding.totals(inputs, pair));
                         for (total, factors) in totals.iter_mut().zip(factors) {
-                            *total = total.accumulate_dot_i16(both, target.load(factors));
+                            *total = total.accumulate_dot_i16(both, factors);
                         }
                     }
+                }
+                unrolled!(row in 0..MR => {
                     let inputs = Inputs::splat(target, rounding.trailer(inputs[row]));
                     for (strip, sums) in sums[row].iter_mut().enumerate() {
                         let (scales, shifts) = (target.load(&outer[0][strip]), target.load(&outer[1][strip]));
-                        let (own, outer) = ([exact[row][strip], totals[strip]], Block { scales, shifts });
+                        let (own, outer) = ([exact[row][strip], totals[row][strip]], Block { scales, shifts });
                         *sums = inputs.add_outer(reader.values.has_offsets, target.load(sums), own, outer).cast();
                     }
                 });
@@ -122,8 +141,18 @@ impl<S: ByteSums> Decoder for Steps<S> {
         with_bits!(@each matrix.scheme().bits, BITS, self.decode_bits::<BITS>(matrix, strips, out), 2 3 4 5 6);
     }
 
-    fn multiply_row(&self, matrix: &QuantMatrix, first: usize, input: &[u8], sums: &mut [Line]) {
-        with_bits!(@each matrix.scheme().bits, BITS, self.multiply_bits::<BITS>(matrix, first, input, sums), 2 3 4 5 6);
+    fn multiply_row(
+        &self,
+        matrix: &QuantMatrix,
+        first: usize,
+        input: &[u8],
+        _: &mut Buffer,
+        sums: &mut [Line],
+    ) {
+        with_bits!(@each matrix.scheme().bits, BITS, match self.halves {
+            1 => self.multiply_bits::<BITS, 1>(matrix, first, input, sums),
+            _ => self.multiply_bits::<BITS, 2>(matrix, first, input, sums),
+        }, 2 3 4 5 6);
     }
 }
 
@@ -134,17 +163,17 @@ impl<S: ByteSums> Steps<S> {
         self.rounding.span / 4 + self.rounding.blocks + self.rounding.blocks / 2 + 2
     }
 
-    /// A block's inner scales as [`ByteSums::add_scaled`] takes them, and in the low half of each lane what
-    /// its sum of inputs is multiplied by.
+    /// For a `pair` of blocks: the inner scales of each as [`ByteSums::add_scaled`] takes them, and what
+    /// their two sums of inputs are multiplied by.
     #[inline(always)]
-    fn inner<const N: usize>(&self, strips: Strips<N>, block: usize) -> [Block<Lanes<S>>; N] {
+    fn inner<const N: usize>(&self, strips: Strips<N>, pair: usize) -> [[Lanes<S>; 3]; N] {
         let target = self.reader.target;
-        let mut blocks = strips.inner(target, block);
-        for block in &mut blocks {
-            block.scales = S::spread(target, block.scales);
-            block.shifts = block.shifts.and(target.splat(0xffff));
+        let (mut all, [firsts, seconds]) = ([[target.zero(); 3]; N], strips.inner(target, pair));
+        for (own, (first, second)) in all.iter_mut().zip(firsts.into_iter().zip(seconds)) {
+            let factors = first.shifts.join_i16(second.shifts);
+            *own = [S::spread(target, first.scales), S::spread(target, second.scales), factors];
         }
-        blocks
+        all
     }
 
     #[inline(always)]
@@ -195,12 +224,11 @@ impl<S: ByteSums> Steps<S> {
                         let mut put =
                             |line: usize, vector: Lanes<S>| rest[line * width] = vector.cast();
                         for pair in 0..blocks / 2 {
-                            let [first] = self.inner(strip, step * blocks + 2 * pair);
-                            let [second] = self.inner(strip, step * blocks + 2 * pair + 1);
-                            put(2 * pair, first.scales);
-                            put(2 * pair + 1, second.scales);
-                            let high = second.shifts.mul_i32(self.reader.target.splat(1 << 16));
-                            put(blocks + pair, first.shifts.or(high));
+                            let [[first, second, factors]] =
+                                self.inner(strip, step * blocks / 2 + pair);
+                            put(2 * pair, first);
+                            put(2 * pair + 1, second);
+                            put(blocks + pair, factors);
                         }
                         let [outer] = self.outer(matrix, strip, step);
                         put(blocks + blocks / 2, outer.scales);
@@ -211,14 +239,14 @@ impl<S: ByteSums> Steps<S> {
         );
     }
 
-    fn multiply_bits<const BITS: usize>(
+    fn multiply_bits<const BITS: usize, const HALVES: usize>(
         self,
         matrix: &QuantMatrix,
         first: usize,
         input: &[u8],
         out: &mut [Line],
     ) {
-        let Self { reader, rounding, halves } = self;
+        let Self { reader, rounding, .. } = self;
         reader.target.vectorize(
             #[inline(always)]
             move || {
@@ -233,14 +261,20 @@ impl<S: ByteSums> Steps<S> {
                         let mut sums = [target.zero(); STREAMS];
                         for (step, input) in input.chunks_exact(rounding.step_bytes()).take(steps).enumerate() {
                             let mut own = [[target.zero(); 2]; STREAMS];
-                            for index in 0..rounding.blocks {
-                                let (block, inputs) = (step * rounding.blocks + index, &input[index * halves * HALF_COLUMNS..]);
-                                let products = sum_row::<S, BITS, STREAMS>(target, inputs, &bytes, halves_of(block, halves));
-                                let (inner, total) = (self.inner(strips, block), target.splat(rounding.totals(input, index)));
+                            let pairs = input[..rounding.span].chunks_exact(2 * HALVES * HALF_COLUMNS);
+                            for (index, inputs) in pairs.enumerate() {
+                                let pair = step * rounding.blocks / 2 + index;
+                                let mut products = [[target.zero(); STREAMS]; 2];
+                                unrolled!(at in 0..2 => {
+                                    let (inputs, halves) = (&inputs[at * HALVES * HALF_COLUMNS..], halves_of(2 * pair + at, HALVES));
+                                    products[at] = sum_row::<S, BITS, STREAMS>(target, inputs, &bytes, halves);
+                                });
+                                let (inner, both) = (self.inner(strips, pair), target.splat(rounding.totals(input, index)));
                                 unrolled!(at in 0..STREAMS => {
-                                    let [exact, totals] = &mut own[at];
-                                    *exact = S::add_scaled(*exact, products[at], inner[at].scales);
-                                    *totals = totals.accumulate_dot_i16(total, inner[at].shifts);
+                                    let ([exact, totals], [first, second, factors]) = (&mut own[at], inner[at]);
+                                    *exact = S::add_scaled(*exact, products[0][at], first);
+                                    *exact = S::add_scaled(*exact, products[1][at], second);
+                                    *totals = totals.accumulate_dot_i16(both, factors);
                                 });
                             }
                             let (inputs, outer) = (Inputs::splat(target, rounding.trailer(input)), self.outer(matrix, strips, step));
