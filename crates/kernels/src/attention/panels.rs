@@ -6,7 +6,7 @@
 use bytemuck::Zeroable;
 
 use crate::cpu::Isa;
-use crate::simd::{LANES, Line, Target, Task, Vector, dispatch, transpose};
+use crate::simd::{LANES, Line, Target, Task, Vector, dispatch};
 
 /// The tokens in a tile of keys and values.
 pub const KEY_TILE: usize = 256;
@@ -154,5 +154,11 @@ fn transposed<T: Target>(
     for (index, vector) in vectors.iter_mut().enumerate().take(count) {
         *vector = load_padded(target, &values[index * stride..]);
     }
-    transpose(vectors)
+    for _ in 0..LANES.ilog2() {
+        let before = vectors;
+        for (index, pair) in vectors.as_chunks_mut().0.iter_mut().enumerate() {
+            *pair = before[index].interleave_32(before[index + LANES / 2]);
+        }
+    }
+    vectors
 }

@@ -5,11 +5,14 @@ use crate::quant::{Precision, QuantMatrix, Scales, Values};
 /// A matrix's values as `(byte - zero_point) * unit`, with bytes that are not negative.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ByteValues {
+    /// The width of a code.
+    pub bits: usize,
     pub largest: u8,
     /// Each code's byte, unless that is the code.
     pub table: Option<[u8; 16]>,
-    /// Beside each block's own.
+    /// Beside each block's own, if [`Self::has_zero_points`].
     pub zero_point: f32,
+    pub has_zero_points: bool,
     pub unit: f32,
     /// Whether blocks have offsets, in place of zero points.
     pub has_offsets: bool,
@@ -21,13 +24,24 @@ impl ByteValues {
     pub(crate) fn new(matrix: &QuantMatrix) -> Option<Self> {
         let largest =
             u8::try_from(*matrix.codes_used().end()).ok().filter(|_| matrix.scheme().bits <= 8)?;
-        let codes = Self { largest, table: None, zero_point: 0.0, unit: 1.0, has_offsets: false };
+        let (bits, has_zero_points) =
+            (matrix.scheme().bits, matches!(matrix.scheme().values, Values::ZeroPoints(_)));
+        let codes = Self {
+            bits,
+            largest,
+            table: None,
+            zero_point: 0.0,
+            has_zero_points,
+            unit: 1.0,
+            has_offsets: false,
+        };
         let entries = match &matrix.scheme().values {
             Values::Codebook(entries) => entries,
             // A target may read the bytes as signed, which only a zero point can make up for.
             Values::Offsets => {
                 return (largest < 128).then_some(Self { has_offsets: true, ..codes });
             }
+            &Values::Centered(zero_point) => return Some(Self { zero_point, ..codes }),
             _ => return Some(codes),
         };
         if let Some((zero_point, unit)) = even_spacing(entries) {
@@ -60,17 +74,24 @@ impl ByteValues {
         else {
             return false;
         };
-        let zero_point = match scheme.values {
-            Values::Centered(zero_point) => zero_point,
-            Values::ZeroPoints(_) => return false,
-            _ => self.zero_point,
-        };
         outer == span
-            && [16, 32].contains(&scheme.block)
+            && scheme.block == inner_block(self.bits)
             && (2..=6).contains(&scheme.bits)
             && [self.unit, matrix.unit] == [1.0; 2]
-            && f32::from(zero_point as u8) == zero_point
+            && (self.has_offsets || self.whole_zero_point().is_some())
     }
+
+    /// The zero point, if all blocks have one that is a byte.
+    pub(crate) fn whole_zero_point(self) -> Option<u8> {
+        let is_shared = !self.has_offsets && !self.has_zero_points;
+        Some(self.zero_point as u8).filter(|&byte| is_shared && f32::from(byte) == self.zero_point)
+    }
+}
+
+/// The blocks under an outer scale that files give codes of so many `bits`. Each further pair of the two
+/// would be more loops to compile.
+pub(crate) const fn inner_block(bits: usize) -> usize {
+    if matches!(bits, 4 | 5) { 32 } else { 16 }
 }
 
 /// The zero point and the unit of entries that are whole numbers 1 or 2 apart, and so need no lookup.

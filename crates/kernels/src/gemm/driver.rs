@@ -58,7 +58,7 @@ pub(crate) fn multiply(
             out.split_off_pixels(done);
             windows.starts = &windows.starts[done..];
         }
-        if windows.starts.len() <= 1 || decoder.prefers_lone_rows(matrix) {
+        if windows.starts.len() <= 1 || decoder.prefers_lone_rows() {
             let strips = filters.len().div_ceil(LANES);
             let sums = &mut scratch.reserve(strips)[..strips];
             for (index, &start) in windows.starts.iter().enumerate() {

@@ -90,7 +90,7 @@ pub(crate) trait Decoder: Send + Sync {
     );
 
     /// Whether several rows are quicker one by one than in tiles.
-    fn prefers_lone_rows(&self, _matrix: &QuantMatrix) -> bool {
+    fn prefers_lone_rows(&self) -> bool {
         false
     }
 }

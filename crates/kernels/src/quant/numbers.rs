@@ -201,13 +201,23 @@ impl Numbers {
 
     #[inline(always)]
     fn chunk<const BYTES: usize>(&self, index: usize) -> &[u8; BYTES] {
-        /// Each is read only once, so those that follow are asked for.
-        const AHEAD: usize = 512;
-
-        let chunk = &self.bytes.as_chunks().0[index];
-        prefetch_far(chunk.as_ptr().wrapping_add(AHEAD));
-        chunk
+        stream(&self.bytes.as_chunks().0[index])
     }
+
+    /// The vectors of a list of float16.
+    #[inline(always)]
+    pub(super) fn halves(&self) -> Option<&[[u8; 2 * LANES]]> {
+        (self.precision == Precision::F16).then(|| self.bytes.as_chunks().0)
+    }
+}
+
+/// Asks for the numbers that follow these, since each is read only once.
+#[inline(always)]
+pub(crate) fn stream<const BYTES: usize>(numbers: &[u8; BYTES]) -> &[u8; BYTES] {
+    const AHEAD: usize = 512;
+
+    prefetch_far(numbers.as_ptr().wrapping_add(AHEAD));
+    numbers
 }
 
 /// The byte that has a number of 4 bits, and its shift.

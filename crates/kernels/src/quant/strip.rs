@@ -53,6 +53,18 @@ impl<'a, const N: usize> Strips<'a, N> {
         each
     }
 
+    /// Each block's scales, if those are just a float16.
+    #[inline(always)]
+    pub(crate) fn plain_scales(self) -> Option<[&'a [[u8; 2 * LANES]]; N]> {
+        let (QuantMatrix { lists: [list, ..], unit, .. }, mut each) = (self.matrix, [&[][..]; N]);
+        let is_plain = matches!(self.matrix.scheme().scales, Scales::Each(_)) && *unit == 1.0;
+        let halves = list.numbers.halves().filter(|_| is_plain)?;
+        for (own, index) in each.iter_mut().zip(self.indices) {
+            *own = &halves[index * list.stride..][..list.stride];
+        }
+        Some(each)
+    }
+
     /// A block's numbers, with both of their levels.
     #[inline(always)]
     pub(crate) fn block<T: Target>(self, target: T, block: usize) -> [Block<T::Vector>; N] {
@@ -68,8 +80,10 @@ impl<'a, const N: usize> Strips<'a, N> {
             Values::Codebook(_) | Values::F16 | Values::Bf16 => [target.zero(); N],
         };
         let mut blocks = zip(scales, shifts);
-        for block in &mut blocks {
-            block.scales = block.scales.mul_f32(target.splat(self.matrix.unit));
+        if self.matrix.unit != 1.0 {
+            blocks.iter_mut().for_each(|block| {
+                block.scales = block.scales.mul_f32(target.splat(self.matrix.unit))
+            });
         }
         if let Scales::TwoLevel { outer, .. } = scheme.scales {
             let outer = self.outer(target, (block * scheme.block) >> outer.trailing_zeros());

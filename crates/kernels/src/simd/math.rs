@@ -2,7 +2,7 @@
 
 use std::f32::consts::LN_2;
 
-use super::vector::{LANES, Target, Vector};
+use super::vector::{Target, Vector};
 use crate::rounding::ROUNDER;
 
 /// 2 to the power of numbers up to 0. It is 0 below about -100, so that no product of it is subnormal,
@@ -37,14 +37,10 @@ pub(crate) fn polynomial<T: Target, const N: usize>(
     value
 }
 
-/// Transposes a square of 32-bit lanes.
+/// Within each 16 bytes, transposes the square of the four vectors' 32-bit lanes.
 #[inline(always)]
-pub(crate) fn transpose<V: Vector>(mut vectors: [V; LANES]) -> [V; LANES] {
-    for _ in 0..LANES.ilog2() {
-        let before = vectors;
-        for (index, pair) in vectors.as_chunks_mut().0.iter_mut().enumerate() {
-            *pair = before[index].interleave_32(before[index + LANES / 2]);
-        }
-    }
-    vectors
+pub(crate) fn transpose_blocks<V: Vector>([a, b, c, d]: [V; 4]) -> [V; 4] {
+    let (even, odd) = (a.zip::<4>(c), b.zip::<4>(d));
+    let ([a, b], [c, d]) = (even[0].zip::<4>(odd[0]), even[1].zip::<4>(odd[1]));
+    [a, b, c, d]
 }

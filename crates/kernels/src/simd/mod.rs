@@ -12,7 +12,7 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;
 
-pub(crate) use self::math::{exp2, polynomial, transpose};
+pub(crate) use self::math::{exp2, polynomial, transpose_blocks};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use self::vector::MatrixDot;
 pub(crate) use self::vector::{Dot, LANES, Line, Permute, Popcount, Target, Vector, half_to_f32};

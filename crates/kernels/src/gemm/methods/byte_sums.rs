@@ -14,6 +14,8 @@ pub(crate) trait ByteSums: Copy + Debug + Send + Sync + 'static {
     /// Whether both operands are read as signed.
     const IS_SIGNED: bool = false;
 
+    /// The widest codes that loops are compiled for. Wider ones would nearly always overflow.
+    const MAX_BITS: usize = 8;
     /// Whether one instruction multiplies a quad and adds it.
     const IS_DOT: bool = false;
     /// Whether [`Self::add`] needs two quads at a time.
@@ -123,6 +125,7 @@ impl<T: Target, const RUN: usize> ByteSums for Pairs<T, RUN> {
     type Target = T;
     const NAME: &str = if RUN == WHOLE_STEP { "-int8" } else { "-widening" };
     const OPS: f32 = T::Vector::DOT_I8_OPS + 1.0 / RUN as f32;
+    const MAX_BITS: usize = if RUN == WHOLE_STEP { 4 } else { 6 };
     const TAKES_PAIRS: bool = RUN == 2;
 
     fn holds(largest: usize, quads: usize) -> bool {

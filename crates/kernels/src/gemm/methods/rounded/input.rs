@@ -10,7 +10,7 @@ use crate::quant::MAX_SPAN;
 use crate::rounding::ROUNDER;
 use crate::simd::{LANES, Target, Vector};
 
-/// The floats of a step. They are bytes, so that they may lie at any address.
+/// The numbers of a step. They are bytes, so that they may lie at any address.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Trailer {
@@ -18,6 +18,8 @@ pub(super) struct Trailer {
     pub scale: [u8; 4],
     /// The sum of the bytes.
     pub total: [u8; 4],
+    /// That sum times [`Rounding::shift`], as an integer.
+    pub shifted: [u8; 4],
 }
 
 /// The shape of a rounded step.
@@ -26,6 +28,8 @@ pub(super) struct Rounding {
     pub span: usize,
     /// How many sums of 16 bits follow the bytes.
     pub blocks: usize,
+    /// What turns any byte of the weights into its value, if that is one whole number. Otherwise 0.
+    pub shift: i32,
 }
 
 impl Rounding {
@@ -106,7 +110,10 @@ impl Rounding {
             *out = parts.map(sum).sum::<i16>().to_ne_bytes();
         }
         let scale = if largest.is_finite() { largest / TOP } else { f32::NAN };
-        *bytemuck::from_bytes_mut(trailer) =
-            Trailer { scale: scale.to_ne_bytes(), total: f32::from(total).to_ne_bytes() };
+        *bytemuck::from_bytes_mut(trailer) = Trailer {
+            scale: scale.to_ne_bytes(),
+            total: f32::from(total).to_ne_bytes(),
+            shifted: (self.shift * i32::from(total)).to_ne_bytes(),
+        };
     }
 }

@@ -13,8 +13,9 @@
 //! ```
 
 use super::input::Rounding;
-use super::reader::{ByteReader, for_each_stream};
+use super::reader::{ByteReader, block_of, for_each_stream};
 use super::step::Inputs;
+use crate::gemm::byte_values::ByteValues;
 use crate::gemm::kernel::Buffer;
 use crate::quant::strip::prefetch_after;
 use crate::quant::{QuantMatrix, UNIT};
@@ -39,26 +40,31 @@ type UnitTables = [[[u8; 16]; 4]; 4];
 pub(super) const OPS: f32 = 14.0;
 
 /// Whether [`multiply_row`] takes these weights.
-pub(super) fn takes<T>(reader: &ByteReader<T>, span: usize, matrix: &QuantMatrix) -> bool {
-    matrix.scheme().bits == 1 && reader.values.table.is_none() && (UNIT..=MAX_SPAN).contains(&span)
+pub(super) fn takes<T>(reader: &ByteReader<T>, span: usize) -> bool {
+    let ByteValues { bits, table, has_offsets, .. } = reader.values;
+    bits == 1 && table.is_none() && !has_offsets && (UNIT..=MAX_SPAN).contains(&span)
 }
 
-/// Writes the sums of the strips from the `first` on. `blocks` are those that the steps lie in.
+/// Writes the sums of the strips from the `first` on.
 pub(super) fn multiply_row<T: Target>(
     reader: ByteReader<T>,
-    (span, blocks): (usize, impl ExactSizeIterator<Item = usize> + Clone),
+    span: usize,
     (matrix, first): (&QuantMatrix, usize),
     input: &[u8],
     buffer: &mut Buffer,
     out: &mut [Line],
 ) {
-    let (target, rounding, units) = (reader.target, Rounding { span, blocks: 0 }, span / UNIT);
-    let steps = input.chunks_exact(rounding.step_bytes()).take(blocks.len());
-    let tables = &mut buffer.reserve::<UnitTables>(steps.len() * units)[..steps.len() * units];
+    let (target, rounding, units) =
+        (reader.target, Rounding { span, blocks: 0, shift: 0 }, span / UNIT);
+    let [steps, in_block] =
+        [matrix.shape()[1], matrix.scheme().block].map(|len| len.div_ceil(span));
+    let tables = &mut buffer.reserve::<UnitTables>(steps * units)[..steps * units];
     target.vectorize(
         #[inline(always)]
         || {
-            for (input, tables) in steps.clone().zip(tables.chunks_exact_mut(units)) {
+            for (input, tables) in
+                input.chunks(rounding.step_bytes()).zip(tables.chunks_exact_mut(units))
+            {
                 for (inputs, tables) in input.as_chunks().0.iter().zip(tables) {
                     fill(target, inputs, tables);
                 }
@@ -67,7 +73,7 @@ pub(super) fn multiply_row<T: Target>(
     );
     target.vectorize(
         #[inline(always)]
-        || {
+        move || {
             let bias = target.splat([(-BIAS * span as i32 / 4) as i16; 2]);
             for_each_stream::<_, STRIPS>(
                 matrix,
@@ -76,21 +82,32 @@ pub(super) fn multiply_row<T: Target>(
                 #[inline(always)]
                 |strips| {
                     let (codes, mut sums) = (strips.codes(), [target.zero(); STRIPS]);
-                    for (step, (input, block)) in steps.clone().zip(blocks.clone()).enumerate() {
+                    let blocks = reader.blocks(strips);
+                    for step in 0..steps {
                         let mut words = [bias; 2];
                         for unit in step * units..(step + 1) * units {
-                            let lines = [&codes[0][unit], &codes[1][unit], &codes[2][unit], &codes[3][unit]];
+                            let lines = [
+                                &codes[0][unit],
+                                &codes[1][unit],
+                                &codes[2][unit],
+                                &codes[3][unit],
+                            ];
                             let [early, late] = look_up(target, lines, &tables[unit]);
                             words = [words[0].add_i16(early), words[1].add_i16(late)];
                         }
                         // Each word goes to the top of a lane, from where a product brings it down with its sign.
-                        let ([a, b], [c, d]) = (words[0].zip::<2>(words[0]), words[1].zip::<2>(words[1]));
+                        let ([a, b], [c, d]) =
+                            (words[0].zip::<2>(words[0]), words[1].zip::<2>(words[1]));
+                        let (exact, input) = ([a, b, c, d], &input[step * rounding.step_bytes()..]);
                         let inputs = Inputs::splat(target, rounding.trailer(input));
-                        let (exact, blocks) = ([a, b, c, d], reader.block(strips, block));
-                        unrolled!(at in 0..STRIPS => {
-                            let exact = exact[at].dot_i16(target.splat([0i16, 1]));
-                            sums[at] = inputs.add(reader.values.has_offsets, sums[at], exact, blocks[at]);
-                        });
+                        blocks.visit(
+                            block_of(step, in_block),
+                            #[inline(always)]
+                            |at, block| {
+                                let exact = exact[at].dot_i16(target.splat([0i16, 1]));
+                                sums[at] = inputs.add(false, sums[at], exact, block);
+                            },
+                        );
                     }
                     sums
                 },

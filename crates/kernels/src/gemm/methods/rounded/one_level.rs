@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::input::Rounding;
 use super::nibble_tables;
 use super::products::{HALF_COLUMNS, sum_row, sum_tile};
-use super::reader::{ByteReader, HALF, STREAMS, for_each_stream, halves_of};
+use super::reader::{ByteReader, HALF, STREAMS, block_of, for_each_stream, halves_of};
 use super::row_tables::RowTables;
 use super::step::Inputs;
 use crate::gemm::kernel::{Buffer, Cost, Decoder, Kernel, Method, PackedInput, Tables};
@@ -34,12 +34,13 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
 
     fn new(target: S::Target, problem: &Problem) -> Option<Self> {
         let Operands::Rounded { values, span, blocks: 1 } = problem.operands else { return None };
-        let input_bytes = Rounding { span, blocks: 0 }.step_bytes();
+        let input_bytes = Rounding { span, blocks: 0, shift: 0 }.step_bytes();
         let step =
             Step { filters: NR * LANES, channels: span, input_bytes, lines: NR * (span / 4 + 2) };
         let reader = ByteReader { target, values, is_signed: S::IS_SIGNED };
-        S::holds(usize::from(values.largest) * i8::MAX as usize, span / 4)
-            .then_some(Self { layout: Layout::of_decoded(problem, step), reader })
+        (values.bits <= S::MAX_BITS
+            && S::holds(usize::from(values.largest) * i8::MAX as usize, span / 4))
+        .then_some(Self { layout: Layout::of_decoded(problem, step), reader })
     }
 
     fn layout(&self) -> Layout {
@@ -65,7 +66,7 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
 
     fn tables(&self, matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
         let span = self.rounding().span;
-        let rival = match looks_up::<S>(self.reader, span, matrix) {
+        let rival = match looks_up::<S>(self.reader, span) {
             true => nibble_tables::OPS * (span / UNIT) as f32,
             false => self.cost().step / NR as f32,
         };
@@ -89,35 +90,52 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
 
 impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
     fn rounding(&self) -> Rounding {
-        Rounding { span: self.layout.step.channels, blocks: 0 }
+        Rounding {
+            span: self.layout.step.channels,
+            blocks: 0,
+            shift: self.reader.whole_shift().unwrap_or(0),
+        }
     }
 
     #[inline(always)]
     fn take_steps<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>, halves: usize) {
-        let rounding = Rounding { span: halves * HALF_COLUMNS, blocks: 0 };
-        let has_offsets = self.reader.values.has_offsets;
+        let rounding = Rounding { span: halves * HALF_COLUMNS, blocks: 0, shift: 0 };
+        let (has_offsets, is_centered) =
+            (self.reader.values.has_offsets, self.reader.whole_shift().is_some());
         assert!(halves > 0);
         tile.for_each_decoded_step::<NR>(
             [rounding.step_bytes(), halves * HALF + 2],
             #[inline(always)]
             |inputs, lines, sums| {
                 let (quads, block) = lines.split_at(halves * HALF);
-                let exact = sum_tile::<S, MR, NR>(target, inputs, quads, halves);
-                // With the choice made here, each of its two loops is unrolled.
+                let mut shifted = [[0; 4]; MR];
+                shifted.iter_mut().zip(inputs).for_each(|(own, inputs)| *own = rounding.trailer(inputs).shifted);
+                // A dot product adds to something anyway, so there the zero point costs nothing.
+                let exact = sum_tile::<S, MR, NR>(target, inputs, quads, halves, S::IS_DOT.then_some(shifted));
+                // With the choice made here, each of its loops is unrolled.
                 macro_rules! finish {
-                    ($has_offsets:literal) => {
+                    (|$inputs:ident, $sums:ident, $exact:ident, $block:ident, $shifted:pat_param| $result:expr) => {
                         for strip in 0..NR {
                             let (scales, shifts) = (&block[0][strip], &block[1][strip]);
-                            let block = Block { scales: target.load(scales), shifts: target.load(shifts) };
+                            let $block = Block { scales: target.load(scales), shifts: target.load(shifts) };
                             unrolled!(row in 0..MR => {
-                                let inputs = Inputs::splat(target, rounding.trailer(inputs[row]));
-                                let (exact, sums) = (S::totals(target, exact[row][strip]), &mut sums[row][strip]);
-                                *sums = inputs.add($has_offsets, target.load(sums), exact, block).cast();
+                                let ($inputs, $shifted) = (Inputs::splat(target, rounding.trailer(inputs[row])), rounding.trailer(inputs[row]).shifted);
+                                let ($exact, $sums) = (S::totals(target, exact[row][strip]), target.load(&sums[row][strip]));
+                                sums[row][strip] = $result.cast();
                             });
                         }
                     };
                 }
-                if has_offsets { finish!(true) } else { finish!(false) }
+                if is_centered {
+                    finish!(|inputs, sums, exact, block, shifted| {
+                        let exact = if S::IS_DOT { exact } else { exact.add_i32(target.splat(shifted)) };
+                        inputs.add_centered(sums, exact, block.scales)
+                    })
+                } else if has_offsets {
+                    finish!(|inputs, sums, exact, block, _| inputs.add(true, sums, exact, block))
+                } else {
+                    finish!(|inputs, sums, exact, block, _| inputs.add(false, sums, exact, block))
+                }
             },
         );
     }
@@ -142,44 +160,30 @@ impl<S: ByteSums> Decoder for ToBytes<S> {
         buffer: &mut Buffer,
         sums: &mut [Line],
     ) {
-        let Self { reader, rounding: Rounding { span, .. } } = *self;
-        if const { !S::IS_DOT } && looks_up::<S>(reader, span, matrix) {
-            let steps = (span, blocks_of_steps(matrix, span));
+        let Self { reader, rounding } = *self;
+        if const { !S::IS_DOT } && looks_up::<S>(reader, rounding.span) {
             return nibble_tables::multiply_row(
                 reader,
-                steps,
+                rounding.span,
                 (matrix, first),
                 input,
                 buffer,
                 sums,
             );
         }
-        with_bits!(matrix.scheme().bits, BITS => self.multiply_bits::<BITS>(matrix, first, input, sums));
+        with_bits!(matrix.scheme().bits, BITS => if const { BITS <= S::MAX_BITS } {
+            self.multiply_bits::<BITS>(matrix, first, input, sums)
+        });
     }
 
-    fn prefers_lone_rows(&self, matrix: &QuantMatrix) -> bool {
-        looks_up::<S>(self.reader, self.rounding.span, matrix)
+    fn prefers_lone_rows(&self) -> bool {
+        looks_up::<S>(self.reader, self.rounding.span)
     }
 }
 
 /// Whether a lone row takes [`nibble_tables`].
-fn looks_up<S: ByteSums>(reader: ByteReader<S::Target>, span: usize, matrix: &QuantMatrix) -> bool {
-    !S::IS_DOT && nibble_tables::takes(&reader, span, matrix)
-}
-
-/// The block that each step lies in.
-#[inline(always)]
-fn blocks_of_steps(
-    matrix: &QuantMatrix,
-    span: usize,
-) -> impl ExactSizeIterator<Item = usize> + Clone {
-    let (steps, in_block) =
-        (matrix.shape()[1].div_ceil(span), matrix.scheme().block.div_ceil(span));
-    let (mut block, mut left) = (0, in_block);
-    (0..steps).map(move |_| {
-        (block, left) = if left == 0 { (block + 1, in_block - 1) } else { (block, left - 1) };
-        block
-    })
+fn looks_up<S: ByteSums>(reader: ByteReader<S::Target>, span: usize) -> bool {
+    !S::IS_DOT && nibble_tables::takes(&reader, span)
 }
 
 fn decode<T: Target, const BITS: usize>(
@@ -190,13 +194,15 @@ fn decode<T: Target, const BITS: usize>(
     out: &mut [Line],
 ) {
     let (width, halves) = (strips.len(), span / HALF_COLUMNS);
+    let [steps, in_block] =
+        [matrix.shape()[1], matrix.scheme().block].map(|len| len.div_ceil(span));
     reader.target.vectorize(
         #[inline(always)]
         || {
             for (mut at, strip) in strips.enumerate() {
                 let strip = matrix.strips([strip]);
-                let bytes = reader.bytes::<BITS, 1>(strip);
-                for (step, block) in blocks_of_steps(matrix, span).enumerate() {
+                let (bytes, blocks) = (reader.bytes::<BITS, 1>(strip), reader.blocks(strip));
+                for step in 0..steps {
                     for half in halves_of(step, halves) {
                         bytes.half(
                             half,
@@ -205,8 +211,14 @@ fn decode<T: Target, const BITS: usize>(
                         );
                         at += HALF * width;
                     }
-                    let [Block { scales, shifts }] = reader.block(strip, block);
-                    (out[at], out[at + width], at) = (scales.cast(), shifts.cast(), at + 2 * width);
+                    blocks.visit(
+                        block_of(step, in_block),
+                        #[inline(always)]
+                        |_, block| {
+                            (out[at], out[at + width]) = (block.scales.cast(), block.shifts.cast())
+                        },
+                    );
+                    at += 2 * width;
                 }
             }
         },
@@ -222,29 +234,47 @@ impl<S: ByteSums> ToBytes<S> {
         out: &mut [Line],
     ) {
         let (reader, span) = (self.reader, self.rounding.span);
+        let [steps, in_block] =
+            [matrix.shape()[1], matrix.scheme().block].map(|len| len.div_ceil(span));
         reader.target.vectorize(
             #[inline(always)]
             move || {
-                let (target, reader) = (reader.target, ByteReader { is_signed: S::IS_SIGNED, ..reader });
-                let (rounding, blocks) = (Rounding { span, blocks: 0 }, blocks_of_steps(matrix, span));
+                let (target, reader) =
+                    (reader.target, ByteReader { is_signed: S::IS_SIGNED, ..reader });
+                let rounding = Rounding { span, blocks: 0, shift: 0 };
+                let input = &input[..steps * rounding.step_bytes()];
                 for_each_stream(
                     matrix,
                     first,
                     out,
                     #[inline(always)]
                     |strips| {
-                        let bytes = reader.bytes::<BITS, STREAMS>(strips);
+                        let (bytes, blocks) =
+                            (reader.bytes::<BITS, STREAMS>(strips), reader.blocks(strips));
                         let mut sums = [target.zero(); STREAMS];
-                        let steps = input.chunks_exact(rounding.step_bytes()).zip(blocks.clone());
-                        for (step, (input, block)) in steps.enumerate() {
-                            let halves = halves_of(step, span / HALF_COLUMNS);
-                            let exact = sum_row::<S, BITS, STREAMS>(target, input, &bytes, halves);
-                            let (inputs, blocks) =
-                                (Inputs::splat(target, rounding.trailer(input)), reader.block(strips, block));
-                            unrolled!(at in 0..STREAMS => {
-                                let exact = S::totals(target, exact[at]);
-                                sums[at] = inputs.add(reader.values.has_offsets, sums[at], exact, blocks[at]);
-                            });
+                        for step in 0..steps {
+                            let input =
+                                &input[step * rounding.step_bytes()..][..rounding.step_bytes()];
+                            let exact = match span / HALF_COLUMNS {
+                                2 => sum_row::<S, BITS, STREAMS>(target, input, &bytes, step, 2),
+                                halves => {
+                                    sum_row::<S, BITS, STREAMS>(target, input, &bytes, step, halves)
+                                }
+                            };
+                            let inputs = Inputs::splat(target, rounding.trailer(input));
+                            blocks.visit(
+                                block_of(step, in_block),
+                                #[inline(always)]
+                                |at, block| {
+                                    let exact = S::totals(target, exact[at]);
+                                    sums[at] = inputs.add(
+                                        reader.values.has_offsets,
+                                        sums[at],
+                                        exact,
+                                        block,
+                                    );
+                                },
+                            );
                         }
                         sums
                     },

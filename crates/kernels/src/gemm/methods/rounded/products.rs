@@ -1,7 +1,5 @@
 //! The exact products of some halves of units, for a tile and for one row.
 
-use std::ops::Range;
-
 use super::reader::{Bytes, HALF};
 use crate::gemm::methods::byte_sums::{ByteSums, Lanes, Unsigned};
 use crate::simd::{Line, Target, Vector, unrolled};
@@ -17,17 +15,24 @@ fn half_of(inputs: &[u8], half: usize) -> &Half {
     bytemuck::cast_ref(&inputs.as_chunks::<HALF_COLUMNS>().0[half])
 }
 
-/// The sums of each row's `inputs` with `NR` strips of decoded `weights`, over so many `halves`.
+/// The sums of each row's `inputs` with `NR` strips of decoded `weights`, over so many `halves`. They
+/// begin from any `starts`.
 #[inline(always)]
 pub(super) fn sum_tile<S: ByteSums, const MR: usize, const NR: usize>(
     target: S::Target,
     inputs: [&[u8]; MR],
     weights: &[[Line; NR]],
     halves: usize,
+    starts: Option<[[u8; 4]; MR]>,
 ) -> [[Lanes<S>; NR]; MR] {
     let (weights, mut sums) = (weights.as_chunks::<HALF>().0, [[target.zero(); NR]; MR]);
-    add_half::<S, MR, NR, true>(target, &mut sums, inputs, &weights[0], 0);
-    for (half, weights) in weights[..halves].iter().enumerate().skip(1) {
+    if let Some(starts) = starts {
+        sums.iter_mut().zip(starts).for_each(|(sums, start)| *sums = [target.splat(start); NR]);
+        add_half::<S, MR, NR, false>(target, &mut sums, inputs, &weights[0], 0);
+    } else {
+        add_half::<S, MR, NR, true>(target, &mut sums, inputs, &weights[0], 0);
+    }
+    for (half, weights) in (1..).zip(&weights[1..halves]) {
         add_half::<S, MR, NR, false>(target, &mut sums, inputs, weights, half);
     }
     sums
@@ -63,19 +68,21 @@ fn add_half<S: ByteSums, const MR: usize, const NR: usize, const IS_FIRST: bool>
     }
 }
 
-/// The sums of one row's `inputs` with some `halves` of `N` strips. The inputs start at the first of those.
+/// The sums of one row's `inputs` with `N` strips, over the part at this `index` among parts of so many
+/// `halves`. The inputs start with that part.
 #[inline(always)]
 pub(super) fn sum_row<S: ByteSums, const BITS: usize, const N: usize>(
     target: S::Target,
     inputs: &[u8],
     weights: &Bytes<S::Target, BITS, N>,
-    halves: Range<usize>,
+    index: usize,
+    halves: usize,
 ) -> [Lanes<S>; N] {
     let mut sums = [target.zero(); N];
-    for (half, inputs) in halves.zip(inputs.as_chunks::<HALF_COLUMNS>().0) {
+    for (half, inputs) in inputs.as_chunks::<HALF_COLUMNS>().0[..halves].iter().enumerate() {
         let inputs: &Half = bytemuck::cast_ref(inputs);
         weights.half(
-            half,
+            index * halves + half,
             #[inline(always)]
             |strip, quads| {
                 // Each half has sums of its own, so that it need not wait for the last.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::gemm::byte_values::ByteValues;
 use crate::quant::strip::{Block, Strips, prefetch_after, quad};
-use crate::quant::{QUADS, QuantMatrix};
-use crate::simd::{Line, Target, Vector, unrolled};
+use crate::quant::{QUADS, QuantMatrix, stream};
+use crate::simd::{LANES, Line, Target, Vector, unrolled};
 
 /// The quads in half a unit. Every block is made of such halves.
 pub(super) const HALF: usize = QUADS / 2;
@@ -29,10 +29,15 @@ impl<T: Target> ByteReader<T> {
         if self.is_signed && self.values.largest > i8::MAX as u8 { 0x80 } else { 0 }
     }
 
-    /// What is added to a byte to give its value, apart from the scheme's zero points.
+    /// What is added to a byte to give its value, apart from any block's own zero point.
     #[inline(always)]
     pub(super) fn shift(self) -> f32 {
         f32::from(self.flip()) - self.values.zero_point
+    }
+
+    /// The same, if it is one whole number for all blocks.
+    pub(super) fn whole_shift(self) -> Option<i32> {
+        self.values.whole_zero_point().map(|_| self.shift() as i32)
     }
 
     /// The scales and the shifts of one block's bytes.
@@ -42,15 +47,28 @@ impl<T: Target> ByteReader<T> {
         strips: Strips<N>,
         block: usize,
     ) -> [Block<T::Vector>; N] {
-        let Self { target, values, .. } = self;
+        let (Self { target, values, .. }, shift) = (self, self.target.splat(self.shift()));
         let mut blocks = strips.block(target, block);
-        for block in &mut blocks {
-            block.scales = block.scales.mul_f32(target.splat(values.unit));
-            if !values.has_offsets {
-                block.shifts = target.splat(self.shift()).sub_f32(block.shifts);
-            }
+        if values.unit != 1.0 {
+            blocks
+                .iter_mut()
+                .for_each(|block| block.scales = block.scales.mul_f32(target.splat(values.unit)));
+        }
+        if values.has_zero_points {
+            blocks.iter_mut().for_each(|block| block.shifts = shift.sub_f32(block.shifts));
+        } else if !values.has_offsets {
+            blocks.iter_mut().for_each(|block| block.shifts = shift);
         }
         blocks
+    }
+
+    /// A way to get [`Self::block`] for each block in turn.
+    #[inline(always)]
+    pub(super) fn blocks<const N: usize>(self, strips: Strips<'_, N>) -> Blocks<'_, T, N> {
+        let halves = strips
+            .plain_scales()
+            .filter(|_| !self.values.has_zero_points && !self.values.has_offsets);
+        Blocks { reader: self, strips, halves, unit: self.values.unit, shift: self.shift() }
     }
 
     #[inline(always)]
@@ -61,6 +79,33 @@ impl<T: Target> ByteReader<T> {
         let table = self.values.table.unwrap_or_default().map(|byte| byte ^ self.flip());
         let units = strips.codes().map(|lines| lines.as_chunks().0);
         Bytes { reader: self, table: self.target.splat_block(&table), units }
+    }
+}
+
+/// The blocks of `N` strips.
+pub(super) struct Blocks<'a, T, const N: usize> {
+    reader: ByteReader<T>,
+    strips: Strips<'a, N>,
+    /// The scales, if blocks have no more than a float16. That is usual, and spares each block every choice.
+    halves: Option<[&'a [[u8; 2 * LANES]]; N]>,
+    unit: f32,
+    shift: f32,
+}
+
+impl<T: Target, const N: usize> Blocks<'_, T, N> {
+    /// Calls `visit` with each strip's number and its `block`.
+    #[inline(always)]
+    pub(super) fn visit(&self, block: usize, mut visit: impl FnMut(usize, Block<T::Vector>)) {
+        let target = self.reader.target;
+        if let Some(halves) = &self.halves {
+            unrolled!(strip in 0..N => {
+                let scales = target.load_halves(stream(&halves[strip][block])).mul_f32(target.splat(self.unit));
+                visit(strip, Block { scales, shifts: target.splat(self.shift) });
+            });
+        } else {
+            let blocks = self.reader.block(self.strips, block);
+            unrolled!(strip in 0..N => { visit(strip, blocks[strip]) });
+        }
     }
 }
 
@@ -145,6 +190,12 @@ pub(super) fn for_each_stream<V: Vector, const N: usize>(
             out[place] = sums.cast();
         }
     }
+}
+
+/// The block that a `step` lies in, if blocks have so many `steps`.
+#[inline(always)]
+pub(super) fn block_of(step: usize, steps: usize) -> usize {
+    if steps <= 2 { step >> (steps / 2) } else { step / steps }
 }
 
 /// The halves of the part at this `index`, among parts of so many `halves` each.

@@ -24,7 +24,7 @@ use crate::gemm::kernel::{Buffer, TABLE_ROWS as ROWS, Tables};
 use crate::prefetch::{prefetch, prefetch_far};
 use crate::quant::strip::Block;
 use crate::quant::{QuantMatrix, UNIT};
-use crate::simd::{LANES, Line, Target, Vector, transpose, unrolled};
+use crate::simd::{LANES, Line, Target, Vector, transpose_blocks, unrolled};
 
 /// The lines that the tables span. Ternary ones have gaps, which are never in the cache.
 const TABLE_LINES: usize = 3 * TERNARY_STRIDE + 256;
@@ -158,25 +158,28 @@ impl<T: Target> RowTables<T> {
         }
     }
 
-    /// Transposes the step at byte `start` of each row. A short step is read with some bytes after it.
+    /// Transposes the step at byte `start` of each row.
     fn read_columns(&self, rows: &[&[u8]], start: usize, columns: &mut [Line]) {
-        let (target, lines) = (self.reader.target, self.rounding.span.div_ceil(size_of::<Line>()));
+        let (target, span) = (self.reader.target, self.rounding.span);
+        // Sixteen columns at a time, for the even rows and for the odd ones.
+        let mut pieces = [[[[[0u8; 16]; 4]; 4]; 2]; MAX_SPAN / 16];
+        for (row, input) in rows.iter().enumerate() {
+            for (pieces, piece) in pieces.iter_mut().zip(input[start..][..span].as_chunks().0) {
+                pieces[row % 2][row / 2 % 4][row / 8 % 4] = *piece;
+            }
+        }
         target.vectorize(
             #[inline(always)]
             || {
-                for (line, out) in columns.as_chunks_mut().0.as_chunks_mut::<LANES>().0[..lines]
-                    .iter_mut()
-                    .enumerate()
+                for ([even, odd], out) in
+                    pieces.iter().zip(columns[..span / 2].as_chunks_mut::<8>().0)
                 {
-                    let mut quads = [[target.zero(); LANES]; 2];
-                    for (row, input) in rows.iter().enumerate() {
-                        quads[row % 2][row / 2] =
-                            target.load(&input[start..].as_chunks::<64>().0[line]);
-                    }
-                    for quads in &mut quads {
-                        *quads = transpose(*quads);
-                    }
-                    for (out, (even, odd)) in out.iter_mut().zip(quads[0].into_iter().zip(quads[1]))
+                    let (even, odd) = (
+                        transpose_blocks(target.load_each(even)),
+                        transpose_blocks(target.load_each(odd)),
+                    );
+                    for (out, (even, odd)) in
+                        out.as_chunks_mut().0.iter_mut().zip(even.into_iter().zip(odd))
                     {
                         *out = [
                             even.join_i16(odd).cast(),
@@ -252,11 +255,17 @@ impl<T: Target> RowTables<T> {
                 let (scales, totals) = (target.load_each(scales), target.load_each(totals));
                 let tables = pass.tables;
                 for (index, ((lanes, exact), sums)) in pass.strips().zip(sums).enumerate() {
-                    let [block] = reader.block(matrix.strips([first + index]), block);
-                    let block: [[f32; LANES]; 2] = [block.scales.cast(), block.shifts.cast()];
+                    let mut own = [[0f32; LANES]; 2];
+                    reader.blocks(matrix.strips([first + index])).visit(
+                        block,
+                        #[inline(always)]
+                        |_, block| own = [block.scales.cast(), block.shifts.cast()],
+                    );
                     // Otherwise the lanes would be taken out of registers, which is slower.
-                    let [own_scales, own_shifts] = std::hint::black_box(&block);
+                    let [own_scales, own_shifts] = std::hint::black_box(&own);
                     for filter in 0..LANES {
+                        prefetch(sums.as_flattened(), 2 * filter + 16);
+                        prefetch(sums.as_flattened(), 2 * filter + 17);
                         let before = Some(target.load(&exact[filter]));
                         let exact =
                             look_up::<T, BITS>(target, tables, lanes[filter], before).widen_i16();
@@ -382,15 +391,22 @@ impl<T: Target> Tables for RowTables<T> {
             target.vectorize(
                 #[inline(always)]
                 || {
-                    for (strip, sums) in sums.iter().enumerate() {
-                        for half in 0..rows.len().div_ceil(LANES) {
-                            let mut filters = [target.zero(); LANES];
-                            filters
-                                .iter_mut()
-                                .zip(sums)
+                    let out: &mut [[[u8; 16]; 4 * BLOCK]] = bytemuck::cast_slice_mut(out);
+                    for (quad, filters) in sums.as_flattened().as_chunks::<4>().0.iter().enumerate()
+                    {
+                        for (half, out) in
+                            out.as_chunks_mut::<LANES>().0.iter_mut().enumerate().take(2)
+                        {
+                            let mut own = [target.zero(); 4];
+                            own.iter_mut()
+                                .zip(filters)
                                 .for_each(|(own, sums)| *own = target.load(&sums[half]));
-                            for (row, vector) in (half * LANES..).zip(transpose(filters)) {
-                                out[row * BLOCK + strip] = vector.cast();
+                            for (row, vector) in transpose_blocks(own).into_iter().enumerate() {
+                                for (block, four) in
+                                    vector.cast::<[[u8; 16]; 4]>().into_iter().enumerate()
+                                {
+                                    out[4 * block + row][quad % (4 * BLOCK)] = four;
+                                }
                             }
                         }
                     }

@@ -28,6 +28,12 @@ impl<V: Vector> Inputs<V> {
         }
     }
 
+    /// The same bits, where the zero point is a whole number that `exact` has allowed for.
+    #[inline(always)]
+    pub(super) fn add_centered(self, sums: V, exact: V, scales: V) -> V {
+        exact.i32_to_f32().mul_add_f32(self.scale.mul_f32(scales), sums)
+    }
+
     /// For a step of several blocks, whose inner scales are in `exact`. `totals` has each block's sum of
     /// inputs times its inner offset, or else times its inner scale. In that case the shifts are integers.
     #[inline(always)]
@@ -44,7 +50,7 @@ impl<V: Vector> Inputs<V> {
                 let sums = exact.i32_to_f32().mul_add_f32(both, sums);
                 totals.i32_to_f32().mul_add_f32(self.scale.mul_f32(shifts), sums)
             }
-            false => exact.add_i32(totals.mul_i32(shifts)).i32_to_f32().mul_add_f32(both, sums),
+            false => self.add_centered(sums, exact.add_i32(totals.mul_i32(shifts)), scales),
         }
     }
 }

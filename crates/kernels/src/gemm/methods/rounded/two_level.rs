@@ -11,31 +11,32 @@ use super::input::Rounding;
 use super::products::{HALF_COLUMNS, sum_row, sum_tile};
 use super::reader::{ByteReader, HALF, STREAMS, for_each_stream, halves_of};
 use super::step::Inputs;
+use crate::gemm::byte_values::inner_block;
 use crate::gemm::kernel::{Buffer, Cost, Decoder, Kernel, Method, PackedInput};
 use crate::gemm::layout::{Layout, Step, Weights};
 use crate::gemm::methods::byte_sums::{ByteSums, Lanes};
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
+use crate::quant::QuantMatrix;
 use crate::quant::strip::{Block, Strips, with_bits};
-use crate::quant::{QuantMatrix, Values};
 use crate::simd::{LANES, Line, Target, Vector, unrolled};
 
-/// A panel has `NR` strips.
+/// A panel has `NR` strips. Loops are compiled for codes of `FROM` to `TO` bits.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct TwoLevel<S: ByteSums, const NR: usize> {
+pub(crate) struct TwoLevel<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> {
     layout: Layout,
-    steps: Steps<S>,
+    steps: Steps<S, FROM, TO>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Steps<S: ByteSums> {
+struct Steps<S: ByteSums, const FROM: usize, const TO: usize> {
     reader: ByteReader<S::Target>,
     rounding: Rounding,
-    /// The halves of units in a block: 1 or 2.
-    halves: usize,
 }
 
-impl<S: ByteSums, const NR: usize> Kernel for TwoLevel<S, NR> {
+impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> Kernel
+    for TwoLevel<S, NR, FROM, TO>
+{
     type Target = S::Target;
     const NAME: &str = "two-level";
     const VARIANT: &str = S::NAME;
@@ -46,11 +47,12 @@ impl<S: ByteSums, const NR: usize> Kernel for TwoLevel<S, NR> {
             return None;
         };
         let reader = ByteReader { target, values, is_signed: S::IS_SIGNED };
-        let (rounding, halves) = (Rounding { span, blocks }, span / blocks / HALF_COLUMNS);
-        let steps = Steps { reader, rounding, halves };
+        let rounding = Rounding { span, blocks, shift: reader.whole_shift().unwrap_or(0) };
+        let steps = Steps { reader, rounding };
         let (input_bytes, lines) = (rounding.step_bytes(), NR * steps.lines());
         let step = Step { filters: NR * LANES, channels: span, input_bytes, lines };
-        S::holds(usize::from(values.largest) * i8::MAX as usize, halves * HALF)
+        let largest = usize::from(values.largest) * i8::MAX as usize;
+        ((FROM..=TO).contains(&values.bits) && S::holds(largest, span / blocks / 4))
             .then_some(Self { layout: Layout::of_decoded(problem, step), steps })
     }
 
@@ -59,7 +61,7 @@ impl<S: ByteSums, const NR: usize> Kernel for TwoLevel<S, NR> {
     }
 
     fn cost(&self) -> Cost {
-        let Rounding { span, blocks } = self.steps.rounding;
+        let Rounding { span, blocks, .. } = self.steps.rounding;
         let (quads, blocks) = ((span / 4) as f32, blocks as f32);
         let step = (S::OPS * quads + 2.5 * blocks + 5.0) * NR as f32;
         Cost { step, finish: 0.0, pack_input: 14.0 + 2.0 * quads + 4.0 * blocks }
@@ -79,14 +81,15 @@ impl<S: ByteSums, const NR: usize> Kernel for TwoLevel<S, NR> {
 
     #[inline(always)]
     fn tile<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>) {
-        match self.steps.halves {
-            1 => self.take_steps::<MR, 1>(target, tile),
-            _ => self.take_steps::<MR, 2>(target, tile),
+        if inner_block(self.steps.reader.values.bits) > HALF_COLUMNS {
+            self.take_steps::<MR, 2>(target, tile);
+        } else if const { FROM < 4 || TO > 5 } {
+            self.take_steps::<MR, 1>(target, tile);
         }
     }
 }
 
-impl<S: ByteSums, const NR: usize> TwoLevel<S, NR> {
+impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> TwoLevel<S, NR, FROM, TO> {
     #[inline(always)]
     fn take_steps<const MR: usize, const HALVES: usize>(
         &self,
@@ -105,7 +108,7 @@ impl<S: ByteSums, const NR: usize> TwoLevel<S, NR> {
                 for (block, (scales, quads)) in scales.iter().zip(quads.chunks_exact(HALVES * HALF)).enumerate() {
                     let mut own = inputs;
                     own.iter_mut().for_each(|own| *own = &own[block * HALVES * HALF_COLUMNS..][..HALVES * HALF_COLUMNS]);
-                    let own = sum_tile::<S, MR, NR>(target, own, quads, HALVES);
+                    let own = sum_tile::<S, MR, NR>(target, own, quads, HALVES, None);
                     let scales = target.load_each(scales);
                     for (exact, own) in exact.iter_mut().zip(own) {
                         for strip in 0..NR {
@@ -136,9 +139,11 @@ impl<S: ByteSums, const NR: usize> TwoLevel<S, NR> {
     }
 }
 
-impl<S: ByteSums> Decoder for Steps<S> {
+impl<S: ByteSums, const FROM: usize, const TO: usize> Decoder for Steps<S, FROM, TO> {
     fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]) {
-        with_bits!(@each matrix.scheme().bits, BITS, self.decode_bits::<BITS>(matrix, strips, out), 2 3 4 5 6);
+        with_bits!(@each matrix.scheme().bits, BITS, if const { FROM <= BITS && BITS <= TO } {
+            self.decode_bits::<BITS>(matrix, strips, out)
+        }, 2 3 4 5 6);
     }
 
     fn multiply_row(
@@ -149,14 +154,13 @@ impl<S: ByteSums> Decoder for Steps<S> {
         _: &mut Buffer,
         sums: &mut [Line],
     ) {
-        with_bits!(@each matrix.scheme().bits, BITS, match self.halves {
-            1 => self.multiply_bits::<BITS, 1>(matrix, first, input, sums),
-            _ => self.multiply_bits::<BITS, 2>(matrix, first, input, sums),
+        with_bits!(@each matrix.scheme().bits, BITS, if const { FROM <= BITS && BITS <= TO } {
+            self.multiply_bits::<BITS>(matrix, first, input, sums)
         }, 2 3 4 5 6);
     }
 }
 
-impl<S: ByteSums> Steps<S> {
+impl<S: ByteSums, const FROM: usize, const TO: usize> Steps<S, FROM, TO> {
     /// The lines of one strip in a decoded step.
     #[inline(always)]
     fn lines(&self) -> usize {
@@ -177,21 +181,10 @@ impl<S: ByteSums> Steps<S> {
     }
 
     #[inline(always)]
-    fn outer<const N: usize>(
-        &self,
-        matrix: &QuantMatrix,
-        strips: Strips<N>,
-        step: usize,
-    ) -> [Block<Lanes<S>>; N] {
-        let (reader, mut blocks) = (self.reader, strips.outer(self.reader.target, step));
-        if !reader.values.has_offsets {
-            let own = if let Values::Centered(zero_point) = matrix.scheme().values {
-                zero_point
-            } else {
-                0.0
-            };
-            let shift = reader.target.splat((reader.shift() - own) as i32);
-            blocks.iter_mut().for_each(|block| block.shifts = shift);
+    fn outer<const N: usize>(&self, strips: Strips<N>, step: usize) -> [Block<Lanes<S>>; N] {
+        let (target, mut blocks) = (self.reader.target, strips.outer(self.reader.target, step));
+        if !self.reader.values.has_offsets {
+            blocks.iter_mut().for_each(|block| block.shifts = target.splat(self.rounding.shift));
         }
         blocks
     }
@@ -202,7 +195,7 @@ impl<S: ByteSums> Steps<S> {
         strips: Range<usize>,
         out: &mut [Line],
     ) {
-        let (Rounding { span, blocks }, width) = (self.rounding, strips.len());
+        let (Rounding { span, blocks, .. }, width) = (self.rounding, strips.len());
         self.reader.target.vectorize(
             #[inline(always)]
             || {
@@ -230,7 +223,7 @@ impl<S: ByteSums> Steps<S> {
                             put(2 * pair + 1, second);
                             put(blocks + pair, factors);
                         }
-                        let [outer] = self.outer(matrix, strip, step);
+                        let [outer] = self.outer(strip, step);
                         put(blocks + blocks / 2, outer.scales);
                         put(blocks + blocks / 2 + 1, outer.shifts);
                     }
@@ -239,7 +232,7 @@ impl<S: ByteSums> Steps<S> {
         );
     }
 
-    fn multiply_bits<const BITS: usize, const HALVES: usize>(
+    fn multiply_bits<const BITS: usize>(
         self,
         matrix: &QuantMatrix,
         first: usize,
@@ -261,13 +254,13 @@ impl<S: ByteSums> Steps<S> {
                         let mut sums = [target.zero(); STREAMS];
                         for (step, input) in input.chunks_exact(rounding.step_bytes()).take(steps).enumerate() {
                             let mut own = [[target.zero(); 2]; STREAMS];
-                            let pairs = input[..rounding.span].chunks_exact(2 * HALVES * HALF_COLUMNS);
+                            let pairs = input[..rounding.span].chunks_exact(2 * inner_block(BITS));
                             for (index, inputs) in pairs.enumerate() {
                                 let pair = step * rounding.blocks / 2 + index;
                                 let mut products = [[target.zero(); STREAMS]; 2];
                                 unrolled!(at in 0..2 => {
-                                    let (inputs, halves) = (&inputs[at * HALVES * HALF_COLUMNS..], halves_of(2 * pair + at, HALVES));
-                                    products[at] = sum_row::<S, BITS, STREAMS>(target, inputs, &bytes, halves);
+                                    let (inputs, halves) = (&inputs[at * inner_block(BITS)..], inner_block(BITS) / HALF_COLUMNS);
+                                    products[at] = sum_row::<S, BITS, STREAMS>(target, inputs, &bytes, 2 * pair + at, halves);
                                 });
                                 let (inner, both) = (self.inner(strips, pair), target.splat(rounding.totals(input, index)));
                                 unrolled!(at in 0..STREAMS => {
@@ -277,7 +270,7 @@ impl<S: ByteSums> Steps<S> {
                                     *totals = totals.accumulate_dot_i16(both, factors);
                                 });
                             }
-                            let (inputs, outer) = (Inputs::splat(target, rounding.trailer(input)), self.outer(matrix, strips, step));
+                            let (inputs, outer) = (Inputs::splat(target, rounding.trailer(input)), self.outer(strips, step));
                             unrolled!(at in 0..STREAMS => {
                                 sums[at] = inputs.add_outer(reader.values.has_offsets, sums[at], own[at], outer[at]);
                             });
