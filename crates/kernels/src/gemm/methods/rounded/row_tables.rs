@@ -261,20 +261,23 @@ impl<T: Target> RowTables<T> {
                         #[inline(always)]
                         |_, block| own = [block.scales.cast(), block.shifts.cast()],
                     );
-                    // Otherwise the lanes would be taken out of registers, which is slower.
-                    let [own_scales, own_shifts] = std::hint::black_box(&own);
-                    for filter in 0..LANES {
-                        prefetch(sums.as_flattened(), 2 * filter + 16);
-                        prefetch(sums.as_flattened(), 2 * filter + 17);
+                    // In one loop, each filter would be too long a chain for the CPU to overlap with the next.
+                    let mut words = [[[0i16; LANES]; 2]; LANES];
+                    for (filter, words) in words.iter_mut().enumerate() {
+                        prefetch(sums.as_flattened(), 2 * filter);
+                        prefetch(sums.as_flattened(), 2 * filter + 1);
                         let before = Some(target.load(&exact[filter]));
-                        let exact =
-                            look_up::<T, BITS>(target, tables, lanes[filter], before).widen_i16();
+                        *words = look_up::<T, BITS>(target, tables, lanes[filter], before).cast();
+                    }
+                    // Loading a lane is quicker than taking it out of a register.
+                    let ([own_scales, own_shifts], words) = std::hint::black_box((&own, &words));
+                    for filter in 0..LANES {
                         let (own, shifts) =
                             (target.splat(own_scales[filter]), target.splat(own_shifts[filter]));
                         for (half, sums) in sums[filter].iter_mut().enumerate() {
                             let inputs = Inputs { scale: scales[half], total: totals[half] };
-                            let block = Block { scales: own, shifts };
-                            *sums = inputs.add(false, target.load(sums), exact[half], block).cast();
+                            let (block, exact) = (Block { scales: own, shifts }, target.load(&words[filter][half].map(i32::from)));
+                            *sums = inputs.add(false, target.load(sums), exact, block).cast();
                         }
                     }
                 }
