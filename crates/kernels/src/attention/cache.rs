@@ -1,6 +1,7 @@
 //! One head's keys and values in float16, kept in the layout that the products read.
 
 use super::panels::{Halves, KEY_TILE, Layout, Panels};
+use crate::cpu::Isa;
 use crate::simd::{LANES, Line};
 
 /// Each tile is an allocation of its own, so growing copies nothing.
@@ -15,8 +16,8 @@ pub struct HeadCache {
 
 impl HeadCache {
     /// An empty cache for keys of `depth` channels and values of `width`.
-    pub fn new(depth: usize, width: usize) -> Self {
-        let (keys, values) = (Layout::new(depth, KEY_TILE), Layout::new(KEY_TILE, width));
+    pub fn new(isa: Isa, depth: usize, width: usize) -> Self {
+        let (keys, values) = (Layout::new(isa, depth, KEY_TILE), Layout::new(isa, KEY_TILE, width));
         Self { keys, values, tiles: Vec::new(), len: 0 }
     }
 

@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::cache::HeadCache;
 use super::mix::{Mix, Total};
-use super::panels::{KEY_TILE, Layout, Panels, Strided, pack, resized};
+use super::panels::{KEY_TILE, Panels, Strided, pack, resized};
 use super::product::multiply;
 use super::weights::{Query, exponentiate};
 use crate::cpu::Isa;
@@ -98,7 +98,7 @@ impl Attention<'_> {
             [2 * block, keys],
             [queries + block, self.width],
         ];
-        let lines = matrices.map(|[rows, columns]| Layout::new(rows, columns).len());
+        let lines = matrices.map(|[rows, columns]| rows.saturating_mul(columns.div_ceil(LANES)));
         lines.into_iter().fold(0, usize::saturating_add).saturating_mul(size_of::<Line>())
     }
 

@@ -1,18 +1,17 @@
 //! The layout of a tile's keys and values, as the right operands of their products.
 //!
-//! Keys have a row for each channel, and values one for each token. Either matrix is cut into panels of
-//! [`PANEL`] vectors' width, which are stored one after another, so a product reads memory in order.
+//! Keys have a row for each channel, and values one for each token. Either matrix is cut into panels as
+//! wide as a microkernel, which are stored one after another, so a product reads memory in order.
+
+use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use crate::cpu::Isa;
+use crate::cpu::{Features, Isa};
 use crate::simd::{LANES, Line, Target, Task, Vector, dispatch};
 
 /// The tokens in a tile of keys and values.
 pub const KEY_TILE: usize = 256;
-
-/// The vectors in a row of a panel. The last panel may have fewer.
-pub(super) const PANEL: usize = 4;
 
 /// One vector of float16 values.
 pub(super) type Halves = [u16; LANES];
@@ -22,11 +21,23 @@ pub(super) struct Layout {
     pub rows: usize,
     /// The vectors in a row of the whole matrix.
     pub vectors: usize,
+    /// The vectors in a row of a panel, as a power of two. The last panel may have fewer.
+    panel_bits: u32,
 }
 
 impl Layout {
-    pub(super) fn new(rows: usize, columns: usize) -> Self {
-        Self { rows, vectors: columns.div_ceil(LANES) }
+    pub(super) fn new(isa: Isa, rows: usize, columns: usize) -> Self {
+        // With fewer registers, a microkernel would pass over a wide panel several times, and memory would
+        // idle during all but the first.
+        let panel_bits = if isa.has(Features::AVX512_BW) { 2 } else { 0 };
+        Self { rows, vectors: columns.div_ceil(LANES), panel_bits }
+    }
+
+    /// The vectors of the panel that has this one.
+    #[inline(always)]
+    pub(super) fn panel(self, vector: usize) -> Range<usize> {
+        let first = vector >> self.panel_bits << self.panel_bits;
+        first..self.vectors.min(first + (1 << self.panel_bits))
     }
 
     pub(super) fn len(self) -> usize {
@@ -36,12 +47,13 @@ impl Layout {
     /// The distance between rows, in the panel that has this `vector` of each.
     #[inline(always)]
     pub(super) fn stride(self, vector: usize) -> usize {
-        PANEL.min(self.vectors - vector / PANEL * PANEL)
+        self.panel(vector).len()
     }
 
     #[inline(always)]
     pub(super) fn index(self, row: usize, vector: usize) -> usize {
-        vector / PANEL * PANEL * self.rows + row * self.stride(vector) + vector % PANEL
+        let panel = self.panel(vector);
+        panel.start * self.rows + row * panel.len() + vector - panel.start
     }
 }
 
@@ -70,7 +82,7 @@ pub(super) fn pack<'a>(
     strides: [usize; 2],
     buffer: &'a mut Vec<Line>,
 ) -> Panels<'a> {
-    let layout = Layout::new(shape[0], shape[1]);
+    let layout = Layout::new(isa, shape[0], shape[1]);
     let out = resized(buffer, layout.len());
     dispatch(isa, Pack { values, columns: shape[1], strides, layout, out });
     Panels::Floats(layout, out)

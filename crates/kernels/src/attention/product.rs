@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::panels::{Halves, Layout, PANEL, Panels};
+use super::panels::{Halves, Layout, Panels};
 use crate::cpu::Isa;
 use crate::prefetch::prefetch;
 use crate::simd::{Line, Target, Task, Vector, dispatch};
@@ -79,9 +79,10 @@ impl<S: Stored> Task for Product<'_, S> {
     type Output = ();
 
     fn run<T: Target>(mut self, target: T) {
-        for panel in self.vectors.start / PANEL..self.vectors.end.div_ceil(PANEL) {
-            let vectors =
-                self.vectors.start.max(panel * PANEL)..self.vectors.end.min((panel + 1) * PANEL);
+        let mut next = self.vectors.start;
+        while next < self.vectors.end {
+            let vectors = next..self.vectors.end.min(self.layout.panel(next).end);
+            next = vectors.end;
             let mut first = 0;
             while first < self.left.len() {
                 let (left, vectors) = (self.left.len() - first, vectors.clone());
@@ -141,7 +142,9 @@ impl<S: Stored> Product<'_, S> {
                 for step in 0..steps {
                     if S::IS_CACHED && R < MAX_ROWS {
                         prefetch(right, step * stride + PREFETCH_DISTANCE);
-                        prefetch(right, step * stride + PREFETCH_DISTANCE + 2);
+                        if N > 2 {
+                            prefetch(right, step * stride + PREFETCH_DISTANCE + 2);
+                        }
                     }
                     let mut columns = [target.zero(); N];
                     for (index, column) in columns.iter_mut().enumerate() {

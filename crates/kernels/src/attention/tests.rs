@@ -30,7 +30,7 @@ impl Head {
                 .collect()
         };
         let (keys, values) = (halves(tokens * op.depth), halves(tokens * op.width));
-        let mut cache = HeadCache::new(op.depth, op.width);
+        let mut cache = HeadCache::new(Isa::best(None).unwrap(), op.depth, op.width);
         for (key, value) in keys.chunks(op.depth).zip(values.chunks(op.width)) {
             cache.push(key, value);
         }

@@ -83,7 +83,7 @@ pub(super) fn run(
     let [queries, keys, values] = exactly(inputs)?;
     let (position, width) = (states.len, heads.width(queries.shape()[1])?);
     let cache = states.get(id, || Cache {
-        heads: (0..heads.keys).map(|_| HeadCache::new(width, width)).collect(),
+        heads: (0..heads.keys).map(|_| HeadCache::new(cx.isa, width, width)).collect(),
         width,
     });
     ensure!(

@@ -276,7 +276,10 @@ impl<T: Target> RowTables<T> {
                             (target.splat(own_scales[filter]), target.splat(own_shifts[filter]));
                         for (half, sums) in sums[filter].iter_mut().enumerate() {
                             let inputs = Inputs { scale: scales[half], total: totals[half] };
-                            let (block, exact) = (Block { scales: own, shifts }, target.load(&words[filter][half].map(i32::from)));
+                            let (block, exact) = (
+                                Block { scales: own, shifts },
+                                target.load(&words[filter][half].map(i32::from)),
+                            );
                             *sums = inputs.add(false, target.load(sums), exact, block).cast();
                         }
                     }
@@ -377,7 +380,8 @@ impl<T: Target> Tables for RowTables<T> {
         let lines = buffer.reserve::<Line>(TABLE_LINES + MAX_SPAN / 2 + 3 * len);
         let (tables, lines) = lines.split_first_chunk_mut().expect("they were reserved");
         let (columns, lines) = lines.split_at_mut(MAX_SPAN / 2);
-        lines[..3 * len].fill(Line::zeroed());
+        // A step's first pass starts the exact sums itself, unless it is also the last.
+        lines[if self.lines() == 1 { 0 } else { len }..3 * len].fill(Line::zeroed());
         let (exact, sums) = lines[..3 * len].split_at_mut(len);
         let mut scratch = Scratch {
             tables,
