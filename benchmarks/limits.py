@@ -67,13 +67,22 @@ def bare_loop(kernel: Kernel) -> str:
     """LLVM's text for a function that steps independent accumulators, which hides all latency."""
     vector = "zmm" if kernel.vector_bytes == 64 else "ymm"
     part, a, b = (f"{vector}{index}" for index in range(13, 16))
-    lines = ["vzeroall", f"mov eax, {ITERATIONS}", ".p2align 6", "2:"]
+    lines = [
+        "vzeroall",
+        "mov rcx, rsp",
+        "and rcx, -64",
+        f"mov eax, {ITERATIONS}",
+        ".p2align 6",
+        "2:",
+    ]
     for total in (f"{vector}{index}" for index in range(ACCUMULATORS)):
         forms = {
             "vpopcntd": f"vpopcntd {part}, {part}",
             "vpternlogd": f"vmovdqa64 {part}, {a}\\0Avpternlogd {part}, {a}, {b}, 202",
             "vpdpbusd": f"{'{vex} ' * (vector == 'ymm')}vpdpbusd {total}, {a}, {b}",
             "vfmadd231ps": f"vfmadd231ps {total}, {a}, {b}",
+            # A table's entry comes from the first-level cache.
+            "add-entry": f"vpaddw {total}, {total}, [rcx]",
         }
         for name in kernel.instructions:
             operands = (
@@ -81,7 +90,7 @@ def bare_loop(kernel: Kernel) -> str:
             )
             lines.append(forms.get(name, f"{name} {operands}"))
     body = "\\0A".join([*lines, "dec eax", "jnz 2b", "vzeroupper"])
-    clobbers = ",".join(f"~{{{name}}}" for name in ["eax", *(f"xmm{i}" for i in range(16))])
+    clobbers = ",".join(f"~{{{name}}}" for name in ["eax", "rcx", *(f"xmm{i}" for i in range(16))])
     call = f'call void asm sideeffect inteldialect "{body}", "{clobbers},~{{flags}}"()'
     return f"define void @run() {{\n{call}\nret void\n}}"
 

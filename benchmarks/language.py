@@ -1,0 +1,177 @@
+"""Time GGUF language models beside llama.cpp, and against this machine's limits.
+
+Usage: python benchmarks/language.py FOLDER [--threads N] [--only PREFIX ...] [--json FILE]
+
+FOLDER holds the output of make_language.py. llama.cpp is built for this CPU by pip, and is credited
+with the better of its two attention paths. The engines take turns, and each figure is the best of
+three.
+
+  prompt   tokens a second over a whole prompt, from an empty cache
+  tokens   tokens a second, one at a time, after that prompt
+  deep     the same after 4,096 tokens
+
+A prompt's limit is arithmetic: its layers' products, at the rate of the quickest bare loop that
+could make them. A token's limit is memory: the file and the cache, at the rate of a plain read.
+Exits with 1 if the two engines' logits have a correlation under 0.98.
+"""
+
+import argparse
+import json
+import sys
+import time
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import limits
+import llama_cpp
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+import demitasse as dt
+
+
+class Workload(NamedTuple):
+    prompt: int
+    # How many weights a table's entry stands for, if tables can multiply this type.
+    table_weights: float = 0
+    is_deep: bool = False
+
+
+WORKLOADS = {
+    "smollm2.Q8_0": Workload(512),
+    "smollm2.Q4_0": Workload(512, is_deep=True),
+    "smollm2.Q4_K_M": Workload(512),
+    "shape1.7b.Q4_K": Workload(128),
+    "shape1.7b.Q1_0": Workload(128, table_weights=32 / 5),
+    "shape1.7b.Q2_0": Workload(128, table_weights=4),
+    "shape1.7b.TQ2_0": Workload(128, table_weights=4),
+}
+STEPS, DEPTH, ROUNDS = 16, 4096, 3
+
+
+class Llama:
+    """llama.cpp, with the methods of a demitasse session."""
+
+    def __init__(self, path: Path, threads: int, context: int, flash: bool) -> None:
+        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
+        self.model = llama_cpp.Llama(str(path), n_ctx=context, verbose=False, **options)
+
+    def feed(self, tokens: list[int]) -> NDArray[np.float32]:
+        self.model.eval(tokens)
+        logits = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
+        return np.ctypeslib.as_array(logits, (self.model.n_vocab(),)).copy()
+
+    def rewind(self, length: int) -> None:
+        self.model.n_tokens = length
+
+
+def read_streams(streams: Any) -> Any:
+    total = np.uint64(0)
+    for at in range(streams.shape[1]):
+        total ^= streams[0, at] ^ streams[1, at] ^ streams[2, at] ^ streams[3, at]
+    return total
+
+
+@cache
+def bytes_per_second(threads: int) -> float:
+    """Each thread reads four streams, which is quicker than one, from far more than any cache."""
+    parts, read = np.ones((threads, 4, (32 << 20) // threads), np.uint64), numba.njit(nogil=True)
+    with ThreadPoolExecutor(threads) as pool:
+        reader = read(read_streams)
+        seconds = timeit.repeat(lambda: list(pool.map(reader, parts)), number=1, repeat=8)
+    return parts.nbytes / min(seconds)
+
+
+@cache
+def products_per_second(table_weights: float) -> float | None:
+    """On one thread. There are bare loops only for AVX2 and AVX-512."""
+    features = [name for name, has in llvm.get_host_cpu_features().items() if has]
+    if "avx2" not in features:
+        return None
+    size = 64 if "avx512bw" in features else 32
+    instructions, _ = limits.STEPS["dot" if any("vnni" in name for name in features) else "int8"]
+    rates = [size * limits.steps_per_second(limits.Kernel(instructions, size, size))]
+    if table_weights:
+        loads = limits.steps_per_second(limits.Kernel(("add-entry",), 1, size))
+        rates.append(size / 2 * table_weights * loads)
+    return max(rates)
+
+
+def sizes(path: Path) -> tuple[int, int]:
+    """The products that a prompt's token needs, and the bytes that it adds to the cache."""
+    tensors = gguf.GGUFReader(path).tensors
+    layers = [tensor for tensor in tensors if tensor.name.startswith("blk.")]
+    cached = [tensor for tensor in layers if tensor.name.endswith(("_k.weight", "_v.weight"))]
+    products = sum(int(tensor.n_elements) for tensor in layers if len(tensor.shape) == 2)
+    return products, sum(2 * int(tensor.shape[1]) for tensor in cached)
+
+
+def rates(sessions: dict[str, Any], keep: int, feeds: list[list[int]]) -> dict[str, float]:
+    best = dict.fromkeys(sessions, 0.0)
+    for _ in range(ROUNDS):
+        for name, session in sessions.items():
+            session.rewind(keep)
+            start = time.perf_counter()
+            for tokens in feeds:
+                session.feed(tokens)
+            best[name] = max(best[name], sum(map(len, feeds)) / (time.perf_counter() - start))
+    return best
+
+
+def measure(path: Path, work: Workload, threads: int) -> dict[str, Any]:
+    context = (DEPTH if work.is_deep else work.prompt) + 128
+    tokens = np.random.default_rng(0).integers(1000, 40_000, context).tolist()
+    sessions: dict[str, Any] = {
+        "demitasse": dt.LanguageModel(path, threads=threads, context=context).session(),
+        "flash": Llama(path, threads, context, flash=True),
+        "plain": Llama(path, threads, context, flash=False),
+    }
+    logits = [sessions[engine].feed(tokens[:8]) for engine in ("demitasse", "flash")]
+    row: dict[str, Any] = {"is_right": bool(np.corrcoef(logits)[0, 1] >= 0.98)}
+    (products, cached), steps = sizes(path), [[token] for token in tokens[-STEPS:]]
+    jobs = [("prompt", 0, [tokens[: work.prompt]]), ("tokens", work.prompt, steps)]
+    for job, keep, feeds in jobs + [("deep", DEPTH, steps)] * work.is_deep:
+        for session in sessions.values() if job == "deep" else ():
+            session.rewind(0)
+            session.feed(tokens[:DEPTH])
+        speeds = rates(sessions, keep, feeds)
+        ours, peer = speeds.pop("demitasse"), max(speeds.values())
+        limit: float | None = bytes_per_second(threads) / (path.stat().st_size + keep * cached)
+        if job == "prompt":
+            rate = products_per_second(work.table_weights)
+            limit = rate and threads * rate / products
+        row[job] = {"per_second": ours, "peer_per_second": peer, "limit_per_second": limit}
+        share = f"{ours / limit:.0%} of the limit" if limit else ""
+        print(
+            f"{path.stem:18}{job:8}llama.cpp {peer:7.1f}/s   demitasse {ours:7.1f}/s"
+            f"{ours / peer:7.2f}x   {share} {'' if row['is_right'] else 'WRONG'}",
+            flush=True,
+        )
+    return row
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--only", nargs="+", default=[""], help="prefixes of MODEL.TYPE")
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    results = {
+        name: measure(args.folder / f"{name}.gguf", work, args.threads)
+        for name, work in WORKLOADS.items()
+        if name.startswith(tuple(args.only))
+    }
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+    return int(not all(row["is_right"] for row in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
