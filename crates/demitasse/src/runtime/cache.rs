@@ -7,8 +7,9 @@ use arc_swap::ArcSwap;
 
 use crate::error::Result;
 
-/// The `CAPACITY` most recently used entries.
-pub(super) struct Cache<T, const CAPACITY: usize> {
+/// The most recently used entries.
+pub(super) struct Cache<T> {
+    capacity: usize,
     entries: ArcSwap<Vec<Arc<Entry<T>>>>,
     /// Advances whenever another entry is used than the last time.
     clock: AtomicUsize,
@@ -19,9 +20,9 @@ struct Entry<T> {
     last_use: AtomicUsize,
 }
 
-impl<T, const CAPACITY: usize> Cache<T, CAPACITY> {
-    pub(super) fn new() -> Self {
-        Self { entries: ArcSwap::default(), clock: AtomicUsize::new(0) }
+impl<T> Cache<T> {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self { capacity, entries: ArcSwap::default(), clock: AtomicUsize::new(0) }
     }
 
     /// An entry that `serves`, or else a new one. Other threads do not wait while it is made.
@@ -44,8 +45,8 @@ impl<T, const CAPACITY: usize> Cache<T, CAPACITY> {
             // Threads that missed at the same time must not push other entries out with copies.
             if !entries.iter().any(|entry| serves(&entry.value)) {
                 let last_use = |&index: &usize| entries[index].last_use.load(Ordering::Relaxed);
-                if entries.len() == CAPACITY
-                    && let Some(oldest) = (0..CAPACITY).min_by_key(last_use)
+                if entries.len() == self.capacity
+                    && let Some(oldest) = (0..self.capacity).min_by_key(last_use)
                 {
                     entries.remove(oldest);
                 }
@@ -67,7 +68,7 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_entry_goes() {
-        let (cache, mut made) = (Cache::<u8, 2>::new(), Vec::new());
+        let (cache, mut made) = (Cache::<u8>::new(2), Vec::new());
         for key in [1, 2, 1, 3, 1, 2] {
             let make = || {
                 made.push(key);

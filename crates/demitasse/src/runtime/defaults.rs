@@ -22,7 +22,7 @@ pub(super) struct Defaults {
     positions: HashMap<String, usize>,
     file: Reload,
     pairings: Vec<(String, Pairing)>,
-    variants: Cache<Variant, 4>,
+    variants: Cache<Variant>,
 }
 
 struct Variant {
@@ -38,7 +38,7 @@ impl Defaults {
     ) -> Self {
         let ports = inputs.iter().map(Port::new).collect();
         let positions = inputs.into_iter().map(|input| input.name).zip(0..).collect();
-        Self { ports, positions, file, pairings: pairings.into(), variants: Cache::new() }
+        Self { ports, positions, file, pairings: pairings.into(), variants: Cache::new(4) }
     }
 
     /// The memory that it takes to be ready for a replacement.

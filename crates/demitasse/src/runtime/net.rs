@@ -30,7 +30,7 @@ pub(super) struct InitializedNet {
     /// For each name that may be given, its position among the optional inputs, if it has one.
     positions: HashMap<String, Option<usize>>,
     optimize: bool,
-    variants: Cache<Variant, 4>,
+    variants: Cache<Variant>,
 }
 
 struct Variant {
@@ -84,7 +84,7 @@ impl InitializedNet {
                 Some(optional_inputs.len() - 1)
             });
         }
-        Self { net, inputs, optional_inputs, positions, optimize, variants: Cache::new() }
+        Self { net, inputs, optional_inputs, positions, optimize, variants: Cache::new(4) }
     }
 
     /// The program whose inputs are the `given` names, and the required ones.

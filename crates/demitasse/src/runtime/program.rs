@@ -10,12 +10,18 @@ use crate::graph::passes::{self, PassOptions};
 use crate::graph::{Graph, Sizes, Template, Terminal};
 use crate::tensor::TensorType;
 
+/// How many subgraphs, templates and plans are always kept.
+const CACHED: usize = 16;
+
+/// A server sees sentences of a hundred lengths, and a plan takes a tenth as long as a short one's run. So
+/// more plans are kept, as long as their graphs have no more nodes than this in all: some megabytes.
+const CACHED_NODES: usize = 1 << 16;
+
 pub(crate) struct Program {
     pub graph: Graph,
     pub options: PassOptions,
-    subgraphs: Cache<Subgraph, 16>,
-    /// Only those for the latest shapes, since a plan is quick to make from its template.
-    plans: Cache<Plan, 16>,
+    subgraphs: Cache<Subgraph>,
+    plans: Cache<Plan>,
 }
 
 /// The part of the graph that gives some outputs.
@@ -23,13 +29,15 @@ struct Subgraph {
     graph: Graph,
     is_optimized: bool,
     /// One serves nearly every shape. Inputs of other types or ranks need another.
-    templates: Cache<Template, 16>,
+    templates: Cache<Template>,
 }
 
 impl Program {
     pub(crate) fn new(cx: Context, mut graph: Graph, options: PassOptions) -> Result<Self> {
         passes::prepare(cx, &mut graph, options)?;
-        Ok(Self { graph, options, subgraphs: Cache::new(), plans: Cache::new() })
+        let plans =
+            Cache::new((CACHED_NODES / graph.nodes().len().max(1)).clamp(CACHED, 8 * CACHED));
+        Ok(Self { graph, options, subgraphs: Cache::new(CACHED), plans })
     }
 
     /// The plan that gives the values named by `fetch`, or else the graph's outputs.
@@ -90,7 +98,7 @@ impl Program {
         graph.names.clear();
         graph.prune();
         graph.renumber();
-        Ok(Subgraph { graph, is_optimized: optimize, templates: Cache::new() })
+        Ok(Subgraph { graph, is_optimized: optimize, templates: Cache::new(CACHED) })
     }
 
     pub(super) fn can_fetch(&self, name: &str) -> bool {

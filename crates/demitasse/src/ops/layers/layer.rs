@@ -313,18 +313,24 @@ impl Layer {
         let (mut axes, _) = self.geometry.place(input.shape(), shape)?;
         let (copy, zero_point) =
             zero_point::stage(&mut cx, (&self.geometry, shape), input, zero_points[0], &mut axes)?;
-        let scales = if self.has_input_scale { others[0].values() } else { &[1f32][..] };
-        let scale = |filter: usize| f64::from(scales[filter.min(scales.len() - 1)]);
-        let terms = self
-            .terms()
-            .enumerate()
-            .map(|(at, terms)| Terms { scale: terms.scale * scale(at), ..terms });
         let offsets = totals.iter().map(|total| total.wrapping_mul(-zero_point));
+        let mut epilogue = Epilogue::clone(&self.epilogue).with_offsets(offsets);
+        if self.has_input_scale {
+            let product = |terms: &Terms, scale: f32| (terms.scale * f64::from(scale)) as f32;
+            epilogue = match others[0].values() {
+                &[scale] => {
+                    epilogue.with_scales(self.terms.iter().map(|terms| product(terms, scale)))
+                }
+                each => epilogue.with_scales(
+                    self.terms.iter().zip(each).map(|(terms, &scale)| product(terms, scale)),
+                ),
+            };
+        }
         let conv = Convolution {
             axes,
             input: Activations::Levels(copy.as_ref().map_or(input.as_bytes(), Tensor::as_bytes)),
             filters: &*self.weights.pack(&mut cx.memory, &self.input)?,
-            epilogue: &epilogue(terms, self.finish.as_deref()).with_offsets(offsets),
+            epilogue: &epilogue,
             residual: self.residual(others),
         };
         self.convolve(cx, conv, out)?;

@@ -15,7 +15,9 @@ impl<N: Pod> PerChannel<N> {
     /// A lone value serves any number of channels. Otherwise, the spare values at the end let a whole
     /// vector be loaded from any channel.
     pub(super) fn new(values: impl IntoIterator<Item = N>, spare: N) -> Self {
-        let mut values = Vec::from_iter(values);
+        let given = values.into_iter();
+        let mut values = Vec::with_capacity(given.size_hint().0 + LANES);
+        values.extend(given);
         let (spare, mask) = if let [only] = values[..] { (only, 0) } else { (spare, usize::MAX) };
         values.extend_from_slice(&[spare; LANES]);
         values.shrink_to_fit();

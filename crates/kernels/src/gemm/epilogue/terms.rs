@@ -72,6 +72,12 @@ impl Epilogue {
         Self { offset: PerChannel::new(offsets, 0), ..self }
     }
 
+    /// Replaces each channel's scale. No quantizer may follow.
+    pub fn with_scales(self, scales: impl IntoIterator<Item = f32>) -> Self {
+        assert!(!matches!(self.activation, Activation::Quantize(_)));
+        Self { scale: PerChannel::new(scales, 0.0), ..self }
+    }
+
     /// Stores the sums of so many channels as they are.
     pub fn identity(channels: usize) -> Self {
         Self { channels, ..Self::new(&[Affine::IDENTITY], Activation::NONE) }

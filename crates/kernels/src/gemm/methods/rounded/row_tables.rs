@@ -95,7 +95,7 @@ impl<T: Target> RowTables<T> {
     ) -> Option<Self> {
         let (bits, span, (least, greatest)) =
             (matrix.scheme().bits, rounding.span, matrix.codes_used().into_inner());
-        let least = usize::from(least).min((1 << bits.min(2)) - bits.min(2) - 1);
+        let least = usize::from(bits == 2 && least > 0);
         let fits = bits <= 2
             && usize::from(greatest) <= least + bits
             && !reader.values.has_offsets
@@ -351,20 +351,19 @@ fn look_up<T: Target, const BITS: usize>(
 
 impl<T: Target> Tables for RowTables<T> {
     fn least_rows(&self, filters: usize) -> usize {
-        /// What was measured, in operations: for a lookup, for streaming a filter's sums in a pass, for
-        /// scaling them, for filling an entry, and for transposing a column of the input.
-        const COSTS: [f32; 5] = [2.0, 4.5, 4.0, 3.0, 6.0];
+        // These were measured, in operations on vectors.
+        const LOOKUP: f32 = 2.0;
+        const STREAMING_SUMS: f32 = 4.5;
+        const SCALING_SUMS: f32 = 4.0;
+        const ENTRY: f32 = 3.0;
+        const INPUT_COLUMN: f32 = 6.0;
 
-        let (lookups, entries) = if self.bits == 1 { (5.0, 448.0) } else { (4.0, 324.0) };
-        let (lines, filters) = (self.lines() as f32, filters as f32);
-        let counts = [
-            lookups * lines * filters,
-            lines * filters,
-            filters,
-            lines * entries,
-            self.rounding.span as f32,
-        ];
-        let own: f32 = counts.iter().zip(COSTS).map(|(count, cost)| count * cost).sum();
+        let (fields, lines, filters) = (fields(self.bits), self.lines() as f32, filters as f32);
+        let entries = |field: &Field| (self.bits + 1).pow((field.bits / self.bits) as u32) as f32;
+        let for_filter = lines * (fields.len() as f32 * LOOKUP + STREAMING_SUMS) + SCALING_SUMS;
+        let own = filters * for_filter
+            + lines * fields.iter().map(entries).sum::<f32>() * ENTRY
+            + self.rounding.span as f32 * INPUT_COLUMN;
         (own / (self.rival * filters / LANES as f32)).ceil() as usize
     }
 
