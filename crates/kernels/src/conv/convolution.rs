@@ -165,7 +165,7 @@ impl<'a> Convolution<'a> {
         // A packed band should stay in the second-level cache, beside a panel of weights. CPUs with
         // AVX-512 have larger ones.
         let room = match self.filters.kernel().method() {
-            // Each band decodes all the weights again, and its bytes are few beside those.
+            // Each band reads all the codes again, and here only the rows need the second-level cache.
             Method::Rounded => 1 << 20,
             _ if self.filters.isa.has(Features::AVX512_BW) => 384 << 10,
             _ => 192 << 10,

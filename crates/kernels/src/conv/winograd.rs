@@ -194,7 +194,7 @@ impl Winograd {
                 sum_panel(
                     &windows(point),
                     columns.clone(),
-                    (weights, weights.all_panels()),
+                    (weights, &mut weights.all_panels()),
                     panel,
                     sums,
                 );

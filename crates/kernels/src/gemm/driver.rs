@@ -1,7 +1,7 @@
 //! The loops around a microkernel.
 //!
 //! ```text
-//! for each block of 64 or more filters        decoded now, if they are kept as codes
+//! for each block of 64 or more filters        decoded now or by ranges, if they are kept as codes
 //!     for each chunk of about 48 rows          its sums stay in the first-level cache
 //!         for each panel of the block
 //!             for each range of steps          its weights stay in the second
@@ -58,7 +58,7 @@ pub(crate) fn multiply(
             out.split_off_pixels(done);
             windows.starts = &windows.starts[done..];
         }
-        if windows.starts.len() <= 1 || decoder.prefers_lone_rows() {
+        if windows.starts.len() <= decoder.lone_rows() {
             let strips = filters.len().div_ceil(LANES);
             let sums = &mut scratch.reserve(strips)[..strips];
             for (index, &start) in windows.starts.iter().enumerate() {
@@ -74,7 +74,7 @@ pub(crate) fn multiply(
     let stride = panel_bytes.max(BLOCK * size_of::<i32>());
     while !panels.is_empty() {
         let (block, filters) = take_block(layout, &mut panels);
-        let lines = weights.panels(block.clone(), decoded);
+        let mut lines = weights.panels(block.clone(), decoded);
         for rows in chunks(windows.starts.len()) {
             out.prefetch(rows.clone(), filters.clone());
             let bytes = &mut scratch.reserve(rows.len() * stride)[..rows.len() * stride];
@@ -84,7 +84,7 @@ pub(crate) fn multiply(
                 sum_panel(
                     windows,
                     rows.clone(),
-                    (weights, lines),
+                    (weights, &mut lines),
                     panel,
                     sums.part(0, rows.len(), 0),
                 );
@@ -152,7 +152,7 @@ fn chunks(rows: usize) -> impl Iterator<Item = Range<usize>> {
 pub(crate) fn sum_panel(
     windows: &Windows,
     rows: Range<usize>,
-    (weights, Panels { lines, first: first_panel, next_codes }): (&PackedWeights, Panels),
+    (weights, panels): (&PackedWeights, &mut Panels),
     panel: usize,
     mut sums: BlockMut,
 ) {
@@ -160,18 +160,7 @@ pub(crate) fn sum_panel(
     let group = layout.panel(panel).group;
     for first in (0..).map(|part| part * depth).take_while(|&first| first < steps.max(1)) {
         let end = steps.min(first + depth);
-        // The next job's weights follow these. The last job has only its own to ask for.
-        let [start, own, next] =
-            [0, first, end].map(|step| ((panel - first_panel) * steps + step) * layout.step.lines);
-        let upcoming = match next_codes {
-            // Each job asks for as large a part of them as it has of these weights.
-            Some(codes) => {
-                let [from, to] =
-                    [own, next].map(|at| at as u64 * codes.len() as u64 / lines.len() as u64);
-                &codes[from as usize..to as usize]
-            }
-            None => &lines[if next < lines.len() { next } else { own }..],
-        };
+        let [lines, upcoming] = weights.for_range(panels, panel, first..end);
         weights.kernel.multiply(Job {
             input: &windows.input[group * cell_bytes..],
             cell_bytes,
@@ -179,7 +168,7 @@ pub(crate) fn sum_panel(
             steps: windows.steps,
             live: if layout.has_scales { 0..usize::MAX } else { windows.live.clone() },
             depth: first..end,
-            weights: &lines[start..],
+            weights: lines,
             upcoming,
             rows: rows.len(),
             filter_terms: &weights.filter_terms

@@ -76,8 +76,15 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
 
 /// A kernel's two ways through a [`QuantMatrix`]. They give the same bits.
 pub(crate) trait Decoder: Send + Sync {
-    /// For many rows: writes the panel of these `strips` as the microkernel reads it.
-    fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]);
+    /// For many rows: writes some `steps` of the panel of these `strips` as the microkernel reads them. Those
+    /// are all of its steps, unless the layout [decodes in ranges](Layout::decodes_in_ranges).
+    fn decode(
+        &self,
+        matrix: &QuantMatrix,
+        strips: Range<usize>,
+        steps: Range<usize>,
+        out: &mut [Line],
+    );
 
     /// For one packed row: writes its sums with the strips from `first` on, decoding in registers.
     fn multiply_row(
@@ -89,9 +96,9 @@ pub(crate) trait Decoder: Send + Sync {
         sums: &mut [Line],
     );
 
-    /// Whether several rows are quicker one by one than in tiles.
-    fn prefers_lone_rows(&self) -> bool {
-        false
+    /// Up to so many rows are quicker one by one than in tiles.
+    fn lone_rows(&self) -> usize {
+        1
     }
 }
 

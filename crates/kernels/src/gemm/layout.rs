@@ -77,6 +77,8 @@ pub(crate) struct Layout {
     pub taps_alternate: bool,
     /// Whether each step scales its own sum, and allows for the encoding's shift. Its sums are floats.
     pub has_scales: bool,
+    /// Whether codes are decoded a range of steps at a time, just before each chunk of rows reads those.
+    pub decodes_in_ranges: bool,
 }
 
 /// Filters that a tile computes together.
@@ -105,15 +107,20 @@ impl Layout {
             max_depth,
             taps_alternate: false,
             has_scales: false,
+            decodes_in_ranges: false,
         }
     }
 
-    /// For steps that scale their own sums, and whose weights are decoded. Those are several times as large
-    /// as their inputs, so a range of them stays in the first-level cache while the rows pass.
+    /// For steps that scale their own sums, and whose weights are decoded. A range of those never leaves
+    /// the first-level cache, which makes it quicker to decode them for each chunk than to keep them.
     pub(crate) fn of_decoded(problem: &Problem, step: Step) -> Self {
         const CACHED_LINES: usize = (20 << 10) / size_of::<Line>();
 
-        let layout = Self { has_scales: true, ..Self::new(problem, InputForm::Steps, step, None) };
+        let layout = Self {
+            has_scales: true,
+            decodes_in_ranges: true,
+            ..Self::new(problem, InputForm::Steps, step, None)
+        };
         layout.no_deeper_than((CACHED_LINES / step.lines).max(1))
     }
 

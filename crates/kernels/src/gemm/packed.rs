@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::kernel::{AnyKernel, Buffer, Decoder, PackedInput, Tables};
-use super::layout::{Layout, Rows, Weights};
+use super::layout::{Layout, Rows, Step, Weights};
 use crate::cpu::Isa;
 use crate::quant::QuantMatrix;
 use crate::simd::{LANES, Line};
@@ -97,10 +97,13 @@ impl PackedWeights {
             Store::Lines(_) => 0,
             Store::Codes(..) => {
                 let panels = (BLOCK / self.layout.step.filters).min(self.layout.panels());
+                let lines = match self.layout.decodes_in_ranges {
+                    true => self.depth * self.layout.step.lines,
+                    false => panels.saturating_mul(self.panel_lines()),
+                };
                 let filters = self.layout.shape.filters.min(MAX_TABLE_FILTERS);
                 let for_tables = self.tables.as_ref().map_or(0, |_| 1024 + 3 * filters);
-                size_of::<Line>()
-                    .saturating_mul(panels.saturating_mul(self.panel_lines()).max(for_tables))
+                size_of::<Line>().saturating_mul(lines.max(for_tables))
             }
         }
     }
@@ -116,21 +119,65 @@ impl PackedWeights {
     /// For weights that are not codes.
     pub(crate) fn all_panels(&self) -> Panels<'_> {
         let Store::Lines(lines) = &self.store else { panic!("the weights must be decoded") };
-        Panels { lines, first: 0, next_codes: None }
+        Panels {
+            lines: Lines::Ready(lines),
+            first: 0,
+            count: self.layout.panels(),
+            next_codes: None,
+        }
     }
 
     /// The weights of some `panels`, which are decoded into `buffer` if they are codes.
     pub(crate) fn panels<'a>(&'a self, panels: Range<usize>, buffer: &'a mut Buffer) -> Panels<'a> {
         let Store::Codes(matrix, decoder) = &self.store else { return self.all_panels() };
         let (step, len) = (self.layout.step, self.panel_lines());
-        let (lines, strips) = (buffer.reserve(panels.len() * len), step.filters / LANES);
-        for (panel, lines) in panels.clone().zip(lines.chunks_mut(len)) {
-            decoder.decode(matrix, panel * strips..(panel + 1) * strips, lines);
-        }
-        Panels {
-            lines,
-            first: panels.start,
-            next_codes: Some(matrix.strip_codes(panels.end * strips, panels.len() * strips)),
+        let strips = step.filters / LANES;
+        let lines = if self.layout.decodes_in_ranges {
+            Lines::Room(buffer.reserve(self.depth * step.lines))
+        } else {
+            let lines = buffer.reserve(panels.len() * len);
+            for (panel, lines) in panels.clone().zip(lines.chunks_mut(len)) {
+                decoder.decode(matrix, panel * strips..(panel + 1) * strips, 0..self.steps, lines);
+            }
+            Lines::Ready(lines)
+        };
+        let next_codes = Some(matrix.strip_codes(panels.end * strips, panels.len() * strips));
+        Panels { lines, first: panels.start, count: panels.len(), next_codes }
+    }
+
+    /// The weights for a `range` of a panel's steps, and those that its tiles should fetch as they go. The
+    /// former start with the panel's first step, or with the range's if it is decoded now.
+    pub(super) fn for_range<'a>(
+        &self,
+        panels: &'a mut Panels,
+        panel: usize,
+        range: Range<usize>,
+    ) -> [&'a [Line]; 2] {
+        let Step { filters, lines: step_lines, .. } = self.layout.step;
+        let [start, own, next] = [0, range.start, range.end]
+            .map(|step| ((panel - panels.first) * self.steps + step) * step_lines);
+        // Each job asks for as large a part of the next codes as it has of these panels.
+        let next_codes = panels.next_codes.map(|codes| {
+            let all = (panels.count * self.panel_lines()) as u64;
+            let [from, to] = [own, next].map(|at| (at as u64 * codes.len() as u64 / all) as usize);
+            &codes[from..to]
+        });
+        match (&mut panels.lines, &self.store) {
+            // The next job's weights follow these. The last job has only its own to ask for.
+            (Lines::Ready(lines), _) => [
+                &lines[start..],
+                next_codes.unwrap_or(&lines[if next < lines.len() { next } else { own }..]),
+            ],
+            (Lines::Room(room), Store::Codes(matrix, decoder)) => {
+                decoder.decode(
+                    matrix,
+                    panel * filters / LANES..(panel + 1) * filters / LANES,
+                    range,
+                    room,
+                );
+                [room, next_codes.unwrap_or_default()]
+            }
+            (Lines::Room(_), Store::Lines(_)) => unreachable!("only codes are decoded"),
         }
     }
 
@@ -185,10 +232,16 @@ impl PackedWeights {
 }
 
 /// Neighbouring panels, as the microkernel reads them.
-#[derive(Clone, Copy)]
 pub(crate) struct Panels<'a> {
-    pub(super) lines: &'a [Line],
-    pub(super) first: usize,
-    /// If they were decoded, the codes that will be next.
-    pub(super) next_codes: Option<&'a [Line]>,
+    lines: Lines<'a>,
+    first: usize,
+    count: usize,
+    /// If they are codes, those that will be next.
+    next_codes: Option<&'a [Line]>,
+}
+
+enum Lines<'a> {
+    Ready(&'a [Line]),
+    /// Where each range of steps is decoded in its turn.
+    Room(&'a mut [Line]),
 }

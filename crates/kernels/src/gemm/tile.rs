@@ -72,7 +72,7 @@ pub(crate) struct Job<'a> {
     pub live: Range<usize>,
     /// The steps to take. Unless they start at 0, `sums` has the earlier ones' result.
     pub depth: Range<usize>,
-    /// The panel's weights, for all steps.
+    /// The panel's weights, for all steps, or else for those that are taken if they were decoded by ranges.
     pub weights: &'a [Line],
     /// The weights that the tiles fetch as they go, since a network's seldom stay in the cache.
     pub upcoming: &'a [Line],
@@ -210,8 +210,7 @@ impl<'a, const MR: usize> Tile<'a, MR> {
         if is_first {
             sums.iter_mut().for_each(|sums| **sums = [[0; 64]; N]);
         }
-        let weights =
-            weights.as_chunks().0[taken.start * lines..taken.end * lines].chunks_exact(lines);
+        let weights = weights.as_chunks().0[..taken.len() * lines].chunks_exact(lines);
         for (&offset, weights) in steps.offsets[taken].iter().zip(weights) {
             // SAFETY: as in `walk`.
             let read = |input: *const u8| unsafe {

@@ -180,11 +180,15 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
         for [pixels, taps, channels, filters, block, span] in [
             [1, 1, 97, 65, 32, 32],
             [1, 1, 40, 17, 16, 16],
-            [2, 1, 40, 3, 16, 16],
+            [3, 1, 40, 3, 16, 16],
             [1, 1, 48, 3, 32, 16],
-            [2, 1, 40, 3, 32, 16],
+            [3, 1, 40, 3, 32, 16],
+            // More steps than are decoded at once.
+            [3, 1, 1280, 3, 32, 64],
+            [3, 1, 1280, 3, 16, 32],
+            [3, 1, 1280, 3, 32, 32],
             [9, 1, 96, 17, 64, 32],
-            [2, 1, 5, 70, 5, 32],
+            [4, 1, 5, 70, 5, 32],
             [3, 2, 32, 3, 32, 32],
             [1, 1, 128, 3, 64, 64],
             [3, 1, 256, 3, 256, 128],
@@ -210,8 +214,8 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
         for (level, span) in [(0, 32), (254, 32), (0, 128)] {
             for scheme in schemes(bits, span) {
                 check(
-                    &case(2, 1, 128, 2),
-                    &[level; 256],
+                    &case(4, 1, 128, 2),
+                    &[level; 512],
                     span,
                     matrix([2, 128], &scheme, Order::Strips, None),
                 );

@@ -13,7 +13,13 @@ use crate::vectorizer::keep_loop_scalar;
 pub(super) struct ToFloats<T>(pub T);
 
 impl<T: Target> Decoder for ToFloats<T> {
-    fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]) {
+    fn decode(
+        &self,
+        matrix: &QuantMatrix,
+        strips: Range<usize>,
+        _: Range<usize>,
+        out: &mut [Line],
+    ) {
         // The stores miss the first-level cache, and are quickest in order.
         if const { T::Vector::REGISTERS >= 32 } && strips.len() == 4 {
             return self.decode_strips::<4>(matrix, strips.start, out, 4);

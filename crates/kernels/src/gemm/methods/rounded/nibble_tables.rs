@@ -122,7 +122,7 @@ fn fill<T: Target>(target: T, inputs: &[u8; UNIT], tables: &mut UnitTables) {
     const BITS: [[u8; 4]; LANES] = {
         let (mut bits, mut at) = ([[0; 4]; LANES], 0);
         while at < 4 * LANES {
-            (bits[at / 4][at % 4], at) = ((at / 4 >> (at % 4)) as u8 & 1, at + 1);
+            (bits[at / 4][at % 4], at) = (((at / 4) >> (at % 4)) as u8 & 1, at + 1);
         }
         bits
     };

@@ -147,9 +147,15 @@ struct ToBytes<S: ByteSums> {
 }
 
 impl<S: ByteSums> Decoder for ToBytes<S> {
-    fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]) {
+    fn decode(
+        &self,
+        matrix: &QuantMatrix,
+        strips: Range<usize>,
+        steps: Range<usize>,
+        out: &mut [Line],
+    ) {
         let Self { reader, rounding } = *self;
-        with_bits!(matrix.scheme().bits, BITS => decode::<_, BITS>(reader, rounding.span, matrix, strips, out));
+        with_bits!(matrix.scheme().bits, BITS => decode::<_, BITS>(reader, rounding.span, matrix, [strips, steps], out));
     }
 
     fn multiply_row(
@@ -176,8 +182,8 @@ impl<S: ByteSums> Decoder for ToBytes<S> {
         });
     }
 
-    fn prefers_lone_rows(&self) -> bool {
-        looks_up::<S>(self.reader, self.rounding.span)
+    fn lone_rows(&self) -> usize {
+        if looks_up::<S>(self.reader, self.rounding.span) { usize::MAX } else { 2 }
     }
 }
 
@@ -190,19 +196,18 @@ fn decode<T: Target, const BITS: usize>(
     reader: ByteReader<T>,
     span: usize,
     matrix: &QuantMatrix,
-    strips: Range<usize>,
+    [strips, steps]: [Range<usize>; 2],
     out: &mut [Line],
 ) {
     let (width, halves) = (strips.len(), span / HALF_COLUMNS);
-    let [steps, in_block] =
-        [matrix.shape()[1], matrix.scheme().block].map(|len| len.div_ceil(span));
+    let in_block = matrix.scheme().block.div_ceil(span);
     reader.target.vectorize(
         #[inline(always)]
         || {
             for (mut at, strip) in strips.enumerate() {
                 let strip = matrix.strips([strip]);
                 let (bytes, blocks) = (reader.bytes::<BITS, 1>(strip), reader.blocks(strip));
-                for step in 0..steps {
+                for step in steps.clone() {
                     for half in halves_of(step, halves) {
                         bytes.half(
                             half,

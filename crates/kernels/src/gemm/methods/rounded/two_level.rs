@@ -140,9 +140,15 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> TwoLevel<
 }
 
 impl<S: ByteSums, const FROM: usize, const TO: usize> Decoder for Steps<S, FROM, TO> {
-    fn decode(&self, matrix: &QuantMatrix, strips: Range<usize>, out: &mut [Line]) {
+    fn decode(
+        &self,
+        matrix: &QuantMatrix,
+        strips: Range<usize>,
+        steps: Range<usize>,
+        out: &mut [Line],
+    ) {
         with_bits!(@each matrix.scheme().bits, BITS, if const { FROM <= BITS && BITS <= TO } {
-            self.decode_bits::<BITS>(matrix, strips, out)
+            self.decode_bits::<BITS>(matrix, [strips, steps], out)
         }, 2 3 4 5 6);
     }
 
@@ -157,6 +163,10 @@ impl<S: ByteSums, const FROM: usize, const TO: usize> Decoder for Steps<S, FROM,
         with_bits!(@each matrix.scheme().bits, BITS, if const { FROM <= BITS && BITS <= TO } {
             self.multiply_bits::<BITS>(matrix, first, input, sums)
         }, 2 3 4 5 6);
+    }
+
+    fn lone_rows(&self) -> usize {
+        2
     }
 }
 
@@ -192,7 +202,7 @@ impl<S: ByteSums, const FROM: usize, const TO: usize> Steps<S, FROM, TO> {
     fn decode_bits<const BITS: usize>(
         &self,
         matrix: &QuantMatrix,
-        strips: Range<usize>,
+        [strips, steps]: [Range<usize>; 2],
         out: &mut [Line],
     ) {
         let (Rounding { span, blocks, .. }, width) = (self.rounding, strips.len());
@@ -202,9 +212,8 @@ impl<S: ByteSums, const FROM: usize, const TO: usize> Steps<S, FROM, TO> {
                 for (index, strip) in strips.enumerate() {
                     let strip = matrix.strips([strip]);
                     let bytes = self.reader.bytes::<BITS, 1>(strip);
-                    let steps =
-                        out.chunks_exact_mut(self.lines() * width).take(matrix.shape()[1] / span);
-                    for (step, out) in steps.enumerate() {
+                    for (step, out) in steps.clone().zip(out.chunks_exact_mut(self.lines() * width))
+                    {
                         let (quads, rest) = out[index..].split_at_mut(span / 4 * width);
                         let halves = halves_of(step, span / HALF_COLUMNS);
                         for (half, out) in halves.zip(quads.chunks_mut(HALF * width)) {
