@@ -109,6 +109,23 @@ def test_a_long_conversation_has_fuel_enough(using):
     assert len(using(template).encode_chat(said(*["a b " * 100] * 500))) == 200_000
 
 
+def test_a_template_finds_a_control_token_in_a_message(using):
+    cut = "{% if '<|user|>' in text %}{{ text.split('<|user|>')[-1] }}{% endif %}"
+    tokenizer = using("{% set text = messages[0].content %}" + cut)
+    assert tokenizer.encode_chat(said("early<|user|>late")) == list(b"late")
+
+
+def test_the_first_token_is_a_control_token_whatever_its_type(using):
+    assert using("{{ bos_token }}a", bos_token_id=261).encode_chat(said("<think>")) == [261, 97]
+    assert 261 not in using("", bos_token_id=261).encode("<think>")
+
+
+def test_bitnets_placeholder_gives_way_to_the_trained_form(tmp_path):
+    settings = byte_tokenizer("Human: {{ messages[0].content }} BITNETAssistant: ", ["<|eot_id|>"])
+    tokenizer = dt.Tokenizer(write(tmp_path / "vocabulary.gguf", "bitnet-b1.58", settings))
+    assert tokenizer.encode_chat(said("Hi")) == [*b"User: Hi", 259, *b"Assistant: "]
+
+
 def repeated(statement, start, count):
     loop = f"{{% for _ in range({count}) %}}{{% set ns.x = {statement} %}}{{% endfor %}}"
     return f"{{% set ns = namespace(x={start}) %}}{loop}"
@@ -119,6 +136,7 @@ HOSTILE = {
     "doubling": repeated("ns.x + ns.x", "'a'", 64),
     "a huge constant": "{{ 0 in [1] * 99999999 }}",
     "a huge string": "{{ 'a' * 99999999 }}",
+    "a huge width": "{{ '{:3000000000}'.format('a') }}",
     "a long output": "{{ 'a' * 3000000 }}",
     "a huge value in JSON": repeated("[ns.x, ns.x]", "1", 64) + "{{ ns.x | tojson }}",
     "a deep value": repeated("[ns.x]", "1", 40000) + "{{ ns.x | tojson }}",

@@ -125,6 +125,11 @@ def test_a_well_known_end_token_is_one_whatever_its_type(tmp_path):
     assert 259 not in tokenizer.encode("<end_of_turn>")
 
 
+def test_a_closing_tag_of_html_ends_nothing(tmp_path):
+    tokenizer = load(tmp_path, byte_tokenizer(user_defined=["</s>"]))
+    assert (tokenizer.encode("</s>"), tokenizer.end_tokens) == ([259], [END])
+
+
 def test_decoding_checks_its_tokens(tmp_path):
     tokenizer = load(tmp_path, byte_tokenizer())
     assert tokenizer.decode([97, *"日".encode()[:2]]) == "a\ufffd"

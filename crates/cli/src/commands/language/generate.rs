@@ -87,7 +87,9 @@ fn chat(writer: &mut Writer, tokenizer: &Tokenizer, mut messages: Vec<Message>) 
         is_idle.store(true, Ordering::SeqCst);
         match answer {
             // A question that was withdrawn before its answer began is forgotten.
-            Ok(answer) if answer.is_empty() => drop(messages.pop()),
+            Ok(answer) if answer.is_empty() && writer.is_interrupted.load(Ordering::SeqCst) => {
+                drop(messages.pop())
+            }
             Ok(answer) => messages.push(Message::new("assistant", answer)),
             Err(error) if has_person && !is_closed_pipe(&error) => {
                 tell("error", &format!("{}; this turn is forgotten", describe(&error)));

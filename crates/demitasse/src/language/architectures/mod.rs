@@ -11,13 +11,14 @@ use crate::error::{Result, bail};
 type Build = fn(&mut Builder) -> Result<Rows>;
 
 /// By their names in `general.architecture`.
-const ARCHITECTURES: [(&str, Build); 7] = [
+const ARCHITECTURES: [(&str, Build); 8] = [
     ("llama", llama::llama),
     ("qwen2", llama::qwen2),
     ("qwen3", llama::qwen3),
     ("gemma3", gemma3::gemma3),
     ("qwen35", qwen35::qwen35),
     ("bitnet-b1.58", bitnet::with_squared_relu),
+    ("bitnet-25", bitnet::with_squared_relu),
     ("bitnet", bitnet::with_silu),
 ];
 

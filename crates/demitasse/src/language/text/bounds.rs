@@ -19,6 +19,7 @@ const MAX_ELIFS: usize = 1024;
 /// In the engine's units, of which a macro takes about five.
 const MAX_RECURSION: usize = 100;
 const MAX_DEPTH: usize = 16;
+const MAX_FIELDS: usize = 8;
 
 const NAME: &str = "template";
 /// The name of the filter [`copied`].
@@ -82,6 +83,13 @@ fn checked(source: &str, environment: &Environment) -> Result<String, Error> {
         limit(elifs, MAX_ELIFS, "uses of elif")?;
     }
     Ok(edited + &source[done..])
+}
+
+/// Python's `format` pads and repeats its arguments before any fuel is charged.
+pub(super) fn check_pattern(pattern: &str) -> Result<(), Error> {
+    let fields = pattern.split('{').skip(1).map(|rest| rest.split('}').next().unwrap_or(rest));
+    limit(fields.clone().count(), MAX_FIELDS, "fields in a format")?;
+    limit(fields.filter(|field| field.contains(':')).count(), 0, "widths or precisions in a format")
 }
 
 fn limit(count: usize, most: usize, things: &str) -> Result<(), Error> {

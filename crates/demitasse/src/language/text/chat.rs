@@ -8,10 +8,16 @@
 //! shows which. Those tokens count without a mark, if the real run has just the same ones.
 
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
 use super::jinja;
 use super::vocabulary::{Kind, Vocabulary};
 use crate::error::{ErrorKind, Result, ensure};
+
+/// The form that BitNet was trained on. Its published file has a placeholder in another, with which the model
+/// never ends its turn.
+const BITNET: &str = "{% for turn in messages %}{{ turn.role | capitalize }}: {{ turn.content | trim }}\
+                      <|eot_id|>{% endfor %}Assistant: ";
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +49,7 @@ pub(super) struct ChatTemplate {
 
 impl ChatTemplate {
     pub(super) fn new(source: &str, first: Option<u32>, last: Option<u32>) -> Self {
+        let source = if source.contains("BITNETAssistant") { BITNET } else { source };
         Self { source: source.into(), named: [("bos_token", first), ("eos_token", last)] }
     }
 
@@ -57,7 +64,7 @@ impl ChatTemplate {
     ) -> Result<Vec<Part>> {
         check(messages)?;
         let marks = Marks { vocabulary, own: random_digits(), breaker: random_digits() };
-        let source = marks.mark(&self.source);
+        let source = marks.mark_source(&self.source);
         let named = self.named.map(|(name, token)| {
             let spelling = token.map_or(&[][..], |token| vocabulary.bytes(token));
             (name, marks.mark(&String::from_utf8_lossy(spelling)))
@@ -118,18 +125,40 @@ struct Marks<'a> {
 
 impl Marks<'_> {
     fn mark(&self, text: &str) -> String {
-        self.insert(text, &self.own, |start| start)
+        self.insert(text, &self.own, |found| Some(found.start))
+    }
+
+    /// A token that the template only looks for in the messages stays as they would spell it.
+    fn mark_source(&self, source: &str) -> String {
+        const QUOTES: [char; 2] = ['\'', '"'];
+
+        self.insert(source, &self.own, |found| {
+            let before = source[..found.start].strip_suffix(QUOTES).unwrap_or_default();
+            let after = source[found.end..].strip_prefix(QUOTES).unwrap_or_default();
+            let is_sought = [".split(", ".startswith(", ".endswith(", ".replace("]
+                .iter()
+                .any(|call| before.ends_with(call))
+                || !before.is_empty()
+                    && [" in ", " not in "].iter().any(|test| after.starts_with(test));
+            (!is_sought).then_some(found.start)
+        })
     }
 
     fn break_up(&self, text: &str) -> String {
-        self.insert(text, &self.breaker, |start| text.ceil_char_boundary(start + 1))
+        self.insert(text, &self.breaker, |found| Some(text.ceil_char_boundary(found.start + 1)))
     }
 
-    fn insert(&self, text: &str, mark: &str, place: impl Fn(usize) -> usize) -> String {
+    fn insert(
+        &self,
+        text: &str,
+        mark: &str,
+        place: impl Fn(Range<usize>) -> Option<usize>,
+    ) -> String {
         let (mut marked, mut done) = (String::new(), 0);
-        for (found, _) in self.vocabulary.find(text, |kind| kind == Kind::Control) {
-            marked.extend([&text[done..place(found.start)], mark]);
-            done = place(found.start);
+        let tokens = self.vocabulary.find(text, |kind| kind == Kind::Control);
+        for at in tokens.filter_map(|(found, _)| place(found)) {
+            marked.extend([&text[done..at], mark]);
+            done = at;
         }
         marked + &text[done..]
     }

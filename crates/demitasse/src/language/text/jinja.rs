@@ -64,7 +64,12 @@ fn fuel(messages: u64, bytes: u64) -> u64 {
 fn environment() -> Result<Environment<'static>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_unknown_method_callback(pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(|state, value, method, arguments| {
+        if let ("format", Some(pattern)) = (method, value.as_str()) {
+            bounds::check_pattern(pattern)?;
+        }
+        pycompat::unknown_method_callback(state, value, method, arguments)
+    });
     environment.add_filter("tojson", tojson);
     // Templates ask this of `tools`, and Jinja says that none is not.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

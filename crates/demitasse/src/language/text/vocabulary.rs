@@ -6,8 +6,7 @@ use crate::error::{Result, bail, ensure};
 use crate::formats::gguf::{Metadata, Strings};
 
 /// Tokens that end an answer. Files name only one or two, and often give the others a wrong type.
-const ENDINGS: [&str; 22] = [
-    "</s>",
+const ENDINGS: [&str; 21] = [
     "<EOT>",
     "<PAD>",
     "<end_of_turn>",
@@ -30,6 +29,9 @@ const ENDINGS: [&str; 22] = [
     "[EOT]",
     "[PAD]",
 ];
+
+/// One more, but only as a control token, since it is also a tag of HTML.
+const TAG_ENDING: &str = "</s>";
 
 /// The `tokenizer.ggml.*_token_id` keys of more such tokens.
 const ENDING_KEYS: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
@@ -88,11 +90,15 @@ impl Vocabulary {
 
         let (mut bytes, mut ends, mut kinds) = (Vec::new(), Vec::new(), Vec::new());
         let (mut whole, mut endings) = (Vec::new(), Vec::new());
+        // A template writes these two by name.
+        let named = [named_token(metadata, "bos", len)?, named_token(metadata, "eos", len)?];
         for (id, (token, code)) in (0..).zip(tokens.iter().zip(types)) {
             let text = str::from_utf8(token).unwrap_or_default();
-            let is_ending = ENDINGS.contains(&text);
+            let is_ending = ENDINGS.contains(&text) || (text, code) == (TAG_ENDING, 3);
             let kind = match code {
-                _ if is_ending || OPENINGS.contains(&text) => Kind::Control,
+                _ if is_ending || OPENINGS.contains(&text) || named.contains(&Some(id)) => {
+                    Kind::Control
+                }
                 1 => Kind::Normal,
                 2 | 3 => Kind::Control,
                 4 => Kind::UserDefined,

@@ -47,7 +47,11 @@ impl Rules {
         let architecture = metadata.get::<&str>("general.architecture")?;
         let name = match metadata.get::<&str>("tokenizer.ggml.pre")? {
             // BitNet's published file names none, and has Llama 3's vocabulary.
-            None | Some("default") if architecture == Some("bitnet-b1.58") => "llama-bpe",
+            None | Some("default")
+                if matches!(architecture, Some("bitnet-b1.58" | "bitnet-25")) =>
+            {
+                "llama-bpe"
+            }
             Some(name) => name,
             None => bail!(
                 Unsupported,
