@@ -55,7 +55,7 @@ pub use fused_gelu::fused_gelu;
 pub use gemm::epilogue::{
     Activation, Affine, Epilogue, Expression, Quantizer, Scaled, SharedQuantizer,
 };
-pub use gemm::kernel::Method;
+pub use gemm::kernel::{Method, TABLE_ROWS};
 pub use gemm::problem::{Coding, FilterShape, Outputs, WeightRange};
 pub use heap::trim_heap;
 pub use indices::{Codes, Keys};

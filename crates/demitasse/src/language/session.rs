@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use demitasse_kernels::TABLE_ROWS;
+
 use super::model::LanguageModel;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
@@ -11,9 +13,6 @@ use crate::tensor::{DType, Tensor};
 
 /// The most tokens in one run. More would take more memory, and be no faster.
 const CHUNK: usize = 256;
-
-/// The quickest kernels take so many tokens at once.
-const ROWS_AT_ONCE: usize = 32;
 
 /// Which tokens' logits a call gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +128,7 @@ impl Session {
         let first_wanted = end - wanted;
         // Equal chunks leave no short one, which would read all the weights for a few tokens.
         let len =
-            (end - first).div_ceil((end - first).div_ceil(CHUNK)).next_multiple_of(ROWS_AT_ONCE);
+            (end - first).div_ceil((end - first).div_ceil(CHUNK)).next_multiple_of(TABLE_ROWS);
         let mut chunks = (first..end).step_by(len).map(|start| start..end.min(start + len));
         let mut run = |chunk: Range<usize>| {
             let logits = self.run(cx, chunk.clone(), first_wanted)?;

@@ -14,13 +14,13 @@
 use std::ops::Range;
 
 use super::epilogue::{Output, Sums};
-use super::kernel::{Buffer, TABLE_ROWS, Tables};
+use super::kernel::{Buffer, TABLE_ROWS, TABLE_STRIPS, Tables};
 use super::layout::{Layout, Panel};
 use super::packed::{BLOCK, MAX_TABLE_FILTERS, PackedWeights, Panels, Store};
 use super::tile::{CHUNK, Job, Steps};
 use crate::cpu::Isa;
 use crate::quant::QuantMatrix;
-use crate::simd::LANES;
+use crate::simd::{LANES, Line};
 use crate::strided::BlockMut;
 
 /// The left side of a product: a row for each window on a packed input.
@@ -118,7 +118,8 @@ fn by_tables(
         let strips = first / LANES..filters.end.min(first + width).div_ceil(LANES);
         for (first_row, rows) in (0..).step_by(TABLE_ROWS).zip(groups.clone()) {
             tables.multiply(matrix, strips.clone(), rows, buffer, &mut |strips, lines| {
-                let (bytes, stride) = (bytemuck::cast_slice(lines), BLOCK * size_of::<f32>());
+                let (bytes, stride) =
+                    (bytemuck::cast_slice(lines), TABLE_STRIPS * size_of::<Line>());
                 let own = strips.start * LANES..filters.end.min(strips.end * LANES);
                 let sums = Sums { bytes, stride, are_integers: false };
                 saw_nan |= out.write(sums, first_row..first_row + rows.len(), own);

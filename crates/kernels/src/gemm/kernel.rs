@@ -102,15 +102,21 @@ pub(crate) trait Decoder: Send + Sync {
     }
 }
 
-/// How many rows a table's entry has.
-pub(crate) const TABLE_ROWS: usize = 32;
+/// How many rows the quickest kernels multiply at once: those in a table's entry.
+pub const TABLE_ROWS: usize = 32;
+
+/// How many strips' sums [`Tables`] give at a time.
+pub(crate) const TABLE_STRIPS: usize = 4;
 
 /// Multiplying up to [`TABLE_ROWS`] packed rows at once, by tables of their sums.
 pub(crate) trait Tables: Send + Sync {
     /// The fewest rows for which that is quicker than tiles, against so many `filters`.
     fn least_rows(&self, filters: usize) -> usize;
 
-    /// Calls `write` with up to four of the `strips` at a time, and their sums: four lines for each row.
+    /// The scratch for so many `filters`.
+    fn buffer_lines(&self, filters: usize) -> usize;
+
+    /// Calls `write` with some of the `strips` at a time, and their sums: [`TABLE_STRIPS`] lines for each row.
     fn multiply(
         &self,
         matrix: &QuantMatrix,

@@ -25,8 +25,10 @@ const KERNELS: &[Entry] = {
     use super::methods::popcount::BitPlanes;
     use super::methods::sliding::sliding;
     use super::methods::tables::Tables64;
+    use crate::simd::avx_vnni::AvxVnni;
+    use crate::simd::avx2::Avx2;
     use crate::simd::avx512::{Avx512, Vbmi, Vnni, Vpopcnt};
-    use crate::simd::x86::{Avx2, AvxVnni, Sse2, Sse42};
+    use crate::simd::sse::{Sse2, Sse42};
     &[
         tiled::<BitPlanes<Vpopcnt, 2, 1, 4>, 6>(),
         tiled::<BitPlanes<Vpopcnt, 3, 2, 4>, 6>(),
@@ -73,13 +75,13 @@ const KERNELS: &[Entry] = {
         tiled::<Rounded<Dots<AvxVnni>, 1>, 4>(),
         tiled::<TwoLevel<Dots<AvxVnni>, 1, 2, 6>, 4>(),
         #[cfg(test)]
-        sliding::<crate::simd::x86::AvxVnniByEvex, 3, 1>(),
+        sliding::<crate::simd::avx_vnni::AvxVnniByEvex, 3, 1>(),
         #[cfg(test)]
-        tiled::<DotProduct<crate::simd::x86::AvxVnniByEvex, 1>, 6>(),
+        tiled::<DotProduct<crate::simd::avx_vnni::AvxVnniByEvex, 1>, 6>(),
         #[cfg(test)]
-        tiled::<Rounded<Dots<crate::simd::x86::AvxVnniByEvex>, 1>, 4>(),
+        tiled::<Rounded<Dots<crate::simd::avx_vnni::AvxVnniByEvex>, 1>, 4>(),
         #[cfg(test)]
-        tiled::<TwoLevel<Dots<crate::simd::x86::AvxVnniByEvex>, 1, 2, 6>, 4>(),
+        tiled::<TwoLevel<Dots<crate::simd::avx_vnni::AvxVnniByEvex>, 1, 2, 6>, 4>(),
         tiled::<Lookup<Avx2, Tables16, 1, 4>, 6>(),
         tiled::<Lookup<Avx2, PairedTables16, 1, 4>, 1>(),
         tiled::<Int8<Avx2, 1>, 6>(),
@@ -103,7 +105,6 @@ const KERNELS: &[Entry] = {
         tiled::<Int16<Sse2, 1>, 2>(),
         tiled::<BlockScaled<Pairs<Sse2, 1>, 8, 10>, 1>(),
         tiled::<BlockScaled<Pairs<Sse2, 1>, 4, 6>, 1>(),
-        tiled::<Rounded<Pairs<Sse2, 2>, 1>, 1>(),
         tiled::<Rounded<SignedPairs<Sse2>, 1>, 1>(),
         tiled::<TwoLevel<SignedPairs<Sse2>, 1, 2, 6>, 1>(),
         tiled::<Float<Sse2, 1>, 2>(),

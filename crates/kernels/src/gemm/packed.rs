@@ -102,7 +102,8 @@ impl PackedWeights {
                     false => panels.saturating_mul(self.panel_lines()),
                 };
                 let filters = self.layout.shape.filters.min(MAX_TABLE_FILTERS);
-                let for_tables = self.tables.as_ref().map_or(0, |_| 1024 + 3 * filters);
+                let for_tables =
+                    self.tables.as_ref().map_or(0, |tables| tables.buffer_lines(filters));
                 size_of::<Line>().saturating_mul(lines.max(for_tables))
             }
         }

@@ -3,19 +3,25 @@
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod aarch64;
 #[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx_vnni;
 mod math;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 pub(crate) mod other;
 mod portable;
-mod vector;
 #[cfg(target_arch = "x86_64")]
-pub(crate) mod x86;
+pub(crate) mod sse;
+mod vector;
 
 pub(crate) use self::math::{exp2, polynomial, transpose_blocks};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use self::vector::MatrixDot;
-pub(crate) use self::vector::{Dot, LANES, Line, Permute, Popcount, Target, Vector, half_to_f32};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::vector::Permute;
+pub(crate) use self::vector::{Dot, LANES, Line, Popcount, Target, Vector, half_to_f32};
 use crate::cpu::Isa;
 
 /// Repeats a block for each index below a small constant. A loop with a long body would not be unrolled,
@@ -51,7 +57,7 @@ pub(crate) fn dispatch<W: Task>(isa: Isa, task: W) -> W::Output {
         )*};
     }
     #[cfg(target_arch = "x86_64")]
-    try_each!(avx512::Avx512, x86::Avx2, x86::Sse42, x86::Sse2);
+    try_each!(avx512::Avx512, avx2::Avx2, sse::Sse42, sse::Sse2);
     #[cfg(target_arch = "aarch64")]
     try_each!(aarch64::Neon);
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]

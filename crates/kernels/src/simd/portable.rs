@@ -14,6 +14,7 @@ pub(crate) trait Backend: Simd {
     const REGISTERS: usize;
     const DOT_I8_OPS: f32 = 4.0;
     const UNROLLS: bool = false;
+    const HAS_SHUFFLE: bool = true;
     /// Whether `max` and `min` of floats pass on a NaN in their second operand.
     const EXTREMES_KEEP_NAN: bool = true;
 
@@ -34,11 +35,13 @@ pub(crate) trait Backend: Simd {
     /// As [`Vector::load_halves`].
     #[inline(always)]
     fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
-        let mut lanes = [0.0; LANES];
-        for (lane, &half) in lanes.iter_mut().zip(bytes.as_chunks().0) {
-            *lane = half_to_f32(u16::from_ne_bytes(half));
-        }
-        f32x16::load_array(self, lanes)
+        widen_halves(self, bytes)
+    }
+
+    /// As [`Vector::shuffle`].
+    #[inline(always)]
+    fn shuffle(table: u8x64<Self>, indices: u8x64<Self>) -> u8x64<Self> {
+        table.swizzle_dyn_within_blocks(indices)
     }
 
     /// As [`Vector::times_sign_i8`].
@@ -125,6 +128,7 @@ impl<S: Backend> Vector for Portable<S> {
     const REGISTERS: usize = S::REGISTERS;
     const DOT_I8_OPS: f32 = S::DOT_I8_OPS;
     const UNROLLS: bool = S::UNROLLS;
+    const HAS_SHUFFLE: bool = S::HAS_SHUFFLE;
 
     #[inline(always)]
     unsafe fn load(bytes: &[u8; 64]) -> Self {
@@ -181,7 +185,7 @@ impl<S: Backend> Vector for Portable<S> {
         add_i32(a, b: i32x16) = a + b;
         mul_i32(a, b: i32x16) = a * b;
         max_i32(a, b: i32x16) = a.max(b);
-        shuffle(a, b: u8x64) = a.swizzle_dyn_within_blocks(b);
+        shuffle(a, b: u8x64) = S::shuffle(a, b);
         lookup_32(a, b: u8x64) = S::lookup_32(a, b);
         dot_i8(a, b: u8x64) = S::dot_i8(a, b);
         dot_i16(a, b: i16x32) = a.pairwise_dot_product(b);
@@ -313,4 +317,14 @@ impl<S: Simd> Portable<S> {
 #[inline(always)]
 fn keeping_nan<S: Backend>(values: f32x16<S>, bounded: f32x16<S>) -> f32x16<S> {
     if S::EXTREMES_KEEP_NAN { bounded } else { values.simd_ne(values).select(values, bounded) }
+}
+
+/// Float16 values as float32, with no instruction for that.
+#[inline(always)]
+pub(super) fn widen_halves<S: Simd>(simd: S, bytes: &[u8; 2 * LANES]) -> f32x16<S> {
+    let mut lanes = [0.0; LANES];
+    for (lane, &half) in lanes.iter_mut().zip(bytes.as_chunks().0) {
+        *lane = half_to_f32(u16::from_ne_bytes(half));
+    }
+    f32x16::load_array(simd, lanes)
 }

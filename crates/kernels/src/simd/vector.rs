@@ -134,6 +134,8 @@ pub(crate) trait Vector: Copy {
     const REGISTERS: usize;
     /// The operations in [`Self::accumulate_dot_i8`].
     const DOT_I8_OPS: f32 = 2.0;
+    /// Whether the CPU has an instruction for [`Self::shuffle`].
+    const HAS_SHUFFLE: bool = true;
     /// Whether [`Self::lookup_32`] is one instruction.
     const HAS_LOOKUP_32: bool = false;
     /// Whether inner loops must take four steps in a turn to keep the arithmetic units busy.

@@ -45,7 +45,7 @@ impl Bags<'_, f32> {
             )*};
         }
         #[cfg(target_arch = "x86_64")]
-        try_each!(simd::avx512::Avx512, simd::x86::Avx2, simd::x86::Sse2);
+        try_each!(simd::avx512::Avx512, simd::avx2::Avx2, simd::sse::Sse2);
         #[cfg(target_arch = "aarch64")]
         try_each!(simd::aarch64::Neon);
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]

@@ -59,8 +59,9 @@ mod x86 {
     use bytemuck::cast;
 
     use super::{Target, Widen, code_words, shifts};
+    use crate::simd::avx2::Avx2;
     use crate::simd::avx512::Avx512;
-    use crate::simd::x86::{Avx2, Sse2};
+    use crate::simd::sse::Sse2;
 
     impl Widen for Sse2 {}
 

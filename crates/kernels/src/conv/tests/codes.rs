@@ -208,7 +208,9 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
                     matrix([filters, taps * channels], &scheme, Order::Strips, Some(&mut random));
                 let names = check(&case, &levels, span, matrix);
                 // A name has the span, and each kernel should count once.
-                tested.extend(names.into_iter().filter(|_| span == 32));
+                let counted =
+                    |name: &String| span == if name.starts_with("two-level") { 64 } else { 32 };
+                tested.extend(names.into_iter().filter(counted));
             }
         }
         for (level, span) in [(0, 32), (254, 32), (0, 128)] {

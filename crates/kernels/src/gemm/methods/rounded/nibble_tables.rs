@@ -27,7 +27,7 @@ const STRIPS: usize = 4;
 const BIAS: i32 = 512;
 
 /// The most biased sums that fit 16 bits, in columns.
-const MAX_SPAN: usize = 128;
+const MAX_INPUTS: usize = 128;
 
 /// Transposes four runs of four bytes.
 const TRANSPOSE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
@@ -42,7 +42,7 @@ pub(super) const OPS: f32 = 14.0;
 /// Whether [`multiply_row`] takes these weights.
 pub(super) fn takes<T>(reader: &ByteReader<T>, span: usize) -> bool {
     let ByteValues { bits, table, has_offsets, .. } = reader.values;
-    bits == 1 && table.is_none() && !has_offsets && (UNIT..=MAX_SPAN).contains(&span)
+    bits == 1 && table.is_none() && !has_offsets && (UNIT..=MAX_INPUTS).contains(&span)
 }
 
 /// Writes the sums of the strips from the `first` on.

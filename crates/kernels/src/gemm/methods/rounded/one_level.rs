@@ -12,7 +12,7 @@ use super::row_tables::RowTables;
 use super::step::Inputs;
 use crate::gemm::kernel::{Buffer, Cost, Decoder, Kernel, Method, PackedInput, Tables};
 use crate::gemm::layout::{Layout, Step, Weights};
-use crate::gemm::methods::byte_sums::ByteSums;
+use crate::gemm::methods::byte_sums::{ByteSums, Lanes};
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
 use crate::quant::strip::{Block, with_bits};
@@ -167,7 +167,7 @@ impl<S: ByteSums> Decoder for ToBytes<S> {
         sums: &mut [Line],
     ) {
         let Self { reader, rounding } = *self;
-        if const { !S::IS_DOT } && looks_up::<S>(reader, rounding.span) {
+        if const { may_look_up::<S>() } && looks_up::<S>(reader, rounding.span) {
             return nibble_tables::multiply_row(
                 reader,
                 rounding.span,
@@ -189,7 +189,12 @@ impl<S: ByteSums> Decoder for ToBytes<S> {
 
 /// Whether a lone row takes [`nibble_tables`].
 fn looks_up<S: ByteSums>(reader: ByteReader<S::Target>, span: usize) -> bool {
-    !S::IS_DOT && nibble_tables::takes(&reader, span)
+    may_look_up::<S>() && nibble_tables::takes(&reader, span)
+}
+
+/// Dot products are quicker, and the kernel with signed sums is never the choice for codes of one bit.
+const fn may_look_up<S: ByteSums>() -> bool {
+    !S::IS_DOT && !S::IS_SIGNED && Lanes::<S>::HAS_SHUFFLE
 }
 
 fn decode<T: Target, const BITS: usize>(
@@ -260,12 +265,13 @@ impl<S: ByteSums> ToBytes<S> {
                         for step in 0..steps {
                             let input =
                                 &input[step * rounding.step_bytes()..][..rounding.step_bytes()];
-                            let exact = match span / HALF_COLUMNS {
-                                2 => sum_row::<S, BITS, STREAMS>(target, input, &bytes, step, 2),
-                                halves => {
-                                    sum_row::<S, BITS, STREAMS>(target, input, &bytes, step, halves)
-                                }
-                            };
+                            let exact = sum_row::<S, BITS, STREAMS>(
+                                target,
+                                input,
+                                &bytes,
+                                step,
+                                span / HALF_COLUMNS,
+                            );
                             let inputs = Inputs::splat(target, rounding.trailer(input));
                             blocks.visit(
                                 block_of(step, in_block),

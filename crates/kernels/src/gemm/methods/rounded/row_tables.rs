@@ -20,7 +20,7 @@ use bytemuck::Zeroable;
 use super::input::Rounding;
 use super::reader::ByteReader;
 use super::step::Inputs;
-use crate::gemm::kernel::{Buffer, TABLE_ROWS as ROWS, Tables};
+use crate::gemm::kernel::{Buffer, TABLE_ROWS as ROWS, TABLE_STRIPS as BLOCK, Tables};
 use crate::prefetch::{prefetch, prefetch_far};
 use crate::quant::strip::Block;
 use crate::quant::{QuantMatrix, UNIT};
@@ -31,10 +31,7 @@ const TABLE_LINES: usize = 3 * TERNARY_STRIDE + 256;
 const TERNARY_STRIDE: usize = 171;
 
 /// The most inputs whose sums with weights of 0 to 2 fit 16 bits.
-const MAX_SPAN: usize = 128;
-
-/// The strips that are turned from sums over rows into sums over filters at once.
-const BLOCK: usize = 4;
+const MAX_INPUTS: usize = 128;
 
 /// Some bits of a lane, and the first line of their table.
 #[derive(Clone, Copy)]
@@ -99,7 +96,7 @@ impl<T: Target> RowTables<T> {
         let fits = bits <= 2
             && usize::from(greatest) <= least + bits
             && !reader.values.has_offsets
-            && (UNIT..=MAX_SPAN).contains(&span)
+            && (UNIT..=MAX_INPUTS).contains(&span)
             && matrix.shape()[1].is_multiple_of(span)
             && usize::from(reader.values.largest) * i8::MAX as usize * span <= i16::MAX as usize;
         let byte =
@@ -162,7 +159,7 @@ impl<T: Target> RowTables<T> {
     fn read_columns(&self, rows: &[&[u8]], start: usize, columns: &mut [Line]) {
         let (target, span) = (self.reader.target, self.rounding.span);
         // Sixteen columns at a time, for the even rows and for the odd ones.
-        let mut pieces = [[[[[0u8; 16]; 4]; 4]; 2]; MAX_SPAN / 16];
+        let mut pieces = [[[[[0u8; 16]; 4]; 4]; 2]; MAX_INPUTS / 16];
         for (row, input) in rows.iter().enumerate() {
             for (pieces, piece) in pieces.iter_mut().zip(input[start..][..span].as_chunks().0) {
                 pieces[row % 2][row / 2 % 4][row / 8 % 4] = *piece;
@@ -350,6 +347,10 @@ fn look_up<T: Target, const BITS: usize>(
 }
 
 impl<T: Target> Tables for RowTables<T> {
+    fn buffer_lines(&self, filters: usize) -> usize {
+        TABLE_LINES + MAX_INPUTS / 2 + 3 * filters
+    }
+
     fn least_rows(&self, filters: usize) -> usize {
         // These were measured, in operations on vectors.
         const LOOKUP: f32 = 2.0;
@@ -376,9 +377,9 @@ impl<T: Target> Tables for RowTables<T> {
         write: &mut dyn FnMut(Range<usize>, &[Line]),
     ) {
         let (target, len) = (self.reader.target, strips.len() * LANES);
-        let lines = buffer.reserve::<Line>(TABLE_LINES + MAX_SPAN / 2 + 3 * len);
+        let lines = buffer.reserve::<Line>(self.buffer_lines(len));
         let (tables, lines) = lines.split_first_chunk_mut().expect("they were reserved");
-        let (columns, lines) = lines.split_at_mut(MAX_SPAN / 2);
+        let (columns, lines) = lines.split_at_mut(MAX_INPUTS / 2);
         // A step's first pass starts the exact sums itself, unless it is also the last.
         lines[if self.lines() == 1 { 0 } else { len }..3 * len].fill(Line::zeroed());
         let (exact, sums) = lines[..3 * len].split_at_mut(len);

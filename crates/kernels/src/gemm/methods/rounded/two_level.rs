@@ -1,4 +1,4 @@
-//! Steps of several blocks, whose inner scales are small whole numbers under one outer scale.
+//! StepReader of several blocks, whose inner scales are small whole numbers under one outer scale.
 //!
 //! The inner scales are applied in integers, so floats are needed only once in a step.
 //!
@@ -25,11 +25,11 @@ use crate::simd::{LANES, Line, Target, Vector, unrolled};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TwoLevel<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> {
     layout: Layout,
-    steps: Steps<S, FROM, TO>,
+    steps: StepReader<S, FROM, TO>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Steps<S: ByteSums, const FROM: usize, const TO: usize> {
+struct StepReader<S: ByteSums, const FROM: usize, const TO: usize> {
     reader: ByteReader<S::Target>,
     rounding: Rounding,
 }
@@ -48,7 +48,7 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> Kernel
         };
         let reader = ByteReader { target, values, is_signed: S::IS_SIGNED };
         let rounding = Rounding { span, blocks, shift: reader.whole_shift().unwrap_or(0) };
-        let steps = Steps { reader, rounding };
+        let steps = StepReader { reader, rounding };
         let (input_bytes, lines) = (rounding.step_bytes(), NR * steps.lines());
         let step = Step { filters: NR * LANES, channels: span, input_bytes, lines };
         let largest = usize::from(values.largest) * i8::MAX as usize;
@@ -96,7 +96,7 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> TwoLevel<
         target: S::Target,
         tile: &mut Tile<MR>,
     ) {
-        let Steps { reader, rounding, .. } = self.steps;
+        let StepReader { reader, rounding, .. } = self.steps;
         tile.for_each_decoded_step::<NR>(
             [rounding.step_bytes(), self.steps.lines()],
             #[inline(always)]
@@ -139,7 +139,7 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> TwoLevel<
     }
 }
 
-impl<S: ByteSums, const FROM: usize, const TO: usize> Decoder for Steps<S, FROM, TO> {
+impl<S: ByteSums, const FROM: usize, const TO: usize> Decoder for StepReader<S, FROM, TO> {
     fn decode(
         &self,
         matrix: &QuantMatrix,
@@ -170,7 +170,7 @@ impl<S: ByteSums, const FROM: usize, const TO: usize> Decoder for Steps<S, FROM,
     }
 }
 
-impl<S: ByteSums, const FROM: usize, const TO: usize> Steps<S, FROM, TO> {
+impl<S: ByteSums, const FROM: usize, const TO: usize> StepReader<S, FROM, TO> {
     /// The lines of one strip in a decoded step.
     #[inline(always)]
     fn lines(&self) -> usize {

@@ -1,4 +1,4 @@
-//! x86-64 with vectors of up to 256 bits.
+//! x86-64 with vectors of 256 bits.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -8,13 +8,11 @@ use fearless_simd::{
 };
 
 use super::portable::{Backend, Portable};
-use super::vector::{Dot, LANES, Target, target};
+use super::vector::{LANES, target};
 use crate::cpu::Features;
 
-type Ymm = Portable<simd::Avx2>;
+pub(super) type Ymm = Portable<simd::Avx2>;
 
-target!(Sse2, "sse2", Portable<simd::Sse2>, [Features::SSE2], []);
-target!(Sse42, "sse4.2", Portable<simd::Sse4_2>, [Features::NEHALEM], ["sse4.2,cmpxchg16b,popcnt"]);
 target!(
     Avx2,
     "avx2",
@@ -22,45 +20,6 @@ target!(
     [Features::HASWELL],
     ["avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave"]
 );
-target!(
-    AvxVnni,
-    "avx-vnni",
-    Ymm,
-    [Features::HASWELL, Features::AVX_VNNI],
-    ["avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave", "avxvnni"]
-);
-#[cfg(test)]
-target!(
-    /// No emulator has AVX-VNNI, so tests run its code with AVX-512's encoding of the one instruction.
-    AvxVnniByEvex,
-    "avx-vnni by evex",
-    Ymm,
-    [Features::CASCADE_LAKE],
-    ["avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave", "avx512vl,avx512vnni"]
-);
-
-impl Backend for simd::Sse2 {
-    const CYCLES: f32 = 1.8;
-    const REGISTERS: usize = 4;
-
-    #[inline(always)]
-    unsafe fn assume() -> Self {
-        // SAFETY: the caller knows that the CPU has it.
-        unsafe { Self::assume_supported() }
-    }
-}
-
-impl Backend for simd::Sse4_2 {
-    const CYCLES: f32 = 1.7;
-    const REGISTERS: usize = 4;
-
-    #[inline(always)]
-    unsafe fn assume() -> Self {
-        // SAFETY: the caller knows that the CPU has it.
-        unsafe { Self::assume_supported() }
-    }
-}
-
 impl Backend for simd::Avx2 {
     const CYCLES: f32 = 0.75;
     const REGISTERS: usize = 8;
@@ -123,13 +82,13 @@ impl Backend for simd::Avx2 {
 }
 
 #[inline(always)]
-fn halves(vector: u8x64<simd::Avx2>) -> [__m256i; 2] {
+pub(super) fn halves(vector: u8x64<simd::Avx2>) -> [__m256i; 2] {
     let (low, high) = vector.split();
     [low.into(), high.into()]
 }
 
 #[inline(always)]
-fn join(token: simd::Avx2, [low, high]: [__m256i; 2]) -> u8x64<simd::Avx2> {
+pub(super) fn join(token: simd::Avx2, [low, high]: [__m256i; 2]) -> u8x64<simd::Avx2> {
     u8x32::simd_from(token, low).combine(high)
 }
 
@@ -212,28 +171,3 @@ simd::kernel!(
         sums
     }
 );
-
-macro_rules! dot {
-    ($target:ty, $instruction:ident) => {
-        impl Dot for $target {
-            const IS_SIGNED: bool = false;
-
-            #[inline(always)]
-            fn dot(self, sums: Ymm, inputs: Ymm, weights: Ymm) -> Ymm {
-                let ([a, b], [c, d], [e, f]) =
-                    (halves(sums.0), halves(inputs.0), halves(weights.0));
-                // SAFETY: `self` proves that the CPU has the instruction.
-                let halves = unsafe { [$instruction(a, c, e), $instruction(b, d, f)] };
-                Portable(join(sums.0.simd, halves))
-            }
-
-            #[inline(always)]
-            fn zip(self, rows: [&[u8; LANES]; 3]) -> Ymm {
-                Portable::zip_rows(self.zero().0.simd, rows)
-            }
-        }
-    };
-}
-dot!(AvxVnni, _mm256_dpbusd_avx_epi32);
-#[cfg(test)]
-dot!(AvxVnniByEvex, _mm256_dpbusd_epi32);
