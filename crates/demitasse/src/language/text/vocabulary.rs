@@ -90,13 +90,14 @@ impl Vocabulary {
 
         let (mut bytes, mut ends, mut kinds) = (Vec::new(), Vec::new(), Vec::new());
         let (mut whole, mut endings) = (Vec::new(), Vec::new());
-        // A template writes these two by name.
+        // A template writes these two by name. But some files name ordinary text, which must stay so.
         let named = [named_token(metadata, "bos", len)?, named_token(metadata, "eos", len)?];
         for (id, (token, code)) in (0..).zip(tokens.iter().zip(types)) {
             let text = str::from_utf8(token).unwrap_or_default();
             let is_ending = ENDINGS.contains(&text) || (text, code) == (TAG_ENDING, 3);
             let kind = match code {
-                _ if is_ending || OPENINGS.contains(&text) || named.contains(&Some(id)) => {
+                _ if is_ending || OPENINGS.contains(&text) => Kind::Control,
+                _ if named.contains(&Some(id)) && text.starts_with('<') && text.ends_with('>') => {
                     Kind::Control
                 }
                 1 => Kind::Normal,
