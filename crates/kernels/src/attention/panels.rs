@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 
 use crate::cpu::{Features, Isa};
-use crate::simd::{LANES, Line, Target, Task, Vector, dispatch};
+use crate::simd::{LANES, Line, Target, Task, Vector, dispatch, transpose_blocks};
 
 /// The tokens in a tile of keys and values.
 pub const KEY_TILE: usize = 256;
@@ -129,16 +129,17 @@ impl Task for Pack<'_> {
                     let (out, stride) =
                         (&mut out[layout.index(0, vector)..], layout.stride(vector));
                     if across == 1 {
-                        for row in 0..layout.rows {
+                        let whole =
+                            (values.len().saturating_sub(LANES) / down.max(1)).min(layout.rows);
+                        for row in 0..whole {
+                            let lanes = values[row * down..].first_chunk::<LANES>();
+                            out[row * stride] = bytemuck::cast(*lanes.expect("a vector is left"));
+                        }
+                        for row in whole..layout.rows {
                             out[row * stride] = load_padded(target, &values[row * down..]).cast();
                         }
                     } else if down == 1 {
-                        for first in (0..layout.rows).step_by(LANES) {
-                            let rows = transposed(target, &values[first..], across, count);
-                            for (row, vector) in (first..layout.rows).zip(rows) {
-                                out[row * stride] = vector.cast();
-                            }
-                        }
+                        transpose(target, (values, across), [layout.rows, count], (out, stride));
                     } else {
                         for row in 0..layout.rows {
                             let lanes: &mut [f32; LANES] =
@@ -154,23 +155,35 @@ impl Task for Pack<'_> {
     }
 }
 
-/// Transposes `count` vectors that are `stride` apart. The other lanes are 0.
+/// Writes `count` columns of so many `rows`, which start `across` apart, into lines that are `stride` apart.
+/// The other lanes repeat the last column.
 #[inline(always)]
-fn transposed<T: Target>(
+fn transpose<T: Target>(
     target: T,
-    values: &[f32],
-    stride: usize,
-    count: usize,
-) -> [T::Vector; LANES] {
-    let mut vectors = [target.zero(); LANES];
-    for (index, vector) in vectors.iter_mut().enumerate().take(count) {
-        *vector = load_padded(target, &values[index * stride..]);
-    }
-    for _ in 0..LANES.ilog2() {
-        let before = vectors;
-        for (index, pair) in vectors.as_chunks_mut().0.iter_mut().enumerate() {
-            *pair = before[index].interleave_32(before[index + LANES / 2]);
+    (values, across): (&[f32], usize),
+    [rows, count]: [usize; 2],
+    (out, stride): (&mut [Line], usize),
+) {
+    let out: &mut [[[f32; 4]; 4]] = bytemuck::cast_slice_mut(out);
+    for quad in 0..LANES / 4 {
+        let mut columns = [&[][..]; 4];
+        for (column, own) in (4 * quad..).zip(&mut columns) {
+            *own = &values[column.min(count - 1) * across..][..rows];
+        }
+        for first in (0..rows / LANES).map(|block| block * LANES) {
+            let mut vectors = [target.zero(); 4];
+            for (vector, column) in vectors.iter_mut().zip(columns) {
+                *vector = target
+                    .load::<[f32; LANES]>(column[first..].first_chunk().expect("it is whole"));
+            }
+            for (row, vector) in (first..).zip(transpose_blocks(vectors)) {
+                for (block, four) in vector.cast::<[[f32; 4]; 4]>().into_iter().enumerate() {
+                    out[(row + 4 * block) * stride][quad] = four;
+                }
+            }
+        }
+        for row in rows / LANES * LANES..rows {
+            out[row * stride][quad] = columns.map(|column| column[row]);
         }
     }
-    vectors
 }

@@ -43,6 +43,14 @@ impl Backend for simd::Avx2 {
     }
 
     #[inline(always)]
+    fn accumulate_product(sums: f32x16<Self>, a: f32x16<Self>, b: f32x16<Self>) -> f32x16<Self> {
+        let (token, sums) = (sums.simd, halves(sums.bitcast()));
+        let (a, b) = (halves(a.bitcast()), halves(b.bitcast()));
+        let low = add_product_in_place(token, sums[0], a[0], b[0]);
+        join(token, [low, add_product_in_place(token, sums[1], a[1], b[1])]).bitcast()
+    }
+
+    #[inline(always)]
     fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
         let [low, high] = bytemuck::cast(*bytes);
         join(self, [widen_halves(self, low), widen_halves(self, high)]).bitcast()
@@ -167,6 +175,25 @@ simd::kernel!(
             1 => add!("vpaddb"),
             2 => add!("vpaddw"),
             _ => add!("vpaddd"),
+        }
+        sums
+    }
+);
+
+// The same for floats, where it loads several inputs early.
+simd::kernel!(
+    #[inline(always)]
+    fn add_product_in_place(_token: Avx2, sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+        let mut sums = sums;
+        // SAFETY: the token proves that the CPU has the instruction, which changes only `sums`.
+        unsafe {
+            asm!(
+                "vfmadd231ps {0}, {1}, {2}",
+                inout(ymm_reg) sums,
+                in(ymm_reg) a,
+                in(ymm_reg) b,
+                options(nomem, nostack, preserves_flags),
+            );
         }
         sums
     }

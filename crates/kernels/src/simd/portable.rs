@@ -32,6 +32,12 @@ pub(crate) trait Backend: Simd {
         (V::from_bytes(sums) + terms).to_bytes()
     }
 
+    /// As [`Vector::accumulate_f32`].
+    #[inline(always)]
+    fn accumulate_product(sums: f32x16<Self>, a: f32x16<Self>, b: f32x16<Self>) -> f32x16<Self> {
+        a.mul_add(b, sums)
+    }
+
     /// As [`Vector::load_halves`].
     #[inline(always)]
     fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
@@ -271,6 +277,11 @@ impl<S: Backend> Vector for Portable<S> {
     #[inline(always)]
     fn mul_add_f32(self, factor: Self, term: Self) -> Self {
         Self(self.floats().mul_add(factor.floats(), term.floats()).bitcast())
+    }
+
+    #[inline(always)]
+    fn accumulate_f32(self, a: Self, b: Self) -> Self {
+        Self(S::accumulate_product(self.floats(), a.floats(), b.floats()).bitcast())
     }
 
     #[inline(always)]

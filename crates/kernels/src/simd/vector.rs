@@ -214,6 +214,11 @@ pub(crate) trait Vector: Copy {
     fn mul_f32(self, other: Self) -> Self;
     /// `self * factor + term`, rounded once where the CPU can, and otherwise twice.
     fn mul_add_f32(self, factor: Self, term: Self) -> Self;
+    /// Adds `a * b` as [`Self::mul_add_f32`] does, for an accumulator in a loop that uses every register.
+    #[inline(always)]
+    fn accumulate_f32(self, a: Self, b: Self) -> Self {
+        a.mul_add_f32(b, self)
+    }
     /// Passes on a NaN in `self`.
     fn at_least_f32(self, bound: Self) -> Self;
     /// Passes on a NaN in `self`.

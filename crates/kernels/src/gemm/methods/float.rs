@@ -53,7 +53,7 @@ impl<T: Target, const NR: usize> Kernel for Float<T, NR> {
                 for (sums, &input) in sums.iter_mut().zip(inputs) {
                     let input = target.splat(input);
                     for (sum, weights) in sums.iter_mut().zip(weights) {
-                        *sum = input.mul_add_f32(weights, *sum);
+                        *sum = sum.accumulate_f32(input, weights);
                     }
                 }
             },
