@@ -21,11 +21,10 @@ import sys
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import limits
 import llama_cpp
 import llvmlite.binding as llvm
@@ -71,21 +70,21 @@ class Llama:
         self.model.n_tokens = length
 
 
-def read_streams(streams: Any) -> Any:
+def read_streams(first: Any, second: Any, third: Any) -> Any:
     total = np.uint64(0)
-    for at in range(streams.shape[1]):
-        total ^= streams[0, at] ^ streams[1, at] ^ streams[2, at] ^ streams[3, at]
+    for at in range(len(first)):
+        total ^= first[at] ^ second[at] ^ third[at]
     return total
 
 
 @cache
 def bytes_per_second(threads: int) -> float:
-    """Each thread reads four streams, which is quicker than one, from far more than any cache."""
-    parts, read = np.ones((threads, 4, (32 << 20) // threads), np.uint64), numba.njit(nogil=True)
+    """Each thread reads three streams, which is quicker than one, from far more than any cache."""
+    parts = np.ones((threads, 3, 30_000_200 // threads), np.uint64)
+    read = numba.njit(nogil=True)(read_streams)
     with ThreadPoolExecutor(threads) as pool:
-        reader = read(read_streams)
-        seconds = timeit.repeat(lambda: list(pool.map(reader, parts)), number=1, repeat=8)
-    return parts.nbytes / min(seconds)
+        each = partial(pool.map, read, *parts.swapaxes(0, 1))
+        return parts.nbytes / min(timeit.repeat(lambda: list(each()), number=1, repeat=12))
 
 
 @cache
@@ -103,13 +102,14 @@ def products_per_second(table_weights: float) -> float | None:
     return max(rates)
 
 
-def sizes(path: Path) -> tuple[int, int]:
+def sizes(settings: dict[str, str]) -> tuple[int, int]:
     """The products that a prompt's token needs, and the bytes that it adds to the cache."""
-    tensors = gguf.GGUFReader(path).tensors
-    layers = [tensor for tensor in tensors if tensor.name.startswith("blk.")]
-    cached = [tensor for tensor in layers if tensor.name.endswith(("_k.weight", "_v.weight"))]
-    products = sum(int(tensor.n_elements) for tensor in layers if len(tensor.shape) == 2)
-    return products, sum(2 * int(tensor.shape[1]) for tensor in cached)
+    names = ["block_count", "embedding_length", "feed_forward_length"]
+    names += ["attention.head_count", "attention.head_count_kv"]
+    keys = [f"{settings['general.architecture']}.{name}" for name in names]
+    layers, width, hidden, heads, key_heads = (int(settings[key]) for key in keys)
+    shared = width // heads * key_heads
+    return layers * width * (2 * width + 2 * shared + 3 * hidden), layers * 2 * 2 * shared
 
 
 def rates(sessions: dict[str, Any], keep: int, feeds: list[list[int]]) -> dict[str, float]:
@@ -134,7 +134,8 @@ def measure(path: Path, work: Workload, threads: int) -> dict[str, Any]:
     }
     logits = [sessions[engine].feed(tokens[:8]) for engine in ("demitasse", "flash")]
     row: dict[str, Any] = {"is_right": bool(np.corrcoef(logits)[0, 1] >= 0.98)}
-    (products, cached), steps = sizes(path), [[token] for token in tokens[-STEPS:]]
+    products, cached = sizes(sessions["flash"].model.metadata)
+    steps = [[token] for token in tokens[-STEPS:]]
     jobs = [("prompt", 0, [tokens[: work.prompt]]), ("tokens", work.prompt, steps)]
     for job, keep, feeds in jobs + [("deep", DEPTH, steps)] * work.is_deep:
         for session in sessions.values() if job == "deep" else ():
