@@ -58,8 +58,14 @@ class Llama:
     """llama.cpp, with the methods of a demitasse session."""
 
     def __init__(self, path: Path, threads: int, context: int, flash: bool) -> None:
-        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
-        self.model = llama_cpp.Llama(str(path), n_ctx=context, verbose=False, **options)
+        self.model = llama_cpp.Llama(
+            str(path),
+            n_ctx=context,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=flash,
+            verbose=False,
+        )
 
     def feed(self, tokens: list[int]) -> NDArray[np.float32]:
         self.model.eval(tokens)

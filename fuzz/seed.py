@@ -28,6 +28,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
 from caffe2_nets import NetDef, op  # noqa: E402
+from exported_models import CASES  # noqa: E402
 from gguf_files import llama, write  # noqa: E402
 from onnx_models import make_model, node  # noqa: E402
 from quantized_models import attention, attention_model, blocks, one_node  # noqa: E402
@@ -124,7 +125,7 @@ def networks() -> Iterator[bytes]:
 
 
 def runtime_operators() -> Iterator[bytes]:
-    """ONNX Runtime's operators for 4-bit models and decoders, which ONNX's cases lack."""
+    """ONNX Runtime's operators and the bodies, which ONNX's cases lack."""
     x, ones = np.ones((2, 48), "f4"), np.ones(48, "f4")
     models = []
     for bits, zeros, level in itertools.product([2, 4, 8], [None, "packed", "floats"], [0, 4]):
@@ -147,6 +148,7 @@ def runtime_operators() -> Iterator[bytes]:
     for tokens, packed in itertools.product([1, 5], [False, True]):
         arrays, settings = attention([7], tokens, 7 - tokens, packed=packed, do_rotary=1)
         models.append(attention_model(arrays, settings | {"local_window_size": 3}, ["q"]))
+    models += CASES.values()
     return (model.SerializeToString() for model, _ in models)
 
 

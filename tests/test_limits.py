@@ -324,7 +324,7 @@ def test_subgraphs_and_groups_cannot_exhaust_the_stack(tmp_path):
     graph = b""
     for _ in range(5000):
         graph = field(1, field(4, b"If") + field(5, field(6, graph)))
-    with pytest.raises(ValueError, match="not supported: If"):
+    with pytest.raises(ValueError, match="recursion limit"):
         dt.load(model + field(7, graph))
     with pytest.raises(ValueError, match="nested more than 100 deep"):
         dt.compress(model + field(7, graph), tmp_path / "out.onnx", bits=4)

@@ -159,7 +159,6 @@ def test_external_data_in_a_hub_cache(tmp_path, monkeypatch, shared):
         ("a/blobs/data", "b/blobs/data"),
         ("a/blobs/data", "blobs/unmarked/data"),
         ("a/blobs/m.onnx", "outside"),
-        ("a/blobs", "outside"),
     ],
 )
 def test_a_hub_cache_is_no_way_out(tmp_path, moved, target):
@@ -167,6 +166,20 @@ def test_a_hub_cache_is_no_way_out(tmp_path, moved, target):
     move_behind_link(tmp_path / moved, tmp_path / target)
     with pytest.raises(ValueError, match="leads out of the model's folder"):
         dt.load(folder / "m.onnx")
+
+
+def test_a_model_and_its_data_may_be_links_into_one_folder(tmp_path):
+    folder, store = tmp_path / "links", tmp_path / "store"
+    folder.mkdir()
+    model = folder / "m.onnx"
+    onnx.save(adder(), model, save_as_external_data=True, location="data", size_threshold=0)
+    move_behind_link(folder / "data", store / ".hidden")
+    with pytest.raises(ValueError, match="leads out of the model's folder"):
+        dt.load(model)
+    move_behind_link(model, store / "model")
+    np.testing.assert_array_equal(dt.load(model).run({"x": X})["y"], X + B)
+    with pytest.raises(ValueError, match="hidden file"):
+        dt.compress(model, tmp_path / "small.onnx", bits=4)
 
 
 def test_only_a_model_that_is_a_blob_may_read_blobs(tmp_path):

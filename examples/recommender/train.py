@@ -5,6 +5,7 @@ Usage: torchrun --nproc-per-node 2 examples/recommender/train.py FOLDER [--steps
 It resumes from the newest checkpoint in FOLDER, on any number of ranks, and adds one at the end.
 Then it packs the table of liked items to 4 bits, and saves that model too. With --serve, it only
 loads the newest packed model, again on any number of ranks, and scores the held-out users.
+On one rank, --serve --onnx FILE also exports it, for the demitasse command or for C.
 """
 
 import argparse
@@ -94,12 +95,25 @@ def train(folder: Path, steps: int) -> None:
     save_checkpoint(folder / f"packed-{last:06}", model, extra=last)
 
 
-def serve(folder: Path) -> None:
+def serve(folder: Path, onnx: Path | None) -> None:
     newest = max(folder.glob("packed-*/.metadata"), default=None)
     if newest is None:
         raise SystemExit(f"{folder} has no packed model; train one first")
     model = Recommender(FrozenShardedEmbeddingBag(ITEMS, WIDTH, BITS, mode="mean"))
     report(model, load_checkpoint(newest.parent, model))
+    if onnx:
+        model.head = model.head.module
+        example = torch.zeros(2, HISTORY, dtype=torch.int64), torch.zeros(2, dtype=torch.int64)
+        torch.onnx.export(
+            model.eval(),
+            example,
+            onnx,
+            dynamo=True,
+            output_names=["score"],
+            dynamic_shapes=({0: "batch"}, {0: "batch"}),
+            external_data=False,
+            verbose=False,
+        )
 
 
 def main() -> None:
@@ -107,12 +121,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where checkpoints are kept")
     parser.add_argument("--steps", type=int, default=60, help="how many more steps to take")
     parser.add_argument("--serve", action="store_true", help="run the packed model instead")
+    parser.add_argument("--onnx", type=Path, help="with --serve, export the model to this file")
     arguments = parser.parse_args()
+    if arguments.onnx and not arguments.serve:
+        parser.error("--onnx needs --serve")
 
     dt.set_num_threads(torch.get_num_threads())
     dist.init_process_group("gloo")
     if arguments.serve:
-        serve(arguments.folder)
+        serve(arguments.folder, arguments.onnx)
     else:
         train(arguments.folder, arguments.steps)
     dist.destroy_process_group()

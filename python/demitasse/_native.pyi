@@ -75,6 +75,7 @@ class Model:
         *,
         timeout: float | None = None,
     ) -> dict[str, NDArray[Any]]: ...
+    def _description(self) -> dict[str, Any]: ...
     def _run_checked(
         self,
         inputs: Mapping[str, ArrayLike],

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from demitasse._loading import load
 from demitasse._native import Port
@@ -37,6 +39,20 @@ class NodeArg:
         return cls(port.name, f"tensor({_ONNX_TYPE_NAMES.get(dtype, dtype)})", shape)
 
 
+@dataclass
+class ModelMetadata:
+    """What a file says about itself, as ONNX Runtime describes it."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    # ONNX Runtime's number for a file that has no version.
+    version: int = 2**63 - 1
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
 class InferenceSession:
     """A model behind the interface of `onnxruntime.InferenceSession`.
 
@@ -65,6 +81,8 @@ class InferenceSession:
             path_or_bytes = with_added_weights(path_or_bytes, sess_options)
         self._model = load(path_or_bytes, **options)
         self._output_names = [port.name for port in self._model.outputs]
+        ports = [*self._model.inputs, *self._model.optional_inputs]
+        self._scalars = [port.name for port in ports if port.shape is not None and not port.shape]
 
     def run(
         self,
@@ -75,12 +93,20 @@ class InferenceSession:
         """Return the outputs with these names, or else all of them.
 
         The active adapters of `run_options` are applied. If its `terminate` is set, before the run
-        or during it, this raises RuntimeError.
+        or during it, this raises RuntimeError. A scalar input takes any array of one element.
         """
         if isinstance(output_names, str):
             raise TypeError(f"output_names is the str {output_names!r}, but must be a list or None")
         names = list(output_names or self._output_names)
         fetch = None if set(names) == set(self._output_names) else names
+        for name in self._scalars:
+            if name in input_feed and np.ndim(given := input_feed[name]) and np.size(given) == 1:
+                # A list stays untyped, and so takes the input's type.
+                scalar = np.reshape(given, ())
+                input_feed = {
+                    **input_feed,
+                    name: scalar.item() if isinstance(given, list) else scalar,
+                }
         if run_options is None:
             outputs = self._model.run(input_feed, fetch)
         else:
@@ -100,6 +126,10 @@ class InferenceSession:
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that a run may give or leave out."""
         return [NodeArg.of(port) for port in self._model.optional_inputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """What the file says about itself, such as its `custom_metadata_map`."""
+        return ModelMetadata(**self._model._description())
 
     def get_providers(self) -> list[str]:
         """ONNX Runtime's name for the CPU, where the model runs."""

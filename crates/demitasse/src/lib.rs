@@ -51,7 +51,7 @@ pub use context::{cpu_features, instruction_set};
 pub use destination::Destination;
 pub use error::{Error, ErrorKind, Result};
 pub use formats::gguf::TensorGroup;
-pub use formats::read_onnx_tensor;
+pub use formats::{Description, read_onnx_tensor};
 #[cfg(feature = "text")]
 pub use language::{Finish, GenerateOptions, Generation, Message, Tokenizer};
 pub use language::{LanguageModel, Logits, Session};

@@ -148,6 +148,21 @@ impl Model {
         self.0.outputs().iter().cloned().map(Port).collect()
     }
 
+    /// What the file says about itself, under ONNX Runtime's names.
+    fn _description<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let fields = PyDict::new(py);
+        if let Some(file) = self.0.description() {
+            fields.set_item("producer_name", &file.producer)?;
+            fields.set_item("graph_name", &file.graph_name)?;
+            fields.set_item("domain", &file.domain)?;
+            fields.set_item("description", &file.documentation)?;
+            fields.set_item("graph_description", &file.graph_documentation)?;
+            fields.set_item("custom_metadata_map", &file.properties)?;
+            file.version.map(|version| fields.set_item("version", version)).transpose()?;
+        }
+        Ok(fields)
+    }
+
     /// Run the model on a dict of arrays by name, and return its outputs by name.
     ///
     /// A model that fixes its batch size at 1 takes any number of samples along the first axis.

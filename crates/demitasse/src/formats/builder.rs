@@ -181,6 +181,11 @@ impl<'a, S> NodeBuilder<'a, S> {
         result
     }
 
+    /// Has the rest of the import see `value` in place of an input that the node has.
+    pub(super) fn replace_input(&mut self, index: usize, value: Value) {
+        self.inputs[index] = Some(value);
+    }
+
     /// The value that `get` finds for an attribute that has no default.
     pub(super) fn required<T>(
         &self,

@@ -16,7 +16,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 pub(crate) use self::caffe2::Net;
-pub use self::onnx::read_onnx_tensor;
+pub use self::onnx::{Description, read_onnx_tensor};
 pub(crate) use self::onnx::{FileMetadata, OnnxModel, Reload, Replaceable, rewrite};
 pub(crate) use self::size::read_file;
 use crate::error::{Result, bail};

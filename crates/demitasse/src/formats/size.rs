@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::{fields, foreign};
 use crate::error::{Error, Result, ensure};
-use crate::limits::{MAX_PARTS, MAX_TERMINALS, Memory};
+use crate::limits::{MAX_NESTING, MAX_PARTS, MAX_TERMINALS, Memory};
 
 /// About what the largest kind of part takes once it is decoded.
 const PART_BYTES: usize = 256;
@@ -39,11 +39,16 @@ impl Schema {
     pub(super) const LEAF: Self = Self(&[]);
 
     /// The strings and messages in `message`, up to any damage, which decoding will report.
-    pub(super) fn count_parts(&self, mut message: &[u8]) -> usize {
+    pub(super) fn count_parts(&self, message: &[u8]) -> usize {
+        self.count_at(message, 0)
+    }
+
+    /// Decoding refuses whatever lies deeper than this counts.
+    fn count_at(&self, mut message: &[u8], depth: usize) -> usize {
         let mut next = || {
             let (tag, Some(body)) = fields::take(&mut message)? else { return Some(0) };
-            let inner = self.0.iter().find(|field| field.0 == tag);
-            Some(1 + inner.map_or(0, |(_, schema)| schema.count_parts(body)))
+            let inner = self.0.iter().find(|field| field.0 == tag && depth <= MAX_NESTING);
+            Some(1 + inner.map_or(0, |(_, schema)| schema.count_at(body, depth + 1)))
         };
         std::iter::from_fn(&mut next).sum()
     }

@@ -2,6 +2,7 @@
 //!
 //! Each value is assigned once, and nodes are kept in an order in which they can run.
 
+mod bodies;
 pub(crate) mod passes;
 mod sizes;
 mod template;
@@ -48,6 +49,8 @@ pub(crate) struct Node {
     pub op: Arc<dyn Operator>,
     pub inputs: List<Value>,
     pub outputs: List<Value>,
+    /// The graphs that a [`Control`](crate::ops::control::Control) runs.
+    pub bodies: Option<Arc<[Graph]>>,
 }
 
 /// An input or output of the graph, with whatever the file declares about it.
@@ -125,6 +128,9 @@ pub(crate) struct Graph {
     /// What the constants and the operators take. A constant counts from when the graph is its first
     /// owner until the graph is its last, so one that a reshape or a clone shares counts once.
     pub memory: Memory,
+    /// Whether the nodes whose sizes depend on values may be [planned later](Self::staged). They then
+    /// cannot update an input in place.
+    pub plans_in_stages: bool,
     nodes: Vec<Node>,
     facts: Vec<Facts>,
     /// The sizes of the example that stand for other sizes too. No pass may build them in.
@@ -170,6 +176,7 @@ impl Graph {
             op,
             inputs: inputs.into(),
             outputs: outputs.clone(),
+            bodies: None,
         };
         self.infer(&node)?;
         self.push(node);

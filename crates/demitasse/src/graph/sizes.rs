@@ -3,7 +3,8 @@
 use super::{Graph, Node, Value};
 use crate::context::Context;
 use crate::error::{Result, Signal};
-use crate::ops::{List, Operand, Role, evaluate_as};
+use crate::ops::control::Control;
+use crate::ops::{Kind, List, Operand, Role, evaluate_as};
 use crate::tensor::{Tensor, TensorType, TensorView};
 
 /// The most elements of a value that is computed from shapes. Larger ones wait for the run.
@@ -66,11 +67,51 @@ impl Sizes {
             given.check().map_err(|error| error.within(format_args!("input {:?}", input.name)))?;
             sizes.types[input.value.0] = Some(given.clone());
         }
+        sizes.follow(cx, graph)
+    }
+
+    /// The types of the results of an `If` whose condition is known, and any values that follow too.
+    fn of_branch(cx: Context, node: &Node, operands: &[Operand]) -> Result<Self> {
+        let mut results = Self { types: Vec::new(), values: Vec::new() };
+        let (Kind::Control(Control::If), Some(bodies), Some(Ok(condition))) =
+            (node.op.kind(), &node.bodies, operands.first().map(Operand::values))
+        else {
+            return Ok(results);
+        };
+        let body = &bodies[usize::from(!Control::is_true(condition)?)];
+        let count = body.value_count();
+        let mut sizes = Self { types: vec![None; count], values: vec![None; count] };
+        for (input, given) in body.inputs.iter().zip(&operands[1..]) {
+            sizes.types[input.value.0] = Some(given.with_shape(given.shape));
+            let small = given.values().ok().filter(|known| known.len() <= MAX_LEN);
+            sizes.values[input.value.0] = small.map(|known| known.to_tensor()).transpose()?;
+        }
+        let sizes = sizes.follow(cx, body)?;
+        for value in body.outputs.iter().map(|output| output.value) {
+            let small = body.constant(value).filter(|known| known.len() <= MAX_LEN);
+            results.types.push(sizes.types[value.0].as_ref().or(body.type_of(value)).cloned());
+            results.values.push(sizes.values[value.0].as_ref().or(small).cloned());
+        }
+        Ok(results)
+    }
+
+    /// Adds what follows from the inputs, node by node.
+    fn follow(self, cx: Context, graph: &Graph) -> Result<Self> {
+        let mut sizes = self;
         for node in graph.nodes() {
             let tensor = |input: &Value| graph.constant(*input).or(sizes.values[input.0].as_ref());
             let known = |input| tensor(input).map(Tensor::view);
             let typed = |input: &Value| sizes.types[input.0].as_ref().or(graph.type_of(*input));
             let Some(operands) = sizes.operands(graph, node) else { continue };
+            if node.bodies.is_some() {
+                let results = Self::of_branch(cx, node, &operands);
+                let Self { types, values } = results.map_err(|error| error.within(&node.origin))?;
+                drop(operands);
+                for ((output, known), value) in node.outputs.iter().zip(types).zip(values) {
+                    (sizes.types[output.0], sizes.values[output.0]) = (known, value);
+                }
+                continue;
+            }
             let types = match node.infer(&operands) {
                 Err(error) if error.is(Signal::NeedsValues) => continue,
                 types => types?,

@@ -23,7 +23,8 @@ struct Trail {
 
 impl Graph {
     pub(crate) fn is_recurrent(&self) -> bool {
-        self.nodes().iter().any(|node| matches!(node.op.kind(), Kind::Recurrent))
+        let steps = |node: &Node| matches!(node.op.kind(), Kind::Recurrent);
+        self.nodes().iter().any(|node| steps(node) || has_recurrent_body(node))
     }
 
     /// A recurrent node whose steps may run along the first axis of `input`, which has size 1.
@@ -44,6 +45,8 @@ impl Graph {
                     let axes = List::from_elem(SEQUENCES, 1);
                     vec![Trail { axes, ..*trail }; node.outputs.len()]
                 }
+                // The trail is not followed into a body.
+                _ if has_recurrent_body(node) => return Some(&node.origin),
                 _ => self.follow(node, &given, sizes),
             };
             drop(given);
@@ -106,6 +109,10 @@ impl Graph {
         }
         found
     }
+}
+
+fn has_recurrent_body(node: &Node) -> bool {
+    node.bodies.as_ref().is_some_and(|bodies| bodies.iter().any(Graph::is_recurrent))
 }
 
 /// The types of the node's results if one axis of one input is twice as long, and the node allows it.

@@ -1,5 +1,6 @@
 //! What an operator is, for the rewrites that look for particular ones.
 
+use super::control::Control;
 use super::elementwise::Comparison;
 use super::embedding::DecodeRows;
 use super::layers::{AveragePool, Conv, Im2Col, IntegerProduct, Layer, Linear};
@@ -27,7 +28,11 @@ pub(crate) enum Kind<'a> {
     Clip,
     Compare(Comparison),
     Where,
+    IsNan,
     Cast,
+    CastLike,
+    /// To a float of 16 or 8 bits.
+    RoundTo,
 
     QuantizeLinear,
     DequantizeLinear,
@@ -48,6 +53,7 @@ pub(crate) enum Kind<'a> {
         axis: i64,
     },
     Slice,
+    Expand,
     Pad(&'a Pad),
 
     MaxPool,
@@ -67,6 +73,7 @@ pub(crate) enum Kind<'a> {
     Im2Col(&'a Im2Col),
     QConv(&'a QConvOperator),
     Recurrent,
+    Control(&'a Control),
 
     // The passes make these.
     DecodeRows(&'a DecodeRows),
@@ -74,4 +81,7 @@ pub(crate) enum Kind<'a> {
     ToLevels(&'a Thresholds),
     FromLevels(&'a Grid),
     SumLevels(&'a SumLevels),
+    SumSlices {
+        mean: bool,
+    },
 }

@@ -5,7 +5,9 @@
 
 pub(crate) mod attention;
 pub(crate) mod codebook;
+pub(crate) mod control;
 pub(crate) mod decoder;
+pub(crate) mod detection;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
 mod keys;
@@ -20,12 +22,14 @@ mod operand;
 pub(crate) mod partition;
 pub(crate) mod quant;
 pub(crate) mod quantize;
+pub(crate) mod random;
 pub(crate) mod recurrent;
 pub(crate) mod reduce;
 pub(crate) mod resize;
 pub(crate) mod scatter;
 pub(crate) mod shape;
 pub(crate) mod state;
+pub(crate) mod stft;
 
 use std::borrow::Cow;
 use std::fmt::Debug;

@@ -1,5 +1,6 @@
 //! The loop that runs a plan.
 
+use super::bodies::{Argument, Call};
 use super::buffers::Buffers;
 use super::journal::{Entry, Journal};
 use super::plan::Plan;
@@ -7,8 +8,9 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
 use crate::limits::Memory;
+use crate::ops::control::Control;
 use crate::ops::state::NodeStates;
-use crate::ops::{List, Operand, Role};
+use crate::ops::{Kind, List, Operand, Role};
 use crate::tensor::{Tensor, TensorType, TensorView, reserve};
 
 /// The inputs of a run, in the plan's order and of its types.
@@ -43,7 +45,10 @@ enum Slot {
     Input(usize),
 }
 
-/// Gives the plan's outputs. `after_step` is told how many steps are done. A run that fails leaves any
+/// Is told which plan has made a step, which may be a body's, and how many of its steps are done.
+pub(super) type AfterStep<'a> = &'a mut dyn FnMut(&Plan, usize) -> Result<()>;
+
+/// Gives the plan's outputs. A run that fails leaves any
 /// `states` as they were.
 pub(super) fn execute(
     cx: Context,
@@ -51,7 +56,7 @@ pub(super) fn execute(
     inputs: &mut Inputs,
     mut states: Option<&mut NodeStates>,
     Scratch { slots, buffers }: &mut Scratch,
-    after_step: &mut dyn FnMut(usize) -> Result<()>,
+    after_step: AfterStep,
 ) -> Result<Vec<Tensor>> {
     let graph = &plan.graph;
     buffers.memory = graph.memory;
@@ -60,19 +65,8 @@ pub(super) fn execute(
     for (position, input) in graph.inputs.iter().enumerate() {
         slots[input.value.index()] = Slot::Input(position);
     }
-    let mut run = Run { cx, graph, inputs, slots };
-    let mut steps = graph.nodes().iter().zip(&plan.last_uses).enumerate();
-    let finished = steps.try_for_each(|(index, (node, last_uses))| {
-        run.step(node, last_uses, buffers, states.as_deref_mut())?;
-        last_uses
-            .iter()
-            .filter_map(|&value| run.release(value))
-            .for_each(|dead| buffers.give(dead));
-        after_step(index + 1)
-    });
-    let outputs: Result<Vec<Tensor>> = finished.and_then(|()| {
-        graph.outputs.iter().map(|output| run.owned(output.value, &mut buffers.memory)).collect()
-    });
+    let outputs =
+        Run { cx, graph, inputs, slots }.finish(plan, buffers, states.as_deref_mut(), after_step);
     slots.clear();
     buffers.end_run();
     if let (Err(_), Inputs::Replaceable(journal)) = (&outputs, inputs) {
@@ -84,6 +78,37 @@ pub(super) fn execute(
     outputs
 }
 
+/// The same for a body, within the run that `buffers` belongs to.
+fn execute_body(
+    cx: Context,
+    plan: &Plan,
+    arguments: Vec<Argument>,
+    buffers: &mut Buffers,
+    after_step: AfterStep,
+) -> Result<Vec<Tensor>> {
+    let (graph, mut views) = (&plan.graph, List::new());
+    let mut slots = Vec::from_iter((0..graph.value_count()).map(|_| Slot::Empty));
+    for (input, argument) in graph.inputs.iter().zip(arguments) {
+        slots[input.value.index()] = match argument {
+            Argument::Owned(tensor) => Slot::Computed(tensor),
+            Argument::Borrowed(view) => {
+                views.push(view);
+                Slot::Input(views.len() - 1)
+            }
+        };
+    }
+    let inputs = &mut Inputs::Borrowed(&views);
+    let mut run = Run { cx, graph, inputs, slots: &mut slots };
+    let outputs = run.finish(plan, buffers, None, after_step);
+    // No step has freed the inputs that none reads.
+    graph
+        .inputs
+        .iter()
+        .filter_map(|input| run.release(input.value))
+        .for_each(|dead| buffers.give(dead));
+    outputs
+}
+
 struct Run<'a, 'inputs> {
     cx: Context<'a>,
     graph: &'a Graph,
@@ -92,6 +117,68 @@ struct Run<'a, 'inputs> {
 }
 
 impl Run<'_, '_> {
+    fn finish(
+        &mut self,
+        plan: &Plan,
+        buffers: &mut Buffers,
+        mut states: Option<&mut NodeStates>,
+        after_step: AfterStep,
+    ) -> Result<Vec<Tensor>> {
+        for (index, (node, last_uses)) in plan.graph.nodes().iter().zip(&plan.last_uses).enumerate()
+        {
+            match node.bodies {
+                None => self.step(node, last_uses, buffers, states.as_deref_mut())?,
+                Some(_) => self.call(plan, index, buffers, after_step)?,
+            }
+            last_uses
+                .iter()
+                .filter_map(|&value| self.release(value))
+                .for_each(|dead| buffers.give(dead));
+            after_step(plan, index + 1)?;
+        }
+        plan.graph
+            .outputs
+            .iter()
+            .map(|output| self.owned(output.value, &mut buffers.memory))
+            .collect()
+    }
+
+    /// Runs the node at `index`, which has bodies.
+    fn call(
+        &mut self,
+        plan: &Plan,
+        index: usize,
+        buffers: &mut Buffers,
+        after_step: AfterStep,
+    ) -> Result<()> {
+        let (cx, node) = (self.cx, &plan.graph.nodes()[index]);
+        let (Kind::Control(op), Some(bodies)) = (node.op.kind(), &node.bodies) else {
+            unreachable!("only those operators have bodies")
+        };
+        let argument = |&input: &Value| match (&self.slots[input.index()], &*self.inputs) {
+            (&Slot::Input(position), &Inputs::Borrowed(views)) => {
+                Argument::Borrowed(views[position])
+            }
+            _ => Argument::Owned(self.tensor(input).expect("it is computed or constant").clone()),
+        };
+        let arguments = node.inputs.iter().map(argument).collect();
+        // The body becomes the only holder of what nothing reads later.
+        plan.last_uses[index].iter().for_each(|&value| drop(self.release(value)));
+        let execute = &mut |plan: &Plan, arguments: Vec<Argument>, buffers: &mut Buffers| {
+            execute_body(cx, plan, arguments, buffers, after_step)
+        };
+        let outputs =
+            Call { cx, planners: plan.planners.of(bodies), buffers, execute }.run(op, arguments);
+        let outputs = outputs.map_err(|error| match op {
+            Control::Rest => error,
+            _ => error.within(&node.origin),
+        })?;
+        for (value, tensor) in node.outputs.iter().zip(outputs) {
+            self.slots[value.index()] = Slot::Computed(tensor);
+        }
+        Ok(())
+    }
+
     fn step(
         &mut self,
         node: &Node,

@@ -1,6 +1,7 @@
 //! Loading and running models.
 
 mod batch;
+mod bodies;
 mod buffers;
 mod cache;
 mod checkpoints;
@@ -19,6 +20,7 @@ mod report;
 mod resources;
 mod run_options;
 mod state;
+mod steps;
 mod workspace;
 
 pub(crate) use self::options::check_activations;

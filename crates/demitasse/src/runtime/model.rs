@@ -3,19 +3,19 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::batch::Batch;
 use super::defaults::Defaults;
-use super::execute::{Inputs, execute};
+use super::execute::{AfterStep, Inputs, execute};
 use super::net::InitializedNet;
 use super::plan::Plan;
 use super::program::Program;
 use super::resources::Runtime;
+use super::steps::{self, Profile};
 use super::{Port, RunOptions, Step, pairing};
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::formats::FileMetadata;
+use crate::formats::{Description, FileMetadata};
 use crate::graph::passes::PassOptions;
 use crate::graph::{Graph, Terminal};
 use crate::ops::elementwise::StoreAs;
@@ -131,6 +131,14 @@ impl Model {
         }
     }
 
+    /// What an ONNX file says about itself.
+    pub fn description(&self) -> Option<&Description> {
+        match &self.network {
+            Network::Fixed { metadata, .. } => Some(&metadata.description),
+            Network::Net(_) => None,
+        }
+    }
+
     /// The limit on the model's memory, in bytes. See [`Options::max_memory`](crate::Options::max_memory).
     pub fn max_memory(&self) -> usize {
         self.graph().memory.limit()
@@ -219,7 +227,9 @@ impl Model {
     pub fn steps(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Step>> {
         let cx = self.runtime.context(None);
         let (program, batch) = self.bind(cx, inputs)?;
-        Ok(steps_of(&*program.plan(cx, &batch.types, None, self.optimize)?))
+        let mut listed = Vec::new();
+        steps::list(cx, &*program.plan(cx, &batch.types, None, self.optimize)?, &mut listed);
+        Ok(listed)
     }
 
     /// Runs the model once, and returns its steps with the time that each took. Where samples run
@@ -231,13 +241,12 @@ impl Model {
         let (plan, sample) =
             (program.plan(cx, &batch.types, None, self.optimize)?, batch.sample(0)?);
         program.with_float_fallback(cx, &plan, None, |plan| {
-            let (mut steps, mut start) = (steps_of(plan), Instant::now());
-            self.execute(cx, plan, &mut Inputs::Borrowed(&sample), &mut |done| {
-                let end = Instant::now();
-                steps[done - 1].time = Some(end - std::mem::replace(&mut start, end));
+            let mut profile = Profile::start();
+            self.execute(cx, plan, &mut Inputs::Borrowed(&sample), &mut |own, done| {
+                profile.note(own, done - 1);
                 Ok(())
             })?;
-            Ok(steps)
+            Ok(profile.steps)
         })
     }
 
@@ -269,8 +278,13 @@ impl Model {
         options: RunOptions,
     ) -> Result<Vec<Tensor>> {
         program.with_float_fallback(cx, plan, options.fetch, |plan| {
-            self.execute(cx, plan, inputs, &mut |done| {
-                options.report(done, plan.graph.nodes().len())
+            self.execute(cx, plan, inputs, &mut |own, done| {
+                // A body counts as one step.
+                if std::ptr::eq(own, plan) {
+                    options.report(done, plan.graph.nodes().len())
+                } else {
+                    Ok(())
+                }
             })
         })
     }
@@ -318,7 +332,7 @@ impl Model {
         cx: Context,
         plan: &Plan,
         inputs: &mut Inputs,
-        after_step: &mut dyn FnMut(usize) -> Result<()>,
+        after_step: AfterStep,
     ) -> Result<Vec<Tensor>> {
         let mut scratch = self.runtime.idle.take();
         let outputs = execute(cx, plan, inputs, None, &mut scratch, after_step);
@@ -334,10 +348,6 @@ impl fmt::Debug for Model {
             .field("outputs", &self.outputs)
             .finish_non_exhaustive()
     }
-}
-
-fn steps_of(Plan { graph, .. }: &Plan) -> Vec<Step> {
-    graph.nodes().iter().map(|node| Step::new(graph, node)).collect()
 }
 
 /// An input's type, if the model leaves nothing about it open.

@@ -1,7 +1,11 @@
 //! A graph made ready for one set of input types.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::context::Context;
 use crate::error::Result;
-use crate::graph::{Graph, Value};
+use crate::graph::{Graph, Node, Value};
 use crate::ops::Role;
 use crate::tensor::{Tensor, TensorType, reserve};
 
@@ -13,6 +17,33 @@ pub(super) struct Plan {
     pub last_uses: Vec<Vec<Value>>,
     /// The least memory that a run's buffers take at once.
     pub peak_bytes: usize,
+    /// The memory that the plan's own constants and packed weights take.
+    pub own_bytes: usize,
+    pub planners: Arc<Planners>,
+}
+
+/// Makes and keeps the plans of a body.
+pub(super) trait Planner: Send + Sync {
+    fn plan(&self, cx: Context, inputs: &[TensorType]) -> Result<Arc<Plan>>;
+}
+
+/// Those of a graph's nodes, by the address of the bodies, which every copy of a node shares.
+#[derive(Default)]
+pub(super) struct Planners(HashMap<usize, Vec<Box<dyn Planner>>>);
+
+impl Planners {
+    pub(super) fn new(graph: &Graph, make: impl Fn(&Node, &Graph) -> Box<dyn Planner>) -> Self {
+        let of_node = |node: &Node| {
+            let bodies = node.bodies.as_deref()?;
+            Some((bodies.as_ptr().addr(), bodies.iter().map(|body| make(node, body)).collect()))
+        };
+        Self(graph.nodes().iter().filter_map(of_node).collect())
+    }
+
+    /// One for each of a node's bodies.
+    pub(super) fn of(&self, bodies: &[Graph]) -> &[Box<dyn Planner>] {
+        &self.0[&bodies.as_ptr().addr()]
+    }
 }
 
 impl Plan {
@@ -28,7 +59,15 @@ impl Plan {
             );
         }
         let peak_bytes = peak_bytes(&graph, &last_uses)?;
-        Ok(Self { graph, inputs: inputs.to_vec(), is_optimized: optimize, last_uses, peak_bytes })
+        Ok(Self {
+            graph,
+            inputs: inputs.to_vec(),
+            is_optimized: optimize,
+            last_uses,
+            peak_bytes,
+            own_bytes: 0,
+            planners: Arc::default(),
+        })
     }
 
     /// Pairs the results of a run with their names.

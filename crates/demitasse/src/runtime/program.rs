@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
+use once_cell::race::OnceBox;
+
 use super::cache::Cache;
-use super::plan::Plan;
+use super::plan::{Plan, Planner, Planners};
 use crate::context::Context;
 use crate::error::{Result, Signal, bail};
 use crate::graph::passes::{self, PassOptions};
 use crate::graph::{Graph, Sizes, Template, Terminal};
+use crate::ops::Kind;
+use crate::ops::control::Control;
 use crate::tensor::TensorType;
 
 /// How many subgraphs, templates and plans are always kept.
@@ -16,6 +20,12 @@ const CACHED: usize = 16;
 /// A server sees sentences of a hundred lengths, and a plan takes a tenth as long as a short one's run. So
 /// more plans are kept, as long as their graphs have no more nodes than this in all: some megabytes.
 const CACHED_NODES: usize = 1 << 16;
+
+/// How many times in a row a run may stop to plan the rest. Each is a call deeper.
+const MAX_STAGES: usize = 48;
+
+/// Each stage has a copy of the later nodes, so a very large graph gets fewer stages.
+const MAX_STAGED_NODES: usize = 1 << 20;
 
 pub(crate) struct Program {
     pub graph: Graph,
@@ -30,6 +40,67 @@ struct Subgraph {
     is_optimized: bool,
     /// One serves nearly every shape. Inputs of other types or ranks need another.
     templates: Cache<Template>,
+    planners: Arc<Planners>,
+    /// How many stages come before it.
+    stage: usize,
+    /// What takes its place, once some inputs have shown that its sizes depend on values.
+    staged: OnceBox<Subgraph>,
+}
+
+impl Subgraph {
+    fn new(graph: Graph, is_optimized: bool, stage: usize) -> Self {
+        let planners = Arc::new(Planners::new(&graph, |node, body| {
+            let mut body = body.clone();
+            body.prune();
+            let is_rest = matches!(node.op.kind(), Kind::Control(Control::Rest));
+            let subgraph = Self::new(body, is_optimized, stage + usize::from(is_rest));
+            Box::new(Body { subgraph, plans: Cache::new(CACHED) })
+        }));
+        Self {
+            graph,
+            is_optimized,
+            templates: Cache::new(CACHED),
+            planners,
+            stage,
+            staged: OnceBox::new(),
+        }
+    }
+
+    fn plan(&self, cx: Context, inputs: &[TensorType]) -> Result<Plan> {
+        let Self { ref graph, is_optimized, stage, .. } = *self;
+        if let Some(staged) = self.staged.get() {
+            return staged.plan(cx, inputs);
+        }
+        let sizes = Sizes::infer(cx, graph, inputs)?;
+        let has_room = stage < MAX_STAGES && stage * graph.nodes().len() <= MAX_STAGED_NODES;
+        if is_optimized
+            && graph.plans_in_stages
+            && has_room
+            && let Some(head) = graph.staged(&sizes)
+        {
+            let make = || Box::new(Self::new(head, is_optimized, stage));
+            return self.staged.get_or_init(make).plan(cx, inputs);
+        }
+        let template = self.templates.find_or_make(
+            |template| template.serves(&sizes),
+            || Template::new(cx, graph, inputs, &sizes, is_optimized),
+        )?;
+        let plan = Plan::new(template.instantiate(cx, &sizes)?, inputs, is_optimized)?;
+        let own_bytes = graph.memory.room().saturating_sub(plan.graph.memory.room());
+        Ok(Plan { own_bytes, planners: Arc::clone(&self.planners), ..plan })
+    }
+}
+
+/// A node's body, with the plans for its latest shapes.
+struct Body {
+    subgraph: Subgraph,
+    plans: Cache<Plan>,
+}
+
+impl Planner for Body {
+    fn plan(&self, cx: Context, inputs: &[TensorType]) -> Result<Arc<Plan>> {
+        self.plans.find_or_make(|plan| plan.inputs == inputs, || self.subgraph.plan(cx, inputs))
+    }
 }
 
 impl Program {
@@ -62,14 +133,7 @@ impl Program {
             let serves = |subgraph: &Subgraph| {
                 subgraph.is_optimized == optimize && gives_outputs(&subgraph.graph)
             };
-            let subgraph =
-                self.subgraphs.find_or_make(serves, || self.subgraph(fetch, optimize))?;
-            let sizes = Sizes::infer(cx, &subgraph.graph, inputs)?;
-            let template = subgraph.templates.find_or_make(
-                |template| template.serves(&sizes),
-                || Template::new(cx, &subgraph.graph, inputs, &sizes, optimize),
-            )?;
-            Plan::new(template.instantiate(cx, &sizes)?, inputs, optimize)
+            self.subgraphs.find_or_make(serves, || self.subgraph(fetch, optimize))?.plan(cx, inputs)
         })
     }
 
@@ -98,7 +162,7 @@ impl Program {
         graph.names.clear();
         graph.prune();
         graph.renumber();
-        Ok(Subgraph { graph, is_optimized: optimize, templates: Cache::new(CACHED) })
+        Ok(Subgraph::new(graph, optimize, 0))
     }
 
     pub(super) fn can_fetch(&self, name: &str) -> bool {

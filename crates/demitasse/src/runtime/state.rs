@@ -33,7 +33,7 @@ impl State {
         let plan = program.plan(cx, &types, None, true)?;
         let outputs = program.with_float_fallback(cx, &plan, None, |plan| {
             let (inputs, nodes) = (&mut Inputs::Borrowed(inputs), Some(&mut self.nodes));
-            execute(cx, plan, inputs, nodes, &mut self.scratch, &mut |_| Ok(()))
+            execute(cx, plan, inputs, nodes, &mut self.scratch, &mut |_, _| Ok(()))
         })?;
         self.nodes.len += tokens;
         Ok(outputs)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 import demitasse as dt
 from demitasse.torch._serving import packed_bytes
+from demitasse.torch._sharded import _onnx
 from demitasse.torch._sharded._batch import Batch, read_bags
 from demitasse.torch._sharded._modules import ShardedEmbeddingBag
 from demitasse.torch._sharded._table import ShardedTable, require
@@ -82,6 +83,9 @@ class FrozenShardedEmbeddingBag(ShardedTable):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Gives a row for each of this rank's bags. A bad batch on any rank raises on all."""
+        if _onnx.is_exporting(self._group.size):
+            lookup = _onnx.packed_rows(getattr(self, self._name), self.bits, self.embedding_dim)
+            return _onnx.pooled(self, lookup, input, offsets, per_sample_weights)
         batch = self._checked(lambda: self._read(input, offsets, per_sample_weights))
         sums = self._sums(batch, pooled=True)
         return sums if self.mode == "sum" else batch.means(sums)

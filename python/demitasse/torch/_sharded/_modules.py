@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
+from demitasse.torch._sharded import _onnx
 from demitasse.torch._sharded._batch import Batch, read_bags, read_keys
 from demitasse.torch._sharded._trainable import Fused, TrainableTable
 
@@ -90,6 +91,9 @@ class ShardedEmbeddingBag(TrainableTable):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Gives a row for each of this rank's bags. A bad batch on any rank raises on all."""
+        if _onnx.is_exporting(self._group.size):
+            lookup = _onnx.float_rows(self.weight, self.max_norm, self.norm_type)
+            return _onnx.pooled(self, lookup, input, offsets, per_sample_weights)
         batch = self._checked(
             lambda: read_bags(self, input, offsets, per_sample_weights, self.weight.dtype)
         )
@@ -162,6 +166,8 @@ class ShardedEmbedding(TrainableTable):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Gives a row for each of this rank's keys. A bad key on any rank raises on all."""
+        if _onnx.is_exporting(self._group.size):
+            return _onnx.float_rows(self.weight, self.max_norm, self.norm_type)(input)[0]
         batch = self._checked(lambda: Batch.of_single_keys(read_keys(input, self.num_embeddings)))
         rows = self._sums(batch, pooled=False).view(*input.shape, self.embedding_dim)
         if self.padding_idx is None:

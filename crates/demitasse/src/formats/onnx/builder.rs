@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::path::Path;
 
 use super::narrow::Narrow;
-use super::proto::{AttributeProto, NodeProto};
+use super::proto::{AttributeProto, GraphProto, NodeProto};
 use super::small_floats::{self, SmallFloats};
 use super::tensor;
 use crate::error::{Result, bail, ensure};
@@ -67,6 +67,27 @@ impl<'a> Builder<'a> {
 impl Builder<'_> {
     pub(super) fn output_count(&self) -> usize {
         self.proto.output.len()
+    }
+
+    /// The number of inputs, with those that are left out.
+    pub(super) fn listed_inputs(&self) -> usize {
+        self.proto.input.len()
+    }
+
+    /// The rank of a constant, or of an input of the graph that declares it.
+    pub(super) fn known_rank(&self, value: Value) -> Option<usize> {
+        let declared =
+            || self.graph.inputs.iter().find(|input| input.value == value)?.shape.as_ref();
+        let known = self.graph.type_of(value).map(|known| known.shape.len());
+        known.or_else(|| declared().map(Vec::len))
+    }
+
+    /// Fails if the node has any of these inputs, which are listed with their names.
+    pub(super) fn refuse_inputs(&self, inputs: &[(usize, &str)]) -> Result<()> {
+        match inputs.iter().find(|(index, _)| self.optional_input(*index).is_some()) {
+            Some((index, name)) => bail!(Unsupported, "input {index}, {name}, is not supported"),
+            None => Ok(()),
+        }
     }
 
     /// Fails if the node names any of these outputs.
@@ -177,6 +198,10 @@ impl<'a> Builder<'a> {
             small_floats::format(code).map_or_else(|| tensor::dtype(code), |_| Ok(DType::F32))
         };
         self.int(name)?.map(computed).transpose()
+    }
+
+    pub(super) fn body(&self, name: &str) -> Result<Option<&'a GraphProto>> {
+        Ok(self.typed(name, AttributeProto::GRAPH, "a graph")?.and_then(|found| found.g.as_deref()))
     }
 
     /// A dense or a sparse tensor.

@@ -4,11 +4,12 @@ use super::builder::Builder;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::attention::{Attention, Form, Heads, Scoring};
-use crate::ops::decoder::{ExtendCache, Pairs, Rotary};
+use crate::ops::decoder::{ExtendCache, Pairs, Rotary, TrimCache};
 use crate::ops::elementwise::{Add, Mul};
 use crate::ops::normalize::{LayerNorm, RmsNorm};
 use crate::ops::shape::ReshapeBy;
 use crate::ops::{Operand, Operator};
+use crate::tensor::Tensor;
 
 pub(super) fn rms_normalization(node: &mut Builder) -> Result<Value> {
     // The sums are always in double precision.
@@ -119,16 +120,9 @@ pub(super) fn group_query_attention(node: &mut Builder) -> Result<Value> {
         Value,
         "num_heads is {queries}, but must be a positive multiple of kv_num_heads, which is {keys}"
     );
-    for (name, default) in
-        [("causal", 1), ("qk_output", 0), ("sliding_window_cache", 0), ("kv_cache_bit_width", 0)]
-    {
+    for (name, default) in [("causal", 1), ("qk_output", 0), ("kv_cache_bit_width", 0)] {
         node.require_default(name, default)?;
     }
-    ensure!(
-        node.int("smooth_softmax")? != Some(1),
-        Unsupported,
-        "attribute \"smooth_softmax\" is not supported"
-    );
     for name in ["k_quant_type", "v_quant_type"] {
         node.choice(name, &[("NONE", ())])?;
     }
@@ -149,7 +143,23 @@ pub(super) fn group_query_attention(node: &mut Builder) -> Result<Value> {
             ..Scoring::default()
         },
     };
-    let extend = ExtendCache { heads, pairing: pairing(node, "rotary_interleaved")? };
+    let is_windowed = node.flag("sliding_window_cache")?.unwrap_or(false);
+    if is_windowed {
+        ensure!(
+            window > 0,
+            Value,
+            "sliding_window_cache is 1, so local_window_size must be positive"
+        );
+        let has_bias = node.optional_input(10).is_some();
+        ensure!(!has_bias, Unsupported, "sliding_window_cache is 1, so there must be no bias");
+    }
+    let window = is_windowed.then_some(window as usize);
+    let extend = ExtendCache { heads, pairing: pairing(node, "rotary_interleaved")?, window };
+    // A smooth softmax has a sink of 0.
+    let sinks = match node.int("smooth_softmax")? {
+        Some(1) => node.input_or(11, Tensor::scalar(0f32)),
+        _ => node.input_or_absent(11),
+    };
     let mut inputs = Vec::from_iter((0..11).map(|index| node.input_or_absent(index)));
     let rotates = node.flag("do_rotary")?.unwrap_or(false);
     for index in [0, 5, 6].into_iter().chain(if rotates { 7..9 } else { 0..0 }) {
@@ -159,6 +169,12 @@ pub(super) fn group_query_attention(node: &mut Builder) -> Result<Value> {
         inputs[7..10].fill(node.absent());
     }
     let (extended, bias) = (node.add_several(extend, &inputs, 4)?, inputs[10]);
-    let result = node.add(attention, &[&extended[..], &[bias]].concat())?;
-    node.outputs(&[result, extended[1], extended[2]])
+    let result = node.add(attention, &[&extended[..], &[bias, sinks]].concat())?;
+    let mut present = |part: usize| match window {
+        Some(window) => node
+            .add(TrimCache { window }, &[extended[part], extended[3], inputs[2 + part], inputs[5]]),
+        None => Ok(extended[part]),
+    };
+    let outputs = [result, present(1)?, present(2)?];
+    node.outputs(&outputs)
 }

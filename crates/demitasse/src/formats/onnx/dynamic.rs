@@ -2,7 +2,7 @@
 
 use super::builder::Builder;
 use super::volume;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::graph::Value;
 use crate::ops::elementwise::{Add, Cast, Mul};
 use crate::ops::layers::{Conv, IntegerProduct};
@@ -10,7 +10,7 @@ use crate::ops::quantize::{DynamicRange, QuantizeLinear};
 use crate::ops::shape::Transpose;
 use crate::tensor::DType;
 
-struct Quantized {
+pub(super) struct Quantized {
     codes: Value,
     scale: Value,
     zero_point: Value,
@@ -27,14 +27,19 @@ pub(super) fn matmul(node: &mut Builder) -> Result<Value> {
 }
 
 pub(super) fn conv(node: &mut Builder) -> Result<Value> {
-    ensure!(!volume::is_3d(node)?, Unsupported, "the kernel is 3-D, but must be 1-D or 2-D");
     // The weights' own shape is what counts.
     node.ignore(&["kernel_shape"]);
     let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
     let weights = node.add(Transpose::CHANNELS_LAST, &[node.input(1)?])?;
     node.with_channels_last(|node| {
-        let inputs = [node.input(0)?, node.input_or_absent(2), weights, node.input_or_absent(3)];
-        node.add(IntegerProduct(Some(conv)), &inputs)
+        let [zero, weights_zero] = [2, 3].map(|index| node.input_or_absent(index));
+        let product = |node: &mut Builder, conv, [x, weights]: [Value; 2]| {
+            node.add(IntegerProduct(Some(conv)), &[x, zero, weights, weights_zero])
+        };
+        match volume::is_3d(node)? {
+            true => volume::convolve(node, conv, [weights, zero], product),
+            false => product(node, conv, [node.input(0)?, weights]),
+        }
     })
 }
 
@@ -52,7 +57,12 @@ pub(super) fn matmul_to_float(node: &mut Builder) -> Result<Value> {
 }
 
 /// The operand whose parts are the node's inputs at these positions.
-fn operand(node: &mut Builder, codes: usize, scale: usize, zero_point: usize) -> Result<Quantized> {
+pub(super) fn operand(
+    node: &mut Builder,
+    codes: usize,
+    scale: usize,
+    zero_point: usize,
+) -> Result<Quantized> {
     let (codes, scale) = (node.input(codes)?, node.input(scale)?);
     Ok(Quantized { codes, scale, zero_point: node.input_or_absent(zero_point) })
 }
@@ -66,7 +76,7 @@ fn quantized(node: &mut Builder) -> Result<Quantized> {
 }
 
 /// Any bias is the input at `bias`.
-fn scaled_product(
+pub(super) fn scaled_product(
     node: &mut Builder,
     input: Quantized,
     weights: Quantized,

@@ -24,7 +24,9 @@ pub(super) fn locate(model: &Path, location: &str) -> Result<PathBuf> {
     let (path, folder) = (real(&named)?, real(&beside(model, "."))?);
     let are_blobs = |repository| is_blob(model, repository) && is_blob(&named, repository);
     ensure!(
-        path.starts_with(&folder) || cached_repositories(&folder).any(are_blobs),
+        path.starts_with(&folder)
+            || is_linked_with(model, &path, location)
+            || cached_repositories(&folder).any(are_blobs),
         Format,
         "the external data is at {location:?}, a link that leads out of the model's folder"
     );
@@ -33,12 +35,28 @@ pub(super) fn locate(model: &Path, location: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
+/// The folder that the model's file really is in.
+fn real_folder(model: &Path) -> Option<PathBuf> {
+    Some(model.canonicalize().ok()?.parent()?.to_owned())
+}
+
+/// Whether the `real` path of some data is in the folder that the model's own link leads to, or at its
+/// `location` below that. The model could name such a file if it were loaded from there.
+fn is_linked_with(model: &Path, real: &Path, location: &str) -> bool {
+    real_folder(model)
+        .is_some_and(|folder| real.parent() == Some(&folder) || real == folder.join(location))
+}
+
 /// Refuses a file such as `.env` or `.git/config`, unless it is named after a model that is hidden too.
 pub(super) fn refuse_hidden(model: &Path, location: &str) -> Result<()> {
     let real = locate(model, location)?;
     let folder = beside(model, ".").canonicalize().unwrap_or_default();
-    // Only a cache's blob lies outside the folder.
-    let below = real.strip_prefix(folder).unwrap_or(location.as_ref());
+    // Only a cache's blob lies outside both folders.
+    let below = [Some(folder), real_folder(model)]
+        .into_iter()
+        .flatten()
+        .find_map(|own| real.strip_prefix(own).ok());
+    let below = below.unwrap_or(location.as_ref());
     let stem = model.file_stem().unwrap_or_default();
     let is_hidden = |part: Component| {
         matches!(part, Component::Normal(name)

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::domain::Domain;
+use super::narrow::Narrow;
 use super::proto::{GraphProto, NodeProto, TensorProto};
 use super::small_floats;
 use crate::error::Result;
@@ -20,7 +21,7 @@ pub(super) fn stays_narrow(tensor: &TensorProto) -> bool {
     format.is_some_and(|format| format.dtype.is_some()) && tensor.dims.len() >= 2
 }
 
-/// Turns the `Constant` nodes that hold such weights into initializers.
+/// Turns the `Constant` nodes that hold such weights, or integers of 4 or 2 bits, into initializers.
 /// `opsets` has an entry for each node, and still does afterwards.
 pub(super) fn hoist_constants(proto: &mut GraphProto, opsets: &mut Vec<i64>) {
     let inputs: HashSet<&String> = proto.input.iter().map(|input| &input.name).collect();
@@ -33,7 +34,8 @@ pub(super) fn hoist_constants(proto: &mut GraphProto, opsets: &mut Vec<i64>) {
             && value.name == "value";
         // A clash with an input is an error in a node, but would be a default in an initializer.
         let tensor = value.t.as_deref().filter(|_| is_constant && !inputs.contains(name))?;
-        stays_narrow(tensor).then(|| TensorProto { name: name.clone(), ..tensor.clone() })
+        let is_narrow = stays_narrow(tensor) || Narrow::new(tensor.data_type.into()).is_some();
+        is_narrow.then(|| TensorProto { name: name.clone(), ..tensor.clone() })
     };
     for (node, opset) in std::mem::take(&mut proto.node).into_iter().zip(std::mem::take(opsets)) {
         if let Some(weights) = weights(&node) {

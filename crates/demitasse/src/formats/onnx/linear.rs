@@ -24,11 +24,15 @@ fn convolve(node: &mut Builder, weights: Value) -> Result<Value> {
     // The weights' own shape is what counts.
     node.ignore(&["kernel_shape"]);
     let conv = Conv { window: node.window()?, groups: node.size("group")?.unwrap_or(1) };
+    let layer = |node: &mut Builder, conv, operands: [Value; 2]| {
+        let sums = node.add(conv, &operands)?;
+        add_bias(node, sums)
+    };
     if volume::is_3d(node)? {
-        return volume::convolve(node, conv, weights, add_bias);
+        let zero = node.absent();
+        return volume::convolve(node, conv, [weights, zero], layer);
     }
-    let sums = node.add(conv, &[node.input(0)?, weights])?;
-    add_bias(node, sums)
+    layer(node, conv, [node.input(0)?, weights])
 }
 
 pub(super) fn conv_transpose(node: &mut Builder) -> Result<Value> {

@@ -6,19 +6,25 @@
 
 mod activations;
 mod annotation;
+mod attention;
 mod block_formats;
 mod block_quantized;
+mod bodies;
 mod builder;
+mod control;
 mod decoder;
+mod description;
 mod domain;
 mod dynamic;
 mod elementwise;
 mod external;
 mod functions;
+mod fused;
 mod group_norm;
 mod half_weights;
 mod indexing;
 mod linear;
+mod markers;
 mod narrow;
 mod opsets;
 mod order;
@@ -27,11 +33,14 @@ mod qdq;
 mod qlinear;
 mod qonnx;
 mod quant_lstm;
+mod random;
 mod recurrent;
 mod reduce;
 mod reload;
 mod resize;
 pub(crate) mod rewrite;
+mod sampling;
+mod sequences;
 mod shape;
 mod small_floats;
 mod table;
@@ -46,6 +55,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use self::builder::{Builder, label};
+pub use self::description::Description;
 use self::narrow::{Narrow, NarrowValues};
 use self::opsets::{OLDEST_OPSET, check_opset, is_standard, standard_opset};
 use self::proto::{DimensionProto, FunctionProto, GraphProto, ModelProto, ValueInfoProto};
@@ -73,6 +83,7 @@ pub(crate) struct FileMetadata {
     pub small_floats: SmallFloats,
     /// The files of external data that the model names.
     pub data_files: Vec<PathBuf>,
+    pub description: Box<Description>,
 }
 
 /// The inputs that have an initializer as their default, and the means to import without it.
@@ -90,6 +101,7 @@ struct Decoded {
     /// Before IR version 4, every initializer must be listed as an input, though it is a constant.
     has_defaults: bool,
     rounds_activations: bool,
+    description: Box<Description>,
 }
 
 /// Reads a model whose external data may be beside `path`. The initializers in `replaced` give way
@@ -100,14 +112,21 @@ pub(super) fn read(
     replaced: &[&str],
     memory: Memory,
 ) -> Result<OnnxModel> {
-    let Decoded { graph: mut proto, functions, opset, has_defaults, rounds_activations } =
-        decode(bytes.clone(), memory)?;
+    let Decoded {
+        graph: mut proto,
+        mut functions,
+        opset,
+        has_defaults,
+        rounds_activations,
+        description,
+    } = decode(bytes.clone(), memory)?;
+    bodies::flatten(&mut proto, &mut functions)?;
     let mut opsets = functions::inline(&mut proto, &functions, opset, memory)?;
     if let Some(index) = proto.node.iter().position(|node| node.op_type.is_empty()) {
         bail!(Format, "node {index} has no operator type");
     }
     proto.node.iter().zip(&opsets).try_for_each(|(node, &opset)| check_opset(node, opset))?;
-    refuse_unsupported(proto.node.iter().filter(|node| table::find(node).is_none()).map(label))?;
+    refuse_unsupported(unsupported(&proto).into_iter())?;
     let replaced: HashSet<&str> = replaced.iter().copied().collect();
     proto.initializer.retain(|dense| !replaced.contains(&*dense.name));
     proto.sparse_initializer.retain(|sparse| !replaced.contains(&*sparse.values.name));
@@ -148,6 +167,10 @@ pub(super) fn read(
         small_floats.follow(node);
         Builder::new(&mut graph, node, opsets[index], path, narrow, &small_floats).import(build)?;
     }
+    for name in bodies::inner_names(&proto.node) {
+        graph.names.remove(name);
+    }
+    graph.plans_in_stages = true;
     for output in &proto.output {
         let Some(&value) = graph.names.get(&output.name) else {
             bail!(Format, "nothing defines the output {:?}", output.name);
@@ -163,8 +186,20 @@ pub(super) fn read(
     } else {
         None
     };
-    let metadata = FileMetadata { small_floats, data_files };
+    let metadata = FileMetadata { small_floats, data_files, description };
     Ok(OnnxModel { graph, replaceable, metadata, rounds_activations })
+}
+
+/// The operators that are not supported, with those in the bodies of such operators.
+fn unsupported(graph: &GraphProto) -> Vec<String> {
+    let mut labels = Vec::new();
+    for node in &graph.node {
+        labels.extend(table::find(node).is_none().then(|| label(node)));
+        labels.extend(
+            node.attribute.iter().filter_map(|found| found.g.as_deref()).flat_map(unsupported),
+        );
+    }
+    labels
 }
 
 impl Reload {
@@ -205,12 +240,12 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<Decoded> {
     const DAMAGED: &str = "the file is cut off, damaged or not an ONNX model";
 
     check_parts(ModelProto::SCHEMA.count_parts(&bytes), memory)?;
-    let model = match ModelProto::decode(bytes) {
+    let mut model = match ModelProto::decode(bytes) {
         Ok(model) => model,
         Err(cause) => bail!(Format, "{DAMAGED} ({cause})"),
     };
     // A file that is cut between two fields decodes well, and only lacks the later ones.
-    let (Some(ir_version), Some(graph)) = (model.ir_version, model.graph) else {
+    let (Some(ir_version), Some(graph)) = (model.ir_version, model.graph.take()) else {
         bail!(Format, "{DAMAGED} (it has no graph or no IR version)");
     };
     let opset = match standard_opset(&model.opset_import) {
@@ -225,6 +260,7 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<Decoded> {
     ensure!(!graph.output.is_empty(), Format, "the graph has no outputs");
     let rounds_activations = annotation::allows_rounding(&model.metadata_props);
     Ok(Decoded {
+        description: Box::new(Description::new(&model, &graph)),
         graph,
         functions: model.functions,
         opset,

@@ -13,6 +13,9 @@ use crate::tensor::{DType, Tensor, byte_count};
 /// The `TensorProto.DataType` of bytes.
 const UINT8: i32 = 2;
 
+/// The operators that pass narrow values on, in another shape or order.
+const MOVES: [&str; 6] = ["Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Narrow {
     name: &'static str,
@@ -88,6 +91,12 @@ impl<'a> NarrowValues<'a> {
         {
             node.input.iter().skip(1).take(2).try_for_each(|name| self.refuse(name))?;
             return Ok(node.input.first().and_then(|codes| self.0.get(codes.as_str()).copied()));
+        }
+        if is_onnx && MOVES.contains(&&*node.op_type) {
+            node.input.iter().skip(1).try_for_each(|name| self.refuse(name))?;
+            let moved = node.input.first().and_then(|codes| self.0.get(codes.as_str()).copied());
+            self.0.extend(node.output.first().map(String::as_str).zip(moved));
+            return Ok(None);
         }
         for (position, name) in node.input.iter().enumerate() {
             if !matches!((position, quantizes, dequantizes), (0 | 2, _, true) | (2, true, _)) {

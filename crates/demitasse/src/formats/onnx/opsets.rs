@@ -34,6 +34,11 @@ pub(super) fn is_standard(domain: &str) -> bool {
     Domain::new(domain) == Some(Domain::Standard)
 }
 
+/// Whether a node is the standard operator of this name.
+pub(super) fn is_operator(node: &NodeProto, name: &str) -> bool {
+    node.op_type == name && is_standard(&node.domain)
+}
+
 pub(super) fn check_opset(node: &NodeProto, opset: i64) -> Result<()> {
     ensure!(
         opset >= OLDEST_OPSET || !is_standard(&node.domain) || UNCHANGED.contains(&&*node.op_type),
@@ -50,11 +55,12 @@ pub(super) fn first_opset(operator: &str) -> Option<i64> {
         "SimplifiedLayerNormalization" => return None,
         "Expm1" | "Log1p" => 29,
         "Swish" => 24,
-        "RMSNormalization" | "RotaryEmbedding" => 23,
+        "Attention" | "RMSNormalization" | "RotaryEmbedding" => 23,
         "Gelu" => 20,
         "BitwiseAnd" | "BitwiseNot" | "BitwiseOr" | "BitwiseXor" | "GroupNormalization"
         | "Mish" => 18,
-        "LayerNormalization" => 17,
+        "LayerNormalization" | "STFT" => 17,
+        "GridSample" => 16,
         "CastLike" => 15,
         "HardSwish" | "Trilu" => 14,
         "Celu" | "GreaterOrEqual" | "LessOrEqual" => 12,
@@ -67,10 +73,11 @@ pub(super) fn first_opset(operator: &str) -> Option<i64> {
         | "Round"
         | "ScatterElements"
         | "ScatterND" => 11,
-        "ConvInteger" | "DequantizeLinear" | "IsInf" | "MatMulInteger" | "Mod" | "QLinearConv"
-        | "QLinearMatMul" | "QuantizeLinear" | "Resize" | "ThresholdedRelu" => 10,
-        "Acosh" | "Asinh" | "Atanh" | "ConstantOfShape" | "Cosh" | "Erf" | "IsNaN" | "Scatter"
-        | "Shrink" | "Sign" | "Sinh" | "Where" => 9,
+        "ConvInteger" | "DequantizeLinear" | "IsInf" | "MatMulInteger" | "Mod"
+        | "NonMaxSuppression" | "QLinearConv" | "QLinearMatMul" | "QuantizeLinear" | "Resize"
+        | "ThresholdedRelu" => 10,
+        "Acosh" | "Asinh" | "Atanh" | "ConstantOfShape" | "Cosh" | "Erf" | "IsNaN" | "NonZero"
+        | "Scatter" | "Shrink" | "Sign" | "Sinh" | "Where" => 9,
         "Expand" => 8,
         "Acos" | "Asin" | "Atan" | "Cos" | "Sin" | "Tan" => 7,
         _ => 1,

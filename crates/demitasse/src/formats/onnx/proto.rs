@@ -9,6 +9,14 @@ use crate::formats::size::Schema;
 pub(super) struct ModelProto {
     #[prost(int64, optional, tag = "1")]
     pub ir_version: Option<i64>,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub producer_name: Bytes,
+    #[prost(bytes = "bytes", tag = "4")]
+    pub domain: Bytes,
+    #[prost(int64, optional, tag = "5")]
+    pub model_version: Option<i64>,
+    #[prost(bytes = "bytes", tag = "6")]
+    pub doc_string: Bytes,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<GraphProto>,
     #[prost(message, repeated, tag = "8")]
@@ -23,12 +31,17 @@ impl ModelProto {
     pub(super) const SCHEMA: Schema = {
         const TENSOR: Schema = Schema::LEAF;
         const SPARSE: Schema = Schema(&[(1, TENSOR), (2, TENSOR)]);
-        const ATTRIBUTE: Schema = Schema(&[(5, TENSOR), (22, SPARSE)]);
+        const ATTRIBUTE: Schema = Schema(&[(5, TENSOR), (6, Schema(&GRAPH)), (22, SPARSE)]);
         const NODE: Schema = Schema(&[(5, ATTRIBUTE)]);
-        const GRAPH: Schema =
-            Schema(&[(1, NODE), (5, TENSOR), (14, Schema(&[(2, Schema::LEAF)])), (15, SPARSE)]);
+        // A graph holds graphs, and only a static can refer to itself.
+        static GRAPH: [(u32, Schema); 4] = [
+            (1, Schema(&[(5, Schema(&[(5, TENSOR), (6, Schema(&GRAPH)), (22, SPARSE)]))])),
+            (5, TENSOR),
+            (14, Schema(&[(2, Schema::LEAF)])),
+            (15, SPARSE),
+        ];
         const FUNCTION: Schema = Schema(&[(7, NODE), (11, ATTRIBUTE)]);
-        Schema(&[(7, GRAPH), (25, FUNCTION)])
+        Schema(&[(7, Schema(&GRAPH)), (25, FUNCTION)])
     };
 }
 
@@ -44,8 +57,12 @@ pub(super) struct OperatorSetIdProto {
 pub(super) struct GraphProto {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<NodeProto>,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub name: Bytes,
     #[prost(message, repeated, tag = "5")]
     pub initializer: Vec<TensorProto>,
+    #[prost(bytes = "bytes", tag = "10")]
+    pub doc_string: Bytes,
     #[prost(message, repeated, tag = "11")]
     pub input: Vec<ValueInfoProto>,
     #[prost(message, repeated, tag = "12")]
@@ -127,6 +144,8 @@ pub(super) struct AttributeProto {
     pub s: Bytes,
     #[prost(message, optional, boxed, tag = "5")]
     pub t: Option<Box<TensorProto>>,
+    #[prost(message, optional, boxed, tag = "6")]
+    pub g: Option<Box<GraphProto>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
@@ -148,6 +167,7 @@ impl AttributeProto {
     pub(super) const INT: i32 = 2;
     pub(super) const STRING: i32 = 3;
     pub(super) const TENSOR: i32 = 4;
+    pub(super) const GRAPH: i32 = 5;
     pub(super) const FLOATS: i32 = 6;
     pub(super) const INTS: i32 = 7;
     pub(super) const STRINGS: i32 = 8;

@@ -9,6 +9,7 @@ use crate::graph::Value;
 use crate::ops::List;
 use crate::ops::elementwise::{self as function, Add, Function};
 use crate::ops::layers::MatMul;
+use crate::ops::quantize::DequantizeLinear;
 use crate::ops::recurrent::{Activation, Cell, Gru, Lstm, Recurrent, Rnn};
 use crate::ops::shape::{Concat, ReshapeBy, Split, Squeeze, Transpose, Unsqueeze};
 use crate::tensor::Tensor;
@@ -30,6 +31,33 @@ pub(super) fn lstm(node: &mut Builder) -> Result<Value> {
         output: output.function,
         is_coupled,
     })
+}
+
+/// An LSTM whose weights are bytes, `[directions, inputs, sums]`. Its activations stay floats here.
+pub(super) fn quantized_lstm(node: &mut Builder) -> Result<Value> {
+    for (index, parameters) in [(1, 8), (2, 10)] {
+        let codes = node.input(index)?;
+        let mut aligned = |at| {
+            let rule = ReshapeBy::new(|inputs| {
+                match (inputs[0].shape, inputs[1].dims::<3>("a tensor of weights")?) {
+                    (&[own], [directions, ..]) if own == directions => Ok([own, 1, 1][..].into()),
+                    (&[own, len], [directions, _, sums]) if [own, len] == [directions, sums] => {
+                        Ok([own, 1, len][..].into())
+                    }
+                    (shape, [directions, _, sums]) => bail!(
+                        Value,
+                        "a scale or a zero point has shape {shape:?}, but must have [{directions}] or [{directions}, {sums}]"
+                    ),
+                }
+            });
+            node.add(rule, &[node.input(at)?, codes])
+        };
+        let operands = [codes, aligned(parameters)?, aligned(parameters + 1)?];
+        let weights = node.add(DequantizeLinear, &operands)?;
+        let weights = node.add(Transpose::Move { from: 2, to: 1 }, &[weights])?;
+        node.replace_input(index, weights);
+    }
+    lstm(node)
 }
 
 /// `defaults` names a direction's activations, and `make` gives its cell.

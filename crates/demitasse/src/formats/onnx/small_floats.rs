@@ -9,6 +9,7 @@ use std::sync::Arc;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::markers;
 use super::proto::{AttributeProto, NodeProto};
 use crate::error::Result;
 use crate::graph::{Graph, Origin, Terminal, Value};
@@ -98,6 +99,9 @@ impl SmallFloats {
     /// too. That does no harm: a note has an effect only on float32, and an operator that makes floats
     /// of integers does not take its type from them.
     pub(super) fn follow(&mut self, node: &NodeProto) {
+        if markers::has_bodies(node) {
+            return self.follow_body(node);
+        }
         let stated = |attribute: &AttributeProto| match attribute.name.as_str() {
             "to" | "dtype" | "output_dtype" => Some(attribute.i).filter(|&code| code != 0),
             _ => (attribute.t.as_deref())
@@ -114,6 +118,23 @@ impl SmallFloats {
         let named = node.output.iter().take(count).filter(|name| !name.is_empty());
         self.0.extend(named.map(|name| (name.clone(), format)));
     }
+
+    /// A body's inputs have the types that it declares, and its owner's outputs those of its results.
+    fn follow_body(&mut self, node: &NodeProto) {
+        let Some(body) = markers::opened(node) else {
+            for (output, result) in node.output.iter().rev().zip(node.input.iter().rev()) {
+                self.0.extend(self.get(result).map(|format| (output.clone(), format)));
+            }
+            self.0.remove("");
+            return;
+        };
+        for (name, input) in
+            node.output[1..].iter().zip(&body.input).filter(|own| !own.0.is_empty())
+        {
+            let declared = input.declared.as_ref().and_then(|own| own.tensor_type.as_ref());
+            self.note(name, declared.map_or(0, |declared| declared.elem_type));
+        }
+    }
 }
 
 /// The input whose type a node's results have, unless an attribute states one.
@@ -121,7 +142,11 @@ fn typing_input(node: &NodeProto) -> Option<usize> {
     match node.op_type.as_str() {
         "ConstantOfShape" => None,
         "CastLike" | "DequantizeLinear" | "RMSNormalization" | "Where" => Some(1),
-        "GatherBlockQuantized" | "MatMulIntegerToFloat" | "QuantizeLinear" => Some(2),
+        "EmbedLayerNormalization"
+        | "GatherBlockQuantized"
+        | "MatMulIntegerToFloat"
+        | "QAttention"
+        | "QuantizeLinear" => Some(2),
         _ => Some(0),
     }
 }

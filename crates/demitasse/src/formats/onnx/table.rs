@@ -4,9 +4,11 @@ use super::builder::Build;
 use super::domain::Domain;
 use super::proto::NodeProto;
 use super::{
-    activations, block_quantized, decoder, dynamic, elementwise, group_norm, indexing, linear, qdq,
-    qlinear, qonnx, quant_lstm, recurrent, reduce, resize, shape,
+    activations, attention, block_quantized, control, decoder, dynamic, elementwise, fused,
+    group_norm, indexing, linear, qdq, qlinear, qonnx, quant_lstm, random, recurrent, reduce,
+    resize, sampling, shape,
 };
+use crate::ops::detection::NonZero;
 use crate::ops::elementwise::{self as function, Comparison, Connective};
 use crate::ops::layers::MatMul;
 use crate::ops::reduce::Reduction;
@@ -124,6 +126,7 @@ pub(super) fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "GRU") => recurrent::gru,
         (Standard, "LSTM") => recurrent::lstm,
         (Standard, "RNN") => recurrent::rnn,
+        (Microsoft, "DynamicQuantizeLSTM") => recurrent::quantized_lstm,
         (Qonnx, "QuantLSTMCell") => quant_lstm::quant_lstm_cell,
 
         // Operators on 8-bit codes.
@@ -156,12 +159,37 @@ pub(super) fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Microsoft, "MatMulIntegerToFloat") => dynamic::matmul_to_float,
         (Microsoft, "MatMulNBits") => block_quantized::matmul_nbits,
 
+        // Attention, and what ONNX Runtime's optimizer makes of an encoder.
+        (Standard, "Attention") => attention::standard,
+        (Microsoft, "Attention") => attention::projected,
+        (Microsoft, "EmbedLayerNormalization") => fused::embed_layer_normalization,
+        (Microsoft, "FusedMatMul") => fused::matmul,
+        (Microsoft, "MultiHeadAttention") => attention::multi_head,
+        (Microsoft, "QAttention") => attention::quantized,
+        (Microsoft, "QEmbedLayerNormalization") => fused::quantized_embed_layer_normalization,
+
+        // Control flow.
+        (Standard, "If") => control::branch,
+        (Standard, "Loop") => control::repeat,
+
+        // Detectors and speech.
+        (Standard, "GridSample") => |node| node.with_channels_last(sampling::grid_sample),
+        (Standard, "NonMaxSuppression") => sampling::non_max_suppression,
+        (Standard, "NonZero") => |node| node.apply(NonZero),
+        (Standard, "STFT") => sampling::stft,
+
+        // Random numbers.
+        (Standard, "RandomNormal") => |node| random::of_shape(node, random::normal),
+        (Standard, "RandomNormalLike") => random::normal_like,
+        (Standard, "RandomUniform") => |node| random::of_shape(node, random::uniform),
+
         // Decoders.
         (Standard, "RMSNormalization" | "SimplifiedLayerNormalization") => {
             decoder::rms_normalization
         }
         (Standard, "RotaryEmbedding") => decoder::rotary_embedding,
         (Microsoft, "BiasGelu" | "Gelu") => |node| decoder::biased(node, function::Gelu),
+        (Microsoft, "CausalConvWithState") => fused::causal_conv,
         (Microsoft, "FastGelu") => |node| decoder::biased(node, function::GeluTanh),
         (Microsoft, "GroupQueryAttention") => decoder::group_query_attention,
         (Microsoft, "RotaryEmbedding") => decoder::microsoft_rotary_embedding,

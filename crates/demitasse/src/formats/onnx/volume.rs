@@ -12,10 +12,7 @@ use crate::tensor::{Shape, Tensor};
 
 /// Whether a convolution is 3-D, by its weights' rank if that is known yet, or else by its attributes.
 pub(super) fn is_3d(node: &Builder) -> Result<bool> {
-    let weights = node.input(1)?;
-    let declared = || node.graph.inputs.iter().find(|input| input.value == weights)?.shape.as_ref();
-    let known = node.graph.type_of(weights).map(|known| known.shape.len());
-    if let Some(rank) = known.or_else(|| declared().map(Vec::len)) {
+    if let Some(rank) = node.known_rank(node.input(1)?) {
         return Ok(rank == 5);
     }
     let has = |name, len| Ok(node.ints(name)?.is_some_and(|list| list.len() == len));
@@ -24,12 +21,12 @@ pub(super) fn is_3d(node: &Builder) -> Result<bool> {
 }
 
 /// Convolves the node's input with `weights` of shape `[filters, kernel.., channels / groups]`.
-/// `finish` gets the planes of the result, so that what it adds can join the layer.
+/// The depth is padded with `zero`. `in_planes` adds the 2-D layer, from its images and filters.
 pub(super) fn convolve(
     node: &mut Builder,
     conv: Conv,
-    weights: Value,
-    finish: impl FnOnce(&mut Builder, Value) -> Result<Value>,
+    [weights, zero]: [Value; 2],
+    in_planes: impl FnOnce(&mut Builder, Conv, [Value; 2]) -> Result<Value>,
 ) -> Result<Value> {
     let (window, groups) = (&conv.window, conv.groups);
     window.check(&[1; 3])?;
@@ -43,26 +40,29 @@ pub(super) fn convolve(
 
     let weight_sizes = node.add(ShapeOf::WHOLE, &[weights])?;
     let x = node.add(fits, &[node.input(0)?, weight_sizes])?;
-    let padded = pad_depth(node, &conv, x, weight_sizes)?;
+    let padded = pad_depth(node, &conv, [x, weight_sizes, zero])?;
     let stacked = node.add(stack, &[padded, weight_sizes])?;
     let images = merge_axes(node, stacked, 0)?;
     let by_pixel = node.add(Transpose::Move { from: 1, to: -2 }, &[weights])?;
     let filters = merge_axes(node, by_pixel, 3)?;
     let conv = Conv { window: window.along([Some(1), Some(2)]), groups };
-    let sums = node.add(conv, &[images, filters])?;
-    let planes = finish(node, sums)?;
+    let planes = in_planes(node, conv, [images, filters])?;
     split_axis(node, planes, 0, stacked)
 }
 
 /// Pads the depth of `x` with the zeros that `conv` needs. This is a separate `Pad` so that the passes
 /// can apply it to quantized levels, and keep the convolution on integers.
-fn pad_depth(node: &mut Builder, conv: &Conv, x: Value, weight_sizes: Value) -> Result<Value> {
+fn pad_depth(
+    node: &mut Builder,
+    conv: &Conv,
+    [x, weight_sizes, zero]: [Value; 3],
+) -> Result<Value> {
     if !conv.window.along([Some(0), None]).may_pad() {
         return Ok(x);
     }
     let sizes = node.add(ShapeOf::WHOLE, &[x])?;
     let pads = node.add(DepthPads(conv.clone()), &[sizes, weight_sizes])?;
-    let (zero, axes) = (node.absent(), node.constant(Tensor::vector(vec![1i64])));
+    let axes = node.constant(Tensor::vector(vec![1i64]));
     node.add(Pad { mode: PadMode::Constant }, &[x, pads, zero, axes])
 }
 

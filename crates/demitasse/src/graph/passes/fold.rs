@@ -16,7 +16,8 @@ pub(super) fn fold(cx: Context, graph: &mut Graph) -> Result<()> {
         let sizes = node.outputs.iter().filter_map(|&output| graph.shape_of(output)).flatten();
         matches!(node.op.role(), Role::Measure) || !sizes.copied().all(|size| graph.is_fixed(size))
     };
-    let mut outputs = graph.nodes().iter().flat_map(|node| &node.outputs);
+    let plain = graph.nodes().iter().filter(|node| node.bodies.is_none());
+    let mut outputs = plain.flat_map(|node| &node.outputs);
     let is_typed = outputs.all(|&output| graph.type_of(output).is_some());
     match graph.open_sizes.is_empty() {
         true => fold_except(cx, graph, false, |_, _| false),
@@ -71,7 +72,9 @@ fn compute(
     node: &Node,
     types: &[TensorType],
 ) -> Option<Result<List<Tensor>>> {
-    if matches!(node.op.kind(), Kind::Unpack(_)) || matches!(node.op.role(), Role::Stateful(_)) {
+    if matches!(node.op.kind(), Kind::Unpack(_) | Kind::Control(_))
+        || matches!(node.op.role(), Role::Stateful(_))
+    {
         return None;
     }
     if let Role::Reshape = node.op.role() {

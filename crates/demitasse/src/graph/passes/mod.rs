@@ -1,6 +1,7 @@
 //! Rewrites that keep a graph's results and make it faster.
 
 mod attention;
+mod bags;
 mod chain;
 mod fold;
 mod fuse;
@@ -12,7 +13,7 @@ mod recognize;
 mod reshapes;
 mod weights;
 
-use self::patterns::{either_way, have_one_shape, per_channel, scalar, sole_variable};
+use self::patterns::{either_way, have_one_shape, per_channel, scalar, sole_variable, uncast};
 use super::Graph;
 use crate::context::Context;
 use crate::error::Result;
@@ -32,12 +33,14 @@ pub(crate) struct PassOptions {
 pub(crate) fn prepare(cx: Context, graph: &mut Graph, options: PassOptions) -> Result<()> {
     if options.optimize {
         let tables = weights::pack(cx, graph, options.keeps_weights, options.rounds_activations)?;
+        bags::bags(graph)?;
         reshapes::read_sizes(graph)?;
         weights::restore_names(graph, tables)?;
     } else {
         fold::fold_except(cx, graph, false, |_, _| false)?;
     }
     graph.prune();
+    graph.nest()?;
     cx.check_stop()
 }
 

@@ -1,7 +1,8 @@
 //! Questions that several passes ask of a node and its inputs.
 
 use crate::graph::{Graph, Node, Value};
-use crate::tensor::Tensor;
+use crate::ops::Kind;
+use crate::tensor::{DType, Tensor};
 
 /// The number in a float32 constant with one element.
 pub(super) fn scalar(graph: &Graph, value: Value) -> Option<f32> {
@@ -34,4 +35,12 @@ pub(super) fn have_one_shape(graph: &Graph, a: Value, b: Value) -> bool {
 /// Two operands, in both orders.
 pub(super) fn either_way(inputs: &[Value]) -> [[Value; 2]; 2] {
     [[inputs[0], inputs[1]], [inputs[1], inputs[0]]]
+}
+
+/// What `value` is cast from, if both are float32. Float16 is widened at its source, which leaves a file's
+/// own cast with nothing to do.
+pub(super) fn uncast(graph: &Graph, value: Value) -> Option<Value> {
+    let (Kind::Cast | Kind::CastLike, &[source, ..]) = graph.source(value) else { return None };
+    let changes_nothing = [value, source].iter().all(|&own| graph.has_dtype(own, DType::F32));
+    (changes_nothing && have_one_shape(graph, source, value)).then_some(source)
 }

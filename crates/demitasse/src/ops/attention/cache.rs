@@ -100,6 +100,6 @@ pub(super) fn run(
 
     let head = |index: usize| KeysAndValues::Cached(&cache.heads[index]);
     let (queries, spans) = (queries.values(), &[[len - tokens, len]]);
-    Causal { heads, window, tokens, width, queries, spans, bias: None, head: &head }
+    Causal { heads, window, tokens, width, queries, spans, bias: None, sinks: &[], head: &head }
         .attend(cx, scoring, out)
 }

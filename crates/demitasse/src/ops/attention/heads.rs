@@ -45,6 +45,8 @@ pub(super) struct Causal<'a> {
     /// For each sequence, its first query's position and its number of keys.
     pub spans: &'a [[usize; 2]],
     pub bias: Option<TensorView<'a>>,
+    /// One for each head of queries, one for all, or none.
+    pub sinks: &'a [f32],
     /// A head of keys and values, which is counted over the sequences.
     pub head: &'a (dyn Fn(usize) -> KeysAndValues<'a> + Sync),
 }
@@ -57,6 +59,9 @@ impl<'a> Causal<'a> {
         let &Self { heads, tokens, width, .. } = self;
         let (members, keys) =
             (heads.queries / heads.keys, self.spans.iter().map(|span| span[1]).max());
+        let sink = |group: usize, row: usize| {
+            &self.sinks[(group % heads.keys * members + row % members) % self.sinks.len()..]
+        };
         let groups = Groups {
             rows: tokens * members,
             depth: width,
@@ -65,6 +70,7 @@ impl<'a> Causal<'a> {
             masked: 0.0,
             head: &|group| (self.head)(group),
             queries: &|group, rows| self.queries(group, rows),
+            sink: if self.sinks.is_empty() { None } else { Some(&sink) },
         };
         if tokens == 1 || heads.keys == 1 {
             return groups.attend(cx, scoring, out);
@@ -107,7 +113,7 @@ impl<'a> Causal<'a> {
 
 /// Checks the inputs of [`Form::Batch`](super::Form::Batch).
 pub(super) fn check_batch(heads: Heads, inputs: &[Operand]) -> Result<()> {
-    let [queries, keys, values, spans, bias] = exactly(inputs)?;
+    let [queries, keys, values, spans, bias, sinks] = exactly(inputs)?;
     queries.require_dtype("the tensor of queries", &[DType::F32])?;
     let [batch, tokens, channels] = queries.dims("the tensor of queries")?;
     let [_, _, capacity, _] = keys.dims("the tensor of keys")?;
@@ -115,6 +121,9 @@ pub(super) fn check_batch(heads: Heads, inputs: &[Operand]) -> Result<()> {
     keys.require("the tensor of keys", DType::F32, &shape)?;
     values.require("the tensor of values", DType::F32, &shape)?;
     spans.require("the tensor of spans", DType::I64, &[batch, 2])?;
+    if !sinks.is_absent() {
+        sinks.require("the list of sinks", DType::F32, &[heads.queries][..sinks.rank().min(1)])?;
+    }
     if bias.is_absent() {
         return Ok(());
     }
@@ -131,7 +140,7 @@ pub(super) fn run_batch(
     inputs: &[TensorView],
     out: &mut [f32],
 ) -> Result<()> {
-    let [queries, keys, values, spans, bias] = exactly(inputs)?;
+    let [queries, keys, values, spans, bias, sinks] = exactly(inputs)?;
     let (tokens, capacity, width) = (queries.shape()[1], keys.shape()[2], keys.shape()[3]);
     let bias = (!Operand::from(bias).is_absent()).then_some(bias);
     let most = bias.map_or(capacity, |bias| capacity.min(bias.shape()[3]));
@@ -151,7 +160,8 @@ pub(super) fn run_batch(
             channel_stride: 1,
         }))
     };
+    let sinks = if sinks.is_empty() { &[] } else { sinks.values() };
     let (queries, spans) = (queries.values(), &spans[..]);
-    Causal { heads, window, tokens, width, queries, spans, bias, head: &head }
+    Causal { heads, window, tokens, width, queries, spans, bias, sinks, head: &head }
         .attend(cx, scoring, out)
 }

@@ -11,9 +11,25 @@ use crate::ops::layers::{MatMul, Matrices, permuted};
 use crate::ops::{List, Operand, Operator};
 use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut};
 
-pub(super) fn infer(axes: &[Option<Shape>; 2], inputs: &[Operand]) -> Result<List<TensorType>> {
-    let [keys, values] =
-        [1, 2].map(|at| inputs[at].with_shape(&permuted(inputs[at].shape, axes[at - 1].as_ref())));
+/// How a tensor becomes the right operand of a product.
+#[derive(Debug)]
+pub(crate) struct Arrangement {
+    /// The transpose that it still needs.
+    pub axes: Option<Shape>,
+    /// Whether its matrices, in their order, each serve equally many of the queries', whatever the batch
+    /// axes are. Otherwise they are broadcast.
+    pub is_repeated: bool,
+}
+
+pub(super) fn infer(
+    arrangements: &[Arrangement; 2],
+    inputs: &[Operand],
+) -> Result<List<TensorType>> {
+    let [keys, values] = [1, 2].map(|at| {
+        let Arrangement { axes, is_repeated } = &arrangements[at - 1];
+        let shape = permuted(inputs[at].shape, axes.as_ref());
+        inputs[at].with_shape(&shape[if *is_repeated { shape.len() - 2 } else { 0 }..])
+    });
     let scores = MatMul.infer(&[inputs[0], (&keys).into()])?;
     MatMul.infer(&[(&scores[0]).into(), (&values).into()])
 }
@@ -21,7 +37,7 @@ pub(super) fn infer(axes: &[Option<Shape>; 2], inputs: &[Operand]) -> Result<Lis
 pub(super) fn run(
     cx: Context,
     scoring: &Scoring,
-    axes: &[Option<Shape>; 2],
+    arrangements: &[Arrangement; 2],
     inputs: &[TensorView],
     out: &mut TensorViewMut,
 ) -> Result<()> {
@@ -29,22 +45,32 @@ pub(super) fn run(
         unreachable!("no input is a vector")
     };
     let batch = &Shape::from_slice(batch);
-    let [keys, values] = [1, 2].map(|at| Matrices::new(inputs[at], axes[at - 1].as_ref()));
+    let [keys, values] =
+        [1, 2].map(|at| Matrices::new(inputs[at], arrangements[at - 1].axes.as_ref()));
     let (queries, bias) =
         (Matrices::new(inputs[0], None), inputs.get(3).map(|&bias| Matrices::new(bias, None)));
     let ([depth, len], [by_channel, by_token]) = (last_two(&keys.shape), last_two(&keys.strides));
-    // The heads along the last batch axes, where both the keys and the values are broadcast.
-    let is_shared = |axis: usize| {
-        [&keys, &values]
-            .iter()
-            .all(|own| own.shape.iter().rev().nth(axis + 2).is_none_or(|&size| size == 1))
-    };
-    let shared = batch.iter().rev().enumerate().take_while(|&(axis, _)| is_shared(axis));
-    let members: usize = shared.map(|(_, size)| size).product();
-
+    // How many heads in a row have the same matrix of the keys, and of the values.
+    let sharers =
+        [(&keys, &arrangements[0]), (&values, &arrangements[1])].map(|(own, arrangement)| {
+            let own = &own.shape[..own.shape.len() - 2];
+            if arrangement.is_repeated {
+                return batch.iter().product::<usize>() / own.iter().product::<usize>();
+            }
+            let is_shared =
+                |&(axis, _): &(usize, _)| own.iter().rev().nth(axis).is_none_or(|&size| size == 1);
+            batch.iter().rev().enumerate().take_while(is_shared).map(|(_, size)| size).product()
+        });
+    let members = (1..=sharers[0].min(sharers[1]))
+        .rfind(|&count| sharers.iter().all(|all| all.is_multiple_of(count)))
+        .unwrap_or(1);
     let head = |group: usize| {
         let [token_stride, channel_stride] = last_two(&values.strides);
-        let [keys, values] = [&keys, &values].map(|own| own.at(batch, group * members));
+        let [keys, values] =
+            [(0, &keys), (1, &values)].map(|(at, own)| match arrangements[at].is_repeated {
+                true => own.at(&own.shape[..own.shape.len() - 2], group * members / sharers[at]),
+                false => own.at(batch, group * members),
+            });
         KeysAndValues::Floats([
             Strided { values: keys, token_stride: by_token, channel_stride: by_channel },
             Strided { values, token_stride, channel_stride },
@@ -66,11 +92,17 @@ pub(super) fn run(
         list
     };
     let (rows, masked) = (members * tokens, f32::NAN);
-    Groups { rows, depth, width, keys: len, masked, head: &head, queries: &queries }.attend(
-        cx,
-        scoring,
-        out.values(),
-    )
+    Groups { rows, depth, width, keys: len, masked, head: &head, queries: &queries, sink: None }
+        .attend(cx, scoring, out.values())
+}
+
+/// Gives the result of weights in which NaN was replaced by 0. One NaN makes all of a query's weights NaN,
+/// so that is 0, unless the `values` are not finite.
+pub(super) fn drop_nan(values: &[f32], out: &mut [f32]) {
+    let has_nan = out.iter().fold(false, |found, x| found | x.is_nan());
+    if has_nan && values.iter().all(|value| value.is_finite()) {
+        out.iter_mut().filter(|x| x.is_nan()).for_each(|x| *x = 0.0);
+    }
 }
 
 fn last_two(list: &[usize]) -> [usize; 2] {

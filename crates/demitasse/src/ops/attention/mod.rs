@@ -4,16 +4,23 @@
 
 mod cache;
 mod heads;
+mod masked;
 mod matrices;
+mod padding;
+mod scores;
 mod tasks;
 
 pub(crate) use self::heads::Heads;
+pub(crate) use self::masked::{HeadLayout, Masked};
+pub(crate) use self::matrices::Arrangement;
+pub(crate) use self::padding::PaddingBias;
+pub(crate) use self::scores::{AttentionScores, Stage};
 pub(crate) use self::tasks::Scoring;
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::state::{NodeStates, StateId, Stateful, refuse_stateless_run};
 use crate::ops::{List, Operand, Operator, Role, single};
-use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut};
+use crate::tensor::{TensorType, TensorView, TensorViewMut};
 
 #[derive(Debug)]
 pub(crate) struct Attention {
@@ -29,9 +36,12 @@ pub(crate) enum Form {
     /// bias. That has a number for each key, and does not enlarge the scores. Every query sees every
     /// key, and one whose scores are all -∞ gives NaN.
     Matrices {
-        /// The transposes that the keys and the values still need.
-        axes: [Option<Shape>; 2],
+        /// Those of the keys and of the values.
+        arrangements: [Arrangement; 2],
+        /// Whether weights that are NaN count as 0.
+        drops_nan: bool,
     },
+    Masked(Masked),
     /// Causal. A query whose scores are all -∞ gives zeros, since a padding token's NaN would spread
     /// to every token in the next layer.
     ///
@@ -41,11 +51,19 @@ pub(crate) enum Form {
     /// | keys, values | `[batch, shared heads, capacity, width]` |
     /// | each sequence's first query's position, and its number of keys | int64 `[batch, 2]` |
     /// | a bias, which may be [absent](Operand::is_absent) | `[batch or 1, heads or 1, tokens, keys]` |
-    Batch { heads: Heads, window: Option<usize> },
+    /// | sinks, which may be absent: the score of one more key, whose value is 0 | `[heads]` or `[]` |
+    Batch {
+        heads: Heads,
+        window: Option<usize>,
+    },
     /// Causal, over a float16 cache that is the node's state. Keys and values are `[tokens, shared
     /// heads * width]`, and are appended to it. Queries and the result are `[rows, heads * width]`,
     /// for the last `rows` of those tokens.
-    Cached { heads: Heads, window: Option<usize>, id: StateId },
+    Cached {
+        heads: Heads,
+        window: Option<usize>,
+        id: StateId,
+    },
 }
 
 impl Attention {
@@ -58,7 +76,8 @@ impl Attention {
 impl Operator for Attention {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         match &self.form {
-            Form::Matrices { axes } => return matrices::infer(axes, inputs),
+            Form::Matrices { arrangements, .. } => return matrices::infer(arrangements, inputs),
+            Form::Masked(form) => return single(form.infer(inputs)?),
             Form::Batch { heads, .. } => heads::check_batch(*heads, inputs)?,
             Form::Cached { heads, .. } => cache::check(*heads, inputs)?,
         }
@@ -67,9 +86,14 @@ impl Operator for Attention {
 
     fn run(&self, cx: Context, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<()> {
         match self.form {
-            Form::Matrices { ref axes } => {
-                matrices::run(cx, &self.scoring, axes, inputs, &mut outputs[0])
+            Form::Matrices { ref arrangements, drops_nan } => {
+                matrices::run(cx, &self.scoring, arrangements, inputs, &mut outputs[0])?;
+                if drops_nan {
+                    matrices::drop_nan(inputs[2].values(), outputs[0].values());
+                }
+                Ok(())
             }
+            Form::Masked(ref form) => form.run(cx, &self.scoring, inputs, outputs[0].values()),
             Form::Batch { heads, window } => {
                 heads::run_batch(cx, &self.scoring, (heads, window), inputs, outputs[0].values())
             }

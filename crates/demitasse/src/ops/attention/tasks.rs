@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use demitasse_kernels::{
-    Attention as Kernel, AttentionScratch, FloatMap, KEY_TILE, KeysAndValues, Mix, Query,
+    Attention as Kernel, AttentionScratch, FloatMap, KEY_TILE, KeysAndValues, Mix, Query, Strided,
 };
 
 use crate::context::{Context, lock};
@@ -46,6 +46,8 @@ pub(super) struct Groups<'a> {
     pub head: &'a (dyn Fn(usize) -> KeysAndValues<'a> + Sync),
     /// Some rows of a group.
     pub queries: &'a (dyn Fn(usize, Range<usize>) -> Vec<Query<'a>> + Sync),
+    /// For a row of a group, a list that starts with the score of one more key, whose value is 0.
+    pub sink: Option<&'a (dyn Fn(usize, usize) -> &'a [f32] + Sync)>,
 }
 
 impl Groups<'_> {
@@ -92,7 +94,9 @@ impl Groups<'_> {
             let first = part * task_rows;
             let queries = (self.queries)(group, first..first + out.len() / self.width);
             let tiles = Kernel::tiles(&queries);
-            workers.attend(&queries, (self.head)(group), tiles, |mix| mix.write(self.masked, out));
+            workers.attend(&queries, (self.head)(group), tiles, |mix| {
+                self.write(workers, [group, first], mix, out)
+            });
         });
     }
 
@@ -114,11 +118,25 @@ impl Groups<'_> {
         if workers.cx.is_stopped() {
             return;
         }
-        for (mixes, out) in mixes.iter_mut().zip(outs) {
+        for (group, (mixes, out)) in mixes.iter_mut().zip(outs).enumerate() {
             let (all, later) = mixes.split_first_mut().expect("a group has at least one mix");
             later.iter().for_each(|mix| all.merge(mix));
-            all.write(self.masked, out);
+            self.write(workers, [group, 0], all, out);
         }
+    }
+
+    /// Writes the results of a group's rows from `first` on, whose `mix` has all their keys.
+    fn write(&self, workers: &Workers, [group, first]: [usize; 2], mix: &Mix, out: &mut [f32]) {
+        let Some(sink) = self.sink else { return mix.write(self.masked, out) };
+        let zeros = vec![0.0; self.depth.max(self.width)];
+        let query = |row| Query { channels: &zeros, seen: 0..1, bias: Some(sink(group, row)) };
+        let queries = Vec::from_iter((first..first + out.len() / self.width).map(query));
+        let head = Strided { values: &zeros, token_stride: zeros.len(), channel_stride: 1 };
+        workers.attend(&queries, KeysAndValues::Floats([head; 2]), 0..1, |of_sink| {
+            let mut all = mix.clone();
+            all.merge(of_sink);
+            all.write(self.masked, out);
+        });
     }
 }
 

@@ -24,6 +24,9 @@ use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 pub(crate) struct ExtendCache {
     pub heads: Heads,
     pub pairing: Pairs,
+    /// The window, if the cache keeps only the tokens near it. The outputs then have room for all the new
+    /// ones, until [`TrimCache`](super::TrimCache) cuts them back.
+    pub window: Option<usize>,
 }
 
 /// One run.
@@ -34,7 +37,7 @@ struct Call<'a> {
     /// The cached keys and values.
     cached: [TensorView<'a>; 2],
     sizes: Dimensions,
-    /// As [`Dimensions::spans`] gives them.
+    /// As [`Dimensions::in_cache`] gives them.
     spans: Vec<[usize; 2]>,
     /// The tables, and each new token's row in them.
     angles: Option<(Angles<'a>, Vec<usize>)>,
@@ -42,7 +45,8 @@ struct Call<'a> {
 
 impl Operator for ExtendCache {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
-        let sizes @ Dimensions { batch, tokens, width, .. } = Dimensions::new(self.heads, inputs)?;
+        let sizes @ Dimensions { batch, tokens, width, .. } =
+            Dimensions::new(self.heads, self.window, inputs)?;
         let cache = TensorType::new(DType::F32, &[batch, self.heads.keys, sizes.present(), width]);
         let queries = TensorType::new(DType::F32, &[batch, tokens, self.heads.queries * width]);
         Ok(smallvec::smallvec![
@@ -83,6 +87,7 @@ impl<'a> Call<'a> {
     fn new(op: &'a ExtendCache, inputs: &'a [TensorView<'a>]) -> Result<Self> {
         let sizes = Dimensions::new(
             op.heads,
+            op.window,
             &inputs.iter().map(|&input| input.into()).collect::<Vec<_>>(),
         )?;
         let [queries, keys, values, past_keys, past_values, lengths, _, cos, sin, positions, _] =
@@ -98,7 +103,9 @@ impl<'a> Call<'a> {
             let rows = (0..sizes.batch * tokens).map(|token| angles.row(position(token)));
             rows.collect::<Result<_>>().map(|rows| (angles, rows))
         };
-        Ok(Self { op, new, cached, sizes, angles: angles.map(rows).transpose()?, spans })
+        let angles = angles.map(rows).transpose()?;
+        let spans = spans.into_iter().map(|span| sizes.in_cache(span)).collect();
+        Ok(Self { op, new, cached, sizes, angles, spans })
     }
 
     /// Writes a head of a new token, which is counted over the batch. The `part` is 0 for queries, 1 for

@@ -10,6 +10,7 @@ mod history;
 mod rotary;
 mod sizes;
 mod take_heads;
+mod window_cache;
 
 pub(crate) use self::angles::RotaryAngles;
 pub(crate) use self::causal_conv::CausalConv;
@@ -19,3 +20,4 @@ pub(crate) use self::extend_cache::ExtendCache;
 pub(crate) use self::glu::{Gate, Glu};
 pub(crate) use self::rotary::{Pairs, Rotary};
 pub(crate) use self::take_heads::{HeadNorm, TakeHeads};
+pub(crate) use self::window_cache::TrimCache;

@@ -1,6 +1,7 @@
 //! The sizes of a cache that a file passes in and out, and the checks of the inputs against them.
 
 use super::rotary::Angles;
+use super::window_cache::WindowCache;
 use crate::error::{Result, bail, ensure};
 use crate::ops::attention::Heads;
 use crate::ops::{Operand, exactly};
@@ -17,11 +18,13 @@ pub(super) struct Dimensions {
     pub past: usize,
     /// The longest sequence, with its new tokens.
     pub total: usize,
+    /// If the cache keeps only the latest tokens.
+    pub windowed: Option<WindowCache>,
 }
 
 impl Dimensions {
     /// Takes the inputs of [`ExtendCache`](super::ExtendCache).
-    pub(super) fn new(heads: Heads, inputs: &[Operand]) -> Result<Self> {
+    pub(super) fn new(heads: Heads, window: Option<usize>, inputs: &[Operand]) -> Result<Self> {
         let [
             queries,
             keys,
@@ -101,12 +104,19 @@ impl Dimensions {
                 &[or_one(sequences, batch), or_one(own_heads, heads.queries), tokens, total],
             )?;
         }
-        Ok(Self { batch, tokens, width, past, total })
+        let windowed = window.map(|window| WindowCache::new(window, past)).transpose()?;
+        Ok(Self { batch, tokens, width, past, total, windowed })
     }
 
     /// The tokens that the new cache has room for. A caller may keep one that is longer than it needs.
     pub(super) fn present(self) -> usize {
-        self.total.max(self.past)
+        if self.windowed.is_some() { self.past + self.tokens } else { self.total.max(self.past) }
+    }
+
+    /// A sequence's span, counted from the first token that the cache still holds.
+    pub(super) fn in_cache(self, [past, len]: [usize; 2]) -> [usize; 2] {
+        let dropped = self.windowed.map_or(0, |cache| past - cache.held(past));
+        [past - dropped, len - dropped]
     }
 
     /// For each sequence, how many tokens come from the cache, and how many it has in all. `lengths`
@@ -114,7 +124,7 @@ impl Dimensions {
     pub(super) fn spans(self, lengths: &[i32]) -> Result<Vec<[usize; 2]>> {
         let Self { tokens, past, total, .. } = self;
         ensure!(
-            (tokens..=past + tokens).contains(&total),
+            total >= tokens && (total <= past + tokens || self.windowed.is_some()),
             Value,
             "the sequence has {total} tokens in all, as its mask counts them, but {tokens} are new and the cache holds {past}"
         );

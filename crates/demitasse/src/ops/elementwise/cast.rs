@@ -82,6 +82,10 @@ impl Function for CastLike {
     fn apply(&self, isa: Isa, operands: &[Tile], out: TileMut) {
         Cast(out.dtype).apply(isa, &operands[..1], out);
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::CastLike
+    }
 }
 
 #[inline(always)]

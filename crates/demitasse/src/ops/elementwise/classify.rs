@@ -4,6 +4,7 @@ use demitasse_kernels::{Isa, map1};
 
 use super::{Class, Function, Tile, TileMut};
 use crate::error::Result;
+use crate::ops::Kind;
 use crate::tensor::{DType, match_dtype};
 
 #[derive(Debug)]
@@ -18,6 +19,10 @@ impl Function for IsNan {
         match_dtype!(operands[0].dtype, T in floats => {
             map1(isa, operands[0].values(), out.values(), |x: T| u8::from(x.is_nan()));
         });
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::IsNan
     }
 }
 

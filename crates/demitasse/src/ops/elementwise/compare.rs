@@ -9,7 +9,7 @@ use crate::ops::exactly;
 use crate::tensor::{DType, match_dtype, match_width};
 
 /// NaN is unequal to everything, and false is less than true.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Comparison {
     Equal,
     NotEqual,

@@ -6,6 +6,7 @@ use demitasse_kernels::{Isa, map1};
 
 use super::{Cast, Function, Tile, TileMut};
 use crate::error::Result;
+use crate::ops::Kind;
 use crate::ops::exactly;
 use crate::tensor::DType;
 
@@ -144,6 +145,10 @@ impl Function for RoundTo {
             let rounded = (x / step).round_ties_even() * step;
             if rounded.abs() > largest { beyond.copysign(x) } else { rounded + zero }
         });
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::RoundTo
     }
 }
 

@@ -1,10 +1,11 @@
-//! A `Gather` from a compressed table and the sum or mean that follows it, as one lookup.
+//! A `Gather` from a table and the sum or mean that follows it, as one lookup.
 
 use demitasse_kernels::{BlockScales, Keys, Numbers, RowFormat, Table, ZeroPoints};
 
 use super::pool::Lookup;
 use super::rows::DecodeRows;
 use super::shares::Cells;
+use super::slices;
 use super::table::Checked;
 use crate::context::Context;
 use crate::error::Result;
@@ -15,7 +16,9 @@ use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// Where a [`PooledGather`] finds its rows.
 #[derive(Debug)]
-pub(crate) enum CompressedRows {
+pub(crate) enum RowSource {
+    /// The second input is a float32 table.
+    Floats,
     /// The second input is a float16 table.
     Halves,
     /// The second input is a table of bytes, which has one scale and one zero point.
@@ -26,23 +29,31 @@ pub(crate) enum CompressedRows {
     Codes(DecodeRows),
 }
 
-/// The first input is the indices. Negative ones count from the end.
+/// Which indices make a bag.
+#[derive(Debug)]
+pub(crate) enum Bagging {
+    /// Those along the last `count` axes, which may be kept with size 1.
+    Axes { count: usize, are_kept: bool },
+    /// The indices are a list, and the last inputs are bounds as for [`SumSlices`](super::SumSlices).
+    Slices,
+}
+
+/// Inputs: the indices, of which negative ones count from the end, then any table, weights and bounds.
 #[derive(Debug)]
 pub(crate) struct PooledGather {
-    pub rows: CompressedRows,
-    /// How many of the last axes of the indices make a bag.
-    pub bag_axes: usize,
-    /// Whether those axes stay, with size 1.
-    pub keeps_axes: bool,
+    pub rows: RowSource,
+    pub bagging: Bagging,
     pub mean: bool,
+    /// Whether a sum has a weight for each index.
+    pub is_weighted: bool,
 }
 
 impl PooledGather {
     /// `input` gives the shape of an input.
     fn table_shape<'a>(&'a self, input: impl FnOnce(usize) -> &'a [usize]) -> &'a [usize] {
         match &self.rows {
-            CompressedRows::Halves | CompressedRows::Bytes { .. } => input(1),
-            CompressedRows::Codes(lookup) => &lookup.table.shape,
+            RowSource::Floats | RowSource::Halves | RowSource::Bytes { .. } => input(1),
+            RowSource::Codes(lookup) => &lookup.table.shape,
         }
     }
 }
@@ -50,8 +61,13 @@ impl PooledGather {
 impl Operator for PooledGather {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         let (indices, table) = (inputs[0].shape, self.table_shape(|index| inputs[index].shape));
-        let kept = vec![1; if self.keeps_axes { self.bag_axes } else { 0 }];
-        let shape = [&indices[..indices.len() - self.bag_axes], &kept, &table[1..]].concat();
+        let shape = match self.bagging {
+            Bagging::Axes { count, are_kept } => {
+                let kept = vec![1; if are_kept { count } else { 0 }];
+                [&indices[..indices.len() - count], &kept, &table[1..]].concat()
+            }
+            Bagging::Slices => [&[slices::count_bags(inputs)?], &table[1..]].concat(),
+        };
         single(TensorType::new(DType::F32, &shape))
     }
 
@@ -66,26 +82,30 @@ impl Operator for PooledGather {
             wrapped.iter_mut().for_each(|index| *index = index.rem_euclid(rows as i64));
             keys = Keys::I64(&wrapped);
         }
-        if indices.is_empty() || width == 0 {
-            // As for a reduction, the mean of nothing is 0 / 0.
-            out.values().fill(if self.mean { f32::NAN } else { 0.0 });
-            return Ok(());
-        }
-        let bags = out.view().len() / width;
-        let length = indices.len() / bags;
-        let offsets: Vec<usize> = (0..=bags).map(|bag| bag * length).collect();
-
+        let offsets = match self.bagging {
+            Bagging::Slices => slices::offsets(inputs, out.shape()[0], indices.len())?,
+            Bagging::Axes { .. } if indices.is_empty() || width == 0 => {
+                // As for a reduction, the mean of nothing is 0 / 0.
+                out.values().fill(if self.mean { f32::NAN } else { 0.0 });
+                return Ok(());
+            }
+            Bagging::Axes { .. } => {
+                let bags = out.view().len() / width;
+                (0..=bags).map(|bag| bag * (indices.len() / bags)).collect()
+            }
+        };
         let borrowed = |format| Table { bytes: inputs[1].as_bytes(), format, padding: None };
         let decode;
         let table = match &self.rows {
-            CompressedRows::Halves => borrowed(RowFormat::F16),
-            CompressedRows::Bytes { scale, zero_point } => borrowed(RowFormat::Affine {
+            RowSource::Floats => borrowed(RowFormat::F32),
+            RowSource::Halves => borrowed(RowFormat::F16),
+            RowSource::Bytes { scale, zero_point } => borrowed(RowFormat::Affine {
                 bits: 8,
                 is_signed: inputs[1].dtype() == DType::I8,
                 zero_points: ZeroPoints::Shared(*zero_point),
                 scales: BlockScales { values: scale, stride: 0, block: width },
             }),
-            CompressedRows::Codes(lookup @ DecodeRows { matrix, .. }) => {
+            RowSource::Codes(lookup @ DecodeRows { matrix, .. }) => {
                 decode = |key, out: &mut [f32]| {
                     lookup.read(key, &mut matrix.new_row(), out, |row, out| {
                         row.decode(matrix.scheme(), out)
@@ -98,7 +118,9 @@ impl Operator for PooledGather {
         };
         let tables = &[Checked { table, rows, width, dtype: DType::F32 }];
         let cells = Cells { tables, offsets: &offsets };
-        Lookup { cells, keys, weights: None, mean: self.mean }.pool(cx, out);
+        let has_table = !matches!(self.rows, RowSource::Codes(_));
+        let weights = self.is_weighted.then(|| inputs[1 + usize::from(has_table)]);
+        Lookup { cells, keys, weights, mean: self.mean }.pool(cx, out);
         Ok(())
     }
 }

@@ -1,9 +1,11 @@
 //! Enlarging and shrinking an image, one axis at a time.
 
+mod grid_sample;
 mod sampling;
 
 use demitasse_kernels::Isa;
 
+pub(crate) use self::grid_sample::{GridSample, Interpolation, Outside};
 use self::sampling::Sampling;
 pub(crate) use self::sampling::{Alignment, Filter, Nearest};
 use crate::context::Context;
@@ -138,7 +140,10 @@ impl Operator for Resize {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         let shape: Shape = self.samplings(inputs)?.iter().map(|axis| axis.output).collect();
         if let Method::Blend(_) = self.method {
-            inputs[0].require_dtype("the image to interpolate", &[DType::F32, DType::F64])?;
+            inputs[0].require_dtype(
+                "the image to interpolate",
+                &[DType::F32, DType::F64, DType::U8, DType::I8, DType::I32],
+            )?;
         }
         single(inputs[0].with_shape(&shape))
     }
@@ -150,6 +155,9 @@ impl Operator for Resize {
         match self.method {
             _ if out.shape().contains(&0) => Ok(()),
             Method::Nearest(rule) => self.pick(cx, x, &samplings, rule, out),
+            Method::Blend(filter) if !x.dtype().is_float() => {
+                self.blend_integers(cx, x, &samplings, filter, out)
+            }
             Method::Blend(filter) => self.blend(cx, x, &samplings, filter, out),
         }
     }
@@ -188,6 +196,30 @@ impl Resize {
         rearrange(cx, x, filler.as_bytes(), out, |axis, position| match tables[axis] {
             Some(table) => Run { source: table[position].try_into().ok(), len: 1 },
             None => Run { source: Some(position), len: samplings[axis].output - position },
+        });
+        Ok(())
+    }
+
+    /// Blends in float64. As in ONNX Runtime, a plain linear blend rounds toward zero, and others to nearest.
+    fn blend_integers(
+        &self,
+        mut cx: Context,
+        x: TensorView,
+        samplings: &[Sampling],
+        filter: Filter,
+        out: &mut TensorViewMut,
+    ) -> Result<()> {
+        /// More than the error of the weights, so that a flat area keeps its value.
+        const SLACK: f64 = 1e-5;
+        let (mut wide, mut blended) =
+            (cx.zeros(DType::F64, x.shape())?, cx.zeros(DType::F64, out.shape())?);
+        let shift = if filter.cubic.is_none() && !filter.antialiases { SLACK } else { 0.5 };
+        match_dtype!(x.dtype(), T in [U8 u8, I8 i8, I32 i32] => {
+            wide.view_mut().values::<f64>().iter_mut().zip(x.values::<T>()).for_each(|(out, &x)| *out = x.into());
+            self.blend(cx, wide.view(), samplings, filter, &mut blended.view_mut())?;
+            for (out, &value) in out.values::<T>().iter_mut().zip(blended.view().values::<f64>()) {
+                *out = (value + shift.copysign(value)) as T;
+            }
         });
         Ok(())
     }

@@ -74,6 +74,10 @@ impl Operator for Expand {
     fn role(&self) -> Role<'_> {
         Role::Select
     }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::Expand
+    }
 }
 
 #[cfg(test)]

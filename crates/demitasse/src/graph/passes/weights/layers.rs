@@ -1,5 +1,7 @@
 //! Turns each convolution and matrix product with constant weights into a [`Layer`].
 
+use std::collections::HashMap;
+
 use demitasse_kernels::{FilterShape, Order, QuantMatrix};
 
 use super::codes::Views;
@@ -13,7 +15,7 @@ use crate::ops::layers::{Conv, Geometry, Im2Col, IntegerProduct, Layer, Linear, 
 use crate::ops::lowbit::QConvOperator;
 use crate::ops::quant::{Unpacked, has_integer_scheme, search, to_integer_weights};
 use crate::ops::shape::{Gather, ReshapeBy, Transpose};
-use crate::ops::{Kind, evaluate_one};
+use crate::ops::{Kind, List, evaluate_one};
 use crate::tensor::{DType, Tensor, TensorType};
 
 pub(super) struct Packer<'a> {
@@ -21,6 +23,9 @@ pub(super) struct Packer<'a> {
     /// How many channels share a scale, if layers may round their floats.
     pub span: Option<usize>,
     pub matrices: Matrices,
+    /// The layers that hold floats or bytes, by their node's operator and constants. Another such node,
+    /// as in the other branch of a merged decoder, shares the packed weights.
+    pub layers: HashMap<(String, List<Value>), Layer>,
 }
 
 impl Packer<'_> {
@@ -39,6 +44,30 @@ impl Packer<'_> {
 
     /// The same, if its weights are constant tensors.
     pub(super) fn of_constants(&mut self, graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
+        let is_plain = |input| !matches!(graph.source(input).0, Kind::Im2Col(_));
+        let (variables, constants) = match node.op.kind() {
+            Kind::Conv(_) | Kind::MatMul if node.inputs.len() == 2 && is_plain(node.inputs[0]) => {
+                node.inputs.split_at(1)
+            }
+            Kind::IntegerProduct(_) => node.inputs.split_at(2),
+            _ => return self.pack_constants(graph, node),
+        };
+        // Each node has its own empty constant for a zero point that is left out.
+        let is_given = |value: &Value| graph.shape_of(*value) != Some(&[0]);
+        let key = (format!("{:?}", node.op), constants.iter().copied().filter(is_given).collect());
+        if let Some(layer) = self.layers.get(&key) {
+            return graph.add(&node.origin, layer.clone(), variables).map(Some);
+        }
+        let packed = self.pack_constants(graph, node)?;
+        if let Some((Kind::Layer(layer), _)) = packed.map(|packed| graph.source(packed))
+            && !layer.wants_levels()
+        {
+            self.layers.insert(key, layer.clone());
+        }
+        Ok(packed)
+    }
+
+    fn pack_constants(&mut self, graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
         let weights = node.inputs.get(1).and_then(|&weights| graph.constant(weights));
         match (node.op.kind(), weights.filter(|weights| !weights.is_empty()).cloned()) {
             (Kind::QConv(op), _) => pack_qconv(graph, node, op),

@@ -23,7 +23,7 @@ impl Matrices {
         matrix: QuantMatrix,
     ) -> Arc<QuantMatrix> {
         /// A file with many layers must not take a comparison for each pair.
-        const RECENT: usize = 64;
+        const RECENT: usize = 1024;
 
         if let Some(known) = self.0.iter().rev().take(RECENT).find(|known| ***known == matrix) {
             return Arc::clone(known);

@@ -41,8 +41,13 @@ pub(super) fn pack(
     keeps_weights: bool,
     rounds: bool,
 ) -> Result<Vec<NamedTable>> {
-    let mut packer =
-        Packer { cx, span: rounds.then_some(ROUNDING_SPAN), matrices: Matrices::default() };
+    let mut packer = Packer {
+        cx,
+        span: rounds.then_some(ROUNDING_SPAN),
+        matrices: Matrices::default(),
+        layers: HashMap::new(),
+    };
+    share_transposes(graph)?;
     let tables = if keeps_weights { Vec::new() } else { take_codes(graph, &mut packer)? };
     fold_except(cx, graph, !keeps_weights, |_, _| false)?;
     graph.rewrite(|graph, node| {
@@ -72,6 +77,21 @@ pub(super) fn restore_names(graph: &mut Graph, tables: Vec<NamedTable>) -> Resul
         graph.names.insert(name, table);
     }
     Ok(())
+}
+
+/// Lets the nodes that transpose one constant in one way share the result. Importers add such a node for
+/// each layer, which would hide that two layers have the same weights.
+fn share_transposes(graph: &mut Graph) -> Result<()> {
+    let mut known = HashMap::new();
+    graph.rewrite(|graph, node| {
+        let (Kind::Transpose(transpose), &[source]) = (node.op.kind(), &node.inputs[..]) else {
+            return Ok(None);
+        };
+        let axes =
+            graph.constant(source).and_then(|weights| transpose.axes(weights.shape().len()).ok());
+        let first = axes.map(|axes| *known.entry((source, axes)).or_insert(node.outputs[0]));
+        Ok(first.filter(|&first| first != node.outputs[0]))
+    })
 }
 
 fn take_codes(graph: &mut Graph, packer: &mut Packer) -> Result<Vec<NamedTable>> {
