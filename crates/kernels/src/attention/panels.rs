@@ -165,9 +165,10 @@ fn transpose<T: Target>(
     (out, stride): (&mut [Line], usize),
 ) {
     let out: &mut [[[f32; 4]; 4]] = bytemuck::cast_slice_mut(out);
-    for quad in 0..LANES / 4 {
+    for first_column in (0..LANES).step_by(4) {
+        let quad = first_column / 4;
         let mut columns = [&[][..]; 4];
-        for (column, own) in (4 * quad..).zip(&mut columns) {
+        for (column, own) in (first_column..).zip(&mut columns) {
             *own = &values[column.min(count - 1) * across..][..rows];
         }
         for first in (0..rows / LANES).map(|block| block * LANES) {

@@ -184,19 +184,6 @@ impl Vector for Zmm {
     }
 
     #[inline(always)]
-    fn interleave_32(self, other: Self) -> [Self; 2] {
-        // SAFETY: `self` exists, so the CPU has AVX-512.
-        unsafe {
-            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-            [
-                Self(_mm512_permutex2var_epi32(self.0, opaque(low), other.0)),
-                Self(_mm512_permutex2var_epi32(self.0, opaque(high), other.0)),
-            ]
-        }
-    }
-
-    #[inline(always)]
     fn zip<const BYTES: usize>(self, other: Self) -> [Self; 2] {
         let (a, b) = (self.0, other.0);
         // SAFETY: `self` exists, so the CPU has AVX-512 BW.

@@ -247,12 +247,6 @@ impl<S: Backend> Vector for Portable<S> {
     }
 
     #[inline(always)]
-    fn interleave_32(self, other: Self) -> [Self; 2] {
-        let (low, high) = self.floats().interleave(other.floats());
-        [Self(low.bitcast()), Self(high.bitcast())]
-    }
-
-    #[inline(always)]
     fn zip<const BYTES: usize>(self, other: Self) -> [Self; 2] {
         let [low, high] = S::zip::<BYTES>(self.0, other.0);
         [Self(low), Self(high)]

@@ -187,8 +187,6 @@ pub(crate) trait Vector: Copy {
     fn dot_i16(self, other: Self) -> Self;
     /// The first half of the 16-bit lanes and the second, as 32-bit lanes.
     fn widen_i16(self) -> [Self; 2];
-    /// The 32-bit lanes of `self` and `other` in turn.
-    fn interleave_32(self, other: Self) -> [Self; 2];
     /// Within each 16 bytes, lanes of `BYTES` from `self` and `other` in turn: the first half, and the second.
     fn zip<const BYTES: usize>(self, other: Self) -> [Self; 2];
     /// 32-bit lanes as unsigned bytes, with saturation.
