@@ -36,6 +36,7 @@ fn write_model() -> PathBuf {
     keys.push([text("llama.attention.layer_norm_rms_epsilon"), epsilon].concat());
     let tokens = TOKENS.map(text).concat();
     keys.push([text("tokenizer.ggml.tokens"), numbers(&[9, 8, 4, 0]), tokens].concat());
+    keys.push([text("tokenizer.ggml.eos_token_id"), numbers(&[4, 3])].concat());
 
     let shifted = |by| Vec::from_iter((0..16).map(|at| f32::from((at % 4 + by) % 4 == at / 4)));
     let mut tensors = vec![("token_embd".to_owned(), shifted(0)), ("output".into(), shifted(1))];
