@@ -146,10 +146,17 @@ def test_thresholds_are_not_repeated_for_each_filter():
 
 
 def test_shared_weights_count_each_time_that_they_are_packed():
-    layers = [node("MatMul", [f"v{at}" if at else "x", "w"], [f"v{at + 1}"]) for at in range(20)]
-    weights = np.random.default_rng(0).random((512, 512), "f4")
+    def layers(strides):
+        return [
+            node("Conv", [f"v{at}" if at else "x", "w"], [f"v{at + 1}"], strides=[stride] * 2)
+            for at, stride in enumerate(strides)
+        ]
+
+    weights = {"w": np.random.default_rng(0).random((512, 512, 1, 1), "f4")}
+    # Layers that are alike share one packing.
+    load(layers([1] * 20), weights, x=("f4", [1, 512, 1, 1]))
     with pytest.raises(MemoryError, match=rf'node "v1\d" .* {LIMIT}'):
-        load(layers, {"w": weights}, x=("f4", [1, 512]))
+        load(layers(range(1, 21)), weights, x=("f4", [1, 512, 1, 1]))
 
 
 def test_the_padding_under_a_tiny_result_counts():
@@ -326,7 +333,7 @@ def test_subgraphs_and_groups_cannot_exhaust_the_stack(tmp_path):
         graph = field(1, field(4, b"If") + field(5, field(6, graph)))
     with pytest.raises(ValueError, match="recursion limit"):
         dt.load(model + field(7, graph))
-    with pytest.raises(ValueError, match="nested more than 100 deep"):
+    with pytest.raises(ValueError, match="recursion limit"):
         dt.compress(model + field(7, graph), tmp_path / "out.onnx", bits=4)
     with pytest.raises(ValueError, match="recursion limit"):
         dt.load(model + b"\x7b" * 100_000)

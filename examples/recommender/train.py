@@ -95,7 +95,7 @@ def train(folder: Path, steps: int) -> None:
     save_checkpoint(folder / f"packed-{last:06}", model, extra=last)
 
 
-def serve(folder: Path, onnx: Path | None) -> None:
+def serve(folder: Path, onnx: Path | None = None) -> None:
     newest = max(folder.glob("packed-*/.metadata"), default=None)
     if newest is None:
         raise SystemExit(f"{folder} has no packed model; train one first")
