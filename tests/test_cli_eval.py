@@ -460,7 +460,11 @@ def test_samples_do_not_share_a_dynamic_scale(arrays, nodes):
 
 
 def peak_kib(command, *arguments):
-    """A small launcher keeps this process's own peak out of the child's."""
+    """A small launcher keeps this process's own peak out of the child's.
+
+    The peak includes the program's own pages, of which a run maps up to 1 MiB more by chance.
+    So this is the least of three runs.
+    """
     launcher = (
         "import os, sys; child = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]);"
         "print(os.wait4(child, 0)[2].ru_maxrss)"
@@ -477,8 +481,8 @@ def peak_kib(command, *arguments):
         "--threads=2",
         *arguments,
     ]
-    report, _, peak = subprocess.check_output(call, text=True).rstrip().rpartition("\n")
-    return json.loads(report)["samples"], int(peak)
+    runs = [subprocess.check_output(call, text=True).rstrip().rpartition("\n") for _ in range(3)]
+    return json.loads(runs[0][0])["samples"], min(int(peak) for _, _, peak in runs)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the peak in KiB")
@@ -517,9 +521,10 @@ def test_labelled_files_take_little_more_memory_than_their_names(command):
     Image.new("L", (2, 2)).save("first.png")
     Path("in").mkdir()
     peaks = []
-    for start, count in (0, 100), (100, 8100):
+    # With fewer files, the chance part of a peak would be as large as what is measured.
+    for start, count in (0, 100), (100, 30_100):
         for at in range(start, count):
-            os.link("first.png", f"in/{at:04}.png")
+            os.link("first.png", f"in/{at:05}.png")
         Path("y.txt").write_text("0\n" * count)
         peaks.append(peak_kib(command, "--input=in", "--labels=y.txt")[1])
-    assert (peaks[1] - peaks[0]) * 1024 / 8000 < 200, peaks
+    assert (peaks[1] - peaks[0]) * 1024 / 30_000 < 200, peaks
