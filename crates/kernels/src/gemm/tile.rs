@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::layout::Layout;
 use crate::prefetch::prefetch_far;
-use crate::simd::{Line, Target, Vector};
+use crate::simd::{Line, Target, Vector, unrolled};
 use crate::strided::BlockMut;
 
 /// About how many rows a job has. It is a multiple of every tile's height.
@@ -186,13 +186,15 @@ impl<'a, const MR: usize> Tile<'a, MR> {
     }
 
     /// Like [`Self::for_each_step`], for steps of so many bytes of input and decoded lines of each of `N`
-    /// strips. `step` also gets each row's sums where they are stored, since a step has no registers to
-    /// spare for them. The tile first asks for its share of the upcoming codes.
+    /// strips. `step` also gets the float sums, which it may keep in registers if it `has_room`. The tile
+    /// first asks for its share of the upcoming codes.
     #[inline(always)]
-    pub(crate) fn for_each_decoded_step<const N: usize>(
+    pub(crate) fn for_each_decoded_step<T: Target, const N: usize>(
         &mut self,
+        target: T,
         [input_bytes, lines]: [usize; 2],
-        mut step: impl FnMut([&'a [u8]; MR], &'a [[Line; N]], &mut [&mut [[u8; 64]; N]; MR]),
+        has_room: bool,
+        mut step: impl FnMut([&'a [u8]; MR], &'a [[Line; N]], &mut FloatSums<T, MR, N>),
     ) {
         const MAX_FETCHED: usize = 32 * size_of::<Line>();
 
@@ -206,9 +208,12 @@ impl<'a, const MR: usize> Tile<'a, MR> {
         self.upcoming = upcoming.wrapping_add(share);
 
         let mut rows = self.stored::<N>();
-        let mut sums = std::array::from_fn(|_| rows.next().expect("a tile has MR rows"));
-        if is_first {
-            sums.iter_mut().for_each(|sums| **sums = [[0; 64]; N]);
+        let stored = std::array::from_fn(|_| rows.next().expect("a tile has MR rows"));
+        let mut sums = FloatSums { target, stored, held: [[target.zero(); N]; MR], has_room };
+        if is_first && !has_room {
+            sums.stored.iter_mut().for_each(|sums| **sums = [[0; 64]; N]);
+        } else if !is_first && has_room {
+            unrolled!(row in 0..MR => { sums.held[row] = target.load_each(sums.stored[row]) });
         }
         let weights = weights.as_chunks().0[..taken.len() * lines].chunks_exact(lines);
         for (&offset, weights) in steps.offsets[taken].iter().zip(weights) {
@@ -217,6 +222,11 @@ impl<'a, const MR: usize> Tile<'a, MR> {
                 std::slice::from_raw_parts(input.add(offset), input_bytes)
             };
             step(inputs.map(read), weights, &mut sums);
+        }
+        if has_room {
+            unrolled!(row in 0..MR => {
+                unrolled!(strip in 0..N => { sums.stored[row][strip] = sums.held[row][strip].cast() });
+            });
         }
     }
 
@@ -378,5 +388,32 @@ impl<'a, const MR: usize> Tile<'a, MR> {
     #[inline(always)]
     fn stored<const N: usize>(&mut self) -> impl Iterator<Item = &mut [[u8; 64]; N]> {
         self.sums.iter_mut(N * size_of::<Line>()).map(bytemuck::from_bytes_mut)
+    }
+}
+
+/// A tile's sums in floats, either held in registers or left where they are stored.
+pub(crate) struct FloatSums<'a, T: Target, const MR: usize, const N: usize> {
+    target: T,
+    stored: [&'a mut [[u8; 64]; N]; MR],
+    held: [[T::Vector; N]; MR],
+    has_room: bool,
+}
+
+impl<T: Target, const MR: usize, const N: usize> FloatSums<'_, T, MR, N> {
+    #[inline(always)]
+    pub(crate) fn get(&self, row: usize, strip: usize) -> T::Vector {
+        if self.has_room {
+            self.held[row][strip]
+        } else {
+            self.target.load(&self.stored[row][strip])
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&mut self, row: usize, strip: usize, sums: T::Vector) {
+        match self.has_room {
+            true => self.held[row][strip] = sums,
+            false => self.stored[row][strip] = sums.cast(),
+        }
     }
 }

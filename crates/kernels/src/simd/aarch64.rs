@@ -85,29 +85,85 @@ impl Dot for DotProd {
         Portable::zip_rows(self.zero().0.simd, rows)
     }
 
-    // One form of the instruction repeats the inputs itself.
     #[inline(always)]
     fn dot_splat(self, sums: Quad, inputs: [u8; 4], weights: Quad) -> Quad {
-        #[inline]
-        #[target_feature(enable = "dotprod")]
-        fn sdot(mut sums: uint8x16_t, weights: uint8x16_t, inputs: f32) -> uint8x16_t {
-            // SAFETY: the CPU has the instruction, which changes only `sums`.
-            unsafe {
-                asm!(
-                    "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[0]",
-                    inout(vreg) sums, in(vreg) weights, in(vreg) inputs,
-                    options(nomem, nostack, preserves_flags),
-                );
-            }
-            sums
-        }
+        // SAFETY: `self` proves that the CPU has the feature.
+        self.each_register(
+            sums,
+            weights,
+            #[inline(always)]
+            |sums, weights| unsafe { sdot_first(sums, weights, f32::from_ne_bytes(inputs)) },
+        )
+    }
+
+    #[inline(always)]
+    fn dot_quad(self, sums: Quad, (quads, at): (&[[u8; 4]; 4], usize), weights: Quad) -> Quad {
+        let quads = bytemuck::cast(*quads);
+        // SAFETY: `self` proves that the CPU has the feature.
+        self.each_register(
+            sums,
+            weights,
+            #[inline(always)]
+            |sums, weights| unsafe {
+                match at {
+                    0 => sdot_lane::<0>(sums, weights, quads),
+                    1 => sdot_lane::<1>(sums, weights, quads),
+                    2 => sdot_lane::<2>(sums, weights, quads),
+                    _ => sdot_lane::<3>(sums, weights, quads),
+                }
+            },
+        )
+    }
+}
+
+impl DotProd {
+    #[inline(always)]
+    fn each_register(
+        self,
+        sums: Quad,
+        weights: Quad,
+        dot: impl Fn(uint8x16_t, uint8x16_t) -> uint8x16_t,
+    ) -> Quad {
         let (mut sums, weights): ([uint8x16_t; 4], [uint8x16_t; 4]) = (sums.cast(), weights.cast());
         for (sums, weights) in sums.iter_mut().zip(weights) {
-            // SAFETY: `self` proves that the CPU has the feature.
-            *sums = unsafe { sdot(*sums, weights, f32::from_ne_bytes(inputs)) };
+            *sums = dot(*sums, weights);
         }
         self.load(&sums)
     }
+}
+
+/// One form of the instruction repeats a quad of inputs itself.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot_lane<const LANE: usize>(
+    mut sums: uint8x16_t,
+    weights: uint8x16_t,
+    quads: uint8x16_t,
+) -> uint8x16_t {
+    // SAFETY: the CPU has the instruction, which changes only `sums`.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[{3}]",
+            inout(vreg) sums, in(vreg) weights, in(vreg) quads, const LANE,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
+/// The same for a lone quad, which as a float needs no instruction to fill the other lanes.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot_first(mut sums: uint8x16_t, weights: uint8x16_t, quad: f32) -> uint8x16_t {
+    // SAFETY: as above.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[0]",
+            inout(vreg) sums, in(vreg) weights, in(vreg) quad,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sums
 }
 
 impl MatrixDot for I8mm {

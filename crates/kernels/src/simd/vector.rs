@@ -282,6 +282,17 @@ pub(crate) trait Dot: Target {
         self.dot(sums, self.splat(inputs), weights)
     }
 
+    /// [`Self::dot_splat`] with the quad `at` of four, which some CPUs keep in one register.
+    #[inline(always)]
+    fn dot_quad(
+        self,
+        sums: Self::Vector,
+        (quads, at): (&[[u8; 4]; 4], usize),
+        weights: Self::Vector,
+    ) -> Self::Vector {
+        self.dot_splat(sums, quads[at], weights)
+    }
+
     /// Gives each lane its byte of each of three rows, and then a zero.
     fn zip(self, rows: [&[u8; LANES]; 3]) -> Self::Vector;
 }

@@ -32,6 +32,17 @@ pub(crate) trait ByteSums: Copy + Debug + Send + Sync + 'static {
         quads: [([u8; 4], Lanes<Self>); N],
     ) -> Lanes<Self>;
 
+    /// [`Self::add`] for the quad `at` of four, where both operands are signed.
+    #[inline(always)]
+    fn add_quad(
+        target: Self::Target,
+        sums: Option<Lanes<Self>>,
+        (quads, at): (&[[u8; 4]; 4], usize),
+        weights: Lanes<Self>,
+    ) -> Lanes<Self> {
+        Self::add(target, Unsigned::Weights, sums, [(quads[at], weights)])
+    }
+
     /// Sums from [`Self::add`], as 32-bit lanes.
     #[inline(always)]
     fn totals(_: Self::Target, sums: Lanes<Self>) -> Lanes<Self> {
@@ -112,6 +123,17 @@ impl<T: Dot> ByteSums for Dots<T> {
             };
         }
         sums
+    }
+
+    #[inline(always)]
+    fn add_quad(
+        target: T,
+        sums: Option<T::Vector>,
+        (quads, at): (&[[u8; 4]; 4], usize),
+        weights: T::Vector,
+    ) -> T::Vector {
+        debug_assert!(T::IS_SIGNED);
+        target.dot_quad(sums.unwrap_or(target.zero()), (quads, at), weights)
     }
 }
 

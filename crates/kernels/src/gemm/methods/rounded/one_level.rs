@@ -103,8 +103,12 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
         let (has_offsets, is_centered) =
             (self.reader.values.has_offsets, self.reader.whole_shift().is_some());
         assert!(halves > 0);
-        tile.for_each_decoded_step::<NR>(
+        // The floats, the exact sums, a step's weights and an input.
+        let has_room = S::IS_DOT && 2 * MR * NR + NR < Lanes::<S>::REGISTERS;
+        tile.for_each_decoded_step::<_, NR>(
+            target,
             [rounding.step_bytes(), halves * HALF + 2],
+            has_room,
             #[inline(always)]
             |inputs, lines, sums| {
                 let (quads, block) = lines.split_at(halves * HALF);
@@ -115,26 +119,26 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
                 // With the choice made here, each of its loops is unrolled.
                 macro_rules! finish {
                     (|$inputs:ident, $sums:ident, $exact:ident, $block:ident, $shifted:pat_param| $result:expr) => {
-                        for strip in 0..NR {
+                        unrolled!(strip in 0..NR => {
                             let (scales, shifts) = (&block[0][strip], &block[1][strip]);
                             let $block = Block { scales: target.load(scales), shifts: target.load(shifts) };
                             unrolled!(row in 0..MR => {
                                 let ($inputs, $shifted) = (Inputs::splat(target, rounding.trailer(inputs[row])), rounding.trailer(inputs[row]).shifted);
-                                let ($exact, $sums) = (S::totals(target, exact[row][strip]), target.load(&sums[row][strip]));
-                                sums[row][strip] = $result.cast();
+                                let ($exact, $sums) = (S::totals(target, exact[row][strip]), sums.get(row, strip));
+                                sums.set(row, strip, $result);
                             });
-                        }
+                        });
                     };
                 }
                 if is_centered {
                     finish!(|inputs, sums, exact, block, shifted| {
                         let exact = if S::IS_DOT { exact } else { exact.add_i32(target.splat(shifted)) };
                         inputs.add_centered(sums, exact, block.scales)
-                    })
+                    });
                 } else if has_offsets {
-                    finish!(|inputs, sums, exact, block, _| inputs.add(true, sums, exact, block))
+                    finish!(|inputs, sums, exact, block, _| inputs.add(true, sums, exact, block));
                 } else {
-                    finish!(|inputs, sums, exact, block, _| inputs.add(false, sums, exact, block))
+                    finish!(|inputs, sums, exact, block, _| inputs.add(false, sums, exact, block));
                 }
             },
         );

@@ -32,7 +32,16 @@ pub(super) fn sum_tile<S: ByteSums, const MR: usize, const NR: usize>(
     } else {
         add_half::<S, MR, NR, true>(target, &mut sums, inputs, &weights[0], 0);
     }
-    for (half, weights) in (1..).zip(&weights[1..halves]) {
+    let mut inputs = inputs;
+    inputs.iter_mut().for_each(|inputs| *inputs = &inputs[..halves * HALF_COLUMNS]);
+    let mut next = 1;
+    // With dot products a half is so short that the loop's own instructions would take a tenth of it.
+    while S::IS_DOT && next + 1 < halves {
+        add_half::<S, MR, NR, false>(target, &mut sums, inputs, &weights[next], next);
+        add_half::<S, MR, NR, false>(target, &mut sums, inputs, &weights[next + 1], next + 1);
+        next += 2;
+    }
+    for (half, weights) in (next..).zip(&weights[next..halves]) {
         add_half::<S, MR, NR, false>(target, &mut sums, inputs, weights, half);
     }
     sums
@@ -49,23 +58,39 @@ fn add_half<S: ByteSums, const MR: usize, const NR: usize, const IS_FIRST: bool>
     let mut rows = [half_of(inputs[0], half); MR];
     rows.iter_mut().zip(inputs).for_each(|(row, inputs)| *row = half_of(inputs, half));
     // Taking no more quads at once than must be leaves the most registers for the sums.
-    macro_rules! add {
-        ($($first:literal $(and $second:literal)?),*) => {$(
-            let own = [target.load_each(&weights[$first]) $(, target.load_each(&weights[$second]))?];
+    if const { S::TAKES_PAIRS } {
+        unrolled!(pair in 0..HALF / 2 => {
+            let own = [target.load_each(&weights[2 * pair]), target.load_each(&weights[2 * pair + 1])];
             for (sums, row) in sums.iter_mut().zip(rows) {
                 for (strip, sums) in sums.iter_mut().enumerate() {
-                    let quads = [(row[$first], own[0][strip]) $(, (row[$second], own[1][strip]))?];
-                    let before = if IS_FIRST && $first == 0 { None } else { Some(*sums) };
+                    let quads = [(row[2 * pair], own[0][strip]), (row[2 * pair + 1], own[1][strip])];
+                    let before = (!IS_FIRST || pair > 0).then_some(*sums);
                     *sums = S::add(target, Unsigned::Weights, before, quads).pinned();
                 }
             }
-        )*};
+        });
+        return;
     }
-    if const { S::TAKES_PAIRS } {
-        add!(0 and 1, 2 and 3);
-    } else {
-        add!(0, 1, 2, 3);
+    // A copy is loaded once, where one register holds a row's quads.
+    let mut copies = [[[0; 4]; HALF]; MR];
+    if const { S::IS_DOT && S::IS_SIGNED } {
+        copies.iter_mut().zip(rows).for_each(|(copy, row)| *copy = *row);
+        rows = copies.each_ref();
     }
+    unrolled!(quad in 0..HALF => {
+        let own = target.load_each(&weights[quad]);
+        for (sums, row) in sums.iter_mut().zip(rows) {
+            let inputs = row[quad];
+            for (sums, own) in sums.iter_mut().zip(own) {
+                let before = (!IS_FIRST || quad > 0).then_some(*sums);
+                *sums = match S::IS_DOT && S::IS_SIGNED {
+                    true => S::add_quad(target, before, (row, quad), own),
+                    false => S::add(target, Unsigned::Weights, before, [(inputs, own)]),
+                }
+                .pinned();
+            }
+        }
+    });
 }
 
 /// The sums of one row's `inputs` with `N` strips, over the part at this `index` among parts of so many

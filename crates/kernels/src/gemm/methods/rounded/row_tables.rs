@@ -30,6 +30,8 @@ use crate::simd::{LANES, Line, Target, Vector, transpose_blocks, unrolled};
 const TABLE_LINES: usize = 3 * TERNARY_STRIDE + 256;
 const TERNARY_STRIDE: usize = 171;
 
+const MAX_FIELDS: usize = 5;
+
 /// The most inputs whose sums with weights of 0 to 2 fit 16 bits.
 const MAX_INPUTS: usize = 128;
 
@@ -46,7 +48,7 @@ const fn fields(bits: usize) -> &'static [Field] {
     const fn field(shift: usize, bits: usize, table: usize) -> Field {
         Field { shift, bits, table }
     }
-    const BINARY: [Field; 5] =
+    const BINARY: [Field; MAX_FIELDS] =
         [field(0, 7, 0), field(7, 7, 128), field(14, 6, 256), field(20, 6, 320), field(26, 6, 384)];
     const TERNARY: [Field; 4] = [
         field(0, 8, 0),
@@ -250,7 +252,7 @@ impl<T: Target> RowTables<T> {
             move || {
                 let [scales, totals] = trailers.map(bytemuck::cast_ref::<_, [[u8; 64]; 2]>);
                 let (scales, totals) = (target.load_each(scales), target.load_each(totals));
-                let tables = pass.tables;
+                let lookups = Lookups::new::<T, BITS>(pass.tables);
                 for (index, ((lanes, exact), sums)) in pass.strips().zip(sums).enumerate() {
                     let mut own = [[0f32; LANES]; 2];
                     reader.blocks(matrix.strips([first + index])).visit(
@@ -264,7 +266,7 @@ impl<T: Target> RowTables<T> {
                         prefetch(sums.as_flattened(), 2 * filter);
                         prefetch(sums.as_flattened(), 2 * filter + 1);
                         let before = Some(target.load(&exact[filter]));
-                        *words = look_up::<T, BITS>(target, tables, lanes[filter], before).cast();
+                        *words = lookups.add::<T, BITS>(target, lanes[filter], before).cast();
                     }
                     // Loading a lane is quicker than taking it out of a register.
                     let ([own_scales, own_shifts], words) = std::hint::black_box((&own, &words));
@@ -317,11 +319,14 @@ impl<'a> Pass<'a> {
         target.vectorize(
             #[inline(always)]
             move || {
-                let tables = self.tables;
+                let lookups = Lookups::new::<T, BITS>(self.tables);
                 for (lanes, exact) in self.strips() {
-                    for (&lane, exact) in lanes.iter().zip(exact) {
-                        let before = if IS_FIRST { None } else { Some(target.load(exact)) };
-                        *exact = look_up::<T, BITS>(target, tables, lane, before).cast();
+                    let turns = lanes.as_chunks::<8>().0.iter().zip(exact.as_chunks_mut::<8>().0);
+                    for (lanes, exact) in turns {
+                        unrolled!(at in 0..8 => {
+                            let before = if IS_FIRST { None } else { Some(target.load(&exact[at])) };
+                            exact[at] = lookups.add::<T, BITS>(target, lanes[at], before).cast();
+                        });
                     }
                 }
             },
@@ -329,21 +334,50 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// Adds the entries that a `lane` names to any sums from `before`.
-#[inline(always)]
-fn look_up<T: Target, const BITS: usize>(
-    target: T,
-    tables: &[Line; TABLE_LINES],
-    lane: u32,
-    before: Option<T::Vector>,
-) -> T::Vector {
-    let mut sums = before.unwrap_or(target.zero());
-    unrolled!(index in 0..fields(BITS).len() => {
-        let field = fields(BITS)[index];
-        let entry = (u32::from_le(lane) >> field.shift) as usize & ((1 << field.bits) - 1);
-        sums = sums.add_i16(target.load(&tables[field.table + entry]));
-    });
-    sums
+/// The tables, and the shifts that move each field but the first to where an offset in bytes has it.
+#[derive(Clone, Copy)]
+struct Lookups<'a> {
+    tables: &'a [Line; TABLE_LINES],
+    shifts: [usize; MAX_FIELDS],
+}
+
+impl<'a> Lookups<'a> {
+    #[inline(always)]
+    fn new<T: Target, const BITS: usize>(tables: &'a [Line; TABLE_LINES]) -> Self {
+        let mut shifts = [0; MAX_FIELDS];
+        for (shift, field) in shifts.iter_mut().zip(fields(BITS)).skip(1) {
+            *shift = field.shift - size_of::<Line>().ilog2() as usize;
+        }
+        // Where an entry is one register, finding it takes longer than adding it. x86 can shift by a
+        // variable, but not by a constant, without first copying the lane.
+        if T::Vector::REGISTERS >= 32 {
+            shifts = std::hint::black_box(shifts);
+        }
+        Self { tables, shifts }
+    }
+
+    /// Adds the entries that a `lane` names to any sums from `before`.
+    #[inline(always)]
+    fn add<T: Target, const BITS: usize>(
+        self,
+        target: T,
+        lane: u32,
+        before: Option<T::Vector>,
+    ) -> T::Vector {
+        const LINE: usize = size_of::<Line>();
+
+        let lane = u32::from_le(lane);
+        let mut sums = before.unwrap_or(target.zero());
+        unrolled!(index in 0..fields(BITS).len() => {
+            let field = fields(BITS)[index];
+            let moved = if index == 0 { lane << LINE.ilog2() } else { lane.wrapping_shr(self.shifts[index] as u32) };
+            let offset = moved as usize & (((1 << field.bits) - 1) * LINE);
+            let table: &[u8] = bytemuck::cast_slice(&self.tables[field.table..]);
+            let entry: &[u8; LINE] = table[offset..].first_chunk().expect("a table has every entry");
+            sums = sums.add_i16(target.load(entry));
+        });
+        sums
+    }
 }
 
 impl<T: Target> Tables for RowTables<T> {

@@ -97,8 +97,10 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> TwoLevel<
         tile: &mut Tile<MR>,
     ) {
         let StepReader { reader, rounding, .. } = self.steps;
-        tile.for_each_decoded_step::<NR>(
+        tile.for_each_decoded_step::<_, NR>(
+            target,
             [rounding.step_bytes(), self.steps.lines()],
+            false,
             #[inline(always)]
             |inputs, lines, sums| {
                 let (quads, rest) = lines.split_at(rounding.span / 4);
@@ -128,10 +130,11 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> TwoLevel<
                 }
                 unrolled!(row in 0..MR => {
                     let inputs = Inputs::splat(target, rounding.trailer(inputs[row]));
-                    for (strip, sums) in sums[row].iter_mut().enumerate() {
+                    for strip in 0..NR {
                         let (scales, shifts) = (target.load(&outer[0][strip]), target.load(&outer[1][strip]));
                         let (own, outer) = ([exact[row][strip], totals[row][strip]], Block { scales, shifts });
-                        *sums = inputs.add_outer(reader.values.has_offsets, target.load(sums), own, outer).cast();
+                        let before = sums.get(row, strip);
+                        sums.set(row, strip, inputs.add_outer(reader.values.has_offsets, before, own, outer));
                     }
                 });
             },
