@@ -15,7 +15,7 @@ pub fn trim_heap() {
 
 /// Asks Linux to back a new buffer with huge pages, which are quicker to make and to stream through.
 /// Elsewhere this does nothing.
-pub(crate) fn ask_for_huge_pages(buffer: &mut [u8]) {
+pub(crate) fn ask_for_huge_pages<T>(buffer: &mut [T]) {
     #[cfg(target_os = "linux")]
     {
         use std::ffi::{c_int, c_void};
@@ -27,10 +27,10 @@ pub(crate) fn ask_for_huge_pages(buffer: &mut [u8]) {
             fn madvise(address: *mut c_void, len: usize, advice: c_int) -> c_int;
         }
         let skipped = buffer.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
-        let len = buffer.len().saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+        let len = size_of_val(buffer).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
         if len > 0 {
             // SAFETY: the range is within the buffer, and this advice changes no contents. A refusal is harmless.
-            unsafe { madvise(buffer[skipped..].as_mut_ptr().cast(), len, MADV_HUGEPAGE) };
+            unsafe { madvise(buffer.as_mut_ptr().byte_add(skipped).cast(), len, MADV_HUGEPAGE) };
         }
     }
     let _ = buffer;

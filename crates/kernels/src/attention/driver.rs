@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::cache::HeadCache;
 use super::mix::{Mix, Total};
 use super::panels::{KEY_TILE, Panels, Strided, pack, resized};
-use super::product::multiply;
+use super::product::{MAX_ROWS, multiply};
 use super::weights::{Query, exponentiate};
 use crate::cpu::Isa;
 use crate::poll::Poll;
@@ -168,7 +168,9 @@ impl Attention<'_> {
             let [keys, values] = match head {
                 _ if len == 0 => continue,
                 KeysAndValues::Cached(cache) => cache.tile(tile),
-                KeysAndValues::Floats(floats) => self.pack(isa, floats, start..start + len, packed),
+                KeysAndValues::Floats(floats) => {
+                    self.pack(isa, (floats, start..start + len), queries.len(), packed)
+                }
             };
             for (index, queries) in queries.chunks(BLOCK).enumerate() {
                 let seen = in_tile(queries);
@@ -185,17 +187,24 @@ impl Attention<'_> {
     fn pack<'p>(
         &self,
         isa: Isa,
-        [keys, values]: [Strided; 2],
-        tokens: Range<usize>,
+        ([keys, values], tokens): ([Strided<'p>; 2], Range<usize>),
+        queries: usize,
         [for_keys, for_values]: &'p mut [Vec<Line>; 2],
     ) -> [Panels<'p>; 2] {
         let [from_key, from_value] =
             [keys, values].map(|matrix| &matrix.values[tokens.start * matrix.token_stride..]);
         let key_strides = [keys.channel_stride, keys.token_stride];
         let value_strides = [values.token_stride, values.channel_stride];
+        let is_read_once = queries <= MAX_ROWS;
         [
-            pack(isa, from_key, [self.depth, tokens.len()], key_strides, for_keys),
-            pack(isa, from_value, [tokens.len(), self.width], value_strides, for_values),
+            pack(isa, from_key, ([self.depth, tokens.len()], key_strides), is_read_once, for_keys),
+            pack(
+                isa,
+                from_value,
+                ([tokens.len(), self.width], value_strides),
+                is_read_once,
+                for_values,
+            ),
         ]
     }
 

@@ -8,10 +8,14 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 
 use crate::cpu::{Features, Isa};
+use crate::prefetch::prefetch;
 use crate::simd::{LANES, Line, Target, Task, Vector, dispatch, transpose_blocks};
 
 /// The tokens in a tile of keys and values.
 pub const KEY_TILE: usize = 256;
+
+/// One vector of floats, at any address.
+pub(super) type Floats = [f32; LANES];
 
 /// One vector of float16 values.
 pub(super) type Halves = [u16; LANES];
@@ -59,7 +63,7 @@ impl Layout {
 
 #[derive(Clone, Copy)]
 pub(super) enum Panels<'a> {
-    Floats(Layout, &'a [Line]),
+    Floats(Layout, &'a [Floats]),
     Halves(Layout, &'a [Halves]),
 }
 
@@ -74,18 +78,32 @@ pub struct Strided<'a> {
     pub channel_stride: usize,
 }
 
-/// Packs a matrix of this `shape`, whose rows and columns are `strides` apart, into `buffer`.
+/// Packs a matrix of this `shape`, whose rows and columns are `strides` apart, into `buffer`. One that
+/// `is_read_once` stays where it is, if its rows are whole vectors.
 pub(super) fn pack<'a>(
     isa: Isa,
-    values: &[f32],
-    shape: [usize; 2],
-    strides: [usize; 2],
+    values: &'a [f32],
+    (shape, strides): ([usize; 2], [usize; 2]),
+    is_read_once: bool,
     buffer: &'a mut Vec<Line>,
 ) -> Panels<'a> {
-    let layout = Layout::new(isa, shape[0], shape[1]);
+    let mut layout = Layout::new(isa, shape[0], shape[1]);
+    if is_read_once {
+        let ([_, columns], [down, across]) = (shape, strides);
+        if across == 1
+            && columns.is_multiple_of(LANES)
+            && down.is_multiple_of(LANES)
+            && down >= columns
+        {
+            let layout = Layout { vectors: down / LANES, panel_bits: usize::BITS - 1, ..layout };
+            return Panels::Floats(layout, values.as_chunks().0);
+        }
+        // A lone query needs several vectors of sums to hide their latency.
+        layout.panel_bits = 2;
+    }
     let out = resized(buffer, layout.len());
     dispatch(isa, Pack { values, columns: shape[1], strides, layout, out });
-    Panels::Floats(layout, out)
+    Panels::Floats(layout, bytemuck::cast_slice(out))
 }
 
 /// The first `len` lines of a buffer, with stale values.
@@ -172,6 +190,8 @@ fn transpose<T: Target>(
             *own = &values[column.min(count - 1) * across..][..rows];
         }
         for first in (0..rows / LANES).map(|block| block * LANES) {
+            // The hardware does not see four short runs as a stream.
+            columns.iter().for_each(|column| prefetch(column, LANES * across + first));
             let mut vectors = [target.zero(); 4];
             for (vector, column) in vectors.iter_mut().zip(columns) {
                 *vector = target

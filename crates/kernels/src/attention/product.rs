@@ -5,13 +5,13 @@
 
 use std::ops::Range;
 
-use super::panels::{Halves, Layout, Panels};
+use super::panels::{Floats, Halves, Layout, Panels};
 use crate::cpu::Isa;
 use crate::prefetch::prefetch;
 use crate::simd::{Line, Target, Task, Vector, dispatch};
 
 /// The most rows whose sums are in registers together.
-const MAX_ROWS: usize = 6;
+pub(super) const MAX_ROWS: usize = 6;
 
 /// How many vectors ahead a few rows ask for a cache, which they read at the speed of memory.
 const PREFETCH_DISTANCE: usize = 96;
@@ -42,7 +42,7 @@ trait Stored {
     fn load<T: Target>(&self, target: T) -> T::Vector;
 }
 
-impl Stored for Line {
+impl Stored for Floats {
     const IS_CACHED: bool = false;
 
     #[inline(always)]

@@ -65,7 +65,7 @@ impl Recipe {
         }
         let other = if !range.fits_bytes {
             // Joining groups would add zeros, which may be far from a filter's weights.
-            recipe(Form::Centred, problem(Operands::Levels(input, WeightRange::BYTES)))
+            recipe(Form::Centred, problem(Operands::Levels(input, range.centred())))
                 .filter(|centred| centred.method() == Method::Integer)
         } else if let Some((joined, shape)) = join_narrow_groups(shape)
             && let Some(merged) = Self::new(isa, shape, (range.with_zero(), None), input, outputs)

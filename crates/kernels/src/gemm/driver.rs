@@ -159,16 +159,15 @@ pub(crate) fn sum_panel(
 ) {
     let PackedWeights { ref layout, steps, depth, cell_bytes, .. } = *weights;
     let group = layout.panel(panel).group;
-    for first in (0..).map(|part| part * depth).take_while(|&first| first < steps.max(1)) {
-        let end = steps.min(first + depth);
-        let [lines, upcoming] = weights.for_range(panels, panel, first..end);
+    let live = if layout.has_scales { 0..usize::MAX } else { windows.live.clone() };
+    let mut multiply = |steps: &Steps, live, depth, [lines, upcoming]: [&[Line]; 2]| {
         weights.kernel.multiply(Job {
             input: &windows.input[group * cell_bytes..],
             cell_bytes,
             windows: &windows.starts[rows.clone()],
-            steps: windows.steps,
-            live: if layout.has_scales { 0..usize::MAX } else { windows.live.clone() },
-            depth: first..end,
+            steps,
+            live,
+            depth,
             weights: lines,
             upcoming,
             rows: rows.len(),
@@ -178,6 +177,18 @@ pub(crate) fn sum_panel(
             segment: weights.segment.unwrap_or(windows.segment),
             sums: sums.part(0, rows.len(), 0),
         });
+    };
+    for first in (0..).map(|part| part * depth).take_while(|&first| first < steps.max(1)) {
+        let range = first..steps.min(first + depth);
+        multiply(
+            windows.steps,
+            live.clone(),
+            range.clone(),
+            weights.for_range(panels, panel, range),
+        );
+    }
+    if let Some((again @ [_, ..], lines)) = weights.remainders.as_ref().map(|all| all.of(panel)) {
+        multiply(&windows.steps.select(again), 0..usize::MAX, 1..1 + again.len(), [lines, lines]);
     }
 }
 

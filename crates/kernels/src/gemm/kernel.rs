@@ -321,7 +321,11 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
         self.take_tiles::<MR>(&mut job);
         if const { K::HAS_SHORT_TILES && MR > 5 } {
             self.take_tiles::<5>(&mut job);
+        }
+        if const { K::HAS_SHORT_TILES && MR > 4 } {
             self.take_tiles::<4>(&mut job);
+        }
+        if const { K::HAS_SHORT_TILES && MR > 3 } {
             self.take_tiles::<3>(&mut job);
         }
         if const { MR > 2 } {

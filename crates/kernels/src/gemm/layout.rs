@@ -11,6 +11,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::encoding::Encoding;
 use super::problem::{FilterShape, Problem};
+use crate::heap::ask_for_huge_pages;
 use crate::simd::Line;
 
 /// Fills a slice with one filter's weights, in the order height, width, channel.
@@ -79,6 +80,8 @@ pub(crate) struct Layout {
     pub has_scales: bool,
     /// Whether codes are decoded a range of steps at a time, just before each chunk of rows reads those.
     pub decodes_in_ranges: bool,
+    /// Whether the kernel cannot take a large pair of weights, which leaves a [remainder](super::remainders).
+    pub has_remainders: bool,
 }
 
 /// Filters that a tile computes together.
@@ -108,6 +111,7 @@ impl Layout {
             taps_alternate: false,
             has_scales: false,
             decodes_in_ranges: false,
+            has_remainders: false,
         }
     }
 
@@ -215,6 +219,14 @@ impl Layout {
         self.lines().saturating_mul(size_of::<Line>())
     }
 
+    /// Room for the packed weights. A lone row reads them a fifth faster from huge pages.
+    fn zeros(&self) -> Vec<Line> {
+        let mut lines = Vec::with_capacity(self.lines());
+        ask_for_huge_pages(lines.spare_capacity_mut());
+        lines.resize(self.lines(), Line::zeroed());
+        lines
+    }
+
     /// Packs the weights. `encode` makes one filter's part of a step from that step's weights, among
     /// which `filler` stands for those that do not exist. `slot` places a panel's filter in the step.
     #[inline]
@@ -225,7 +237,7 @@ impl Layout {
         slot: impl Fn(usize) -> usize,
         encode: impl Fn(&[W]) -> T,
     ) -> Vec<Line> {
-        let mut lines = vec![Line::zeroed(); self.lines()];
+        let mut lines = self.zeros();
         if lines.is_empty() {
             return lines;
         }
@@ -262,7 +274,7 @@ impl Layout {
         let Weights::Matrix(values, strides) = weights else {
             return self.pack(weights.floats(), 0.0, |filter| filter, |weights| weights[0]);
         };
-        let mut lines = vec![Line::zeroed(); self.lines()];
+        let mut lines = self.zeros();
         self.copy_matrix(values, strides, &mut lines);
         lines
     }

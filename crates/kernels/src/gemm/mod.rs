@@ -14,4 +14,5 @@ pub(crate) mod list;
 mod methods;
 pub(crate) mod packed;
 pub(crate) mod problem;
+mod remainders;
 pub(crate) mod tile;

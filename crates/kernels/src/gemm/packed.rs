@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::kernel::{AnyKernel, Buffer, Decoder, PackedInput, Tables};
 use super::layout::{Layout, Rows, Step, Weights};
+use super::remainders::Remainders;
 use crate::cpu::Isa;
 use crate::quant::QuantMatrix;
 use crate::simd::{LANES, Line};
@@ -24,6 +25,7 @@ pub(crate) struct PackedWeights {
     pub(super) depth: usize,
     pub(super) cell_bytes: usize,
     pub(super) store: Store,
+    pub(super) remainders: Option<Remainders>,
     /// For codes, what may take the place of tiles.
     pub tables: Option<Box<dyn Tables>>,
     /// As [`Kernel::segment`](super::kernel::Kernel::segment) gives it.
@@ -44,10 +46,12 @@ pub(super) enum Store {
 
 impl PackedWeights {
     pub(crate) fn new(kernel: Arc<dyn AnyKernel>, weights: Weights) -> Self {
-        let lines = kernel.pack_weights(weights);
+        let (mut lines, layout) = (kernel.pack_weights(weights), kernel.layout());
+        let remainders =
+            layout.has_remainders.then(|| Remainders::take_from(&mut lines, &layout)).flatten();
         let segment = kernel.segment(&lines);
-        let mut packed = Self { segment, ..Self::with_store(kernel, Store::Lines(lines)) };
-        let layout = packed.layout;
+        let mut packed =
+            Self { segment, remainders, ..Self::with_store(kernel, Store::Lines(lines)) };
         if let Some(encoding) =
             layout.encoding.filter(|encoding| encoding.shift != 0 && !layout.has_scales)
         {
@@ -79,6 +83,7 @@ impl PackedWeights {
         let panels_with_terms = if layout.encoding.is_some() { layout.panels() } else { 1 };
         Self {
             store,
+            remainders: None,
             tables: None,
             segment: None,
             kernel,
@@ -183,9 +188,14 @@ impl PackedWeights {
     }
 
     /// Packs weights that a zero point has moved out of a byte's range, for a kernel that gives cells
-    /// no term. Each filter is moved back, and its sums gain that distance times the window's sum.
+    /// no term. Each filter is moved back no further than it must be, and its sums gain that distance times the window's sum.
     pub(crate) fn centred(kernel: Arc<dyn AnyKernel>, rows: Rows<i16>) -> Self {
-        let centre = |row: &[i16]| row.iter().min().map_or(0, |least| least - i16::from(i8::MIN));
+        let centre = |row: &[i16]| {
+            let (least, most) = row
+                .iter()
+                .fold((0, 0), |(least, most), &weight| (weight.min(least), weight.max(most)));
+            (least - i16::from(i8::MIN)).min(0) + (most - i16::from(i8::MAX)).max(0)
+        };
         let shape = kernel.layout().shape;
         let mut row = vec![0; shape.filter_len()];
         let centre_of = |filter| {

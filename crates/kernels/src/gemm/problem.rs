@@ -80,6 +80,13 @@ pub struct WeightRange {
     pub(crate) fits_bytes: bool,
     /// Present if the weights fit four evenly spaced values.
     pub(crate) digits: Option<Digits>,
+    /// About what share of neighbouring pairs leave a [remainder](super::remainders).
+    pub(crate) large_pairs: f32,
+}
+
+/// Whether the two weights' products with unsigned bytes could pass 16 bits.
+pub(super) fn is_large_pair([a, b]: [i16; 2]) -> bool {
+    (a + b).abs() > i16::MAX / i16::from(u8::MAX)
 }
 
 /// Low-bit weights as digits from 0 to `top`: `weight = least + gap * digit`.
@@ -91,9 +98,6 @@ pub(crate) struct Digits {
 }
 
 impl WeightRange {
-    /// Any signed bytes.
-    pub(crate) const BYTES: Self = Self { largest: 128, fits_bytes: true, digits: None };
-
     /// Takes each value that occurs.
     pub fn of(values: &[i16]) -> Self {
         let least = i32::from(values.iter().copied().min().unwrap_or(0));
@@ -106,7 +110,29 @@ impl WeightRange {
         };
         let digits =
             (1..=3).find(fits).map(|top| Digits { least, gap: span / top, top: top as usize });
-        Self { largest: most.max(-least) as usize, fits_bytes, digits }
+        let largest = most.max(-least) as usize;
+        Self { largest, fits_bytes, digits, large_pairs: is_large_pair([largest as i16; 2]).into() }
+    }
+
+    /// Looks at a few of a layer's filters, to see how rare its large weights are. `rows` writes a filter's.
+    pub fn sampled(self, shape: FilterShape, rows: &dyn Fn(usize, &mut [i16])) -> Self {
+        const SAMPLES: usize = 32;
+
+        if self.large_pairs == 0.0 {
+            return self;
+        }
+        let (mut row, mut large, mut all) = (vec![0; shape.filter_len()], 0, 1);
+        for filter in (0..shape.filters).step_by(shape.filters.div_ceil(SAMPLES).max(1)) {
+            rows(filter, &mut row);
+            large += row.as_chunks().0.iter().filter(|&&pair| is_large_pair(pair)).count();
+            all += row.len() / 2;
+        }
+        Self { large_pairs: large as f32 / all as f32, ..self }
+    }
+
+    /// The range of these weights once each filter has been moved to fit signed bytes.
+    pub(crate) fn centred(self) -> Self {
+        Self { largest: 128, fits_bytes: true, digits: None, ..self }
     }
 
     /// The range of these weights and some zeros.

@@ -42,6 +42,13 @@ impl Steps {
         (self.input_bytes, self.in_row) = (input_bytes, steps / rows);
     }
 
+    /// The `chosen` ones, after one that is never taken.
+    pub(super) fn select(&self, chosen: &[usize]) -> Self {
+        let offsets =
+            Vec::from_iter([0].into_iter().chain(chosen.iter().map(|&step| self.offsets[step])));
+        Self { in_row: offsets.len(), offsets, ..*self }
+    }
+
     pub(crate) fn offsets(&self) -> &[usize] {
         &self.offsets
     }
@@ -269,12 +276,10 @@ impl<'a, const MR: usize> Tile<'a, MR> {
             0
         };
         let mut fetch = |weights: &[[Line; LINES]]| {
-            /// A lone row takes each line once, so it asks for its own, a page ahead.
-            const AHEAD: usize = 4096;
-
             if MR == 1 {
+                // A lone row takes each line once, so it asks for its own.
                 for line in weights.as_flattened() {
-                    prefetch_far(line.0.as_ptr().wrapping_add(AHEAD));
+                    prefetch_far(line.0.as_ptr().wrapping_add(2 * T::Vector::STREAM_AHEAD));
                 }
             } else if IS_LONG {
                 let pace = (weights.len() * step_pace as usize).min(2 * size_of::<Line>());

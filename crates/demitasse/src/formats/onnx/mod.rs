@@ -242,7 +242,12 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<Decoded> {
     check_parts(ModelProto::SCHEMA.count_parts(&bytes), memory)?;
     let mut model = match ModelProto::decode(bytes) {
         Ok(model) => model,
-        Err(cause) => bail!(Format, "{DAMAGED} ({cause})"),
+        Err(cause) => {
+            // The cause lists every field that it lies in, which for deep nesting is a hundred.
+            let cause = cause.to_string();
+            let parts = Vec::from_iter(cause.split(": "));
+            bail!(Format, "{DAMAGED} ({})", parts[parts.len().saturating_sub(5)..].join(": "))
+        }
     };
     // A file that is cut between two fields decodes well, and only lacks the later ones.
     let (Some(ir_version), Some(graph)) = (model.ir_version, model.graph.take()) else {

@@ -16,7 +16,7 @@ use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 const MAX_EMPTY_EXTENT: usize = 1 << 20;
 
 /// Inputs: an image, and weights of shape `[filters, kernel.., channels / groups]`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Conv {
     pub window: Window,
     pub groups: usize,

@@ -9,7 +9,7 @@ use crate::tensor::Shape;
 const MAX_SETTING: usize = 1 << 24;
 
 /// How a window moves. An empty list means the default for every axis.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Window {
     pub strides: Shape,
     pub dilations: Shape,
@@ -20,7 +20,7 @@ pub(crate) struct Window {
     pub serves_1d: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Padding {
     /// The padding before each axis, and then the padding after each.
     Explicit(Shape),

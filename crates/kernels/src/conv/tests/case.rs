@@ -156,7 +156,7 @@ impl Case {
     pub(super) fn check_levels(&self, levels: &[u8], weights: &[i16]) -> BTreeSet<String> {
         let range = WeightRange::of(weights);
         let with_range = |range| self.problem(Operands::Levels(self.coding, range));
-        let centred = (self.recipes(Form::Centred, with_range(WeightRange::BYTES)))
+        let centred = (self.recipes(Form::Centred, with_range(range.centred())))
             .filter(|recipe| !range.fits_bytes && recipe.method() == Method::Integer);
         let chosen = [Outputs::Any, Outputs::OnePixel].map(|outputs| {
             Recipe::new(best(), self.shape, (range, None), self.coding, outputs).unwrap()

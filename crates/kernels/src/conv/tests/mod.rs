@@ -135,6 +135,23 @@ fn a_run_of_large_weights_among_small_ones_overflows_nothing() {
     }
 }
 
+#[test]
+fn rare_large_weights_keep_a_layer_on_bytes_and_are_exact() {
+    let axes = [axis(5, 3, 1, 1, [1, 1]); 2];
+    let case = Case::new(1, axes, [1, 61, 70], unsigned(256), (-40..=40).collect());
+    let (mut levels, mut weights) = case.draw(&mut Random(5));
+    levels[..700].fill(255);
+    for (at, large) in [(0, 127), (1098, -128), (9000, 65), (weights.len() - 3, -65)] {
+        weights[at..at + 3].fill(large);
+    }
+    case.check_levels(&levels, &weights);
+    let range = WeightRange::of(&weights).sampled(case.shape, &rows(&weights));
+    for isa in Isa::supported().into_iter().filter(|isa| isa.name() == "avx2") {
+        let recipe = Recipe::new(isa, case.shape, (range, None), case.coding, Outputs::Any);
+        assert!(recipe.unwrap().name().starts_with("int8-widening"));
+    }
+}
+
 /// A thread's scratch outlives a layer, and a band of zeros allows the lookup kernels a long segment.
 #[test]
 fn a_layer_does_not_inherit_the_last_ones_segment() {

@@ -18,6 +18,7 @@ impl<T: Target, const NR: usize> Kernel for Int16<T, NR> {
     type Target = T;
     const NAME: &str = "int16";
     const METHOD: Method = Method::Integer;
+    const HAS_SHORT_TILES: bool = true;
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
         let encoding = match problem.operands {

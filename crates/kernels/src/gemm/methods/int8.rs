@@ -117,32 +117,45 @@ fn longest_segment<const NR: usize>(steps: &[[Line; NR]], mut segment: usize, li
     segment
 }
 
-/// Widens each step's pairs at once. That takes 7-bit weights against any bytes.
+/// Widens each step's pairs at once. That takes 7-bit weights against any bytes, and wider ones with their
+/// [remainders](crate::gemm::remainders).
 #[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Int8Widening<T, const NR: usize>(Layout, PhantomData<T>);
+pub(crate) struct Int8Widening<T, const NR: usize> {
+    layout: Layout,
+    /// About what share of the steps are taken twice.
+    repeated: f32,
+    target: PhantomData<T>,
+}
 
 #[cfg(target_arch = "x86_64")]
 impl<T: Target, const NR: usize> Kernel for Int8Widening<T, NR> {
     type Target = T;
     const NAME: &str = "int8-widening";
     const METHOD: Method = Method::Integer;
+    const HAS_SHORT_TILES: bool = true;
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
-        let (layout, depth) = layout(problem, NR)?;
-        (depth > 0).then_some(Self(layout, PhantomData))
+        let ((layout, segment), (_, weights)) = (layout(problem, NR)?, problem.operands.bytes()?);
+        let (has_remainders, pairs) = (segment == 0, 2 * NR * LANES);
+        let repeated =
+            if has_remainders { 1.0 - (1.0 - weights.large_pairs).powi(pairs as i32) } else { 0.0 };
+        Some(Self { layout: Layout { has_remainders, ..layout }, repeated, target: PhantomData })
     }
 
     fn layout(&self) -> Layout {
-        self.0
+        self.layout
     }
 
     fn cost(&self) -> Cost {
-        Cost { step: (T::Vector::DOT_I8_OPS + 1.0) * NR as f32, ..Cost::default() }
+        Cost {
+            step: (T::Vector::DOT_I8_OPS + 1.0) * (1.0 + self.repeated) * NR as f32,
+            ..Cost::default()
+        }
     }
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line> {
-        self.0.pack_bytes::<4>(weights)
+        self.layout.pack_bytes::<4>(weights)
     }
 
     #[inline(always)]
@@ -169,9 +182,9 @@ impl<T: Target, const NR: usize> Kernel for Int8Widening<T, NR> {
 fn layout(problem: &Problem, vectors: usize) -> Option<(Layout, usize)> {
     let (input, weights) = problem.operands.bytes()?;
     let encoding = Encoding::unsigned(input)?;
-    let depth = i16::MAX as usize / (2 * weights.largest * encoding.span).max(1);
+    let segment = i16::MAX as usize / (2 * weights.largest * encoding.span).max(1);
     let step = Step { filters: vectors * LANES, channels: 4, input_bytes: 4, lines: vectors };
-    Some((Layout::new(problem, InputForm::Values, step, Some(encoding)), depth))
+    Some((Layout::new(problem, InputForm::Values, step, Some(encoding)), segment))
 }
 
 #[cfg(test)]

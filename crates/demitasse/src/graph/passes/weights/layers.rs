@@ -23,10 +23,15 @@ pub(super) struct Packer<'a> {
     /// How many channels share a scale, if layers may round their floats.
     pub span: Option<usize>,
     pub matrices: Matrices,
-    /// The layers that hold floats or bytes, by their node's operator and constants. Another such node,
-    /// as in the other branch of a merged decoder, shares the packed weights.
-    pub layers: HashMap<(String, List<Value>), Layer>,
+    /// The layers that hold floats or bytes. Another node with the same key, as in the other branch of a
+    /// merged decoder, shares the packed weights.
+    pub layers: HashMap<Key, Layer>,
 }
+
+/// All that a layer is made from: any convolution's settings, and the node's constants. Each node has an
+/// empty constant of its own for one that is left out, so that is `None` here.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Key(Option<Conv>, List<Option<Value>>);
 
 impl Packer<'_> {
     /// Adds the layer that does the node's work, if its weights are one of the `views`.
@@ -45,16 +50,15 @@ impl Packer<'_> {
     /// The same, if its weights are constant tensors.
     pub(super) fn of_constants(&mut self, graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
         let is_plain = |input| !matches!(graph.source(input).0, Kind::Im2Col(_));
-        let (variables, constants) = match node.op.kind() {
-            Kind::Conv(_) | Kind::MatMul if node.inputs.len() == 2 && is_plain(node.inputs[0]) => {
-                node.inputs.split_at(1)
-            }
-            Kind::IntegerProduct(_) => node.inputs.split_at(2),
+        let is_pair = || node.inputs.len() == 2 && is_plain(node.inputs[0]);
+        let (conv, (variables, constants)) = match node.op.kind() {
+            Kind::Conv(conv) if is_pair() => (Some(conv.clone()), node.inputs.split_at(1)),
+            Kind::MatMul if is_pair() => (None, node.inputs.split_at(1)),
+            Kind::IntegerProduct(IntegerProduct(conv)) => (conv.clone(), node.inputs.split_at(2)),
             _ => return self.pack_constants(graph, node),
         };
-        // Each node has its own empty constant for a zero point that is left out.
-        let is_given = |value: &Value| graph.shape_of(*value) != Some(&[0]);
-        let key = (format!("{:?}", node.op), constants.iter().copied().filter(is_given).collect());
+        let given = |&value: &Value| (graph.shape_of(value) != Some(&[0])).then_some(value);
+        let key = Key(conv, constants.iter().map(given).collect());
         if let Some(layer) = self.layers.get(&key) {
             return graph.add(&node.origin, layer.clone(), variables).map(Some);
         }
