@@ -41,6 +41,18 @@ def test_branches_share_the_outer_weights(kind, shape):
         assert not model.run(feeds | {"flag": np.array(flag)})["y"].any()
 
 
+def test_what_only_one_branch_reads_waits_for_it():
+    nodes = [op("Exp", "x", "own"), op("Neg", "x", "shared"), op("Add", "own,shared", "sum")]
+    nodes += [choice("flag", op("Abs", "sum", "a"), op("Relu", "shared", "b"))]
+    feeds = {"x": normal(3, 4), "flag": FLAG}
+    model = make_model(nodes, feeds)
+    assert_agrees(model, feeds, feeds | {"flag": np.array(False)})
+    loaded = dt.load(model.SerializeToString())
+    steps = loaded.profile(feeds | {"flag": np.array(False)})
+    assert not any("Exp" in step.operator for step in steps)
+    np.testing.assert_allclose(loaded.run(feeds, ["own"])["own"], np.exp(feeds["x"]), rtol=1e-5)
+
+
 def test_layers_after_a_size_that_depends_on_values_are_fused():
     nodes = [
         op("Greater", "keep,zero", "m"),

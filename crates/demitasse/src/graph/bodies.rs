@@ -8,7 +8,7 @@ use super::{Graph, Node, Sizes, Terminal, Value};
 use crate::error::Result;
 use crate::ops::control::Control;
 use crate::ops::shape::ReshapeBy;
-use crate::ops::{Kind, List};
+use crate::ops::{Kind, List, Role};
 
 /// A body that is still in line.
 #[derive(Default)]
@@ -26,6 +26,7 @@ impl Graph {
             return Ok(());
         }
         let mut scopes = vec![Scope::default()];
+        self.count_readers();
         for mut node in self.take_nodes() {
             let (own_inputs, count) = match node.op.kind() {
                 Kind::Control(Control::Enter) => {
@@ -51,12 +52,37 @@ impl Graph {
                     let holds = holds.map_err(|error| error.within(&node.origin))?;
                     outer.nodes.extend(inlined(&node, bodies.swap_remove(usize::from(!holds))));
                 }
+                (Kind::Control(Control::If), None) => {
+                    bodies.iter_mut().for_each(|branch| self.sink(&outer.nodes, branch));
+                    outer.nodes.push(self.with_bodies(node, bodies));
+                }
                 _ => outer.nodes.push(self.with_bodies(node, bodies)),
             }
         }
         scopes.swap_remove(0).nodes.into_iter().for_each(|node| self.push(node));
         self.prune();
         Ok(())
+    }
+
+    /// Copies into a branch the last `outer` nodes that only it reads, so that the other does not wait for
+    /// them. A quantizer, for one, rounds each input of a merged decoder before the branches part.
+    fn sink(&self, outer: &[Node], branch: &mut Scope) {
+        let mut reads = HashMap::<Value, usize>::new();
+        let own = branch.nodes.iter().flat_map(|node| &node.inputs).chain(&branch.results);
+        own.for_each(|&value| *reads.entry(value).or_default() += 1);
+        let mut sunk = Vec::new();
+        for node in outer.iter().rev().take_while(|node| node.bodies.is_none()) {
+            let counts =
+                || node.outputs.iter().map(|value| (reads.get(value).copied().unwrap_or(0), value));
+            if counts().all(|(count, value)| count == self.facts[value.0].readers)
+                && counts().any(|(count, _)| count > 0)
+                && !matches!(node.op.role(), Role::Stateful(_))
+            {
+                node.inputs.iter().for_each(|&value| *reads.entry(value).or_default() += 1);
+                sunk.push(node.clone());
+            }
+        }
+        branch.nodes.splice(..0, sunk.into_iter().rev());
     }
 
     /// This graph, with one last node for all those whose inputs have no type in `sizes`. `None` unless

@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 
 use crate::cpu::{Features, Isa};
-use crate::prefetch::prefetch;
+use crate::prefetch::prefetch_far;
 use crate::simd::{LANES, Line, Target, Task, Vector, dispatch, transpose_blocks};
 
 /// The tokens in a tile of keys and values.
@@ -191,7 +191,9 @@ fn transpose<T: Target>(
         }
         for first in (0..rows / LANES).map(|block| block * LANES) {
             // The hardware does not see four short runs as a stream.
-            columns.iter().for_each(|column| prefetch(column, LANES * across + first));
+            columns.iter().for_each(|column| {
+                prefetch_far(column.as_ptr().wrapping_add(LANES * across + first).cast())
+            });
             let mut vectors = [target.zero(); 4];
             for (vector, column) in vectors.iter_mut().zip(columns) {
                 *vector = target

@@ -16,6 +16,7 @@ use std::ops::Range;
 use super::epilogue::{Output, Sums};
 use super::kernel::{Buffer, TABLE_ROWS, TABLE_STRIPS, Tables};
 use super::layout::{Layout, Panel};
+use super::lone_row::LoneRow;
 use super::packed::{BLOCK, MAX_TABLE_FILTERS, PackedWeights, Panels, Store};
 use super::tile::{CHUNK, Job, Steps};
 use crate::cpu::Isa;
@@ -70,6 +71,9 @@ pub(crate) fn multiply(
             return saw_nan;
         }
     }
+    if let Some(saw_nan) = by_streams(&windows, weights, panels.clone(), scratch, &mut out) {
+        return saw_nan;
+    }
     let (windows, panel_bytes) = (&windows, layout.step.filters * size_of::<i32>());
     let stride = panel_bytes.max(BLOCK * size_of::<i32>());
     while !panels.is_empty() {
@@ -88,9 +92,7 @@ pub(crate) fn multiply(
                     panel,
                     sums.part(0, rows.len(), 0),
                 );
-                if !weights.centres.is_empty() {
-                    restore_centres(weights, out.isa, windows, rows.clone(), panel, sums);
-                }
+                correct(windows, rows.clone(), (weights, out.isa), panel, sums);
             }
             let are_integers = layout.encoding.is_some() && !layout.has_scales;
             let sums = Sums { bytes, stride, are_integers };
@@ -129,6 +131,60 @@ fn by_tables(
     (groups.map(<[_]>::len).sum(), saw_nan)
 }
 
+/// Multiplies a [lone row](super::lone_row), if there is just one and the kernel can. Tells whether a NaN was
+/// given a level.
+fn by_streams(
+    windows: &Windows,
+    weights: &PackedWeights,
+    panels: Range<usize>,
+    scratch: &mut Buffer,
+    out: &mut Output,
+) -> Option<bool> {
+    /// The panels whose sums are held at once.
+    const AT_ONCE: usize = 64;
+
+    let (&[start], Store::Lines(lines), layout) = (windows.starts, &weights.store, &weights.layout)
+    else {
+        return None;
+    };
+    if layout.shape.groups > 1 || panels.len() < 3 {
+        return None;
+    }
+    let (vectors, panel_lines) = (layout.step.filters / LANES, weights.steps * layout.step.lines);
+    let mut saw_nan = false;
+    for first in panels.clone().step_by(AT_ONCE) {
+        let own = first..panels.end.min(first + AT_ONCE);
+        let sums = &mut scratch.reserve(own.len() * vectors)[..own.len() * vectors];
+        for (sums, panel) in sums.chunks_mut(vectors).zip(own.clone()) {
+            sums.copy_from_slice(&weights.filter_terms(panel)[..vectors]);
+        }
+        let (input, lines) =
+            (&windows.input[start * weights.cell_bytes..], &lines[first * panel_lines..]);
+        weights
+            .kernel
+            .multiply_lone_row(LoneRow { input, steps: windows.steps, weights: lines, sums })
+            .then_some(())?;
+        for (sums, panel) in sums.chunks_mut(vectors).zip(own.clone()) {
+            let stride = size_of_val(sums);
+            correct(
+                windows,
+                0..1,
+                (weights, out.isa),
+                panel,
+                BlockMut::new(bytemuck::cast_slice_mut(sums), stride),
+            );
+        }
+        let (bytes, stride) = (bytemuck::cast_slice(sums), size_of_val(sums));
+        let filters = layout.panel(first).filters.start..layout.panel(own.end - 1).filters.end;
+        saw_nan |= out.write(
+            Sums { bytes, stride, are_integers: layout.encoding.is_some() },
+            0..1,
+            filters,
+        );
+    }
+    Some(saw_nan)
+}
+
 /// Takes the first panels away, as far as their filters follow each other and fit a block.
 fn take_block(layout: &Layout, panels: &mut Range<usize>) -> (Range<usize>, Range<usize>) {
     let (first, mut filters) = (panels.start, layout.panel(panels.start).filters);
@@ -157,50 +213,64 @@ pub(crate) fn sum_panel(
     panel: usize,
     mut sums: BlockMut,
 ) {
-    let PackedWeights { ref layout, steps, depth, cell_bytes, .. } = *weights;
-    let group = layout.panel(panel).group;
-    let live = if layout.has_scales { 0..usize::MAX } else { windows.live.clone() };
-    let mut multiply = |steps: &Steps, live, depth, [lines, upcoming]: [&[Line]; 2]| {
-        weights.kernel.multiply(Job {
-            input: &windows.input[group * cell_bytes..],
-            cell_bytes,
-            windows: &windows.starts[rows.clone()],
-            steps,
-            live,
-            depth,
-            weights: lines,
-            upcoming,
-            rows: rows.len(),
-            filter_terms: &weights.filter_terms
-                [layout.encoding.map_or(0, |_| panel) * layout.step.filters / LANES..],
-            window_terms: windows.terms.get(group..).unwrap_or_default(),
-            segment: weights.segment.unwrap_or(windows.segment),
-            sums: sums.part(0, rows.len(), 0),
-        });
-    };
+    let PackedWeights { steps, depth, .. } = *weights;
     for first in (0..).map(|part| part * depth).take_while(|&first| first < steps.max(1)) {
         let range = first..steps.min(first + depth);
-        multiply(
-            windows.steps,
-            live.clone(),
-            range.clone(),
-            weights.for_range(panels, panel, range),
-        );
-    }
-    if let Some((again @ [_, ..], lines)) = weights.remainders.as_ref().map(|all| all.of(panel)) {
-        multiply(&windows.steps.select(again), 0..usize::MAX, 1..1 + again.len(), [lines, lines]);
+        let lines = weights.for_range(panels, panel, range.clone());
+        weights.kernel.multiply(job(
+            windows,
+            rows.clone(),
+            (weights, panel),
+            (range, lines),
+            sums.part(0, rows.len(), 0),
+        ));
     }
 }
 
-/// Adds to the `sums` of some rows and one panel what centring the weights took from them.
-fn restore_centres(
-    weights: &PackedWeights,
-    isa: Isa,
+/// The work of some `rows` on a range of a panel's steps, with the lines that [`PackedWeights::for_range`] gives.
+fn job<'a>(
+    windows: &Windows<'a>,
+    rows: Range<usize>,
+    (weights, panel): (&'a PackedWeights, usize),
+    (depth, [lines, upcoming]): (Range<usize>, [&'a [Line]; 2]),
+    sums: BlockMut<'a>,
+) -> Job<'a> {
+    let (group, cell_bytes) = (weights.layout.panel(panel).group, weights.cell_bytes);
+    Job {
+        input: &windows.input[group * cell_bytes..],
+        cell_bytes,
+        rows: rows.len(),
+        windows: &windows.starts[rows],
+        steps: windows.steps,
+        live: if weights.layout.has_scales { 0..usize::MAX } else { windows.live.clone() },
+        depth,
+        weights: lines,
+        upcoming,
+        filter_terms: weights.filter_terms(panel),
+        window_terms: windows.terms.get(group..).unwrap_or_default(),
+        segment: weights.segment.unwrap_or(windows.segment),
+        sums,
+    }
+}
+
+/// Adds to the `sums` of some rows and one panel what packing took from the weights: their remainders and
+/// their centres.
+fn correct(
     windows: &Windows,
     rows: Range<usize>,
+    (weights, isa): (&PackedWeights, Isa),
     panel: usize,
     mut sums: BlockMut,
 ) {
+    if let Some((again @ [_, ..], lines)) = weights.remainders.as_ref().map(|all| all.of(panel)) {
+        let windows =
+            Windows { steps: &windows.steps.select(again), live: 0..usize::MAX, ..*windows };
+        let (steps, sums) = ((1..1 + again.len(), [lines, lines]), sums.part(0, rows.len(), 0));
+        weights.kernel.multiply(job(&windows, rows.clone(), (weights, panel), steps, sums));
+    }
+    if !weights.is_centred() {
+        return;
+    }
     let Panel { group, filters } = weights.layout.panel(panel);
     let centres = &weights.centres[filters];
     isa.vectorize(

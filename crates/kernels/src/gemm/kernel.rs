@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use super::layout::{InputForm, Layout, Weights};
+use super::lone_row::LoneRow;
 use super::problem::Problem;
 use super::tile::{Job, Tile};
 use crate::cpu::Isa;
@@ -69,6 +70,11 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
 
     /// Rewrites a band of `cells` cells in the form that the steps read, if that is not the band's own.
     fn pack_input(&self, _target: Self::Target, _band: &[u8], _cells: usize, _: &mut PackedInput) {}
+
+    /// Does the work, with the same bits as tiles would, and tells so. A kernel need not have this way.
+    fn multiply_lone_row(&self, _target: Self::Target, _: LoneRow) -> bool {
+        false
+    }
 
     /// The microkernel. Mark it, and all that it calls, `#[inline(always)]`.
     fn tile<const MR: usize>(&self, target: Self::Target, tile: &mut Tile<MR>);
@@ -223,6 +229,10 @@ pub(crate) trait AnyKernel: Debug + Send + Sync {
     fn pack_input(&self, band: &[u8], cells: usize, packed: &mut PackedInput);
     fn multiply(&self, job: Job);
 
+    fn multiply_lone_row(&self, _: LoneRow) -> bool {
+        false
+    }
+
     fn segment(&self, _weights: &[Line]) -> Option<usize> {
         None
     }
@@ -315,6 +325,10 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
 
     fn tables(&self, matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
         self.kernel.tables(matrix)
+    }
+
+    fn multiply_lone_row(&self, row: LoneRow) -> bool {
+        self.kernel.multiply_lone_row(self.target, row)
     }
 
     fn multiply(&self, mut job: Job) {

@@ -11,6 +11,7 @@ pub(crate) mod epilogue;
 pub(crate) mod kernel;
 pub(crate) mod layout;
 pub(crate) mod list;
+mod lone_row;
 mod methods;
 pub(crate) mod packed;
 pub(crate) mod problem;

@@ -32,7 +32,7 @@ pub(crate) struct PackedWeights {
     pub(super) segment: Option<usize>,
     /// For each panel, what the encoding's shift takes from each filter's sum. Without an encoding, all
     /// panels share the first's zeros.
-    pub(super) filter_terms: Vec<Line>,
+    filter_terms: Vec<Line>,
     /// What was taken from all of each filter's weights, so that they fit bytes. It is empty if they did.
     pub(super) centres: Vec<i32>,
 }
@@ -116,6 +116,12 @@ impl PackedWeights {
 
     pub(crate) fn is_centred(&self) -> bool {
         !self.centres.is_empty()
+    }
+
+    /// What the sums of a panel start from.
+    pub(super) fn filter_terms(&self, panel: usize) -> &[Line] {
+        &self.filter_terms
+            [self.layout.encoding.map_or(0, |_| panel) * self.layout.step.filters / LANES..]
     }
 
     fn panel_lines(&self) -> usize {

@@ -279,7 +279,7 @@ impl<'a, const MR: usize> Tile<'a, MR> {
             if MR == 1 {
                 // A lone row takes each line once, so it asks for its own.
                 for line in weights.as_flattened() {
-                    prefetch_far(line.0.as_ptr().wrapping_add(2 * T::Vector::STREAM_AHEAD));
+                    prefetch_far(line.0.as_ptr().wrapping_add(T::Vector::STREAM_AHEAD));
                 }
             } else if IS_LONG {
                 let pace = (weights.len() * step_pace as usize).min(2 * size_of::<Line>());

@@ -177,6 +177,20 @@ fn depthwise_windows_slide_by_any_stride_and_any_height() {
 }
 
 #[test]
+fn a_lone_row_takes_any_number_of_panels() {
+    for filters in [33, 80, 200, 330, 1100] {
+        let (axes, coding) =
+            ([axis(1, 2, 1, 1, [1, 0]); 2], Coding { first: -37, ..unsigned(256) });
+        for values in [-128..=127, -113..=142] {
+            let case = Case::new(1, axes, [1, 7, filters], coding, values.collect());
+            let (levels, weights) = case.draw(&mut Random(filters as u64));
+            case.check_levels(&levels, &weights);
+            case.check_floats(&levels, &weights);
+        }
+    }
+}
+
+#[test]
 fn deep_layers_go_on_from_stored_sums() {
     let axes = [axis(3, 3, 1, 1, [1, 1]); 2];
     let case = Case::new(1, axes, [1, 920, 2], unsigned(4), vec![-1, 1]);

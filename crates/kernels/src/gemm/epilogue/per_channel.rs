@@ -1,12 +1,15 @@
 //! One number for each channel, to be loaded a vector at a time.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 
 use crate::simd::{LANES, Target};
 
 #[derive(Clone, Debug)]
 pub(super) struct PerChannel<N = f32> {
-    values: Vec<N>,
+    /// A layer with a dynamic input copies its epilogue for each run.
+    values: Arc<Vec<N>>,
     /// Zero if all channels share one number, and otherwise all ones.
     mask: usize,
 }
@@ -21,7 +24,7 @@ impl<N: Pod> PerChannel<N> {
         let (spare, mask) = if let [only] = values[..] { (only, 0) } else { (spare, usize::MAX) };
         values.extend_from_slice(&[spare; LANES]);
         values.shrink_to_fit();
-        Self { values, mask }
+        Self { values: Arc::new(values), mask }
     }
 
     pub(super) fn get(&self, channel: usize) -> N {

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
+use crate::gemm::lone_row::LoneRow;
 use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
 use crate::simd::{Dot, LANES, Line};
@@ -35,6 +36,15 @@ impl<T: Dot, const NR: usize> Kernel for DotProduct<T, NR> {
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line> {
         self.0.pack_bytes::<4>(weights)
+    }
+
+    fn multiply_lone_row(&self, target: T, row: LoneRow) -> bool {
+        row.sum::<T, NR>(
+            target,
+            #[inline(always)]
+            |sums, input, weights| target.dot_splat(sums, input, weights),
+        );
+        true
     }
 
     #[inline(always)]

@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use super::to_floats::ToFloats;
 use crate::gemm::kernel::{Cost, Decoder, Kernel, Method};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
+use crate::gemm::lone_row::LoneRow;
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
 use crate::simd::{LANES, Line, Target, Vector};
@@ -40,6 +41,15 @@ impl<T: Target, const NR: usize> Kernel for Float<T, NR> {
 
     fn decoder(&self, target: T) -> Option<Box<dyn Decoder>> {
         Some(Box::new(ToFloats(target)))
+    }
+
+    fn multiply_lone_row(&self, target: T, row: LoneRow) -> bool {
+        row.sum::<T, NR>(
+            target,
+            #[inline(always)]
+            |sums, input, weights| target.splat(input).mul_add_f32(weights, sums),
+        );
+        true
     }
 
     #[inline(always)]

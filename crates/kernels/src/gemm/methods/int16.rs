@@ -7,6 +7,7 @@ use super::widen::widen;
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{Cost, Kernel, Method, PackedInput};
 use crate::gemm::layout::{InputForm, Layout, Step, Weights};
+use crate::gemm::lone_row::LoneRow;
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
 use crate::simd::{LANES, Line, Target, Vector};
@@ -44,6 +45,15 @@ impl<T: Target, const NR: usize> Kernel for Int16<T, NR> {
 
     fn pack_input(&self, target: T, band: &[u8], cells: usize, packed: &mut PackedInput) {
         widen::<T, i16>(target, &band[..cells * self.0.shape.channels], packed);
+    }
+
+    fn multiply_lone_row(&self, target: T, row: LoneRow) -> bool {
+        row.sum::<T, NR>(
+            target,
+            #[inline(always)]
+            |sums, input, weights| sums.accumulate_dot_i16(target.splat(input), weights),
+        );
+        true
     }
 
     #[inline(always)]

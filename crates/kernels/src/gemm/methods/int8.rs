@@ -158,6 +158,20 @@ impl<T: Target, const NR: usize> Kernel for Int8Widening<T, NR> {
         self.layout.pack_bytes::<4>(weights)
     }
 
+    fn multiply_lone_row(&self, target: T, row: crate::gemm::lone_row::LoneRow) -> bool {
+        row.sum::<T, NR>(
+            target,
+            #[inline(always)]
+            |sums, input, weights| {
+                sums.accumulate_dot_i16(
+                    target.splat(input).dot_i8(weights),
+                    target.splat([1i16; 2]),
+                )
+            },
+        );
+        true
+    }
+
     #[inline(always)]
     fn tile<const MR: usize>(&self, target: T, tile: &mut Tile<MR>) {
         let (mut sums, ones) = (tile.resume::<T, NR>(target), target.splat([1i16; 2]));
