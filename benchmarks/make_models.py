@@ -79,6 +79,13 @@ class Residual(nn.Module):
         return self.body(x) + self.shortcut(x)
 
 
+class Skip(nn.Sequential):
+    """Its input, joined with what its layers make of it."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, super().forward(x)], 1)
+
+
 def conv(cin: int, cout: int, kernel: int, weights: Quantizer, **geometry: int) -> Unit:
     layer = qnn.QuantConv2d(cin, cout, kernel, bias=False, **geometry, **weights)
     return Unit(layer, nn.BatchNorm2d(cout))
@@ -134,25 +141,25 @@ def cnv(weight_bits: int, act_bits: int) -> nn.Module:
     return net
 
 
-def resnet18_w1a2() -> nn.Module:
-    """8-bit first and last layer; every shortcut starts from a 2-bit activation."""
-    w1 = per_channel(1)
+def resnet18(weight_bits: int, act_bits: int) -> nn.Module:
+    """8-bit first and last layer; every shortcut starts from a quantized activation."""
+    low = per_channel(weight_bits)
     layers = [
         image_input(),
         conv(3, 64, 7, per_channel(8), stride=2, padding=3),
-        relu(2),
+        relu(act_bits),
         nn.MaxPool2d(3, stride=2, padding=1),
     ]
     cin = 64
     for cout in [64, 64, 128, 128, 256, 256, 512, 512]:
         stride = cout // cin
         body = nn.Sequential(
-            conv(cin, cout, 3, w1, stride=stride, padding=1),
-            relu(2),
-            conv(cout, cout, 3, w1, padding=1),
+            conv(cin, cout, 3, low, stride=stride, padding=1),
+            relu(act_bits),
+            conv(cout, cout, 3, low, padding=1),
         )
-        shortcut = conv(cin, cout, 1, w1, stride=2) if stride == 2 else nn.Identity()
-        layers += [Residual(body, shortcut), relu(2, top=3.0)]
+        shortcut = conv(cin, cout, 1, low, stride=2) if stride == 2 else nn.Identity()
+        layers += [Residual(body, shortcut), relu(act_bits, top=3.0)]
         cin = cout
     return nn.Sequential(*layers, *classifier(512, top=3.0))
 
@@ -173,12 +180,31 @@ def mobilenet_w4a4() -> nn.Module:
     return nn.Sequential(*layers, *classifier(1024, top=2.0))
 
 
+def unet_w2a2() -> nn.Module:
+    """Three levels, with bilinear upsampling, and an 8-bit first and last layer."""
+
+    def unit(cin: int, cout: int) -> list[nn.Module]:
+        return [conv(cin, cout, 3, per_channel(2), padding=1), relu(2)]
+
+    def level(width: int) -> Skip:
+        inner = (
+            [level(2 * width), *unit(4 * width, width)] if width < 128 else unit(2 * width, width)
+        )
+        up = nn.Upsample(scale_factor=2, mode="bilinear")
+        return Skip(nn.MaxPool2d(2), *unit(width, 2 * width), *inner, up)
+
+    first = [image_input(), conv(3, 32, 3, per_channel(8), padding=1), relu(2)]
+    return nn.Sequential(*first, level(32), *unit(64, 32), conv(32, 2, 1, per_channel(8)))
+
+
 # name: (constructor, image side, calibration crops)
 MODELS: dict[str, tuple[Callable[[], nn.Module], int, int]] = {
     "cnv_w1a1": (lambda: cnv(1, 1), 32, 64),
     "cnv_w1a2": (lambda: cnv(1, 2), 32, 64),
     "cnv_w2a2": (lambda: cnv(2, 2), 32, 64),
-    "resnet18_w1a2": (resnet18_w1a2, 224, 8),
+    "resnet18_w1a2": (lambda: resnet18(1, 2), 224, 8),
+    "resnet18_w4a4": (lambda: resnet18(4, 4), 224, 8),
+    "unet_w2a2": (unet_w2a2, 128, 8),
     "mobilenet_w4a4": (mobilenet_w4a4, 224, 8),
 }
 
@@ -263,7 +289,7 @@ def to_float(module: nn.Module) -> nn.Module:
     if isinstance(module, Residual):
         return Residual(to_float(module.body), to_float(module.shortcut))
     if isinstance(module, nn.Sequential):
-        return nn.Sequential(*map(to_float, module))
+        return type(module)(*map(to_float, module))
     return module
 
 

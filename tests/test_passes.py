@@ -48,6 +48,16 @@ def test_a_tall_8_bit_layer_is_exact_wherever_threads_cut_it(kernel, stride, cha
     assert kernels(steps) == ["integer"]
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_wide_4_bit_layer_is_exact_wherever_threads_cut_it(threads):
+    dt.set_num_threads(threads)
+    net = Network()
+    weights = net.rng.integers(-4, 5, (130, 128, 3, 3)) / 8
+    net.add("Conv", net.quant("x", 1 / 2, 4, signed=1), weights, pads=[1] * 4)
+    _, steps = check(net, image(2, 128, 19, 14))
+    assert any((step.microkernel or "").startswith("winograd-") for step in steps)
+
+
 @pytest.mark.parametrize(("bits", "values"), [(2, [-1, 1]), (8, range(-16, 128))])
 def test_a_large_dense_layer_gives_a_row_the_same_alone_as_in_a_batch(bits, values):
     net, x = Network(), image(2, 1024)

@@ -70,6 +70,9 @@ impl Pool {
                                 self.fold_columns::<T, 64>(line, out, empty, combine, finish)
                             }
                             32.. => self.fold_columns::<T, 32>(line, out, empty, combine, finish),
+                            16.. if size_of::<T>() == 1 => {
+                                self.fold_columns::<T, 16>(line, out, empty, combine, finish)
+                            }
                             8.. => self.fold_columns::<T, 8>(line, out, empty, combine, finish),
                             _ => self.fold_columns::<T, 1>(line, out, empty, combine, finish),
                         }

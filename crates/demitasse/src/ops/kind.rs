@@ -3,14 +3,15 @@
 use super::control::Control;
 use super::elementwise::Comparison;
 use super::embedding::DecodeRows;
-use super::layers::{AveragePool, Conv, Im2Col, IntegerProduct, Layer, Linear};
+use super::layers::{AveragePool, Conv, Im2Col, IntegerProduct, Layer, Linear, OverlapAdd};
 use super::levels::{Grid, SumLevels, Thresholds};
 use super::lowbit::QConvOperator;
 use super::normalize::Softmax;
 use super::quant::Unpack;
 use super::quantize::RepeatOverBlocks;
 use super::reduce::{Reduce, Reduction};
-use super::shape::{Pad, Reshape, Transpose};
+use super::resize::Resize;
+use super::shape::{Pad, PixelBlock, Reshape, Transpose};
 
 /// Most operators are `Other`. What a whole class of them has in common is a [`Role`](super::Role).
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +56,9 @@ pub(crate) enum Kind<'a> {
     Slice,
     Expand,
     Pad(&'a Pad),
+    DepthToSpace(PixelBlock),
+    Resize(&'a Resize),
+    OverlapAdd(&'a OverlapAdd),
 
     MaxPool,
     AveragePool(&'a AveragePool),

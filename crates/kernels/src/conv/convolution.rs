@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use super::band::{Band, in_band};
 use super::filters::{Filters, Packing};
-use super::scratch::Scratch;
+use super::scratch::{Scratch, Workspace};
 use super::share::{self, Share, Size, Work};
-use super::winograd::{self, Winograd};
+use super::winograd::Rows;
+use super::winograd::bytes::{self, OnBytes};
+use super::winograd::words::{self, OnWords};
 use crate::activations::{Activations, ActivationsMut};
 use crate::axis::Axis;
 use crate::cpu::Features;
@@ -22,6 +24,9 @@ const CYCLES_IN_A_NANOSECOND: f32 = 2.5;
 /// The most work on a band between two polls. Each slice reads all the weights again, so this is
 /// more than the band of any usual layer takes.
 const SLICE_NANOS: f32 = 2e7;
+
+/// Beyond this, a band grows no further with the height of its windows.
+const MAX_SHARED_ROWS: usize = 8;
 
 /// A convolution of a batch of images.
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +106,7 @@ impl<'a> Convolution<'a> {
                 };
                 saw_nan |= match &self.filters.packing {
                     Packing::Direct(weights) => self.run_direct(weights, part, scratch),
-                    Packing::Winograd(winograd) => self.run_winograd(winograd, part, scratch),
+                    Packing::OnWords(_) | Packing::OnBytes(_) => self.run_winograd(part, scratch),
                 };
                 first_pixel += count;
             }
@@ -120,9 +125,13 @@ impl<'a> Convolution<'a> {
         if height.output == 0 || width.output == 0 {
             return 0;
         }
-        let (rows, decoded) = match &self.filters.packing {
+        let (rows, beside) = match &self.filters.packing {
             Packing::Direct(weights) => (height.span(self.band_rows()), weights.decoded_bytes()),
-            Packing::Winograd(_) => ((2 * winograd::ROWS - 1) * height.stride, 0),
+            Packing::OnWords(_) => ((2 * words::ROWS - 1) * height.stride, 0),
+            Packing::OnBytes(winograd) => {
+                let pixels = (self.band_rows() + 1).saturating_mul(width.output + 1);
+                (height.span(self.band_rows()), pixels.saturating_mul(winograd.pixel_bytes()))
+            }
         };
         // Beside its packed form, a pixel may have a byte for each channel, or a float if those are
         // rounded, two terms for each group, and the start of a window.
@@ -132,7 +141,7 @@ impl<'a> Convolution<'a> {
             + size_of::<usize>();
         rows.saturating_mul(width.span(width.output))
             .saturating_mul(pixel_bytes)
-            .saturating_add(decoded)
+            .saturating_add(beside)
     }
 
     fn work(&self) -> Work {
@@ -140,11 +149,15 @@ impl<'a> Convolution<'a> {
         const CHANNEL_CYCLES: f32 = 0.25;
 
         let ([height, width], shape) = (self.axes.map(in_band), self.filters.shape);
-        let cycles = self.filters.kernel().cycles();
+        let mut cycles = self.filters.kernel().cycles();
         let (multiply, pixels_at_once) = match self.filters.packing {
             Packing::Direct(_) => (cycles.multiply, self.rows_at_once()),
-            Packing::Winograd(_) => {
-                (Winograd::cycles(shape, cycles.multiply), winograd::ROWS * width.output.max(1))
+            Packing::OnWords(_) => {
+                (OnWords::cycles(shape, cycles.multiply), words::ROWS * width.output.max(1))
+            }
+            Packing::OnBytes(_) => {
+                cycles.weights *= bytes::POINTS as f32;
+                (OnBytes::cycles(self.filters.kernel()), bytes::SIDE * width.output.max(1))
             }
         };
         let staging = CHANNEL_CYCLES * (shape.groups * shape.channels) as f32 / 4.0;
@@ -159,8 +172,8 @@ impl<'a> Convolution<'a> {
 
     /// How many rows of the output a band serves.
     fn band_rows(&self) -> usize {
-        if let Packing::Winograd(_) = self.filters.packing {
-            return winograd::ROWS;
+        if let Packing::OnWords(_) = self.filters.packing {
+            return words::ROWS;
         }
         // A packed band should stay in the second-level cache, beside a panel of weights. CPUs with
         // AVX-512 have larger ones.
@@ -171,13 +184,24 @@ impl<'a> Convolution<'a> {
             _ => 192 << 10,
         };
         let [height, width] = self.axes.map(in_band);
-        let row_bytes =
-            self.filters.kernel().layout().pixel_bytes().saturating_mul(width.span(width.output));
+        let (pixel_bytes, least_pixels, together) = match &self.filters.packing {
+            Packing::OnBytes(winograd) => {
+                (winograd.pixel_bytes(), CHUNK * bytes::SIDE * bytes::SIDE, bytes::SIDE)
+            }
+            _ => (
+                self.filters.kernel().layout().pixel_bytes(),
+                CHUNK,
+                if width.output == 1 { self.rows_at_once() } else { 1 },
+            ),
+        };
+        let row_bytes = pixel_bytes.saturating_mul(width.span(width.output));
+        // Each band stages the rows that it shares with the next, which must not be most of them.
+        let shared = (height.span(1) / height.stride).saturating_sub(1).min(MAX_SHARED_ROWS);
         let most = (room / row_bytes.saturating_mul(height.stride).max(1))
-            .max(CHUNK.div_ceil(width.output));
+            .max(least_pixels.div_ceil(width.output))
+            .max(if row_bytes <= room { 2 * shared } else { 0 });
         let even = height.output.div_ceil(height.output.div_ceil(most));
-        even.next_multiple_of(if width.output == 1 { self.rows_at_once() } else { 1 })
-            .min(height.output)
+        even.next_multiple_of(together).min(height.output)
     }
 
     /// How many pixels take as long as one, without Winograd's method.
@@ -191,8 +215,8 @@ impl<'a> Convolution<'a> {
 
     fn run_direct(&self, weights: &PackedWeights, mut part: Part, scratch: &mut Scratch) -> bool {
         let (Filters { isa, shape, border, .. }, layout) = (self.filters, &weights.layout);
-        let (axes @ [_, width], Scratch { band: buffer, packed, places, sums, decoded }) =
-            (self.axes.map(in_band), scratch);
+        let (axes @ [_, width], Scratch { band: buffer, rest }) = (self.axes.map(in_band), scratch);
+        let Workspace { packed, places, sums, spare } = rest;
         let rows = part.pixels.start / width.output..part.pixels.end.div_ceil(width.output);
         let band = Band::new(self.axes, rows, shape.kernel[0]);
         let bytes = band.stage(*isa, part.image, *border, layout, buffer);
@@ -225,8 +249,7 @@ impl<'a> Convolution<'a> {
                 segment: packed.segment,
             };
             let out = part.out.split_off_pixels(starts.len());
-            saw_nan |=
-                driver::multiply(&windows, weights, part.panels.clone(), [sums, decoded], out);
+            saw_nan |= driver::multiply(&windows, weights, part.panels.clone(), [sums, spare], out);
             if part.poll.stops((starts.len() as f32 * part.pixel_nanos) as usize) {
                 break;
             }
@@ -234,16 +257,20 @@ impl<'a> Convolution<'a> {
         saw_nan
     }
 
-    fn run_winograd(&self, winograd: &Winograd, mut part: Part, scratch: &mut Scratch) -> bool {
-        let (Filters { isa, border, .. }, axes @ [height, width]) =
+    fn run_winograd(&self, mut part: Part, scratch: &mut Scratch) -> bool {
+        let (Filters { isa, border, packing, .. }, axes @ [height, width]) =
             (self.filters, self.axes.map(in_band));
         let (top, first) = (part.pixels.start / width.output, part.pixels.start % width.output);
-        // Every phase has all of its rows, even if its weights do not.
-        let band = Band::new(self.axes, top..top + winograd::ROWS, winograd::ROWS * height.stride);
-        let layout = &winograd.points[0].layout;
+        let (rows, taps) = match packing {
+            // Every phase has all of its rows, even if its weights do not.
+            Packing::OnWords(_) => (words::ROWS, words::ROWS * height.stride),
+            _ => (part.pixels.end.div_ceil(width.output) - top, height.kernel),
+        };
+        let (band, layout) =
+            (Band::new(self.axes, top..top + rows, taps), &self.filters.kernel().layout());
         let band = band.stage(*isa, part.image, *border, layout, &mut scratch.band);
         // The rows are computed whole, so very long ones are sliced by filters.
-        let pixels = winograd::ROWS * width.output;
+        let pixels = rows * width.output;
         let panel_nanos = pixels as f32 * part.pixel_nanos / layout.panels() as f32;
         let slice = ((SLICE_NANOS / panel_nanos) as usize).min(part.panels.len()).max(1);
         let mut saw_nan = false;
@@ -253,10 +280,12 @@ impl<'a> Convolution<'a> {
                 break;
             }
             let out = part.out.split_off_channels(layout.panel(panels.end - 1).filters.end);
-            let rows =
-                winograd::Rows { band, axes, pixels: first..first + part.pixels.len(), panels };
-            let buffers = (&mut scratch.packed, &mut scratch.places, &mut scratch.sums);
-            saw_nan |= winograd.run(*isa, rows, buffers, out);
+            let rows = Rows { band, axes, pixels: first..first + part.pixels.len(), panels };
+            saw_nan |= match packing {
+                Packing::OnWords(winograd) => winograd.run(*isa, rows, &mut scratch.rest, out),
+                Packing::OnBytes(winograd) => winograd.run(*isa, rows, &mut scratch.rest, out),
+                Packing::Direct(_) => unreachable!("the caller has looked"),
+            };
         }
         saw_nan
     }

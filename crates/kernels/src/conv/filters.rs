@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::band::Border;
-use super::winograd::Winograd;
+use super::winograd::bytes::OnBytes;
+use super::winograd::words::OnWords;
 use crate::cpu::Isa;
 use crate::gemm::kernel::{AnyKernel, Method};
 use crate::gemm::layout::Weights;
@@ -21,10 +22,11 @@ pub struct Filters {
     pub(super) packing: Packing,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a layer has one")]
 pub(super) enum Packing {
     Direct(PackedWeights),
-    Winograd(Winograd),
+    /// For Winograd's method.
+    OnWords(OnWords),
+    OnBytes(OnBytes),
 }
 
 impl Filters {
@@ -101,7 +103,8 @@ impl Filters {
     pub(super) fn kernel(&self) -> &dyn AnyKernel {
         match &self.packing {
             Packing::Direct(weights) => &*weights.kernel,
-            Packing::Winograd(winograd) => &*winograd.points[0].kernel,
+            Packing::OnWords(winograd) => &*winograd.points[0].kernel,
+            Packing::OnBytes(winograd) => &*winograd.kernel,
         }
     }
 
@@ -143,7 +146,7 @@ impl Filters {
     /// The kernel, named as by [`Recipe::name`](super::Recipe::name).
     pub fn kernel_name(&self) -> String {
         let prefix = match &self.packing {
-            Packing::Winograd(_) => "winograd-",
+            Packing::OnWords(_) | Packing::OnBytes(_) => "winograd-",
             Packing::Direct(weights) if weights.is_centred() => "centred-",
             Packing::Direct(_) if self.are_codes() && self.method() == Method::Float => "decoding-",
             Packing::Direct(_) => "",

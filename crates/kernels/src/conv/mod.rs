@@ -6,6 +6,7 @@
 mod band;
 mod convolution;
 mod filters;
+mod measure;
 mod recipe;
 mod scratch;
 mod share;

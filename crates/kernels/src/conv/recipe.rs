@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::band::Border;
 use super::filters::{Filters, Packing, packed_bytes};
-use super::winograd::Winograd;
+use super::winograd::bytes::{self, OnBytes};
+use super::winograd::words::OnWords;
 use crate::cpu::Isa;
 use crate::gemm::encoding::Encoding;
 use crate::gemm::kernel::{AnyKernel, Method};
@@ -33,7 +34,10 @@ pub(super) enum Form {
     /// As [`PackedWeights::centred`] has them.
     Centred,
     Blocks,
-    Winograd(Encoding),
+    /// Winograd's method, for a band of this encoding.
+    OnWords(Encoding),
+    /// The same, with the problem at its points.
+    OnBytes(Encoding, Problem),
 }
 
 impl Recipe {
@@ -72,9 +76,20 @@ impl Recipe {
         {
             return Some(Self { joined: joined * merged.joined, ..merged });
         } else {
-            let problem = Winograd::problem(shape, bound).filter(|_| outputs == Outputs::ManyRows);
-            let winograd = problem.and_then(|problem| recipe(Form::Winograd(encoding), problem));
-            winograd.map(|recipe| Self { cycles: Winograd::cycles(shape, recipe.cycles), ..recipe })
+            let Outputs::Image(sizes) = outputs else { return Some(plain) };
+            let on_words = OnWords::problem(shape, sizes, bound).and_then(|problem| {
+                let recipe = recipe(Form::OnWords(encoding), problem)?;
+                Some(Self { cycles: OnWords::cycles(shape, recipe.cycles), ..recipe })
+            });
+            let on_bytes = OnBytes::problem(shape, range, encoding, bound).and_then(|problem| {
+                let recipe = recipe(Form::OnBytes(encoding, problem), problem)
+                    .filter(|recipe| OnBytes::suits(&*recipe.kernel))?;
+                Some(Self {
+                    cycles: OnBytes::cycles(&*recipe.kernel) * OnBytes::waste(sizes),
+                    ..recipe
+                })
+            });
+            on_words.into_iter().chain(on_bytes).min_by(|a, b| a.cycles.total_cmp(&b.cycles))
         };
         Some(other.filter(|other| other.cycles < plain.cycles).unwrap_or(plain))
     }
@@ -87,7 +102,7 @@ impl Recipe {
     /// The kernel's step, its tile's pixels and filters, and its target: `dot 6x64 avx512-vnni`.
     pub fn name(&self) -> String {
         let prefix = match self.form {
-            Form::Winograd(_) => "winograd-",
+            Form::OnWords(_) | Form::OnBytes(..) => "winograd-",
             Form::Centred => "centred-",
             Form::Plain | Form::Blocks => "",
         };
@@ -101,8 +116,11 @@ impl Recipe {
 
     /// Roughly the memory that [`Self::pack`] takes.
     pub fn bytes(&self) -> usize {
-        let copies =
-            if let Form::Winograd(_) = self.form { Winograd::points(self.shape) } else { 1 };
+        let copies = match self.form {
+            Form::OnWords(_) => OnWords::points(self.shape),
+            Form::OnBytes(..) => bytes::POINTS,
+            Form::Plain | Form::Centred | Form::Blocks => 1,
+        };
         packed_bytes(&*self.kernel).saturating_mul(copies)
     }
 
@@ -117,7 +135,7 @@ impl Recipe {
         let joined_rows = |filter, out: &mut [i16]| self.write_joined(rows, filter, out);
         let rows: Rows<i16> = if self.joined > 1 { &joined_rows } else { rows };
         let encoding = match self.form {
-            Form::Winograd(encoding) => encoding,
+            Form::OnWords(encoding) | Form::OnBytes(encoding, _) => encoding,
             _ => kernel.layout().encoding.expect("the kernel takes levels"),
         };
         let packing = match self.form {
@@ -126,8 +144,11 @@ impl Recipe {
             Form::Blocks => {
                 Packing::Direct(PackedWeights::new(kernel, Weights::Blocks(rows, scales)))
             }
-            Form::Winograd(_) => {
-                Packing::Winograd(Winograd::new(&kernel, shape, rows, encoding.shift))
+            Form::OnWords(_) => {
+                Packing::OnWords(OnWords::new(&kernel, shape, rows, encoding.shift))
+            }
+            Form::OnBytes(_, problem) => {
+                Packing::OnBytes(OnBytes::new(isa, (problem, kernel), rows, encoding))
             }
         };
         Filters { isa, shape, border: Border::Levels(encoding), packing }

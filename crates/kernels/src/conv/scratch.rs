@@ -15,10 +15,17 @@ const MAX_KEPT_BYTES: usize = 8 << 20;
 #[derive(Default)]
 pub(super) struct Scratch {
     pub band: Buffer,
+    pub rest: Workspace,
+}
+
+/// What the work on a staged band needs.
+#[derive(Default)]
+pub(super) struct Workspace {
     pub packed: PackedInput,
     pub places: Places,
     pub sums: Buffer,
-    pub decoded: Buffer,
+    /// For decoded weights, or for sums that wait for the epilogue.
+    pub spare: Buffer,
 }
 
 impl Scratch {
@@ -36,12 +43,12 @@ impl Scratch {
 
     /// About how much memory it has, if the last band is what made it grow.
     fn bytes(&self) -> usize {
-        let Places { starts, window_terms, taps, .. } = &self.places;
-        let buffers =
-            [self.band.bytes(), self.packed.bytes(&[]), self.sums.bytes(), self.decoded.bytes()];
+        let Workspace { packed, places: Places { starts, window_terms, taps, .. }, sums, spare } =
+            &self.rest;
+        let buffers = [self.band.bytes(), packed.bytes(&[]), sums.bytes(), spare.bytes()];
         buffers.map(<[u8]>::len).iter().sum::<usize>()
             + (starts.capacity() + taps.capacity()) * size_of::<usize>()
-            + (window_terms.capacity() + self.packed.cell_terms.capacity()) * size_of::<i32>()
+            + (window_terms.capacity() + packed.cell_terms.capacity()) * size_of::<i32>()
     }
 }
 

@@ -92,7 +92,7 @@ pub(crate) fn multiply(
                     panel,
                     sums.part(0, rows.len(), 0),
                 );
-                correct(windows, rows.clone(), (weights, out.isa), panel, sums);
+                restore_centres(windows, rows.clone(), (weights, out.isa), panel, sums);
             }
             let are_integers = layout.encoding.is_some() && !layout.has_scales;
             let sums = Sums { bytes, stride, are_integers };
@@ -166,13 +166,9 @@ fn by_streams(
             .then_some(())?;
         for (sums, panel) in sums.chunks_mut(vectors).zip(own.clone()) {
             let stride = size_of_val(sums);
-            correct(
-                windows,
-                0..1,
-                (weights, out.isa),
-                panel,
-                BlockMut::new(bytemuck::cast_slice_mut(sums), stride),
-            );
+            let mut sums = BlockMut::new(bytemuck::cast_slice_mut(sums), stride);
+            add_remainders(windows, 0..1, weights, panel, sums.part(0, 1, 0));
+            restore_centres(windows, 0..1, (weights, out.isa), panel, sums);
         }
         let (bytes, stride) = (bytemuck::cast_slice(sums), size_of_val(sums));
         let filters = layout.panel(first).filters.start..layout.panel(own.end - 1).filters.end;
@@ -225,6 +221,7 @@ pub(crate) fn sum_panel(
             sums.part(0, rows.len(), 0),
         ));
     }
+    add_remainders(windows, rows, weights, panel, sums);
 }
 
 /// The work of some `rows` on a range of a panel's steps, with the lines that [`PackedWeights::for_range`] gives.
@@ -248,26 +245,35 @@ fn job<'a>(
         upcoming,
         filter_terms: weights.filter_terms(panel),
         window_terms: windows.terms.get(group..).unwrap_or_default(),
-        segment: weights.segment.unwrap_or(windows.segment),
+        segment: *weights.segments.get(panel).unwrap_or(&windows.segment),
         sums,
     }
 }
 
-/// Adds to the `sums` of some rows and one panel what packing took from the weights: their remainders and
-/// their centres.
-fn correct(
+/// Adds to the `sums` of some rows and one panel the products with any remainders of its weights.
+fn add_remainders(
+    windows: &Windows,
+    rows: Range<usize>,
+    weights: &PackedWeights,
+    panel: usize,
+    sums: BlockMut,
+) {
+    if let Some((again @ [_, ..], lines)) = weights.remainders.as_ref().map(|all| all.of(panel)) {
+        let windows =
+            Windows { steps: &windows.steps.select(again), live: 0..usize::MAX, ..*windows };
+        let steps = (1..1 + again.len(), [lines, lines]);
+        weights.kernel.multiply(job(&windows, rows, (weights, panel), steps, sums));
+    }
+}
+
+/// Adds to the `sums` of some rows and one panel whatever centring the weights took from them.
+fn restore_centres(
     windows: &Windows,
     rows: Range<usize>,
     (weights, isa): (&PackedWeights, Isa),
     panel: usize,
     mut sums: BlockMut,
 ) {
-    if let Some((again @ [_, ..], lines)) = weights.remainders.as_ref().map(|all| all.of(panel)) {
-        let windows =
-            Windows { steps: &windows.steps.select(again), live: 0..usize::MAX, ..*windows };
-        let (steps, sums) = ((1..1 + again.len(), [lines, lines]), sums.part(0, rows.len(), 0));
-        weights.kernel.multiply(job(&windows, rows.clone(), (weights, panel), steps, sums));
-    }
     if !weights.is_centred() {
         return;
     }

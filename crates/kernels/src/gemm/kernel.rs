@@ -52,7 +52,7 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
 
     fn pack_weights(&self, weights: Weights) -> Vec<Line>;
 
-    /// How many steps the kernel's narrowest accumulators can take on these packed weights, with any
+    /// How many steps the kernel's narrowest accumulators can take on a panel's packed weights, with any
     /// input. A kernel whose limit depends on the input sets [`PackedInput::segment`] instead.
     fn segment(&self, _weights: &[Line]) -> Option<usize> {
         None

@@ -11,7 +11,7 @@ use crate::quant::QuantMatrix;
 use crate::simd::{LANES, Line};
 
 /// The filters whose levels fill a cache line.
-pub(super) const BLOCK: usize = 64;
+pub(crate) const BLOCK: usize = 64;
 
 /// The filters that share one set of [`Tables`]. Their sums stay in the second-level cache.
 pub(super) const MAX_TABLE_FILTERS: usize = 2560;
@@ -28,8 +28,8 @@ pub(crate) struct PackedWeights {
     pub(super) remainders: Option<Remainders>,
     /// For codes, what may take the place of tiles.
     pub tables: Option<Box<dyn Tables>>,
-    /// As [`Kernel::segment`](super::kernel::Kernel::segment) gives it.
-    pub(super) segment: Option<usize>,
+    /// Each panel's, if [`Kernel::segment`](super::kernel::Kernel::segment) gives any.
+    pub(super) segments: Vec<usize>,
     /// For each panel, what the encoding's shift takes from each filter's sum. Without an encoding, all
     /// panels share the first's zeros.
     filter_terms: Vec<Line>,
@@ -49,9 +49,10 @@ impl PackedWeights {
         let (mut lines, layout) = (kernel.pack_weights(weights), kernel.layout());
         let remainders =
             layout.has_remainders.then(|| Remainders::take_from(&mut lines, &layout)).flatten();
-        let segment = kernel.segment(&lines);
+        let panels = lines.chunks((layout.steps() * layout.step.lines).max(1));
+        let segments = panels.map_while(|panel| kernel.segment(panel)).collect();
         let mut packed =
-            Self { segment, remainders, ..Self::with_store(kernel, Store::Lines(lines)) };
+            Self { segments, remainders, ..Self::with_store(kernel, Store::Lines(lines)) };
         if let Some(encoding) =
             layout.encoding.filter(|encoding| encoding.shift != 0 && !layout.has_scales)
         {
@@ -85,7 +86,7 @@ impl PackedWeights {
             store,
             remainders: None,
             tables: None,
-            segment: None,
+            segments: Vec::new(),
             kernel,
             layout,
             steps: layout.steps(),

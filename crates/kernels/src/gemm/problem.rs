@@ -80,12 +80,22 @@ pub struct WeightRange {
     pub(crate) fits_bytes: bool,
     /// Present if the weights fit four evenly spaced values.
     pub(crate) digits: Option<Digits>,
-    /// About what share of neighbouring pairs leave a [remainder](super::remainders).
-    pub(crate) large_pairs: f32,
+    pub(crate) typical: Typical,
+    /// The same two at Winograd's points, if the layer has such and its weights fit bytes there.
+    pub(crate) at_points: Option<(usize, Typical)>,
+}
+
+/// What most of a layer's weights are like. It decides only costs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Typical {
+    /// The mean magnitude in one of the filters with the largest weights.
+    pub magnitude: f32,
+    /// The share of neighbouring pairs that leave a [remainder](super::remainders).
+    pub large_pairs: f32,
 }
 
 /// Whether the two weights' products with unsigned bytes could pass 16 bits.
-pub(super) fn is_large_pair([a, b]: [i16; 2]) -> bool {
+pub(crate) fn is_large_pair([a, b]: [i16; 2]) -> bool {
     (a + b).abs() > i16::MAX / i16::from(u8::MAX)
 }
 
@@ -98,7 +108,7 @@ pub(crate) struct Digits {
 }
 
 impl WeightRange {
-    /// Takes each value that occurs.
+    /// Takes each value that occurs. Until it is [measured](Self::measured), all count as the largest.
     pub fn of(values: &[i16]) -> Self {
         let least = i32::from(values.iter().copied().min().unwrap_or(0));
         let most = i32::from(values.iter().copied().max().unwrap_or(0));
@@ -111,23 +121,14 @@ impl WeightRange {
         let digits =
             (1..=3).find(fits).map(|top| Digits { least, gap: span / top, top: top as usize });
         let largest = most.max(-least) as usize;
-        Self { largest, fits_bytes, digits, large_pairs: is_large_pair([largest as i16; 2]).into() }
+        let large_pairs = is_large_pair([largest as i16; 2]).into();
+        let typical = Typical { magnitude: largest as f32, large_pairs };
+        Self { largest, fits_bytes, digits, typical, at_points: None }
     }
 
-    /// Looks at a few of a layer's filters, to see how rare its large weights are. `rows` writes a filter's.
-    pub fn sampled(self, shape: FilterShape, rows: &dyn Fn(usize, &mut [i16])) -> Self {
-        const SAMPLES: usize = 32;
-
-        if self.large_pairs == 0.0 {
-            return self;
-        }
-        let (mut row, mut large, mut all) = (vec![0; shape.filter_len()], 0, 1);
-        for filter in (0..shape.filters).step_by(shape.filters.div_ceil(SAMPLES).max(1)) {
-            rows(filter, &mut row);
-            large += row.as_chunks().0.iter().filter(|&&pair| is_large_pair(pair)).count();
-            all += row.len() / 2;
-        }
-        Self { large_pairs: large as f32 / all as f32, ..self }
+    pub(crate) fn at_points(self) -> Option<Self> {
+        let (largest, typical) = self.at_points?;
+        Some(Self { largest, fits_bytes: true, digits: None, typical, at_points: None })
     }
 
     /// The range of these weights once each filter has been moved to fit signed bytes.
@@ -212,26 +213,16 @@ pub enum Outputs {
     Any,
     /// There is one pixel, as when a dense layer is given one row.
     OnePixel,
-    /// An image has many rows, from windows without dilation.
-    ManyRows,
+    /// An image has this height and this width, from windows without dilation.
+    Image([usize; 2]),
 }
 
 impl Outputs {
     /// For an output of so many `pixels` in all, whose images have these axes.
     pub fn of(pixels: usize, [height, width]: [Axis; 2]) -> Self {
-        /// Fewer rows, taken four at a time, would not keep several threads busy.
-        const MANY_ROWS: usize = 14;
-        /// A tile then lies in one row, and a narrower row would leave it short.
-        const MIN_WIDTH: usize = 6;
-
         match pixels {
             1 => Self::OnePixel,
-            _ if height.output >= MANY_ROWS
-                && width.output >= MIN_WIDTH
-                && height.dilation == 1 =>
-            {
-                Self::ManyRows
-            }
+            _ if height.dilation == 1 => Self::Image([height.output, width.output]),
             _ => Self::Any,
         }
     }

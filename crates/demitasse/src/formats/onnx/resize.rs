@@ -4,6 +4,7 @@ use super::builder::Builder;
 use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::resize::{Alignment, Aspect, Filter, Method, Nearest, Resize};
+use crate::ops::shape::Transpose;
 use crate::tensor::Tensor;
 
 const ALIGNMENTS: &[(&str, Alignment)] = &[
@@ -42,6 +43,7 @@ pub(super) fn resize(node: &mut Builder) -> Result<Value> {
         (alignment, nearest, [1, 2, 3].map(|index| node.input_or_absent(index)))
     };
     let op = Resize {
+        order: Transpose::CHANNELS_FIRST,
         method: method(node, nearest)?,
         alignment,
         aspect: node.choice("keep_aspect_ratio_policy", ASPECTS)?,

@@ -3,6 +3,7 @@
 mod attention;
 mod bags;
 mod chain;
+mod enlarge;
 mod fold;
 mod fuse;
 mod layout;
@@ -47,11 +48,12 @@ pub(crate) fn prepare(cx: Context, graph: &mut Graph, options: PassOptions) -> R
 /// The work that is done for each [`Template`](super::Template), once the values have their types.
 pub(super) fn optimize(cx: Context, graph: &mut Graph, optimize: bool) -> Result<()> {
     type Pass = fn(Context, &mut Graph) -> Result<()>;
-    const PASSES: [Pass; 8] = [
+    const PASSES: &[Pass] = &[
         fold::fold,
         pooled::pooled,
         recognize::recognize,
         layout::layout,
+        enlarge::enlarge,
         lower::lower,
         attention::attention,
         fuse::fuse,

@@ -5,8 +5,8 @@ use super::window::settings;
 use super::{Padding, Window};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::shape::integers;
-use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::ops::shape::{PixelBlock, integers};
+use crate::ops::{Kind, List, Operand, Operator, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 
 /// Leaves room to add a kernel and padding without overflow.
@@ -39,6 +39,39 @@ struct Spread {
 impl Spread {
     const NONE: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, cropped: 0 };
 
+    /// Adds one row of taps of a row of `patches` to `out`, which has the positions from `start` on.
+    #[inline(always)]
+    fn add_row(
+        self,
+        patches: &[f32],
+        [taps, filters, in_group]: [usize; 3],
+        (start, out): (usize, &mut [f32]),
+    ) {
+        let wanted = start + self.cropped..start + self.cropped + out.len() / filters;
+        let first =
+            wanted.start.saturating_sub((self.kernel - 1) * self.dilation).div_ceil(self.stride);
+        // Going backwards gives each position its terms in the order of their taps.
+        for pixel in (first..self.input.min(wanted.end.div_ceil(self.stride))).rev() {
+            for tap in 0..self.kernel {
+                let at = pixel * self.stride + tap * self.dilation;
+                if !wanted.contains(&at) {
+                    continue;
+                }
+                let (mut from, mut to) =
+                    (pixel * taps * filters + tap * in_group, (at - wanted.start) * filters);
+                let end = to + filters;
+                while to < end {
+                    let terms = &patches[from..][..in_group];
+                    out[to..][..in_group]
+                        .iter_mut()
+                        .zip(terms)
+                        .for_each(|(sum, term)| *sum += term);
+                    (from, to) = (from + taps * in_group, to + in_group);
+                }
+            }
+        }
+    }
+
     /// Each pixel that reaches `position`, with its tap.
     fn sources(self, position: usize) -> impl Iterator<Item = (usize, usize)> {
         let at = position + self.cropped;
@@ -51,6 +84,22 @@ impl Spread {
 }
 
 impl OverlapAdd {
+    /// The block that each patch fills, if patches only lie side by side, in an image of any size.
+    pub(crate) fn as_blocks(&self, inputs: &[Operand]) -> Option<PixelBlock> {
+        let ([_, height, width], shape) = self.place(inputs).ok()?;
+        let side = height.kernel;
+        let is_tiled = |axis: Spread| {
+            [axis.kernel, axis.stride, axis.dilation, axis.cropped, axis.output]
+                == [side, side, 1, 0, axis.input * side]
+        };
+        let is_plain = shape.len() == 4
+            && side <= PixelBlock::MAX_SIDE
+            && self.groups == 1
+            && self.output_sizes.is_empty();
+        (is_plain && is_tiled(height) && is_tiled(width))
+            .then_some(PixelBlock { side, channel_major: false })
+    }
+
     /// The depth, the height and the width, of which an image may have only the last, and the result's shape.
     fn place(&self, inputs: &[Operand]) -> Result<([Spread; 3], Shape)> {
         let [patches, kernel] = exactly(inputs)?;
@@ -122,14 +171,16 @@ impl Operator for OverlapAdd {
         let ([depth, height, width], shape) = self.place(&[inputs[0].into(), inputs[1].into()])?;
         let (patches, filters) = (inputs[0].values::<f32>(), shape[shape.len() - 1]);
         let (taps, in_group) = (depth.kernel * height.kernel * width.kernel, filters / self.groups);
-        // Each position tries every tap along an axis, though the stride rules most of them out.
-        let positions = shape[..shape.len() - 1].iter().product::<usize>();
-        let tries = positions.saturating_mul(depth.kernel * (height.kernel + width.kernel));
-        let cx = cx.sized_for(tries.saturating_add(patches.len() / 4));
-        cx.for_each_share(outputs[0].values::<f32>(), filters, |first, share| {
+        // Each row tries every tap down, though the stride rules most of them out.
+        let lines = shape[..shape.len() - 2].iter().product::<usize>();
+        let tries = lines.saturating_mul(depth.kernel * height.kernel);
+        let cx = cx.sized_for(tries.saturating_add((patches.len() + outputs[0].view().len()) / 4));
+        cx.for_each_share(outputs[0].values::<f32>(), filters, |first, mut share| {
             share.fill(0.0);
-            for (position, out) in (first..).zip(share.chunks_mut(filters)) {
-                let (line, x) = (position / width.output, position % width.output);
+            for line in first / width.output.. {
+                let start = first.saturating_sub(line * width.output);
+                let len = share.len().min((width.output - start) * filters);
+                let Some(out @ [_, ..]) = share.split_off_mut(..len) else { return };
                 let (plane, y) = (line / height.output, line % height.output);
                 let (image, z) = (plane / depth.output, plane % depth.output);
                 // Rows of the input, and of the kernel, are counted on from one plane to the next.
@@ -139,19 +190,20 @@ impl Operator for OverlapAdd {
                         .sources(y)
                         .map(move |(row, i)| (first_row + row, tap * height.kernel + i))
                 });
-                rows.for_each(|(row, i)| {
-                    for (column, j) in width.sources(x) {
-                        let pixel = row * width.input + column;
-                        let patch = &patches[pixel * taps * filters..];
-                        let groups =
-                            patch[(i * width.kernel + j) * in_group..].chunks(taps * in_group);
-                        for (sums, terms) in out.chunks_mut(in_group).zip(groups) {
-                            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
-                        }
-                    }
-                });
+                for (row, i) in rows {
+                    let patches = &patches
+                        [row * width.input * taps * filters + i * width.kernel * in_group..];
+                    cx.isa.vectorize_narrow(
+                        #[inline(always)]
+                        || width.add_row(patches, [taps, filters, in_group], (start, &mut *out)),
+                    );
+                }
             }
         });
         Ok(())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::OverlapAdd(self)
     }
 }

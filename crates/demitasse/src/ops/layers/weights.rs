@@ -102,7 +102,7 @@ impl Weights {
             weights.iter().fold(0i32, |total, &weight| total.wrapping_add(weight.into()))
         };
         let totals = (0..shape.filters).map(total).collect();
-        let range = WeightRange::of(&used.values()).sampled(shape, row);
+        let range = WeightRange::of(&used.values()).measured(shape, row);
         let Some(recipe) = Recipe::new(isa, shape, (range, None), BYTES, Outputs::Any) else {
             let len = weights.len();
             bail!(Unsupported, "a sum of {len} products of these weights could overflow int32");
@@ -167,7 +167,7 @@ impl Weights {
             let count =
                 lattice(used.iter().copied().map(i32::from)).map_or(0, |(_, _, count)| count);
             let bits = bits_for(count).min(matrix.scheme().bits as u32);
-            let range = WeightRange::of(&used).sampled(self.shape, &integer_rows(matrix));
+            let range = WeightRange::of(&used).measured(self.shape, &integer_rows(matrix));
             Some(Integers { range, bits })
         };
         *integers.get_or_init(|| Box::new(find()))

@@ -74,6 +74,23 @@ impl Sampling {
         self.input == self.output && self.scale == 1.0 && self.region == [0.0, 1.0]
     }
 
+    /// Into how many equal parts a linear blend's weights divide, if the axis grows by a power of two.
+    pub(super) fn parts(&self) -> Option<usize> {
+        let factor = self.scale as usize;
+        let is_exact = factor.is_power_of_two()
+            && factor as f64 == self.scale
+            && self.input.checked_mul(factor) == Some(self.output);
+        match self.alignment {
+            _ if self.is_identity() => Some(1),
+            _ if !is_exact => None,
+            Alignment::Asymmetric => Some(factor),
+            Alignment::HalfPixel | Alignment::HalfPixelSymmetric | Alignment::PytorchHalfPixel => {
+                Some(2 * factor)
+            }
+            Alignment::OutputHalfPixel | Alignment::Corners | Alignment::Crop => None,
+        }
+    }
+
     /// The pixel that `position` copies, or `None` if it lies outside a cropped input.
     pub(super) fn nearest(&self, rule: Nearest, position: usize) -> Option<usize> {
         let at = self.coordinate(position)?;
@@ -90,6 +107,9 @@ impl Sampling {
     /// Lists the pixels that `position` blends, with their weights: none if it lies outside a cropped input.
     pub(super) fn taps(&self, filter: Filter, position: usize, taps: &mut Vec<(usize, f64)>) {
         taps.clear();
+        if self.is_identity() {
+            return taps.push((position, 1.0));
+        }
         let Some(at) = self.coordinate(position) else { return };
         let squeeze = if filter.antialiases { self.scale.min(1.0) } else { 1.0 };
         let reach = filter.radius() / squeeze;
@@ -107,7 +127,9 @@ impl Sampling {
 
     fn coordinate(&self, position: usize) -> Option<f64> {
         let (at, input, output) = (position as f64, self.input as f64, self.output as f64);
-        let unscaled = |at: f64| snap(at / self.scale);
+        // A power of two has no rounding to undo.
+        let is_exact = self.parts().is_some();
+        let unscaled = |at: f64| if is_exact { at / self.scale } else { snap(at / self.scale) };
         Some(match self.alignment {
             Alignment::PytorchHalfPixel | Alignment::Corners if self.output == 1 => 0.0,
             Alignment::HalfPixel | Alignment::PytorchHalfPixel => unscaled(at + 0.5) - 0.5,

@@ -2,11 +2,8 @@
 
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::ops::{List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
 use crate::tensor::{TensorType, TensorView, TensorViewMut, match_width};
-
-/// Keeps the square of a block's side far from overflow.
-const MAX_SIDE: usize = 1 << 15;
 
 /// How one deep pixel holds a block of shallow ones.
 #[derive(Clone, Copy, Debug)]
@@ -17,14 +14,25 @@ pub(crate) struct PixelBlock {
 }
 
 impl PixelBlock {
+    /// Keeps the square of a block's side far from overflow.
+    pub(crate) const MAX_SIDE: usize = 1 << 15;
+
     fn image(self, inputs: &[Operand]) -> Result<[usize; 4]> {
         let ([x], side) = (exactly(inputs)?, self.side);
         ensure!(
-            (1..=MAX_SIDE).contains(&side),
+            (1..=Self::MAX_SIDE).contains(&side),
             Value,
-            "the block size is {side}, but must be from 1 to {MAX_SIDE}"
+            "the block size is {side}, but must be from 1 to {}",
+            Self::MAX_SIDE
         );
         x.dims("the image")
+    }
+
+    /// For each channel of the deep pixel, that of the so many `channels` which it becomes.
+    pub(crate) fn spread(self, channels: usize) -> impl Iterator<Item = usize> {
+        let area = self.side * self.side;
+        (0..area * channels)
+            .map(move |at| if self.channel_major { at / area } else { at % channels })
     }
 
     /// For each element of a block in the order `[row, column, channel]`, its place in the deep pixel.
@@ -58,13 +66,17 @@ impl Operator for DepthToSpace {
         let (x, side, channels) = (inputs[0], self.0.side, outputs[0].shape()[3]);
         if !x.is_empty() {
             let (width, depth) = (x.shape()[2], x.shape()[3]);
-            let places: Vec<usize> = self.0.places(cx, channels)?.collect();
             let strip = side * channels;
+            let places: Vec<usize> = self.0.places(cx, channels)?.collect();
             shuffle(cx, x, &mut outputs[0], depth, |row| {
                 (row / side * width * depth, &places[row % side * strip..][..strip])
             });
         }
         Ok(())
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::DepthToSpace(self.0)
     }
 
     fn role(&self) -> Role<'_> {
@@ -122,7 +134,12 @@ fn shuffle<'a>(
             let (start, offsets) = source(row);
             let groups = out.chunks_exact_mut(offsets.len());
             let values = &x.values::<T>()[start..];
+            let is_run = offsets.is_sorted_by(|a, b| a + 1 == *b);
             for (index, group) in groups.enumerate() {
+                if is_run {
+                    group.copy_from_slice(&values[index * step + offsets[0]..][..offsets.len()]);
+                    continue;
+                }
                 for (out, offset) in group.iter_mut().zip(offsets) {
                     *out = values[index * step + offset];
                 }

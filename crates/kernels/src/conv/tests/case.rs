@@ -6,7 +6,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::conv::recipe::Form;
-use crate::conv::winograd::Winograd;
+use crate::conv::winograd::bytes::OnBytes;
+use crate::conv::winograd::words::OnWords;
 use crate::conv::{Convolution, Filters, Recipe};
 use crate::gemm::encoding::Encoding;
 use crate::gemm::list::candidates;
@@ -140,21 +141,27 @@ impl Case {
         Problem { shape: self.shape, operands, is_one_row: false }
     }
 
-    pub(super) fn for_winograd(&self, weights: &[i16]) -> Vec<Recipe> {
-        let (range, encoding) =
-            (WeightRange::of(weights), Encoding::unsigned(self.coding).unwrap());
-        let bound = self.shape.filter_len() * range.largest * encoding.span;
-        let problem = Winograd::problem(self.shape, bound as i32);
-        let problem = problem.filter(|_| self.axes[0].dilation == 1 && range.fits_bytes);
-        problem
-            .into_iter()
-            .flat_map(|problem| self.recipes(Form::Winograd(encoding), problem))
-            .collect()
+    /// The recipes for Winograd's method, on words and on bytes.
+    pub(super) fn for_winograd(&self, weights: &[i16]) -> [Vec<Recipe>; 2] {
+        let range = WeightRange::of(weights).measured(self.shape, &rows(weights));
+        let encoding = Encoding::unsigned(self.coding).unwrap();
+        let bound = (self.shape.filter_len() * range.largest * encoding.span) as i32;
+        let applies = |_: &Problem| self.axes[0].dilation == 1 && range.fits_bytes;
+        let on_words =
+            OnWords::problem(self.shape, [usize::MAX; 2], bound).filter(applies).into_iter();
+        let on_bytes =
+            OnBytes::problem(self.shape, range, encoding, bound).filter(applies).into_iter();
+        let on_bytes =
+            on_bytes.flat_map(|problem| self.recipes(Form::OnBytes(encoding, problem), problem));
+        [
+            on_words.flat_map(|problem| self.recipes(Form::OnWords(encoding), problem)).collect(),
+            on_bytes.filter(|recipe| OnBytes::suits(&*recipe.kernel)).collect(),
+        ]
     }
 
     /// Checks every kernel that takes these levels, and what a layer would choose. Returns their names.
     pub(super) fn check_levels(&self, levels: &[u8], weights: &[i16]) -> BTreeSet<String> {
-        let range = WeightRange::of(weights);
+        let range = WeightRange::of(weights).measured(self.shape, &rows(weights));
         let with_range = |range| self.problem(Operands::Levels(self.coding, range));
         let centred = (self.recipes(Form::Centred, with_range(range.centred())))
             .filter(|recipe| !range.fits_bytes && recipe.method() == Method::Integer);
@@ -171,7 +178,12 @@ impl Case {
             recipe.name()
         };
         let plain = self.recipes(Form::Plain, with_range(range));
-        plain.chain(centred).chain(self.for_winograd(weights)).chain(chosen).map(check).collect()
+        plain
+            .chain(centred)
+            .chain(self.for_winograd(weights).concat())
+            .chain(chosen)
+            .map(check)
+            .collect()
     }
 
     /// The same with a scale for each `block`. The scales are small whole numbers, so no sum rounds.

@@ -26,7 +26,8 @@ fn chosen(
     input: Coding,
     outputs: Outputs,
 ) -> Option<(Filters, String)> {
-    let recipe = Recipe::new(isa, shape, (WeightRange::of(weights), None), input, outputs)?;
+    let range = WeightRange::of(weights).measured(shape, &rows(weights));
+    let recipe = Recipe::new(isa, shape, (range, None), input, outputs)?;
     Some((recipe.pack(&rows(weights), &rows(&[])), recipe.name()))
 }
 
@@ -145,7 +146,7 @@ fn rare_large_weights_keep_a_layer_on_bytes_and_are_exact() {
         weights[at..at + 3].fill(large);
     }
     case.check_levels(&levels, &weights);
-    let range = WeightRange::of(&weights).sampled(case.shape, &rows(&weights));
+    let range = WeightRange::of(&weights).measured(case.shape, &rows(&weights));
     for isa in Isa::supported().into_iter().filter(|isa| isa.name() == "avx2") {
         let recipe = Recipe::new(isa, case.shape, (range, None), case.coding, Outputs::Any);
         assert!(recipe.unwrap().name().starts_with("int8-widening"));
@@ -271,7 +272,7 @@ fn winograd_takes_three_or_four_rows_in_each_phase() {
         let axes = [axis(6 * stride + rows, rows, stride, 1, [rows / 2, 1]), width];
         let case = Case::new(2, axes, [1, channels, filters], signed, (-128..=127).collect());
         let (levels, weights) = case.draw(&mut Random(rows as u64));
-        assert!(!case.for_winograd(&weights).is_empty(), "{case:?}");
+        assert!(!case.for_winograd(&weights)[0].is_empty(), "{case:?}");
         case.check_levels(&levels, &weights);
     }
 }
@@ -282,9 +283,49 @@ fn winograd_is_exact_up_to_the_largest_sums_that_it_takes() {
     for (channels, is_taken) in [(2056, true), (2057, false)] {
         let case = Case::new(1, axes, [1, channels, 2], unsigned(256), Vec::new());
         let weights = [vec![-128; 4 * channels], vec![127; 4 * channels]].concat();
-        assert_eq!(!case.for_winograd(&weights).is_empty(), is_taken);
+        assert_eq!(!case.for_winograd(&weights)[0].is_empty(), is_taken);
         for rows in [[255; 7], [255, 0, 255, 0, 255, 0, 255], [0, 0, 255, 255, 0, 0, 255]] {
             case.check_levels(&rows.map(|level| vec![level; channels]).concat(), &weights);
+        }
+    }
+}
+
+#[test]
+fn winograd_on_bytes_covers_odd_and_even_images() {
+    let signed = Coding { levels: 16, first: -8, gap: 1, pad: 0 };
+    for ([height, width], pad, [channels, filters], coding, largest) in [
+        ([1, 1], 1, [3, 2], unsigned(64), 14),
+        ([4, 7], 0, [64, 17], unsigned(16), 8),
+        ([13, 12], 1, [5, 3], signed, 7),
+        ([3, 2], 1, [70, 67], Coding { levels: 2, first: -1, gap: 2, pad: 0 }, 20),
+        ([60, 9], 1, [2, 1], unsigned(49), 1),
+    ] {
+        let axes = [height, width].map(|size| axis(size, 3, 1, 1, [pad; 2]));
+        let values = (-largest..=largest).chain([0; 60]).collect();
+        let case = Case::new(2, axes, [1, channels, filters], coding, values);
+        let (levels, weights) = case.draw(&mut Random(height as u64));
+        assert!(coding.levels == 64 || !case.for_winograd(&weights)[1].is_empty(), "{case:?}");
+        case.check_levels(&levels, &weights);
+    }
+}
+
+/// Whether some kernel multiplies any bytes as they are.
+fn takes_any_bytes() -> bool {
+    !matches!(best().name(), "sse2" | "sse4.2" | "neon")
+}
+
+#[test]
+fn winograd_on_bytes_is_exact_at_the_ends_of_a_byte() {
+    let axes = [axis(4, 3, 1, 1, [0, 0]); 2];
+    for (levels, largest, fits) in [(64, 14, true), (65, 14, false), (64, 15, false)] {
+        let case = Case::new(1, axes, [1, 40, 3], unsigned(levels), Vec::new());
+        let sign = |at: usize| if (at / 40).is_multiple_of(2) { largest } else { -largest };
+        let weights =
+            [vec![largest; 360], vec![-largest; 360], (0..360).map(sign).collect()].concat();
+        assert_eq!(!case.for_winograd(&weights)[1].is_empty(), fits && takes_any_bytes());
+        for pattern in [0xffff, 0, 0x0660, 0xa5a5, 0x5a5a, 0x0505] {
+            let level = |at: usize| ((pattern >> (at / 40) & 1) * (levels - 1)) as u8;
+            case.check_levels(&Vec::from_iter((0..16 * 40).map(level)), &weights);
         }
     }
 }
@@ -337,7 +378,9 @@ fn the_sums_and_any_residual_meet_the_thresholds() {
     let case = Case::new(2, axes, [2, 8, 21], unsigned(4), vec![-1, 1]);
     check_epilogue(&case, Outputs::Any, 4.0, 3);
     let case = Case::new(2, axes, [1, 12, 21], unsigned(256), (-128..=127).collect());
-    check_epilogue(&case, Outputs::ManyRows, 2e4, 3);
+    check_epilogue(&case, Outputs::Image([99; 2]), 2e4, 3);
+    let case = Case::new(2, axes, [1, 96, 70], unsigned(16), (-3..=3).collect());
+    check_epilogue(&case, Outputs::Image([99; 2]), 200.0, 15);
     for (steps, gap) in [(1, 9.0), (15, 9.0), (255, 0.3)] {
         let case = Case::new(9, axes, [1, 2, 64 + 32 + 16 + 3], unsigned(16), (-8..8).collect());
         check_epilogue(&case, Outputs::Any, gap, steps);

@@ -9,11 +9,16 @@ use crate::gemm::problem::Problem;
 use crate::gemm::tile::Tile;
 use crate::simd::{LANES, Line, Target, Vector};
 
+/// Longer segments gain too little to be worth the search.
+const MAX_SEGMENT: usize = 64;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Int8<T, const NR: usize> {
     layout: Layout,
     /// How many steps can be summed in 16 bits, whatever the weights are.
     segment: usize,
+    /// About how many the layer's own weights allow.
+    likely_segment: usize,
     target: PhantomData<T>,
 }
 
@@ -21,13 +26,23 @@ impl<T: Target, const NR: usize> Kernel for Int8<T, NR> {
     type Target = T;
     const NAME: &str = "int8";
     const METHOD: Method = Method::Integer;
+    const HAS_SHORT_TILES: bool = true;
 
     fn new(_: T, problem: &Problem) -> Option<Self> {
         /// With fewer steps before an overflow, storing the sums costs more than bytes save.
         const MIN_SEGMENT: usize = 8;
 
-        let (layout, segment) = layout(problem, NR)?;
-        (segment >= MIN_SEGMENT).then_some(Self { layout, segment, target: PhantomData })
+        let ((layout, segment), (_, weights)) = (layout(problem, NR)?, problem.operands.bytes()?);
+        // A lane's positive weights grow by their mean magnitude in a step, and in places twice as fast.
+        let growth = 2.0 * weights.typical.magnitude * layout.encoding?.span as f32;
+        let likely_segment =
+            ((f32::from(i16::MAX) / growth) as usize).min(MAX_SEGMENT).max(segment);
+        (segment > 0 && likely_segment >= MIN_SEGMENT).then_some(Self {
+            layout,
+            segment,
+            likely_segment,
+            target: PhantomData,
+        })
     }
 
     fn layout(&self) -> Layout {
@@ -36,7 +51,7 @@ impl<T: Target, const NR: usize> Kernel for Int8<T, NR> {
 
     fn cost(&self) -> Cost {
         let widening = 3.0 * NR as f32;
-        let step = T::Vector::DOT_I8_OPS * NR as f32 + widening / self.segment as f32;
+        let step = T::Vector::DOT_I8_OPS * NR as f32 + widening / self.likely_segment as f32;
         Cost { step, finish: 2.0 * NR as f32, pack_input: 0.0 }
     }
 
@@ -45,9 +60,6 @@ impl<T: Target, const NR: usize> Kernel for Int8<T, NR> {
     }
 
     fn segment(&self, weights: &[Line]) -> Option<usize> {
-        /// Longer ones gain too little to be worth the search.
-        const MAX_SEGMENT: usize = 64;
-
         if self.segment >= MAX_SEGMENT.min(self.layout.steps()) {
             return Some(self.segment);
         }
@@ -138,8 +150,11 @@ impl<T: Target, const NR: usize> Kernel for Int8Widening<T, NR> {
     fn new(_: T, problem: &Problem) -> Option<Self> {
         let ((layout, segment), (_, weights)) = (layout(problem, NR)?, problem.operands.bytes()?);
         let (has_remainders, pairs) = (segment == 0, 2 * NR * LANES);
-        let repeated =
-            if has_remainders { 1.0 - (1.0 - weights.large_pairs).powi(pairs as i32) } else { 0.0 };
+        let repeated = if has_remainders {
+            1.0 - (1.0 - weights.typical.large_pairs).powi(pairs as i32)
+        } else {
+            0.0
+        };
         Some(Self { layout: Layout { has_remainders, ..layout }, repeated, target: PhantomData })
     }
 

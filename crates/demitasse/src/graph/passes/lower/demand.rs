@@ -69,6 +69,7 @@ fn keeps_to_a_grid(node: &Node) -> bool {
             node.op.kind(),
             Kind::Concat { .. }
                 | Kind::Pad(_)
+                | Kind::Resize(_)
                 | Kind::AveragePool(_)
                 | Kind::GlobalPool(_)
                 | Kind::Reduce(_)

@@ -7,6 +7,7 @@
 //! else still reads them.
 
 mod demand;
+mod joins;
 mod layers;
 mod levels;
 mod lossless;
@@ -106,7 +107,13 @@ impl Lowering<'_> {
         match staircase {
             Some(staircase) => {
                 self.tables.forget(output);
-                staircase.levels(graph, &node.origin).map(Some)
+                match joins::quantized(graph, &node.origin, &staircase)? {
+                    None => staircase.levels(graph, &node.origin).map(Some),
+                    joined => Ok(joined),
+                }
+            }
+            None if demand == Demand::Needed && matches!(node.op.kind(), Kind::Resize(_)) => {
+                joins::enlarged(graph, node)
             }
             None if demand == Demand::Needed => lossless::requantize(cx, graph, node),
             None => Ok(None),

@@ -1,4 +1,4 @@
-//! 8-bit layers with half the multiplications, and still exactly (Toom, Cook and Winograd).
+//! 8-bit layers with half the multiplications, and still exactly.
 //!
 //! Split the kernel's rows and the image's by their remainder by the stride. Within one such phase,
 //! four rows of the output meet at most four rows of weights `g` and seven rows of input `d`:
@@ -14,18 +14,18 @@
 //!
 //! Modulo 2³², an odd denominator has an inverse. The powers of two are left for one last shift.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use fearless_simd::{dispatch, i16x32, i32x16, prelude::*, u8x32};
 use fearless_simd_macros::simd;
 
-use super::scratch::Places;
+use super::Rows;
 use crate::axis::Axis;
+use crate::conv::scratch::Workspace;
 use crate::cpu::Isa;
 use crate::gemm::driver::{Windows, sum_panel};
 use crate::gemm::epilogue::{Output, Sums};
-use crate::gemm::kernel::{AnyKernel, Buffer, PackedInput};
+use crate::gemm::kernel::AnyKernel;
 use crate::gemm::layout::{self, Weights};
 use crate::gemm::packed::PackedWeights;
 use crate::gemm::problem::{FilterShape, Operands, Problem};
@@ -34,7 +34,7 @@ use crate::simd::LANES;
 use crate::strided::{BlockMut, first_bytes};
 
 /// The rows of the output that are computed together, and the most rows of weights in a phase.
-pub(super) const ROWS: usize = 4;
+pub(in crate::conv) const ROWS: usize = 4;
 
 /// Each is a numerator and a denominator. The last is infinity, which only a fourth row of weights needs.
 const POINTS: [[i32; 2]; 7] = [[0, 1], [1, 1], [-1, 1], [2, 1], [-2, 1], [1, 2], [1, 0]];
@@ -77,28 +77,29 @@ const fn basis(point: usize) -> Basis {
 }
 
 /// A layer's weights at the points.
-pub(super) struct Winograd {
+pub(in crate::conv) struct OnWords {
     pub points: Vec<PackedWeights>,
     /// What the encoding's shift takes from each filter's sum, with spare values at the end.
     filter_terms: Vec<i32>,
 }
 
-/// A band with seven rows for each phase, and the part of its four output rows that is wanted.
-pub(super) struct Rows<'a> {
-    pub band: &'a [u8],
-    /// The height and the width, as they are in the band.
-    pub axes: [Axis; 2],
-    /// Counted from the start of the first output row.
-    pub pixels: Range<usize>,
-    pub panels: Range<usize>,
-}
-
-impl Winograd {
+impl OnWords {
     /// The product at one point, whose kernel has a row for each phase. `None` unless the method
-    /// applies, and sums of at most `bound` survive the shift.
-    pub(super) fn problem(shape: FilterShape, bound: i32) -> Option<Problem> {
+    /// applies to an output of these sizes, and sums of at most `bound` survive the shift.
+    pub(in crate::conv) fn problem(
+        shape: FilterShape,
+        [rows, columns]: [usize; 2],
+        bound: i32,
+    ) -> Option<Problem> {
+        /// Fewer rows, taken four at a time, would not keep several threads busy.
+        const MIN_ROWS: usize = 14;
+        /// A tile lies in one row, and a narrower row would leave it short.
+        const MIN_COLUMNS: usize = 6;
+
         let ([height, width], stride) = (shape.kernel, shape.stride[0]);
         let fits = ((ROWS - 1) * stride..=ROWS * stride).contains(&height)
+            && rows >= MIN_ROWS
+            && columns >= MIN_COLUMNS
             && bound <= i32::MAX >> SHIFT
             && shape.groups == 1
             && shape.channels > 0;
@@ -107,18 +108,18 @@ impl Winograd {
     }
 
     /// Roughly the cycles for one output pixel, if the product at one point takes `at_point`.
-    pub(super) fn cycles(shape: FilterShape, at_point: f32) -> f32 {
+    pub(in crate::conv) fn cycles(shape: FilterShape, at_point: f32) -> f32 {
         let transforms = (shape.filters + shape.channels) as f32 / 2.0;
         at_point * POINTS.len() as f32 / ROWS as f32 + transforms
     }
 
     /// At how many points a layer's weights are packed.
-    pub(super) fn points(shape: FilterShape) -> usize {
+    pub(in crate::conv) fn points(shape: FilterShape) -> usize {
         if shape.kernel[0] > (ROWS - 1) * shape.stride[0] { POINTS.len() } else { INFINITY }
     }
 
     /// Packs a layer's weights, which fit bytes, for a kernel of its [`Self::problem`].
-    pub(super) fn new(
+    pub(in crate::conv) fn new(
         kernel: &Arc<dyn AnyKernel>,
         shape: FilterShape,
         rows: layout::Rows<i16>,
@@ -147,13 +148,13 @@ impl Winograd {
         }
     }
 
-    /// Writes the wanted pixels to `out`, which starts at the first of them. Returns whether a NaN
-    /// was given a level.
-    pub(super) fn run(
+    /// Takes a band with seven rows for each phase. Writes the wanted pixels to `out`, which starts at the
+    /// first of them. Returns whether a NaN was given a level.
+    pub(in crate::conv) fn run(
         &self,
         isa: Isa,
         Rows { band, axes: [height, width], pixels, panels }: Rows,
-        (packed, places, sums): (&mut PackedInput, &mut Places, &mut Buffer),
+        Workspace { packed, places, sums, .. }: &mut Workspace,
         mut out: Output,
     ) -> bool {
         let layout = &self.points[0].layout;
