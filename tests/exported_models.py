@@ -1,5 +1,7 @@
 """Small models with the operators that exporters write. The fuzzer starts from them too."""
 
+import itertools
+
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
@@ -76,6 +78,8 @@ def attentions():
     yield "multi-head", one(kind, qkv | {"m": mask}, bias, "q,k,v,b,m", num_heads=4)
     cross = {"q": qkv["q"], "k": past["old_k"], "v": past["old_v"]}
     yield "cross", one(kind, cross, bias, num_heads=4)
+    lone = cross | {"q": normal(2, 1, 32)}
+    yield "lone query", one(kind, lone, num_heads=4, unidirectional=1)
     names, causal = "q,k,v,b,,,old_k,old_v", {"num_heads": 4, "unidirectional": 1}
     yield "multi-head cached", one(kind, qkv | past, bias, names, "y,a,c", **causal)
     x, weights = {"x": qkv["q"]}, {"w": normal(32, 96) / 6} | bias
@@ -100,6 +104,22 @@ def grouped_query(new, room, total, more="", constants=None, **attributes):
     feeds |= {"last": np.int32([total - 1]), "total": np.array(total, "i4")}
     names, heads = ",".join(feeds) + more, {"num_heads": 4, "kv_num_heads": 2}
     return one(".GroupQueryAttention", feeds, constants, names, "y,a,b", **heads, **attributes)
+
+
+def quantized_lstm():
+    weights = {"w": (normal(2, 6, 16) * 15).astype("i1"), "r": (normal(2, 4, 16) * 15).astype("i1")}
+    weights |= {"s": np.float32([0.01, 0.02]), "z": np.int8([0, 0])}
+    weights |= {"t": abs(normal(2, 16)) / 50, "u": np.zeros((2, 16), "i1")}
+    names, settings = "x,w,r,,,,,,s,z,t,u", {"hidden_size": 4, "direction": "bidirectional"}
+    return one(".DynamicQuantizeLSTM", {"x": normal(5, 2, 6)}, weights, names, "y,h,c", **settings)
+
+
+def transposed_codes():
+    codes = helper.make_tensor("w", TensorProto.INT4, [2, 8], range(-8, 8))
+    nodes = [op("Constant", "", "w", value=codes), op("Transpose", "w", "t")]
+    nodes += [op("DequantizeLinear", "t,s", "d"), op("MatMul", "x,d")]
+    feeds = {"x": normal(3, 8)}
+    return make_model(nodes, feeds, None, {"s": np.float32(0.5)}, 21), feeds
 
 
 def fused():
@@ -143,6 +163,12 @@ def sampling():
                 one("GridSample", grid | {"grid": points}, **settings),
             )
     yield "3-D grid", one("GridSample", {"x": normal(1, 2, 3, 4, 5), "grid": normal(1, 2, 2, 3, 3)})
+    corners = np.sort(normal(6, 2, 2) * 8 + 5, axis=1).reshape(6, 4)
+    regions = {"x": grid["x"], "boxes": corners, "images": np.int64([0, 1, 1, 0, 1, 0])}
+    for mode, points, opset in itertools.product(["avg", "max"], [0, 2], [15, 16]):
+        settings = {"mode": mode, "sampling_ratio": points, "opset": opset, "spatial_scale": 0.5}
+        cells = {"output_height": 2, "output_width": 3}
+        yield f"regions {mode} {points} {opset}", one("RoiAlign", regions, **settings, **cells)
     frames = {"step": np.int64(3), "window": normal(11), "length": np.int64(11)}
     yield "spectrum", one("STFT", {"x": normal(2, 40, 1)}, frames)
     image = {"x": (normal(1, 2, 3, 4) * 30 + 128).astype("u1")}

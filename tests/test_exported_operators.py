@@ -4,8 +4,18 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from exported_models import CASES, assert_agrees, by_onnxruntime, grouped_query, normal, one, op
-from onnx import TensorProto, helper
+from exported_models import (
+    CASES,
+    assert_agrees,
+    by_onnxruntime,
+    grouped_query,
+    normal,
+    one,
+    op,
+    quantized_lstm,
+    transposed_codes,
+)
+from onnx import helper
 from onnx_models import make_model
 
 import demitasse as dt
@@ -18,6 +28,19 @@ def run(model, feeds, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_onnxruntime(name):
     assert_agrees(*CASES[name])
+
+
+@pytest.mark.parametrize("mask", [normal(5, 1), normal(2, 1, 5, 1) > -1])
+def test_a_mask_of_one_key_broadcasts_until_opset_24(mask):
+    feeds = {"q": normal(2, 4, 5, 8), "k": normal(2, 4, 7, 8), "v": normal(2, 4, 7, 6)}
+    settings = {"outputs": "y,a,b,scores", "qk_matmul_output_mode": 3}
+    hidden = np.full_like(mask, mask.dtype != bool and -np.inf)
+    for opset, others in (23, mask), (24, hidden):
+        whole = {"m": np.concatenate([mask, *[others] * 6], -1)}
+        got = run(*one("Attention", feeds | {"m": mask}, opset=opset, **settings))
+        want = run(*one("Attention", feeds | whole, opset=opset, **settings))
+        np.testing.assert_allclose(got["y"], want["y"], atol=1e-6)
+        np.testing.assert_allclose(got["scores"], want["scores"], atol=1e-6)
 
 
 @pytest.mark.parametrize("room", [4, 7])
@@ -38,20 +61,12 @@ def test_a_windowed_cache_gives_what_a_whole_one_does(room):
 
 
 def test_a_quantized_lstm_is_close():
-    weights = {"w": (normal(2, 6, 16) * 15).astype("i1"), "r": (normal(2, 4, 16) * 15).astype("i1")}
-    weights |= {"s": np.float32([0.01, 0.02]), "z": np.int8([0, 0])}
-    weights |= {"t": abs(normal(2, 16)) / 50, "u": np.zeros((2, 16), "i1")}
-    names, settings = "x,w,r,,,,,,s,z,t,u", {"hidden_size": 4, "direction": "bidirectional"}
-    case = one(".DynamicQuantizeLSTM", {"x": normal(5, 2, 6)}, weights, names, "y,h,c", **settings)
-    assert_agrees(*case, atol=0.02)
+    assert_agrees(*quantized_lstm(), atol=0.02)
 
 
 def test_four_bit_codes_in_a_constant_behind_a_transpose():
-    codes = helper.make_tensor("w", TensorProto.INT4, [2, 8], range(-8, 8))
-    nodes = [op("Constant", "", "w", value=codes), op("Transpose", "w", "t")]
-    nodes += [op("DequantizeLinear", "t,s", "d"), op("MatMul", "x,d")]
-    x = normal(3, 8)
-    y = run(make_model(nodes, {"x": x}, None, {"s": np.float32(0.5)}, 21), {"x": x})["y"]
+    model, feeds = transposed_codes()
+    x, y = feeds["x"], run(model, feeds)["y"]
     np.testing.assert_allclose(y, x @ np.arange(-8, 8).reshape(2, 8).T / 2, atol=1e-5)
 
 
@@ -89,6 +104,8 @@ def test_random_numbers_are_new_on_each_run(kind, settings, mean, deviation):
         ("convolution", {"old": normal(2, 6, 3)}, "the state"),
         ("boxes 0", {"boxes": normal(2, 29, 4)}, "tensor of boxes"),
         ("linear zeros 0", {"grid": normal(2, 3, 6, 3)}, "2 coordinates"),
+        ("regions avg 0 16", {"boxes": normal(6, 5)}, "tensor of boxes"),
+        ("regions avg 0 16", {"boxes": np.float32([[0, 0, 1e9, 1e9]] * 6)}, "points in a cell"),
         ("spectrum", {"x": normal(2, 10, 1)}, "a frame has 11 samples"),
         ("if True", {"flag": np.array([True, False])}, "must have one element"),
     ],
@@ -100,6 +117,12 @@ def test_a_bad_shape_is_named(name, changed, message):
         declared.ClearField("type")
     with pytest.raises(ValueError, match=message):
         run(model, feeds | changed)
+
+
+def test_a_box_must_name_an_image():
+    model, feeds = CASES["regions avg 0 16"]
+    with pytest.raises(IndexError, match=r"batch_indices\[2\] is 2, but there are 2 images"):
+        run(model, feeds | {"images": np.arange(6)})
 
 
 def test_the_session_has_the_files_metadata_and_takes_one_element_for_a_scalar():

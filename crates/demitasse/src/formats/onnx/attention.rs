@@ -33,6 +33,7 @@ pub(super) fn standard(node: &mut Builder) -> Result<Value> {
         before,
         after: if node.flag("is_causal")? == Some(true) { Some(0) } else { after },
         takes_short_mask: true,
+        stretches_mask: node.opset < 24,
     };
     let softcap = node.float("softcap")?.filter(|&cap| cap > 0.0);
     let scale = node.float("scale")?;
@@ -158,8 +159,15 @@ fn attend(
             ..Scoring::default()
         },
     };
-    let none = node.absent();
-    node.add(op, &[queries, cache.keys, cache.values, bias.unwrap_or(none), cache.positions, none])
+    // A lone query sees every key, however many of them are new.
+    let positions = MeasureBy::new(move |inputs| {
+        let count = |at: usize| HeadLayout::new(NAMES[at], inputs[at].shape, heads);
+        let lone = if count(0)?.tokens == 1 { count(1)?.tokens } else { 0 };
+        Ok(Tensor::vector(vec![lone as i64]))
+    });
+    let positions = node.add(positions, &[queries, cache.keys])?;
+    let (positions, none) = (node.add(Add, &[positions, cache.positions])?, node.absent());
+    node.add(op, &[queries, cache.keys, cache.values, bias.unwrap_or(none), positions, none])
 }
 
 /// All the keys and values, and the position of the first new one.

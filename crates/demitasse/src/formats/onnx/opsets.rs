@@ -75,7 +75,7 @@ pub(super) fn first_opset(operator: &str) -> Option<i64> {
         | "ScatterND" => 11,
         "ConvInteger" | "DequantizeLinear" | "IsInf" | "MatMulInteger" | "Mod"
         | "NonMaxSuppression" | "QLinearConv" | "QLinearMatMul" | "QuantizeLinear" | "Resize"
-        | "ThresholdedRelu" => 10,
+        | "RoiAlign" | "ThresholdedRelu" => 10,
         "Acosh" | "Asinh" | "Atanh" | "ConstantOfShape" | "Cosh" | "Erf" | "IsNaN" | "NonZero"
         | "Scatter" | "Shrink" | "Sign" | "Sinh" | "Where" => 9,
         "Expand" => 8,

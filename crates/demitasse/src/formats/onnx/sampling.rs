@@ -1,10 +1,11 @@
 //! Imports the operators that pick from an image, a signal or a list of boxes.
 
 use super::builder::Builder;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::graph::Value;
 use crate::ops::detection::NonMaxSuppression;
 use crate::ops::resize::{GridSample, Interpolation, Outside};
+use crate::ops::roi_align::RoiAlign;
 use crate::ops::shape::Slice;
 use crate::ops::stft::Stft;
 use crate::tensor::Tensor;
@@ -39,6 +40,25 @@ pub(super) fn non_max_suppression(node: &mut Builder) -> Result<Value> {
     let found = node.add_several(op, &inputs, 2)?;
     let (start, none) = (node.constant(Tensor::vector(vec![0i64])), node.absent());
     node.add(Slice, &[found[0], start, found[1], none, none])
+}
+
+/// For an image with its channels last.
+pub(super) fn roi_align(node: &mut Builder) -> Result<Value> {
+    let cells = |name| {
+        let count = node.size(name)?.unwrap_or(1);
+        ensure!(count > 0, Value, "attribute {name:?} is 0, but must be positive");
+        Ok(count)
+    };
+    // The default changed when the attribute came.
+    let mut origins = [("output_half_pixel", false), ("half_pixel", true)];
+    origins.rotate_left(usize::from(node.opset >= 16));
+    node.apply(RoiAlign {
+        cells: [cells("output_height")?, cells("output_width")?],
+        points: node.size("sampling_ratio")?.unwrap_or(0),
+        scale: node.float("spatial_scale")?.unwrap_or(1.0),
+        has_half_pixels: node.choice("coordinate_transformation_mode", &origins)?,
+        takes_max: node.choice("mode", &[("avg", false), ("max", true)])?,
+    })
 }
 
 pub(super) fn stft(node: &mut Builder) -> Result<Value> {

@@ -176,6 +176,7 @@ pub(super) fn row(domain: Domain, operator: &str) -> Option<Build> {
         (Standard, "GridSample") => |node| node.with_channels_last(sampling::grid_sample),
         (Standard, "NonMaxSuppression") => sampling::non_max_suppression,
         (Standard, "NonZero") => |node| node.apply(NonZero),
+        (Standard, "RoiAlign") => |node| node.with_channels_last(sampling::roi_align),
         (Standard, "STFT") => sampling::stft,
 
         // Random numbers.

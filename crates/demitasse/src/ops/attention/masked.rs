@@ -33,6 +33,8 @@ pub(crate) struct Masked {
     pub after: Option<usize>,
     /// Whether a mask may end early, which hides the other keys.
     pub takes_short_mask: bool,
+    /// Whether a mask of one key is for all the keys instead.
+    pub stretches_mask: bool,
 }
 
 /// Where a tensor's heads and tokens lie.
@@ -163,18 +165,25 @@ impl Masked {
             );
         }
         let has_mask = !Operand::from(mask).is_absent();
-        let len = if has_mask { mask.shape()[mask.shape().len() - 1] } else { keys.tokens };
+        let len = self.masked_keys(mask.into(), keys.tokens);
         if out.is_empty() || len == 0 {
             out.fill(0.0);
             return Ok(());
         }
-        let mut converted = (mask.dtype() == DType::Bool)
-            .then(|| cx.zeros(DType::F32, mask.shape()))
-            .transpose()?;
-        if let Some(bias) = &mut converted {
-            for (bias, &is_seen) in bias.view_mut().values::<f32>().iter_mut().zip(mask.as_bytes())
-            {
-                *bias = if is_seen == 0 { f32::NEG_INFINITY } else { 0.0 };
+        let repeats = mask.shape().last().filter(|_| has_mask).map_or(1, |own| len / own);
+        let mut converted = None;
+        if mask.dtype() == DType::Bool || repeats > 1 {
+            let mut shape = Shape::from_slice(mask.shape());
+            shape[mask.shape().len() - 1] = len;
+            let bias = converted.insert(cx.zeros(DType::F32, &shape)?);
+            let mut bias = bias.view_mut();
+            let bias = bias.values::<f32>();
+            if repeats > 1 {
+                bias.chunks_mut(len).enumerate().for_each(|(at, row)| row.fill(bias_at(mask, at)));
+            } else {
+                bias.iter_mut()
+                    .zip(mask.as_bytes())
+                    .for_each(|(bias, &flag)| *bias = bias_of(flag));
             }
         }
         let bias = has_mask
@@ -235,10 +244,31 @@ impl Masked {
         Ok(())
     }
 
+    /// How many of the `keys` are within the mask.
+    pub(super) fn masked_keys(&self, mask: Operand, keys: usize) -> usize {
+        match *mask.shape {
+            [.., 1] if self.stretches_mask => keys,
+            [.., len] if !mask.is_absent() => len,
+            _ => keys,
+        }
+    }
+
     /// Those of `len` keys that a query at `position` sees.
     pub(super) fn seen(&self, position: i128, len: usize) -> Range<usize> {
         let key = |position: i128| position.clamp(0, len as i128) as usize;
         let end = self.after.map_or(len, |after| key(position + after as i128 + 1));
         self.before.map_or(0, |before| key(position - before as i128))..end
     }
+}
+
+/// What an element of a mask adds to its score.
+pub(super) fn bias_at(mask: TensorView, at: usize) -> f32 {
+    match mask.dtype() {
+        DType::Bool => bias_of(mask.as_bytes()[at]),
+        _ => mask.values()[at],
+    }
+}
+
+fn bias_of(is_seen: u8) -> f32 {
+    if is_seen == 0 { f32::NEG_INFINITY } else { 0.0 }
 }

@@ -1,6 +1,6 @@
 //! Attention's scores, for a file that gives them out. Attention itself never holds them all.
 
-use super::masked::Masked;
+use super::masked::{Masked, bias_at};
 use super::tasks::Scoring;
 use crate::context::Context;
 use crate::error::Result;
@@ -38,12 +38,10 @@ impl Operator for AttentionScores {
         let scale = self.scoring.scale.unwrap_or_else(|| (queries.width as f32).sqrt().recip());
         let softcap = self.scoring.softcap.filter(|_| self.stage >= Stage::Capped);
         let has_mask = !operands[3].is_absent();
-        let len = if has_mask { mask.shape()[mask.shape().len() - 1] } else { keys.tokens };
-        let bias = |at: usize| match mask.dtype().is_float() {
-            _ if !has_mask => 0.0,
-            true => mask.values()[at],
-            false if mask.as_bytes()[at] == 0 => f32::NEG_INFINITY,
-            false => 0.0,
+        let len = self.form.masked_keys(operands[3], keys.tokens);
+        let bias = |start: usize, key: usize| match *mask.shape() {
+            [.., own] if has_mask => bias_at(mask, start + key % own),
+            _ => 0.0,
         };
         let (out, mask_strides) = (outputs[0].values::<f32>(), strides(mask.shape()));
         let cx = cx.sized_for(out.len().saturating_mul(queries.width));
@@ -78,7 +76,7 @@ impl Operator for AttentionScores {
                 let start: usize = outer.map(|((size, stride), at)| at % size * stride).sum();
                 for (key, out) in row.iter_mut().enumerate() {
                     *out = if seen.contains(&key) {
-                        *out + bias(start + key)
+                        *out + bias(start, key)
                     } else {
                         f32::NEG_INFINITY
                     };
