@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import onnx
 import safetensors.numpy
+import torch
 from google.protobuf import text_format
 from onnx.backend.test.loader import load_model_tests
 from PIL import ExifTags, Image
@@ -28,13 +29,14 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
 from caffe2_nets import NetDef, op  # noqa: E402
-from exported_models import CASES  # noqa: E402
+from exported_models import CASES, grouped_query, one, quantized_lstm, transposed_codes  # noqa: E402
 from gguf_files import llama, write  # noqa: E402
 from onnx_models import make_model, node  # noqa: E402
 from quantized_models import attention, attention_model, blocks, one_node  # noqa: E402
 from random_networks import Network, RandomNetwork  # noqa: E402
 from test_language_types import KINDS, random_tensor  # noqa: E402
 from test_recurrent import BATCH, FEATURES, quant_lstm  # noqa: E402
+from test_torch_exports import FORMS, KEYS, OFFSETS, Function  # noqa: E402
 
 MAX_BYTES = 16384
 # In the order in which src/model.rs numbers them.
@@ -148,8 +150,44 @@ def runtime_operators() -> Iterator[bytes]:
     for tokens, packed in itertools.product([1, 5], [False, True]):
         arrays, settings = attention([7], tokens, 7 - tokens, packed=packed, do_rotary=1)
         models.append(attention_model(arrays, settings | {"local_window_size": 3}, ["q"]))
-    models += CASES.values()
-    return (model.SerializeToString() for model, _ in models)
+    models += [*CASES.values(), quantized_lstm(), transposed_codes()]
+    models.append(grouped_query(3, 4, 9, local_window_size=4, sliding_window_cache=1))
+    for kind in "RandomNormal", "RandomUniform":
+        models += [one(kind, {}, shape=[2, 3], seed=1.0), one(f"{kind}Like", {"x": x}, dtype=11)]
+    for model, feeds in models:
+        yield model.SerializeToString()
+        # The fuzzer's own integers are 0 and 1, with which a node refuses its lengths.
+        integers = {name: array for name, array in feeds.items() if array.dtype.kind == "i"}
+        yield with_constants(model, integers)
+
+
+def with_constants(model: onnx.ModelProto, arrays: dict[str, Any]) -> bytes:
+    """Makes those of a model's inputs constants."""
+    for declared in [declared for declared in model.graph.input if declared.name in arrays]:
+        model.graph.input.remove(declared)
+        array = np.asarray(arrays[declared.name])
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, declared.name))
+    return model.SerializeToString()
+
+
+def torch_exports() -> Iterator[bytes]:
+    """Attention that is spelled out, and the loops of embedding bags, from both exporters."""
+    attended = (*torch.randn(3, 2, 6, 9, 8), torch.rand(2, 1, 9, 9) > 0.3)
+    cases: list[tuple[Any, Any]] = [(Function(form), attended) for form in FORMS.values()]
+    for mode, weights in ("sum", [KEYS / 9]), ("mean", []), ("max", []):
+        cases.append((torch.nn.EmbeddingBag(50, 4, mode=mode), (KEYS, OFFSETS, *weights)))
+    for module, inputs in cases:
+        torch.onnx.export(module.eval(), inputs, file := io.BytesIO(), dynamo=False)
+        program = torch.onnx.export(module, inputs, dynamo=True, verbose=False)
+        for model in onnx.load_from_string(file.getvalue()), program.model_proto:
+            # Stack traces would make the file too long.
+            graphs = [model.graph]
+            for graph in graphs:
+                del graph.value_info[:], graph.metadata_props[:]
+                for each in graph.node:
+                    del each.metadata_props[:]
+                    graphs += [own.g for own in each.attribute if own.HasField("g")]
+            yield with_constants(model, {"offsets": OFFSETS})
 
 
 def local_functions() -> Iterator[bytes]:
@@ -254,6 +292,7 @@ def main() -> None:
         "load_and_run": [
             *models,
             *runtime_operators(),
+            *torch_exports(),
             *onnx_cases(),
             *(net.SerializeToString() for net in nets),
         ],

@@ -1,6 +1,8 @@
 //! Loading a model, and running it on inputs that it takes.
 
-use demitasse::{DType, ErrorKind, Model, Options, Port, Tensor, Workspace};
+use std::time::Duration;
+
+use demitasse::{DType, ErrorKind, Model, Options, Port, RunOptions, Tensor, Workspace};
 
 use crate::MAX_MEMORY;
 
@@ -10,14 +12,18 @@ const DTYPES: [DType; 12] = {
     [Bool, I8, U8, I16, F32, U16, I32, U32, I64, U64, F16, F64]
 };
 
+/// A model may hold an endless loop, so only a run that outlasts its timeout hangs.
+const TIMEOUT: Duration = Duration::from_millis(100);
+
 /// Runs the model with and without the passes.
 pub fn load_and_run(file: &[u8]) {
     // The length picks the rarer settings, which leaves the whole input a model that the command reads.
     demitasse::set_num_threads(if file.len().is_multiple_of(8) { 3 } else { 1 }).unwrap();
     let options = Options::new().max_memory(MAX_MEMORY);
+    let draws = file.windows(6).any(|word| word == b"Random");
     let outputs =
         [true, false].map(|optimize| match options.clone().optimize(optimize).load_bytes(file) {
-            Ok(model) => run(&model),
+            Ok(model) => run(&model, draws),
             Err(error) => Err(error.kind()),
         });
     if let [Ok(fast), Ok(plain)] = &outputs {
@@ -26,21 +32,24 @@ pub fn load_and_run(file: &[u8]) {
     }
 }
 
-fn run(model: &Model) -> Result<Vec<Tensor>, ErrorKind> {
+/// A model that `draws` random numbers gives other results on each run.
+fn run(model: &Model, draws: bool) -> Result<Vec<Tensor>, ErrorKind> {
     let tensors: Option<Vec<Tensor>> = model.inputs().iter().take(16).map(make_input).collect();
     let tensors = tensors.ok_or(ErrorKind::Memory)?;
     let names = model.inputs().iter().map(Port::name);
     let inputs = Vec::from_iter(names.clone().zip(tensors.iter().map(Tensor::view)));
     let _ = model.steps(&inputs);
-    let first = model.run(&inputs).map_err(|error| error.kind())?;
+    let limited = || RunOptions::new().timeout(TIMEOUT);
+    let first = model.run_with(&inputs, limited()).map_err(|error| error.kind())?;
 
     // The second run gets the buffers of the first, which shows any element that is left unwritten.
-    for ((name, first), (_, second)) in first.iter().zip(model.run(&inputs).unwrap_or_default()) {
-        assert!(first.as_bytes() == second.as_bytes(), "two runs differ in {name:?}");
+    let second = model.run_with(&inputs, limited()).unwrap_or_default();
+    for ((name, first), (_, second)) in first.iter().zip(second) {
+        assert!(draws || first.as_bytes() == second.as_bytes(), "two runs differ in {name:?}");
     }
     let mut workspace = Workspace::new();
     names.zip(tensors).for_each(|(name, tensor)| drop(workspace.insert(name, tensor)));
-    let _ = workspace.run(model);
+    let _ = workspace.run_with(model, limited());
     Ok(first.into_iter().map(|(_, output)| output).collect())
 }
 

@@ -8,7 +8,7 @@ use super::size::check_terminals;
 use crate::error::{Result, abridged, bail, ensure};
 use crate::graph::{Graph, Origin, Value};
 use crate::ops::shape::Transpose;
-use crate::ops::{List, Operator};
+use crate::ops::{Kind, List, Operator, exactly};
 use crate::tensor::Tensor;
 
 /// A node may become any number of steps, and the report on each has a copy of its name.
@@ -144,7 +144,14 @@ impl<'a, S> NodeBuilder<'a, S> {
 
     /// Appends an operator that takes the node's inputs as they are.
     pub(super) fn apply(&mut self, op: impl Operator) -> Result<Value> {
-        self.add(op, &self.inputs()?)
+        let inputs = self.inputs()?;
+        // An operator counts its inputs once they have types. The passes at load read these sooner.
+        if let Kind::MatMul | Kind::Gather { .. } | Kind::Add | Kind::Sub | Kind::Mul | Kind::Div =
+            op.kind()
+        {
+            exactly::<_, 2>(&inputs)?;
+        }
+        self.add(op, &inputs)
     }
 
     /// The result of a `build` that has several outputs.
