@@ -152,8 +152,8 @@ def runtime_operators() -> Iterator[bytes]:
         models.append(attention_model(arrays, settings | {"local_window_size": 3}, ["q"]))
     models += [*CASES.values(), quantized_lstm(), transposed_codes()]
     models.append(grouped_query(3, 4, 9, local_window_size=4, sliding_window_cache=1))
-    for kind in "RandomNormal", "RandomUniform":
-        models += [one(kind, {}, shape=[2, 3], seed=1.0), one(f"{kind}Like", {"x": x}, dtype=11)]
+    models += [one(kind, {}, shape=[2, 3], seed=1.0) for kind in ("RandomNormal", "RandomUniform")]
+    models.append(one("RandomNormalLike", {"x": x}, dtype=11))
     for model, feeds in models:
         yield model.SerializeToString()
         # The fuzzer's own integers are 0 and 1, with which a node refuses its lengths.

@@ -74,7 +74,6 @@ def test_four_bit_codes_in_a_constant_behind_a_transpose():
     ("kind", "settings", "mean", "deviation"),
     [
         ("RandomNormalLike", {"mean": 2.0, "scale": 0.5}, 2, 0.5),
-        ("RandomUniformLike", {}, 0.5, 1 / 12**0.5),
         ("RandomNormal", {"shape": [30001]}, 0, 1),
         ("RandomUniform", {"shape": [30001], "low": -1.0, "high": 3.0}, 1, 4 / 12**0.5),
     ],

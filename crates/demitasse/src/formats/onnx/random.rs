@@ -26,8 +26,8 @@ pub(super) fn of_shape(node: &mut Builder, read: Read) -> Result<Value> {
     draw(node, read(node)?, (Some(dtype), Some(shape)), none)
 }
 
-pub(super) fn like_input(node: &mut Builder, read: Read) -> Result<Value> {
-    draw(node, read(node)?, (node.dtype("dtype")?, None), node.input(0)?)
+pub(super) fn normal_like(node: &mut Builder) -> Result<Value> {
+    draw(node, normal(node)?, (node.dtype("dtype")?, None), node.input(0)?)
 }
 
 fn draw(

@@ -181,9 +181,8 @@ pub(super) fn row(domain: Domain, operator: &str) -> Option<Build> {
 
         // Random numbers.
         (Standard, "RandomNormal") => |node| random::of_shape(node, random::normal),
-        (Standard, "RandomNormalLike") => |node| random::like_input(node, random::normal),
+        (Standard, "RandomNormalLike") => random::normal_like,
         (Standard, "RandomUniform") => |node| random::of_shape(node, random::uniform),
-        (Standard, "RandomUniformLike") => |node| random::like_input(node, random::uniform),
 
         // Decoders.
         (Standard, "RMSNormalization" | "SimplifiedLayerNormalization") => {
