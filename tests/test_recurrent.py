@@ -41,7 +41,7 @@ def layer(operator, arrays, given=None, **attributes):
 
 
 def check(operator, arrays, **options):
-    file, inputs = layer(operator, arrays, hidden_size=UNITS, **options)
+    file, inputs = layer(operator, arrays, hidden_size=arrays["r"].shape[2], **options)
     expected = ort.InferenceSession(file).run(None, inputs)
     for actual, wanted in zip(dt.load(file).run(inputs).values(), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=2e-5, strict=True)
@@ -56,6 +56,62 @@ def test_optional_inputs(operator, direction):
     for name in list(arrays)[3:]:
         arrays[name] = None
         check(operator, arrays, direction=direction)
+
+
+CELLS = [("RNN", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {})]
+
+
+def plain_operands(operator, units, **options):
+    """Without peepholes, and with weights that keep a wide layer from amplifying its roundings."""
+    arrays = operands(operator, units=units, **options)
+    arrays.pop("p", None)
+    return arrays | {"r": arrays["r"] / np.float32(units**0.5)}
+
+
+@pytest.mark.parametrize(("operator", "attributes"), CELLS)
+@pytest.mark.parametrize("units", [1, 15, 16, 17, 32, 41, 64, 65])
+def test_widths_around_those_of_the_narrow_loop(operator, attributes, units):
+    for batch in [1, 7]:
+        arrays = plain_operands(operator, units, directions=2, batch=batch)
+        check(operator, arrays, direction="bidirectional", **attributes)
+    check(operator, arrays, given=list(arrays), direction="bidirectional", **attributes)
+
+
+def test_threads_share_the_product_of_a_lone_sequence():
+    file, inputs = layer("LSTM", plain_operands("LSTM", 400, batch=1))
+    one, three = (dt.load(file, threads=threads).run(inputs)["y"] for threads in [1, 3])
+    np.testing.assert_array_equal(one, three)
+
+
+@pytest.mark.parametrize(("operator", "attributes"), CELLS)
+def test_quantized_weights_keep_their_codes(operator, attributes):
+    arrays = plain_operands(operator, 192)
+    codes = np.random.default_rng(2).integers(-8, 8, arrays.pop("r").shape).astype("i1")
+    x = {"x": arrays.pop("x")}
+    nodes = [
+        node("DequantizeLinear", ["codes", "scale"], ["r"]),
+        node(operator, ["x", "w", "r", "b", "lengths"], ["y"], hidden_size=192, **attributes),
+    ]
+    constants = arrays | {"codes": codes, "scale": np.float32(0.01)}
+    file = make_model(nodes, x, constants=constants).SerializeToString()
+    model = dt.load(file)
+    expected = ort.InferenceSession(file).run(None, x)[0]
+    np.testing.assert_allclose(model.run(x)["y"], expected, atol=2e-5)
+    assert [step.weight_bits for step in model.steps() if step.kernel] == [None, 4]
+
+
+def test_a_dynamically_quantized_lstm_runs_on_integers():
+    rng, units = np.random.default_rng(3), 96
+    x = {"x": rng.normal(size=(STEPS, BATCH, units)).astype("f4")}
+    constants = {name: rng.integers(-63, 64, (1, units, 4 * units)).astype("i1") for name in "wr"}
+    constants |= {"s": np.float32([0.002]), "z": np.int8([0])}
+    names = ["x", "w", "r", *[""] * 5, *"szsz"]
+    lstm = node("DynamicQuantizeLSTM", names, ["y"], domain="com.microsoft", hidden_size=units)
+    file = make_model([lstm], x, constants=constants).SerializeToString()
+    model = dt.load(file)
+    expected = ort.InferenceSession(file).run(None, x)[0]
+    np.testing.assert_allclose(model.run(x)["y"], expected, atol=0.03)
+    assert widths(model.steps()) == ["W7A8", "W7A8"]
 
 
 @pytest.mark.parametrize(
@@ -221,7 +277,7 @@ def test_quant_lstm(flag):
     outputs = model.run({"x": arranged(x)}).values()
     for actual, expected in zip(outputs, [arranged(y), h, c], strict=True):
         np.testing.assert_array_equal(actual, np.float32(expected), strict=True)
-    assert widths(model.steps()) == ["W3A4"]
+    assert widths(model.steps()) == ["W3A4", "W3A6"]
 
 
 def test_a_quant_lstm_for_one_step_refuses_several():
@@ -237,7 +293,25 @@ def test_the_layer_after_a_quant_lstm_takes_levels(output):
     model.graph.node.append(node("MatMul", [output, "ri"], ["z"]))
     model.graph.output.add().name = "z"
     assert assert_passes_change_nothing(model.SerializeToString(), {"x": x}).any()
-    assert widths(dt.load(model.SerializeToString()).steps()) == ["W3A4", "W3A6"]
+    assert widths(dt.load(model.SerializeToString()).steps()) == ["W3A4", "W3A6", "W3A6"]
+
+
+@pytest.mark.parametrize(
+    "replaced",
+    [
+        {"h": np.full((BATCH, UNITS), 1 / 256)},
+        {"output_bits": 1},
+        {"output_zero": 2},
+        {"output_scale": np.resize([1 / 32, 1 / 16], UNITS)},
+    ],
+    ids=["first state off the grid", "signs", "zero point", "scale for each unit"],
+)
+def test_levels_of_the_hidden_state_change_nothing(replaced):
+    x = np.random.default_rng(1).integers(-8, 8, (STEPS, BATCH, FEATURES)).astype("f4") / 8
+    file, _ = quant_lstm(x, replaced)
+    plain = dt.load(file, optimize=False).run({"x": x})
+    for name, actual in dt.load(file).run({"x": x}).items():
+        np.testing.assert_array_equal(actual, plain[name], strict=True)
 
 
 @pytest.mark.parametrize(

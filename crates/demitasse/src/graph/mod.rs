@@ -4,6 +4,7 @@
 
 mod bodies;
 pub(crate) mod passes;
+mod samples;
 mod sizes;
 mod template;
 mod time_axis;

@@ -23,7 +23,7 @@ struct Trail {
 
 impl Graph {
     pub(crate) fn is_recurrent(&self) -> bool {
-        let steps = |node: &Node| matches!(node.op.kind(), Kind::Recurrent);
+        let steps = |node: &Node| matches!(node.op.kind(), Kind::Recurrent(_));
         self.nodes().iter().any(|node| steps(node) || has_recurrent_body(node))
     }
 
@@ -37,7 +37,7 @@ impl Graph {
                 continue;
             }
             let found = match (node.op.kind(), given[0]) {
-                (Kind::Recurrent, Some(trail)) => {
+                (Kind::Recurrent(_), Some(trail)) => {
                     let is_unknown = sizes.types[node.inputs[0].0].is_none();
                     if trail.axes.contains(&STEPS) || trail.is_extended || is_unknown {
                         return Some(&node.origin);

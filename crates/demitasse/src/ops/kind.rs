@@ -9,6 +9,7 @@ use super::lowbit::QConvOperator;
 use super::normalize::Softmax;
 use super::quant::Unpack;
 use super::quantize::RepeatOverBlocks;
+use super::recurrent::Recurrent;
 use super::reduce::{Reduce, Reduction};
 use super::resize::Resize;
 use super::shape::{Pad, PixelBlock, Reshape, Transpose};
@@ -76,7 +77,7 @@ pub(crate) enum Kind<'a> {
     IntegerProduct(&'a IntegerProduct),
     Im2Col(&'a Im2Col),
     QConv(&'a QConvOperator),
-    Recurrent,
+    Recurrent(&'a Recurrent),
     Control(&'a Control),
 
     // The passes make these.

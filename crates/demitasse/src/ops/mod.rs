@@ -27,6 +27,7 @@ pub(crate) mod recurrent;
 pub(crate) mod reduce;
 pub(crate) mod resize;
 pub(crate) mod roi_align;
+mod samples;
 pub(crate) mod scatter;
 pub(crate) mod shape;
 pub(crate) mod state;
@@ -43,6 +44,7 @@ pub(crate) use self::kind::Kind;
 use self::layers::Report;
 use self::name::short_type_name;
 pub(crate) use self::operand::{Operand, exactly, resolve_axis};
+pub(crate) use self::samples::SampleRule;
 use self::state::Stateful;
 use crate::context::Context;
 use crate::error::{Result, ensure};
@@ -90,6 +92,11 @@ pub(crate) trait Operator: Debug + Send + Sync + 'static {
     /// What the graph passes may assume about the operator.
     fn role(&self) -> Role<'_> {
         Role::General
+    }
+
+    /// How the operator keeps samples apart, for inputs that `infer` has taken.
+    fn sample_rule(&self, _inputs: &[Operand]) -> SampleRule {
+        SampleRule::Broadcast.when(matches!(self.role(), Role::Pointwise(_)))
     }
 
     /// The memory of any tables that each copy of the operator has for itself.

@@ -1,7 +1,8 @@
 //! Matching a caller's inputs to a model's, and running samples one by one.
 //!
 //! Most exporters bake a batch size of 1 into the input shape and into constants all over the
-//! graph. Such a model takes a longer first axis all the same: each sample runs on its own.
+//! graph. Such a model takes a longer first axis all the same: each sample gets the result that
+//! it would get on its own. Where they cannot run [together](super::parts), they do so one by one.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -101,6 +102,10 @@ impl<'a> Batch<'a> {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn inputs(&self) -> &[TensorView<'a>] {
+        &self.inputs
     }
 
     /// Whether the input at this position is cut into samples.
@@ -252,9 +257,14 @@ impl Results {
     }
 }
 
-/// Room for `samples` outputs like this one. It gains a first axis unless it has one of size 1.
+/// Room for `samples` outputs like this one.
 fn joined(memory: &mut Memory, output: &Tensor, samples: usize) -> Result<Tensor> {
-    let mut shape = Shape::from_slice(output.shape().strip_prefix(&[1]).unwrap_or(output.shape()));
+    Tensor::zeros_within(memory, output.dtype(), &joined_shape(output.shape(), samples))
+}
+
+/// The shape of `samples` outputs. One gains a first axis unless it has one of size 1.
+pub(super) fn joined_shape(output: &[usize], samples: usize) -> Shape {
+    let mut shape = Shape::from_slice(output.strip_prefix(&[1]).unwrap_or(output));
     shape.insert(0, samples);
-    Tensor::zeros_within(memory, output.dtype(), &shape)
+    shape
 }

@@ -14,6 +14,7 @@ mod model;
 mod net;
 mod options;
 mod pairing;
+mod parts;
 mod plan;
 mod program;
 mod report;

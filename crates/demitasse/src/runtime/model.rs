@@ -8,6 +8,7 @@ use super::batch::Batch;
 use super::defaults::Defaults;
 use super::execute::{AfterStep, Inputs, execute};
 use super::net::InitializedNet;
+use super::parts::Parts;
 use super::plan::Plan;
 use super::program::Program;
 use super::resources::Runtime;
@@ -212,6 +213,14 @@ impl Model {
         let cx = self.runtime.context(stop.as_ref());
         let (program, batch) = self.bind(cx, inputs)?;
         let plan = program.plan(cx, &batch.types, options.fetch, self.optimize)?;
+        let run_part = |cx: Context, plan: &Plan, inputs: &[TensorView]| {
+            self.execute(cx, plan, &mut Inputs::Borrowed(inputs), &mut |_, _| Ok(()))
+        };
+        if let Some(parts) = Parts::new(cx, &plan, &batch)
+            && let Some(outputs) = parts.run(cx, &options, run_part)?
+        {
+            return Ok(plan.name(outputs));
+        }
         let run = |cx: Context, inputs: &[TensorView], options: RunOptions| {
             self.run_plan(cx, &program, &plan, &mut Inputs::Borrowed(inputs), options)
         };

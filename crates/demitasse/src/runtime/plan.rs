@@ -3,11 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::cache::Cache;
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
-use crate::ops::Role;
+use crate::ops::{List, Role};
 use crate::tensor::{Tensor, TensorType, reserve};
+
+/// How many plans for parts of batches each plan keeps.
+const CACHED_PARTS: usize = 32;
 
 pub(super) struct Plan {
     pub graph: Graph,
@@ -20,6 +24,15 @@ pub(super) struct Plan {
     /// The memory that the plan's own constants and packed weights take.
     pub own_bytes: usize,
     pub planners: Arc<Planners>,
+    pub parts: Cache<PartPlan>,
+}
+
+/// A plan, derived for another number of samples in the inputs that are `cut`.
+pub(super) struct PartPlan {
+    pub samples: usize,
+    pub cut: List<bool>,
+    /// `None` if the samples are not known to stay apart.
+    pub plan: Option<Box<Plan>>,
 }
 
 /// Makes and keeps the plans of a body.
@@ -67,6 +80,7 @@ impl Plan {
             peak_bytes,
             own_bytes: 0,
             planners: Arc::default(),
+            parts: Cache::new(CACHED_PARTS),
         })
     }
 

@@ -30,8 +30,8 @@ impl<'a> RunOptions<'a> {
     }
 
     /// Calls `progress(done, total)` as the run advances, from the calling thread and from others.
-    /// The unit is a sample where samples run one by one, and otherwise a step. A `Break` ends the
-    /// run with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
+    /// The unit is a sample where a batch runs in parts or one by one, and otherwise a step. A `Break`
+    /// ends the run with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
     pub fn progress(mut self, progress: Callback<'a>) -> Self {
         self.progress = Some(progress);
         self

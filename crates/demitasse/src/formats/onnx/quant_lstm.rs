@@ -43,7 +43,7 @@ pub(super) fn quant_lstm_cell(node: &mut Builder) -> Result<Value> {
     let parameters = parameters.collect::<Result<Vec<_>>>()?;
     inputs.extend(&parameters);
     let hidden = Quant { range: cell.quantizers[0].range, rounding: Rounding::HalfEven };
-    let op = Recurrent { cell: Box::new(cell), is_reversed };
+    let op = Recurrent::new(cell, is_reversed, None);
     let mut outputs = node.add_several(op, &inputs, 3)?;
     // The hidden states are on their grid already. Rounding them to it again changes nothing, but
     // shows the passes that the next layer can take levels.

@@ -8,32 +8,40 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
 use crate::ops::List;
 use crate::ops::elementwise::{self as function, Add, Function};
-use crate::ops::layers::MatMul;
+use crate::ops::layers::{Linear, MatMul, ROUNDING_SPAN};
 use crate::ops::quantize::DequantizeLinear;
 use crate::ops::recurrent::{Activation, Cell, Gru, Lstm, Recurrent, Rnn};
 use crate::ops::shape::{Concat, ReshapeBy, Split, Squeeze, Transpose, Unsqueeze};
 use crate::tensor::Tensor;
 
 pub(super) fn rnn(node: &mut Builder) -> Result<Value> {
-    layer(node, ["Tanh"], |[activation]| Rnn(activation))
+    layer(node, None, ["Tanh"], |[activation]| Rnn(activation))
 }
 
 pub(super) fn gru(node: &mut Builder) -> Result<Value> {
     let resets_product = node.int("linear_before_reset")?.unwrap_or(0) != 0;
-    layer(node, ["Sigmoid", "Tanh"], |[gate, candidate]| Gru { gate, candidate, resets_product })
+    layer(node, None, ["Sigmoid", "Tanh"], |[gate, candidate]| Gru {
+        gate,
+        candidate,
+        resets_product,
+    })
 }
 
 pub(super) fn lstm(node: &mut Builder) -> Result<Value> {
+    rounding_lstm(node, None)
+}
+
+fn rounding_lstm(node: &mut Builder, span: Option<usize>) -> Result<Value> {
     let is_coupled = node.flag("input_forget")?.unwrap_or(false);
-    layer(node, ["Sigmoid", "Tanh", "Tanh"], |[gate, candidate, output]| Lstm {
+    layer(node, span, ["Sigmoid", "Tanh", "Tanh"], |[gate, candidate, output]| Lstm {
         gate,
         candidate,
-        output: output.function,
+        output,
         is_coupled,
     })
 }
 
-/// An LSTM whose weights are bytes, `[directions, inputs, sums]`. Its activations stay floats here.
+/// An LSTM whose weights are bytes, `[directions, inputs, sums]`. It lets its layers round their inputs.
 pub(super) fn quantized_lstm(node: &mut Builder) -> Result<Value> {
     for (index, parameters) in [(1, 8), (2, 10)] {
         let codes = node.input(index)?;
@@ -57,12 +65,13 @@ pub(super) fn quantized_lstm(node: &mut Builder) -> Result<Value> {
         let weights = node.add(Transpose::Move { from: 2, to: 1 }, &[weights])?;
         node.replace_input(index, weights);
     }
-    lstm(node)
+    rounding_lstm(node, Some(ROUNDING_SPAN))
 }
 
-/// `defaults` names a direction's activations, and `make` gives its cell.
+/// `defaults` names a direction's activations, and `make` gives its cell. `span` is as in [`Linear`].
 fn layer<const N: usize, C: Cell>(
     node: &mut Builder,
+    span: Option<usize>,
     defaults: [&str; N],
     make: impl Fn([Activation; N]) -> C,
 ) -> Result<Value> {
@@ -98,14 +107,18 @@ fn layer<const N: usize, C: Cell>(
 
     let mut results = Vec::new();
     for (direction, (cell, &is_reversed)) in cells.into_iter().zip(reversals).enumerate() {
-        let (mut projected, mut bias) = (project(node, x, weights[direction])?, none);
+        let mut bias = none;
+        let mut projected = match span {
+            Some(_) => node.add(Linear { span }, &[x, weights[direction]])?,
+            None => project(node, x, weights[direction])?,
+        };
         if let Some(biases) = &biases {
             let halves = node.add_several(Split { axis: 0, parts: 2 }, &[biases[direction]], 2)?;
             (projected, bias) = (node.add(Add, &[projected, halves[0]])?, halves[1]);
         }
         let mut inputs = vec![projected, recurrent[direction], bias, lengths];
         inputs.extend(later_inputs.iter().map(|input| input[direction]));
-        let op = Recurrent { cell: Box::new(cell), is_reversed };
+        let op = Recurrent::new(cell, is_reversed, span);
         results.push(node.add_several(op, &inputs, 1 + states)?);
     }
 
@@ -216,11 +229,15 @@ fn activations(node: &Builder, defaults: &[&str]) -> Result<Vec<Activation>> {
     }
     let mut alphas = node.floats("activation_alpha")?.unwrap_or_default().iter().copied();
     let mut betas = node.floats("activation_beta")?.unwrap_or_default().iter().copied();
-    let activation = |name: &&str| {
+    let activation = |(name, default): (&&str, &&str)| {
         let function = function_named(name, &mut alphas, &mut betas)?;
-        Ok(Activation { function, clip })
+        Ok(Activation {
+            function,
+            clip,
+            is_default: clip.is_none() && name.eq_ignore_ascii_case(default),
+        })
     };
-    names[..needed].iter().map(activation).collect()
+    names.iter().zip(defaults).map(activation).collect()
 }
 
 /// A setting that the lists lack is the default of the operator with that name, if there is one.

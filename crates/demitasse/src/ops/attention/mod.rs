@@ -19,7 +19,7 @@ pub(crate) use self::tasks::Scoring;
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::state::{NodeStates, StateId, Stateful, refuse_stateless_run};
-use crate::ops::{List, Operand, Operator, Role, single};
+use crate::ops::{List, Operand, Operator, Role, SampleRule, single};
 use crate::tensor::{TensorType, TensorView, TensorViewMut};
 
 #[derive(Debug)]
@@ -106,6 +106,17 @@ impl Operator for Attention {
             Form::Cached { .. } => Role::Stateful(self),
             _ => Role::General,
         }
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        // Whether NaN is dropped depends on the values of all samples.
+        let Form::Matrices { arrangements, drops_nan: false } = &self.form else {
+            return SampleRule::Unknown;
+        };
+        let is_in_place = |Arrangement { axes, is_repeated }: &Arrangement| {
+            !is_repeated && axes.as_ref().is_none_or(|axes| axes[0] == 0)
+        };
+        SampleRule::Broadcast.when(inputs[0].rank() > 2 && arrangements.iter().all(is_in_place))
     }
 }
 

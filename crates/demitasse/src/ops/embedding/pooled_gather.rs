@@ -11,7 +11,7 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::ops::keys::as_keys;
 use crate::ops::shape::check_indices;
-use crate::ops::{List, Operand, Operator, single};
+use crate::ops::{List, Operand, Operator, SampleRule, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// Where a [`PooledGather`] finds its rows.
@@ -122,5 +122,11 @@ impl Operator for PooledGather {
         let weights = self.is_weighted.then(|| inputs[1 + usize::from(has_table)]);
         Lookup { cells, keys, weights, mean: self.mean }.pool(cx, out);
         Ok(())
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        let has_rows =
+            matches!(self.bagging, Bagging::Axes { count, .. } if count < inputs[0].rank());
+        SampleRule::First.when(has_rows && !self.is_weighted)
     }
 }

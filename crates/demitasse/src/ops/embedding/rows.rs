@@ -7,7 +7,7 @@ use demitasse_kernels::{QuantMatrix, Row, Scales, Scheme};
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::shape::{Gather, check_indices};
-use crate::ops::{Kind, List, Operand, Operator, exactly};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, exactly};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 
 /// `Gather` along the first axis of a table. It decodes only the rows that its input names.
@@ -101,5 +101,9 @@ impl Operator for DecodeRows {
 
     fn kind(&self) -> Kind<'_> {
         Kind::DecodeRows(self)
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }

@@ -8,7 +8,7 @@ use super::{Geometry, Window};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::limits::Memory;
-use crate::ops::{Kind, List, Operand, Operator, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// The most weights that an empty tensor of them may have along its other axes. Packing takes time
@@ -100,5 +100,9 @@ impl Operator for Conv {
 
     fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
         Some(Report::float(WhyFloat::Variable))
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }

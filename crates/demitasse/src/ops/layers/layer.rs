@@ -16,7 +16,7 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::limits::Memory;
 use crate::ops::levels::{Grid, Thresholds, check_reach};
-use crate::ops::{Kind, List, Operand, Operator, single};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, single};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 
 /// The result is `finish(sum * scale + bias + residual * residual_scale)`, with three numbers for each filter.
@@ -106,6 +106,10 @@ impl Layer {
     /// Whether the layer takes floats, and might take levels instead.
     pub(crate) fn wants_levels(&self) -> bool {
         self.input.takes_floats() && self.weights.may_be_integers()
+    }
+
+    pub(crate) fn takes_levels(&self) -> bool {
+        matches!(self.input, InputFormat::Levels { .. })
     }
 
     /// This layer, taking levels on `grid` in place of the floats that they stand for. It must be
@@ -452,5 +456,10 @@ impl Operator for Layer {
             activation_bits,
             why_float,
         })
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        // Bytes come with one zero point and one scale for the whole tensor.
+        SampleRule::All.when(inputs[0].rank() > 1 && !self.weights.takes_bytes())
     }
 }

@@ -9,7 +9,7 @@ use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::limits::Memory;
 use crate::ops::elementwise::broadcast_shapes;
-use crate::ops::{Kind, List, Operand, Operator, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 
 /// NumPy's `matmul`.
@@ -69,6 +69,14 @@ impl Operator for MatMul {
     fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
         Some(Report::float(WhyFloat::Variable))
     }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        match (inputs[0].rank(), inputs[1].rank()) {
+            (2.., ..=2) => SampleRule::First,
+            (2.., _) => SampleRule::Broadcast,
+            _ => SampleRule::Unknown,
+        }
+    }
 }
 
 impl Operator for MatMulTransposed {
@@ -84,6 +92,10 @@ impl Operator for MatMulTransposed {
 
     fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
         Some(Report::float(WhyFloat::Variable))
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        MatMul.sample_rule(inputs).when(self.0.len() <= 2 || self.0[0] == 0)
     }
 }
 

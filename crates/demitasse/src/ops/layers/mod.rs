@@ -26,7 +26,7 @@ pub(crate) use layer::{Finish, Layer};
 pub(crate) use matmul::{Linear, MatMul, MatMulTransposed};
 pub(crate) use overlap_add::OverlapAdd;
 pub(crate) use pool::{AveragePool, MaxPool};
-pub(super) use product::{Matrices, Packed, permuted};
+pub(super) use product::{Matrices, permuted};
 pub(crate) use report::Report;
 pub(crate) use stack_depth::{DepthPads, StackDepth};
 pub(crate) use weights::Weights;

@@ -6,7 +6,7 @@ use super::{Padding, Window};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::shape::{PixelBlock, integers};
-use crate::ops::{Kind, List, Operand, Operator, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 
 /// Leaves room to add a kernel and padding without overflow.
@@ -205,5 +205,9 @@ impl Operator for OverlapAdd {
 
     fn kind(&self) -> Kind<'_> {
         Kind::OverlapAdd(self)
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }

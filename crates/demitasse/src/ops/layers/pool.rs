@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::limits::MAX_OVERLAP;
 use crate::ops::elementwise::Number;
 use crate::ops::reduce::Ranked;
-use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, SampleRule, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
 
 /// The padding never wins, and a NaN always does.
@@ -44,6 +44,10 @@ impl Operator for MaxPool {
 
     fn kind(&self) -> Kind<'_> {
         Kind::MaxPool
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }
 
@@ -95,6 +99,10 @@ impl Operator for AveragePool {
 
     fn kind(&self) -> Kind<'_> {
         Kind::AveragePool(self)
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }
 

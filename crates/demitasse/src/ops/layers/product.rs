@@ -1,4 +1,4 @@
-//! One float matrix after another against rows, for `MatMul` and recurrent layers.
+//! One float matrix after another against rows, for `MatMul`.
 
 use demitasse_kernels::{
     Activations, ActivationsMut, Axis, Convolution, Epilogue, FilterShape, Filters, Isa, Poll,
@@ -65,7 +65,7 @@ pub(in crate::ops) fn permuted(list: &[usize], axes: Option<&Shape>) -> Shape {
 }
 
 /// A right operand that is packed, and not empty.
-pub(in crate::ops) struct Packed {
+pub(super) struct Packed {
     filters: Filters,
     strides: [usize; 2],
     epilogue: Epilogue,
@@ -73,7 +73,7 @@ pub(in crate::ops) struct Packed {
 
 impl Packed {
     /// Packs the matrix of `matrices` that starts with `values`.
-    pub(in crate::ops) fn new(isa: Isa, matrices: &Matrices, values: &[f32]) -> Self {
+    pub(super) fn new(isa: Isa, matrices: &Matrices, values: &[f32]) -> Self {
         let (shape, strides) = matrices.as_filters();
         Self {
             filters: Filters::from_matrix(isa, shape, values, strides),
@@ -96,7 +96,7 @@ impl Packed {
     }
 
     /// Fills `out` with the products of as many rows of `left` as it has.
-    pub(in crate::ops) fn multiply(&self, left: &[f32], out: &mut [f32], poll: &Poll) {
+    pub(super) fn multiply(&self, left: &[f32], out: &mut [f32], poll: &Poll) {
         let Self { filters, epilogue, .. } = self;
         let axes = [out.len() / filters.shape().filters, 1].map(Axis::pointwise);
         let conv = Convolution {

@@ -5,7 +5,7 @@ use demitasse_kernels::map1;
 use super::Grid;
 use crate::context::Context;
 use crate::error::{Error, Result, Signal};
-use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::ops::{List, Operand, Operator, SampleRule, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// Takes floats that are on a grid with a step of 1. It gives up on levels if one is not.
@@ -35,5 +35,9 @@ impl Operator for ExactLevels {
             || x.iter().zip(&*levels).fold(true, is_exact),
         );
         if are_exact { Ok(()) } else { Err(Error::from_signal(Signal::HasNoLevel)) }
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }

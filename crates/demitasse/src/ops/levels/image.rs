@@ -7,7 +7,7 @@ use demitasse_kernels::interleave;
 use super::thresholds::{Thresholds, ToLevels};
 use crate::context::Context;
 use crate::error::Result;
-use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::ops::{List, Operand, Operator, SampleRule, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 const COLOURS: usize = 3;
@@ -61,6 +61,10 @@ impl Operator for ImageToLevels {
 
     fn own_bytes(&self) -> usize {
         self.0.own_bytes()
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }
 

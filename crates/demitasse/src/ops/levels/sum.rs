@@ -6,7 +6,7 @@ use super::Grid;
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::reduce::{Reduce, Reduction};
-use crate::ops::{Kind, List, Operand, Operator, single};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// A sum or a mean of the floats that levels stand for, on a grid with one step. It adds the levels
@@ -49,5 +49,9 @@ impl Operator for SumLevels {
 
     fn kind(&self) -> Kind<'_> {
         Kind::SumLevels(self)
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        self.reduce.sample_rule(inputs)
     }
 }

@@ -10,7 +10,7 @@ use super::Grid;
 use crate::context::Context;
 use crate::error::{Error, Result, Signal};
 use crate::ops::elementwise::{Function, Tile, TileMut};
-use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, SampleRule, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// The level of `x` in channel `c` is how many of `rows[c]` are at most `x * signs[c]`.
@@ -159,6 +159,10 @@ impl Operator for ToLevels {
 
     fn kind(&self) -> Kind<'_> {
         Kind::ToLevels(&self.thresholds)
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First.when(inputs[0].rank() > 1 || self.thresholds.rows.len() == 1)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{Kind, List, Operand, Operator, resolve_axis};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, resolve_axis};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
 
 /// The running sums of a row: enough to hide the latency of an addition.
@@ -72,6 +72,10 @@ impl Operator for LayerNorm {
 
     fn kind(&self) -> Kind<'_> {
         Kind::LayerNorm { axis: self.axis }
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First.beyond_first(self.axis, inputs[0])
     }
 }
 

@@ -5,7 +5,7 @@ use demitasse_kernels::Poll;
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::limits::MAX_OVERLAP;
-use crate::ops::{List, Operand, Operator, exactly, single};
+use crate::ops::{List, Operand, Operator, SampleRule, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// `x / scale^beta`, where `scale = bias + alpha / size * Σ x²` over a window of `size` channels.
@@ -86,5 +86,9 @@ impl Operator for Lrn {
 
     fn name(&self) -> &'static str {
         "LRN"
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }

@@ -3,7 +3,7 @@
 use super::layer_norm::average;
 use crate::context::Context;
 use crate::error::Result;
-use crate::ops::{List, Operand, Operator, exactly, resolve_axis, single};
+use crate::ops::{List, Operand, Operator, SampleRule, exactly, resolve_axis, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// Divides each slice over `axis` and the later axes by `sqrt(mean of squares + epsilon)`. A
@@ -41,6 +41,10 @@ impl Operator for RmsNorm {
             );
         });
         Ok(())
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First.beyond_first(self.axis, inputs[0])
     }
 }
 

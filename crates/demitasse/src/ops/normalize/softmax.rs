@@ -3,7 +3,7 @@
 use crate::context::Context;
 use crate::error::Result;
 use crate::ops::shape::around_axis;
-use crate::ops::{Kind, List, Operand, Operator, exactly, resolve_axis, single};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, exactly, resolve_axis, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 #[derive(Debug)]
@@ -48,6 +48,10 @@ impl Operator for Softmax {
 
     fn kind(&self) -> Kind<'_> {
         Kind::Softmax(self)
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First.beyond_first(self.axis, inputs[0])
     }
 }
 

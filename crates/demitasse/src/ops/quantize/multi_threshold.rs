@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::ops::{Kind, List, Operand, Operator, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, SampleRule, exactly, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// `out_scale * (how many of the channel's thresholds are <= x) + out_bias`.
@@ -54,6 +54,10 @@ impl Operator for MultiThreshold {
 
     fn kind(&self) -> Kind<'_> {
         Kind::MultiThreshold
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First.when(inputs[0].rank() > 1)
     }
 }
 

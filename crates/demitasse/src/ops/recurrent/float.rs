@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cell::{Cell, SPARES, TimeStep, update};
+use super::cell::{Cell, PlainCell, SPARES, TimeStep, update};
 use crate::error::{Result, ensure};
 use crate::ops::Operand;
 use crate::ops::elementwise::{Function, clamp, map_floats};
@@ -15,6 +15,8 @@ pub(crate) struct Activation {
     pub function: Arc<dyn Function>,
     /// The largest magnitude that the sum is clipped to first, if any.
     pub clip: Option<f32>,
+    /// Whether it is ONNX's default in its place, without a clip.
+    pub is_default: bool,
 }
 
 impl Activation {
@@ -39,9 +41,19 @@ impl Cell for Rnn {
         1
     }
 
-    fn advance(&self, step: &TimeStep, hidden: &mut [f32], [sums, ..]: [&mut [f32]; SPARES]) {
-        step.sum(0, hidden, sums);
+    fn as_plain(&self) -> Option<PlainCell> {
+        self.0.is_default.then_some(PlainCell::Rnn)
+    }
+
+    fn advance(
+        &self,
+        step: &TimeStep,
+        hidden: &mut [f32],
+        [sums, ..]: [&mut [f32]; SPARES],
+    ) -> Result<()> {
+        step.sum(0, sums);
         self.0.apply(step, sums, hidden);
+        Ok(())
     }
 }
 
@@ -63,25 +75,40 @@ impl Cell for Gru {
         3
     }
 
-    fn advance(&self, step: &TimeStep, hidden: &mut [f32], spares: [&mut [f32]; SPARES]) {
+    fn early_gates(&self) -> usize {
+        if self.resets_product { 3 } else { 2 }
+    }
+
+    fn as_plain(&self) -> Option<PlainCell> {
+        let is_plain = self.gate.is_default && self.candidate.is_default;
+        is_plain.then_some(PlainCell::Gru { resets_product: self.resets_product })
+    }
+
+    fn advance(
+        &self,
+        step: &TimeStep,
+        hidden: &mut [f32],
+        spares: [&mut [f32]; SPARES],
+    ) -> Result<()> {
         let [sums, kept, reset, candidate] = spares;
         for (gate, out) in [&mut *kept, &mut *reset].into_iter().enumerate() {
-            step.sum(gate, hidden, sums);
+            step.sum(gate, sums);
             self.gate.apply(step, sums, out);
         }
         if self.resets_product {
-            step.multiply(2, hidden, sums);
-            step.add_bias(2, sums);
-            update(sums, reset, |sum, reset| sum * reset);
-            step.add_projected(2, sums);
+            step.combine(2, 2, reset, |reset, product, projected, bias| {
+                (product + bias) * reset + projected
+            });
+            self.candidate.apply(step, reset, candidate);
         } else {
             update(reset, hidden, |reset, hidden| reset * hidden);
-            step.sum(2, reset, sums);
+            step.multiply_late(2, reset, sums)?;
+            self.candidate.apply(step, sums, candidate);
         }
-        self.candidate.apply(step, sums, candidate);
         for ((hidden, kept), candidate) in hidden.iter_mut().zip(&*kept).zip(&*candidate) {
             *hidden = (1.0 - kept) * candidate + kept * *hidden;
         }
+        Ok(())
     }
 }
 
@@ -92,7 +119,7 @@ pub(crate) struct Lstm {
     pub gate: Activation,
     pub candidate: Activation,
     /// Of the cell state, on its way out. ONNX Runtime does not clip that.
-    pub output: Arc<dyn Function>,
+    pub output: Activation,
     /// Whether the forget gate is 1 less the input gate.
     pub is_coupled: bool,
 }
@@ -110,6 +137,12 @@ impl Cell for Lstm {
         2
     }
 
+    fn as_plain(&self) -> Option<PlainCell> {
+        let are_default =
+            self.gate.is_default && self.candidate.is_default && self.output.is_default;
+        (are_default && !self.is_coupled).then_some(PlainCell::Lstm)
+    }
+
     fn check_types(&self, parameters: &[Operand], units: usize) -> Result<()> {
         let Some(peepholes) = parameters.first() else { return Ok(()) };
         peepholes.require_dtype("the tensor of peephole weights", &[DType::F32])?;
@@ -122,11 +155,16 @@ impl Cell for Lstm {
         Ok(())
     }
 
-    fn advance(&self, step: &TimeStep, states: &mut [f32], spares: [&mut [f32]; SPARES]) {
+    fn advance(
+        &self,
+        step: &TimeStep,
+        states: &mut [f32],
+        spares: [&mut [f32]; SPARES],
+    ) -> Result<()> {
         let [sums, input, other, _] = spares;
         let (hidden, cell) = states.split_at_mut(sums.len());
         let open = |gate: usize, cell: &[f32], sums: &mut [f32], out: &mut [f32]| {
-            step.sum(gate, hidden, sums);
+            step.sum(gate, sums);
             if let Some(peepholes) = step.parameters.first() {
                 let weights = peepholes.values::<f32>()[gate * step.units..][..step.units].iter();
                 for ((sum, cell), weight) in sums.iter_mut().zip(cell).zip(weights.cycle()) {
@@ -143,13 +181,14 @@ impl Cell for Lstm {
             open(2, cell, sums, other);
             update(cell, other, |cell, forget| cell * forget);
         }
-        step.sum(3, hidden, sums);
+        step.sum(3, sums);
         self.candidate.apply(step, sums, other);
         update(other, input, |candidate, input| candidate * input);
         update(cell, other, |kept, added| kept + added);
 
         open(1, cell, sums, other);
-        map_floats(step.cx.isa, &*self.output, cell, hidden);
+        map_floats(step.cx.isa, &*self.output.function, cell, hidden);
         update(hidden, other, |value, output| value * output);
+        Ok(())
     }
 }

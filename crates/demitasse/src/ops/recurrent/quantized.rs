@@ -1,9 +1,12 @@
 //! The LSTM cell of Brevitas, which quantizes every sum, gate, product and state.
 
+use demitasse_kernels::Isa;
+
 use super::cell::{Cell, SPARES, TimeStep, update};
 use crate::error::{Result, ensure};
 use crate::ops::Operand;
 use crate::ops::elementwise::{Function, Sigmoid, Tanh, for_each_tile, map_floats};
+use crate::ops::levels::Grid;
 use crate::ops::quantize::{Quant, check_bits};
 use crate::tensor::{DType, TensorView, TensorViewMut};
 
@@ -48,7 +51,7 @@ impl QuantLstm {
         let [scale, zero_point, bits] = [0, 1, 2].map(|at| step.parameters[3 * quantizer + at]);
         let out = &mut TensorViewMut::new(&shape, out).expect(FITS);
         let (quant, isa) = (&self.quantizers[quantizer], step.cx.isa);
-        for_each_tile(step.cx, &[x, scale, zero_point, bits], out, &|tiles, out| {
+        for_each_tile(step.cx.serial(), &[x, scale, zero_point, bits], out, &|tiles, out| {
             quant.apply(isa, tiles, out);
         });
     }
@@ -65,6 +68,24 @@ impl Cell for QuantLstm {
 
     fn states(&self) -> usize {
         2
+    }
+
+    fn hidden_grid(&self, isa: Isa, parameters: &[Option<TensorView>]) -> Option<Grid> {
+        let scalar = |at: usize| {
+            let known = parameters[3 * HIDDEN + at].filter(|known| known.dtype() == DType::F32)?;
+            if let &[value] = known.values::<f32>() { Some(value) } else { None }
+        };
+        let (scale, zero_point, bits) = (scalar(0)?, scalar(1)?, scalar(2)?);
+        let range = self.quantizers[HIDDEN].range;
+        if !(1.0..=8.0).contains(&bits) || bits.fract() != 0.0 {
+            return None;
+        }
+        let (low, high) = range.bounds(bits);
+        let is_bipolar = range.is_signed && bits == 1.0;
+        let codes =
+            if is_bipolar { (-1..=1).step_by(2) } else { (low as i32..=high as i32).step_by(1) };
+        let values = Vec::from_iter(codes.map(|code| (code as f32 - zero_point) * scale));
+        values.iter().all(|value| value.is_finite()).then(|| Grid::fit(isa, &[values]))?
     }
 
     fn check_types(&self, parameters: &[Operand], units: usize) -> Result<()> {
@@ -90,12 +111,17 @@ impl Cell for QuantLstm {
         })
     }
 
-    fn advance(&self, step: &TimeStep, states: &mut [f32], spares: [&mut [f32]; SPARES]) {
+    fn advance(
+        &self,
+        step: &TimeStep,
+        states: &mut [f32],
+        spares: [&mut [f32]; SPARES],
+    ) -> Result<()> {
         let [raw, input, other, kept] = spares;
         let (hidden, cell) = states.split_at_mut(raw.len());
         let isa = step.cx.isa;
         let open = |gate: usize, function: &dyn Function, raw: &mut [f32], out: &mut [f32]| {
-            step.sum(gate, hidden, raw);
+            step.sum(gate, raw);
             self.quantize(step, SUMS + gate, raw, out);
             map_floats(isa, function, out, raw);
             self.quantize(step, GATES + gate, raw, out);
@@ -123,5 +149,6 @@ impl Cell for QuantLstm {
         self.quantize(step, CELL_TANH, raw, kept);
         update(kept, other, |value, output| value * output);
         self.quantize(step, HIDDEN, kept, hidden);
+        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::elementwise::Number;
 use crate::ops::shape::{around_axis, integers};
-use crate::ops::{List, Operand, Operator, exactly, resolve_axis, single};
+use crate::ops::{List, Operand, Operator, SampleRule, exactly, resolve_axis, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype};
 
 pub(crate) trait Ranked: Number {
@@ -99,6 +99,10 @@ impl Operator for ArgExtreme {
         });
         Ok(())
     }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First.beyond_first(self.axis, inputs[0])
+    }
 }
 
 /// The `k` largest or smallest elements along `axis` in order, and their positions. Of equal
@@ -186,6 +190,10 @@ impl Operator for TopK {
             });
         });
         Ok(())
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First.beyond_first(self.axis, inputs[0])
     }
 }
 

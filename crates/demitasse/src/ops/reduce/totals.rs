@@ -10,7 +10,9 @@ use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::ops::elementwise::Number;
 use crate::ops::shape::{Transpose, integers, listed_axes, marked_axes, with_optional};
-use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, evaluate_one, exactly, single};
+use crate::ops::{
+    Hoisted, Kind, List, Operand, Operator, Role, SampleRule, evaluate_one, exactly, single,
+};
 use crate::tensor::{DType, Shape, Tensor, TensorType, TensorView, TensorViewMut, match_dtype};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,6 +175,12 @@ impl Operator for Reduce {
     fn role(&self) -> Role<'_> {
         if self.reduction.selects() { Role::Select } else { Role::General }
     }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        let reduced = self.reduced(inputs[0], inputs.get(1).copied());
+        SampleRule::First
+            .when(reduced.is_ok_and(|(is_reduced, _)| is_reduced.first() == Some(&false)))
+    }
 }
 
 /// Reduces each channel of an image, of any number of dimensions, to one pixel.
@@ -214,6 +222,10 @@ impl Operator for GlobalPool {
 
     fn kind(&self) -> Kind<'_> {
         Kind::GlobalPool(self.0)
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }
 

@@ -8,7 +8,7 @@ use super::operator::{Method, Resize};
 use super::sampling::Sampling;
 use crate::context::Context;
 use crate::error::Result;
-use crate::ops::{List, Operand, Operator};
+use crate::ops::{List, Operand, Operator, SampleRule};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 
 /// A [`Resize`] that has [`parts`](Resize::parts), on bytes.
@@ -78,5 +78,9 @@ impl Operator for ResizeLevels {
 
     fn own_bytes(&self) -> usize {
         self.table.0.len()
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        self.resize.sample_rule(inputs)
     }
 }

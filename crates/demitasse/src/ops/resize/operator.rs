@@ -5,7 +5,7 @@ use super::sampling::{Alignment, Filter, Nearest, Sampling};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
 use crate::ops::shape::{Run, Transpose, filler_from, integers, listed_axes, rearrange};
-use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, SampleRule, exactly, single};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut, match_dtype};
 
 /// Inputs: the image, the region to crop, the scales and the sizes. One of the last two is empty.
@@ -179,6 +179,13 @@ impl Operator for Resize {
             Method::Nearest(_) if self.alignment != Alignment::Crop => Role::Select,
             _ => Role::General,
         }
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        let is_kept = |first: &Sampling| first.is_identity() && self.aspect == Aspect::Stretch;
+        SampleRule::First.when(
+            self.samplings(inputs).is_ok_and(|samplings| samplings.first().is_some_and(is_kept)),
+        )
     }
 }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::{around_axis, integers, with_optional};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, resolve_axis, single};
+use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, SampleRule, resolve_axis, single};
 use crate::tensor::{Tensor, TensorType, TensorView, TensorViewMut};
 
 #[derive(Debug)]
@@ -69,6 +69,10 @@ impl Operator for Concat {
     fn before_transpose(&self, axes: &[usize], _: &[Option<&Tensor>]) -> Option<Hoisted> {
         Hoisted::along(self.axis, axes, |axis| Self { axis })
     }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::All.beyond_first(self.axis, inputs[0])
+    }
 }
 
 /// Inputs: `x`, and optionally the parts' sizes. Without them, only the last part may be smaller.
@@ -128,6 +132,10 @@ impl Operator for Split {
 
     fn role(&self) -> Role<'_> {
         Role::Select
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First.beyond_first(self.axis, inputs[0])
     }
 }
 

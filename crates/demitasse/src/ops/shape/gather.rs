@@ -3,7 +3,7 @@
 use super::around_axis;
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{Kind, List, Operand, Operator, Role, exactly, resolve_axis, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, SampleRule, exactly, resolve_axis, single};
 use crate::tensor::{DType, TensorType, TensorView, TensorViewMut, match_dtype, match_width};
 
 /// Inputs: `x`, and indices, whose axes take the place of `axis`. Negative ones count from the end.
@@ -36,6 +36,13 @@ impl Operator for Gather {
 
     fn kind(&self) -> Kind<'_> {
         Kind::Gather { axis: self.axis }
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        match resolve_axis(self.axis, inputs[0].rank()) {
+            Ok(0) => SampleRule::These([false, true][..].into()),
+            _ => SampleRule::First,
+        }
     }
 }
 

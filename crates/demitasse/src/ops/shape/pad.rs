@@ -3,7 +3,7 @@
 use super::{Run, filler_from, integers, listed_axes, rearrange};
 use crate::context::Context;
 use crate::error::{Result, bail, ensure};
-use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, SampleRule, exactly, single};
 use crate::tensor::{DType, Shape, Tensor, TensorType, TensorView, TensorViewMut};
 
 /// Inputs: `x`; the pads before each axis and then those after each; the constant; and the axes.
@@ -149,6 +149,12 @@ impl Operator for Pad {
     fn before_transpose(&self, axes: &[usize], constants: &[Option<&Tensor>]) -> Option<Hoisted> {
         let listed = constants[3]?.view().to_integers("axes").ok()?;
         Some(Hoisted::listing(3, &listed_axes(&listed, axes.len(), axes.len()).ok()?, axes))
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        let is_whole = |first: &Margins| [first.kept, first.total] == [inputs[0].shape[0]; 2];
+        SampleRule::First
+            .when(self.margins(inputs).is_ok_and(|margins| margins.first().is_some_and(is_whole)))
     }
 }
 

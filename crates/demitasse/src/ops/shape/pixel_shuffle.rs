@@ -2,7 +2,7 @@
 
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::ops::{Kind, List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, SampleRule, exactly, single};
 use crate::tensor::{TensorType, TensorView, TensorViewMut, match_width};
 
 /// How one deep pixel holds a block of shallow ones.
@@ -82,6 +82,10 @@ impl Operator for DepthToSpace {
     fn role(&self) -> Role<'_> {
         Role::Select
     }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
+    }
 }
 
 #[derive(Debug)]
@@ -116,6 +120,10 @@ impl Operator for SpaceToDepth {
 
     fn role(&self) -> Role<'_> {
         Role::Select
+    }
+
+    fn sample_rule(&self, _: &[Operand]) -> SampleRule {
+        SampleRule::First
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Run, integers, listed_axes, rearrange};
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, exactly, single};
+use crate::ops::{Hoisted, Kind, List, Operand, Operator, Role, SampleRule, exactly, single};
 use crate::tensor::{Shape, Tensor, TensorType, TensorView, TensorViewMut};
 
 /// Inputs: `x`, starts, ends, axes and steps. Empty axes are the first ones, and empty steps are 1.
@@ -86,6 +86,13 @@ impl Operator for Slice {
         let count = if listed.is_empty() { constants[1]?.len() } else { listed.len() };
         let listed = listed_axes(&listed, count, axes.len()).ok()?;
         (count > 0).then(|| Hoisted::listing(3, &listed, axes))
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        let is_whole =
+            |first: &Stride| (first.start, first.step, first.len) == (0, 1, inputs[0].shape[0]);
+        SampleRule::First
+            .when(strides(inputs).is_ok_and(|strides| strides.first().is_some_and(is_whole)))
     }
 }
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::ops::{Kind, List, Operand, Operator, Role, exactly, resolve_axis, single};
+use crate::ops::{Kind, List, Operand, Operator, Role, SampleRule, exactly, resolve_axis, single};
 use crate::tensor::{Shape, TensorType, TensorView, TensorViewMut, match_width, strides};
 
 /// Permutes the axes. Only `Axes` fixes the rank, so importers need not know it.
@@ -96,6 +96,11 @@ impl Operator for Transpose {
 
     fn kind(&self) -> Kind<'_> {
         Kind::Transpose(self)
+    }
+
+    fn sample_rule(&self, inputs: &[Operand]) -> SampleRule {
+        SampleRule::First
+            .when(self.axes(inputs[0].rank()).is_ok_and(|axes| axes.first() == Some(&0)))
     }
 }
 

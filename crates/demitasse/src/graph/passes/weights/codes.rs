@@ -38,7 +38,7 @@ pub(super) fn weight_values(graph: &Graph) -> HashSet<Value> {
     let mut weights = HashSet::new();
     for node in graph.nodes().iter().rev() {
         let position = match (node.op.kind(), node.op.role()) {
-            (Kind::Conv(_) | Kind::MatMul, _) => 1,
+            (Kind::Conv(_) | Kind::MatMul | Kind::Linear(_) | Kind::Recurrent(_), _) => 1,
             (Kind::Gather { axis: 0 }, _) if !are_codes(node.inputs[1]) => 0,
             (Kind::Cast | Kind::Transpose(_), _) | (_, Role::Reshape)
                 if weights.contains(&node.outputs[0]) =>

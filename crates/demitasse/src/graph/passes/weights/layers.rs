@@ -76,7 +76,7 @@ impl Packer<'_> {
         match (node.op.kind(), weights.filter(|weights| !weights.is_empty()).cloned()) {
             (Kind::QConv(op), _) => pack_qconv(graph, node, op),
             (Kind::IntegerProduct(op), _) => pack_integers(self.cx, graph, node, op),
-            (Kind::Linear(op), _) => self.add_linear(graph, node, op),
+            (Kind::Linear(op), None) => self.add_linear(graph, node, op),
             (_, Some(weights)) => self.add_layer(graph, node, Stored::Floats(weights)),
             (_, None) => Ok(None),
         }
@@ -131,6 +131,9 @@ impl Packer<'_> {
         let Some(known) = graph.type_of(weights) else { return Ok(None) };
         let (stored, (geometry, shape)) = match (node.op.kind(), known.dtype, &known.shape[..]) {
             (Kind::Conv(conv), ..) => (stored, conv.layout(known.into())?),
+            (Kind::Linear(_), DType::F32, &[filters, channels]) => {
+                (stored, (Geometry::Dense, FilterShape::dense(filters, channels)))
+            }
             (Kind::MatMul, DType::F32, &[rows, filters]) => {
                 let Some(stored) = stored.transposed(self.cx.with_memory(*memory))? else {
                     return Ok(None);
@@ -147,8 +150,20 @@ impl Packer<'_> {
             }
             _ => return Ok(None),
         };
+        let span = if let Kind::Linear(op) = node.op.kind() { op.span } else { None };
+        Ok(Some((self.layer_of(memory, &stored, (geometry, shape), span)?, input)))
+    }
+
+    /// `span` is the file's own leave to round the layer's input.
+    pub(super) fn layer_of(
+        &mut self,
+        memory: &mut Memory,
+        stored: &Stored,
+        (geometry, shape): (Geometry, FilterShape),
+        span: Option<usize>,
+    ) -> Result<Layer> {
         let (isa, pad) = (self.cx.isa, geometry.pad().unwrap_or(0.0));
-        let weights = match self.matrix(*memory, &stored, shape)? {
+        let weights = match self.matrix(*memory, stored, shape)? {
             Some(matrix) => {
                 Weights::codes(isa, shape, pad, self.matrices.for_layer(memory, matrix))
             }
@@ -156,7 +171,7 @@ impl Packer<'_> {
                 Weights::floats(isa, memory, shape, pad, &|filter, out| stored.row(filter, out))?
             }
         };
-        Ok(Some((Layer::new(geometry, weights).rounding(self.span), input)))
+        Ok(Layer::new(geometry, weights).rounding(span.or(self.span)))
     }
 
     /// The file's own codes if they are integer weights, or else integer weights with the same values, or
@@ -215,7 +230,7 @@ fn pack_qconv(graph: &mut Graph, node: &Node, op: &QConvOperator) -> Result<Opti
 }
 
 /// Weights with the filters along their first axis.
-enum Stored {
+pub(super) enum Stored {
     Floats(Tensor),
     Codes(CodeView),
 }
@@ -230,7 +245,7 @@ impl Stored {
         })
     }
 
-    fn row(&self, filter: usize, out: &mut [f32]) {
+    pub(super) fn row(&self, filter: usize, out: &mut [f32]) {
         match self {
             Self::Floats(weights) => {
                 out.copy_from_slice(&weights.view().values()[filter * out.len()..][..out.len()])

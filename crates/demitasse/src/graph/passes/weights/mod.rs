@@ -6,6 +6,7 @@
 mod codes;
 mod layers;
 mod matrices;
+mod recurrent;
 mod strides;
 mod view;
 
@@ -15,7 +16,7 @@ use std::sync::Arc;
 use demitasse_kernels::Order;
 
 use self::codes::{Views, weight_values, widens_codes};
-use self::layers::Packer;
+use self::layers::{Packer, Stored};
 use self::matrices::Matrices;
 use super::fold::fold_except;
 use crate::context::Context;
@@ -58,6 +59,8 @@ pub(super) fn pack(
         }
         Ok(layer)
     })?;
+    let floats = |graph: &Graph, weights| graph.constant(weights).cloned().map(Stored::Floats);
+    recurrent::pack(graph, &mut packer, !keeps_weights, floats)?;
     graph.rewrite(|graph, node| packed_lookup(graph, node, &mut packer.matrices))?;
     if !keeps_weights {
         // That drops each `Unpack`, which has no name.
@@ -101,6 +104,9 @@ fn take_codes(graph: &mut Graph, packer: &mut Packer) -> Result<Vec<NamedTable>>
     graph.rewrite(|graph, node| {
         packer.cx.check_stop()?;
         packer.of_view(graph, node, &views)
+    })?;
+    recurrent::pack(graph, packer, false, |_, weights| {
+        views.get(weights).cloned().map(Stored::Codes)
     })?;
     let mut lookups = HashMap::<Value, (Arc<Origin>, DecodeRows)>::new();
     graph.rewrite(|graph, node| {
