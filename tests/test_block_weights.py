@@ -69,12 +69,19 @@ def test_an_input_is_rounded_only_if_the_file_or_the_caller_allows(rows, level, 
     assert (step.weight_bits, step.activation_bits) == (4, 8 if rounds else None)
 
 
-def test_a_layer_that_cannot_round_says_why():
-    tensors, attributes, _ = blocks(37, 48, block=16)
-    model, inputs = one_node("MatMulNBits", {"x": floats(2, 48), **tensors}, "x", **attributes)
-    _, [step] = run(model, inputs, activations=8)
-    assert step.activation_bits is None
-    assert "in multiples of 32" in step.note
+@pytest.mark.parametrize("rows", [1, 9])
+def test_blocks_of_16_round_16_inputs_at_a_time(rows):
+    (tensors, attributes, weights), x = blocks(37, 48, block=16), floats(rows, 48)
+    model, inputs = one_node(
+        "MatMulNBits", {"x": x, **tensors}, "x", accuracy_level=4, **attributes
+    )
+    result, [step] = run(model, inputs)
+    parts = x.reshape(rows, -1, 16)
+    steps = np.abs(parts).max(-1, keepdims=True) / 127
+    np.testing.assert_allclose(
+        result, (np.round(parts / steps) * steps).reshape(x.shape) @ weights.T, atol=3e-5
+    )
+    assert step.activation_bits == 8
 
 
 def test_only_8_bit_activations_are_offered():

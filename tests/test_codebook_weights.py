@@ -83,3 +83,19 @@ def test_entries_that_span_more_than_a_byte_stay_exact(bits):
     )
     (y,) = dt.load(net.serialize({"x": x})).run({"x": x}).values()
     assert y.tolist() == [[129]] * 2
+
+
+def test_a_batch_of_small_images_shares_the_decoded_weights(bits):
+    net = Network()
+    x = net.add("Conv", "x", coded(net, bits, (150, 5, 3), 0), pads=[1, 1])
+    net.add("Conv", net.add("Tanh", x), coded(net, bits, (20, 150, 1), 0))
+    steps_that_match_decoding_once(net, net.rng.random((6, 5, 4), np.float32))
+
+
+def test_a_layer_that_cannot_round_says_why(bits):
+    net = Network()
+    net.add("Conv", "x", coded(net, bits, (20, 5, 3), 0))
+    model = dt.load(net.serialize({"x": np.ones((1, 5, 4), np.float32)}), activations=8)
+    [step] = (step for step in model.steps() if step.kernel)
+    assert step.activation_bits is None
+    assert "in multiples of 16" in step.note

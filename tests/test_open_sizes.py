@@ -130,7 +130,7 @@ def test_a_shape_that_is_refused_leaves_the_others_alone():
 
 def test_planning_a_shape_holds_no_tensor_of_that_shape():
     net = Network()
-    net.add("Add", "x", net.add("ConstantOfShape", net.add("Shape", "x")))
+    net.add("Max", "x", net.add("ConstantOfShape", net.add("Shape", "x")))
     model = dt.load(net.serialize({"x": (np.float32, [None])}))
     assert len(model.steps({"x": image(1000)})) == 2
 

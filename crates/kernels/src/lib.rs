@@ -52,8 +52,9 @@ pub use codebook::{decode, sum_by_code};
 pub use conv::{Convolution, Filters, Recipe, Share};
 pub use cpu::Isa;
 pub use fused_gelu::fused_gelu;
+pub use gemm::byte_matrix::ByteMatrix;
 pub use gemm::epilogue::{
-    Activation, Affine, Epilogue, Expression, Quantizer, Scaled, SharedQuantizer,
+    Activation, Affine, Bend, Epilogue, Expression, Quantizer, Scaled, SharedQuantizer,
 };
 pub use gemm::kernel::{Method, TABLE_ROWS};
 pub use gemm::problem::{Coding, FilterShape, Outputs, WeightRange};

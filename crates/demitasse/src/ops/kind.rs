@@ -3,7 +3,9 @@
 use super::control::Control;
 use super::elementwise::Comparison;
 use super::embedding::DecodeRows;
-use super::layers::{AveragePool, Conv, Im2Col, IntegerProduct, Layer, Linear, OverlapAdd};
+use super::layers::{
+    AveragePool, Conv, Im2Col, IntegerProduct, Layer, Linear, OverlapAdd, ScaledProduct,
+};
 use super::levels::{Grid, SumLevels, Thresholds};
 use super::lowbit::QConvOperator;
 use super::normalize::Softmax;
@@ -21,12 +23,15 @@ pub(crate) enum Kind<'a> {
 
     Add,
     Sub,
+    Neg,
     Mul,
     Div,
     Pow,
     Sqrt,
     Erf,
     Relu,
+    LeakyRelu(f32),
+    PRelu,
     Clip,
     Compare(Comparison),
     Where,
@@ -83,6 +88,7 @@ pub(crate) enum Kind<'a> {
     // The passes make these.
     DecodeRows(&'a DecodeRows),
     Layer(&'a Layer),
+    ScaledProduct(&'a ScaledProduct),
     ToLevels(&'a Thresholds),
     FromLevels(&'a Grid),
     SumLevels(&'a SumLevels),

@@ -81,9 +81,35 @@ impl<'a> Convolution<'a> {
     }
 
     /// Like [`run`](Self::run), but leaves the rest of the share stale once `poll` says to stop.
-    pub fn run_until(
+    pub fn run_until(&self, mut share: Share, poll: &Poll) -> bool {
+        /// With so many pixels in a band, decoding the weights for each takes too little to matter.
+        const MANY_PIXELS: usize = 512;
+
+        let (Packing::Direct(weights), band_pixels) =
+            (&self.filters.packing, || self.band_rows() * self.axes[1].output)
+        else {
+            return self.run_bands(share, false, poll);
+        };
+        let has_short_bands = |_: &usize| band_pixels() < MANY_PIXELS.min(share.out.pixels());
+        let Some(block) = weights.reusable_panels().filter(has_short_bands) else {
+            return self.run_bands(share, false, poll);
+        };
+        // Each block of filters is decoded once, and meets all the bands.
+        let mut saw_nan = false;
+        for first in share.panels.clone().step_by(block) {
+            let panels = first..share.panels.end.min(first + block);
+            let out =
+                share.out.split_off_channels(weights.layout.panel(panels.end - 1).filters.end);
+            saw_nan |=
+                self.run_bands(Share { first_pixel: share.first_pixel, panels, out }, true, poll);
+        }
+        saw_nan
+    }
+
+    fn run_bands(
         &self,
         Share { mut first_pixel, panels, mut out }: Share,
+        keeps_decoded: bool,
         poll: &Poll,
     ) -> bool {
         let pixel_nanos = self.work().multiply / CYCLES_IN_A_NANOSECOND;
@@ -92,6 +118,7 @@ impl<'a> Convolution<'a> {
         let image_len = height.input * width.input * shape.groups * shape.channels;
         let mut saw_nan = false;
         Scratch::with(|scratch| {
+            scratch.rest.spare.kept_panels = keeps_decoded.then_some(0..0);
             while out.pixels() > 0 && !poll.stops(0) {
                 let (image, start) = (first_pixel / image_pixels, first_pixel % image_pixels);
                 let most = band_rows * width.output - start % width.output;

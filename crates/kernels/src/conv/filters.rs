@@ -7,6 +7,7 @@ use super::band::Border;
 use super::winograd::bytes::OnBytes;
 use super::winograd::words::OnWords;
 use crate::cpu::Isa;
+use crate::gemm::byte_matrix::ByteMatrix;
 use crate::gemm::kernel::{AnyKernel, Method};
 use crate::gemm::layout::Weights;
 use crate::gemm::list::select;
@@ -98,6 +99,21 @@ impl Filters {
             panic!("the weights are not a matrix")
         };
         weights.refill(values, strides);
+    }
+
+    /// Room for the weights of a dense layer that [`Self::refill_bytes`] gives, for an input of any bytes.
+    pub fn for_bytes(isa: Isa, shape: FilterShape) -> Self {
+        let weights = PackedWeights::for_bytes(isa, shape);
+        let border = Border::Levels(weights.layout.encoding.expect("the kernel takes levels"));
+        Self { isa, shape, border, packing: Packing::Direct(weights) }
+    }
+
+    /// Packs a matrix into the room from [`Self::for_bytes`], for an input with this zero point.
+    pub fn refill_bytes(&mut self, matrix: ByteMatrix, input_zero: u8) {
+        let Packing::Direct(weights) = &mut self.packing else {
+            panic!("the weights are not a matrix")
+        };
+        weights.refill_bytes(self.isa, matrix, input_zero);
     }
 
     pub(super) fn kernel(&self) -> &dyn AnyKernel {

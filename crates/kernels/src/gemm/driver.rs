@@ -78,7 +78,8 @@ pub(crate) fn multiply(
     let stride = panel_bytes.max(BLOCK * size_of::<i32>());
     while !panels.is_empty() {
         let (block, filters) = take_block(layout, &mut panels);
-        let mut lines = weights.panels(block.clone(), decoded);
+        let mut lines =
+            weights.panels(block.clone(), chunks(windows.starts.len()).count() == 1, decoded);
         for rows in chunks(windows.starts.len()) {
             out.prefetch(rows.clone(), filters.clone());
             let bytes = &mut scratch.reserve(rows.len() * stride)[..rows.len() * stride];

@@ -146,7 +146,11 @@ pub(crate) struct Cost {
 
 /// A buffer that is aligned to a cache line, and has room after its contents for a step that overruns.
 #[derive(Default)]
-pub(crate) struct Buffer(Vec<Line>);
+pub(crate) struct Buffer {
+    lines: Vec<Line>,
+    /// While decoded weights are kept from one band to the next, the panels that it has.
+    pub kept_panels: Option<Range<usize>>,
+}
 
 impl Buffer {
     pub(crate) const SPARE_BYTES: usize = 4 * size_of::<Line>();
@@ -154,14 +158,14 @@ impl Buffer {
     /// At least `len` elements and the spare bytes, with stale contents.
     pub(crate) fn reserve<T: Pod>(&mut self, len: usize) -> &mut [T] {
         let lines = (len * size_of::<T>() + Self::SPARE_BYTES).div_ceil(size_of::<Line>());
-        if self.0.len() < lines {
-            self.0.resize(lines, Line::zeroed());
+        if self.lines.len() < lines {
+            self.lines.resize(lines, Line::zeroed());
         }
-        bytemuck::cast_slice_mut(&mut self.0[..lines])
+        bytemuck::cast_slice_mut(&mut self.lines[..lines])
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
+        bytemuck::cast_slice(&self.lines)
     }
 }
 

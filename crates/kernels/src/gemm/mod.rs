@@ -4,6 +4,7 @@
 //! is a filter. A [`kernel`] from the [`list`] packs both sides and computes a [`tile`] of sums, and
 //! the [`driver`] covers the product with tiles and hands their sums to the [`epilogue`].
 
+pub(crate) mod byte_matrix;
 pub(crate) mod byte_values;
 pub(crate) mod driver;
 pub(crate) mod encoding;

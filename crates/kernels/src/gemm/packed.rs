@@ -32,7 +32,7 @@ pub(crate) struct PackedWeights {
     pub(super) segments: Vec<usize>,
     /// For each panel, what the encoding's shift takes from each filter's sum. Without an encoding, all
     /// panels share the first's zeros.
-    filter_terms: Vec<Line>,
+    pub(super) filter_terms: Vec<Line>,
     /// What was taken from all of each filter's weights, so that they fit bytes. It is empty if they did.
     pub(super) centres: Vec<i32>,
 }
@@ -79,7 +79,7 @@ impl PackedWeights {
         Self { tables, ..Self::with_store(kernel, store) }
     }
 
-    fn with_store(kernel: Arc<dyn AnyKernel>, store: Store) -> Self {
+    pub(super) fn with_store(kernel: Arc<dyn AnyKernel>, store: Store) -> Self {
         let layout = kernel.layout();
         let panels_with_terms = if layout.encoding.is_some() { layout.panels() } else { 1 };
         Self {
@@ -115,6 +115,12 @@ impl PackedWeights {
         }
     }
 
+    /// The panels that are decoded together, if they can then serve several bands.
+    pub(crate) fn reusable_panels(&self) -> Option<usize> {
+        let is_whole = matches!(self.store, Store::Codes(..)) && !self.layout.decodes_in_ranges;
+        is_whole.then(|| (BLOCK / self.layout.step.filters).max(1))
+    }
+
     pub(crate) fn is_centred(&self) -> bool {
         !self.centres.is_empty()
     }
@@ -140,16 +146,27 @@ impl PackedWeights {
         }
     }
 
-    /// The weights of some `panels`, which are decoded into `buffer` if they are codes.
-    pub(crate) fn panels<'a>(&'a self, panels: Range<usize>, buffer: &'a mut Buffer) -> Panels<'a> {
+    /// The weights of some `panels`, which are decoded into `buffer` if they are codes. With
+    /// `is_one_pass`, each panel is finished before the next is read.
+    pub(crate) fn panels<'a>(
+        &'a self,
+        panels: Range<usize>,
+        is_one_pass: bool,
+        buffer: &'a mut Buffer,
+    ) -> Panels<'a> {
         let Store::Codes(matrix, decoder) = &self.store else { return self.all_panels() };
         let (step, len) = (self.layout.step, self.panel_lines());
         let strips = step.filters / LANES;
         let lines = if self.layout.decodes_in_ranges {
             Lines::Room(buffer.reserve(self.depth * step.lines))
+        } else if is_one_pass && buffer.kept_panels.is_none() {
+            Lines::OnePanel(buffer.reserve(len))
         } else {
+            let kept =
+                buffer.kept_panels.as_mut().map(|kept| std::mem::replace(kept, panels.clone()));
             let lines = buffer.reserve(panels.len() * len);
-            for (panel, lines) in panels.clone().zip(lines.chunks_mut(len)) {
+            let missing = if kept == Some(panels.clone()) { 0..0 } else { panels.clone() };
+            for (panel, lines) in missing.zip(lines.chunks_mut(len)) {
                 decoder.decode(matrix, panel * strips..(panel + 1) * strips, 0..self.steps, lines);
             }
             Lines::Ready(lines)
@@ -190,7 +207,14 @@ impl PackedWeights {
                 );
                 [room, next_codes.unwrap_or_default()]
             }
-            (Lines::Room(_), Store::Lines(_)) => unreachable!("only codes are decoded"),
+            (Lines::OnePanel(room), Store::Codes(matrix, decoder)) => {
+                if range.start == 0 {
+                    let strips = panel * filters / LANES..(panel + 1) * filters / LANES;
+                    decoder.decode(matrix, strips, 0..self.steps, room);
+                }
+                [room, next_codes.unwrap_or_default()]
+            }
+            (_, Store::Lines(_)) => unreachable!("only codes are decoded"),
         }
     }
 
@@ -262,4 +286,6 @@ enum Lines<'a> {
     Ready(&'a [Line]),
     /// Where each range of steps is decoded in its turn.
     Room(&'a mut [Line]),
+    /// Where each panel is decoded in its turn, which then stays in a nearer cache than a block would.
+    OnePanel(&'a mut [Line]),
 }

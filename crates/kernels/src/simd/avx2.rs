@@ -8,7 +8,7 @@ use fearless_simd::{
 };
 
 use super::portable::{Backend, Portable};
-use super::vector::{LANES, target};
+use super::vector::{LANES, Line, target};
 use crate::cpu::Features;
 
 pub(super) type Ymm = Portable<simd::Avx2>;
@@ -54,6 +54,14 @@ impl Backend for simd::Avx2 {
     fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
         let [low, high] = bytemuck::cast(*bytes);
         join(self, [widen_halves(self, low), widen_halves(self, high)]).bitcast()
+    }
+
+    #[inline(always)]
+    fn entries(self, entries: &[f32; 256], quad: &Line) -> [[f32; LANES]; 4] {
+        let [low, high]: &[[u32; 8]; 2] = bytemuck::cast_ref(quad);
+        let ([a, b, c, d], [e, f, g, h]) =
+            (blend_entries(self, entries, low), blend_entries(self, entries, high));
+        bytemuck::cast([a, e, b, f, c, g, d, h])
     }
 
     #[inline(always)]
@@ -149,6 +157,62 @@ simd::kernel!(
             2 => [_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)],
             _ => [_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)],
         }
+    }
+);
+
+// A load that fills a register and a blend are quicker than a gather, and than the insertions that the
+// compiler would turn them into.
+simd::kernel!(
+    #[inline(always)]
+    fn blend_entries(_token: Avx2, entries: &[f32; 256], words: &[u32; 8]) -> [__m256; 4] {
+        let [mut a, mut b, mut c, mut d] = [_mm256_setzero_ps(); 4];
+        macro_rules! entry {
+            ($byte:literal, $column:literal, $lane:literal) => {
+                concat!(
+                    "movzx {code:e}, {word:",
+                    $byte,
+                    "}\n",
+                    "vbroadcastss {entry}, dword ptr [{entries} + 4 * {code}]\n",
+                    "vblendps {",
+                    $column,
+                    "}, {",
+                    $column,
+                    "}, {entry}, 1 << ",
+                    $lane,
+                    "\n",
+                )
+            };
+        }
+        macro_rules! lanes {
+            ($($lane:literal)*) => {
+                // SAFETY: the token proves that the CPU has the instructions. They read the eight words, and
+                // the entries that bytes name.
+                unsafe {
+                    asm!(
+                        $(
+                            concat!("mov {word:e}, dword ptr [{words} + 4 * ", $lane, "]"),
+                            entry!("l", "a", $lane),
+                            entry!("h", "b", $lane),
+                            "shr {word:e}, 16",
+                            entry!("l", "c", $lane),
+                            entry!("h", "d", $lane),
+                        )*
+                        entries = in(reg) entries.as_ptr(),
+                        words = in(reg) words.as_ptr(),
+                        word = out(reg_abcd) _,
+                        code = out(reg_abcd) _,
+                        entry = out(ymm_reg) _,
+                        a = inout(ymm_reg) a,
+                        b = inout(ymm_reg) b,
+                        c = inout(ymm_reg) c,
+                        d = inout(ymm_reg) d,
+                        options(pure, readonly, nostack),
+                    )
+                }
+            };
+        }
+        lanes!(0 1 2 3 4 5 6 7);
+        [a, b, c, d]
     }
 );
 

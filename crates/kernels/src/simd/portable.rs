@@ -5,7 +5,7 @@ use fearless_simd::{
     f32x16, i8x64, i16x32, i32x16, prelude::*, u8x16, u8x64, u16x8, u16x32, u32x4, u32x16,
 };
 
-use super::vector::{LANES, Vector, half_to_f32};
+use super::vector::{LANES, Line, Vector, entries_one_by_one, half_to_f32};
 
 /// One of `fearless_simd`'s instruction sets. It overrides the steps that it can do better.
 pub(crate) trait Backend: Simd {
@@ -42,6 +42,12 @@ pub(crate) trait Backend: Simd {
     #[inline(always)]
     fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
         widen_halves(self, bytes)
+    }
+
+    /// As [`Vector::entries`].
+    #[inline(always)]
+    fn entries(self, entries: &[f32; 256], quad: &Line) -> [[f32; LANES]; 4] {
+        entries_one_by_one(entries, quad)
     }
 
     /// As [`Vector::shuffle`].
@@ -171,6 +177,12 @@ impl<S: Backend> Vector for Portable<S> {
     unsafe fn splat_block(block: &[u8; 16]) -> Self {
         // SAFETY: as in `load`.
         Self(u8x64::block_splat(u8x16::load_array_ref(unsafe { S::assume() }, block)))
+    }
+
+    #[inline(always)]
+    unsafe fn entries(entries: &[f32; 256], quad: &Line) -> [[f32; LANES]; 4] {
+        // SAFETY: as in `load`.
+        Backend::entries(unsafe { S::assume() }, entries, quad)
     }
 
     #[inline(always)]

@@ -69,6 +69,13 @@ pub(crate) unsafe trait Target: Copy + Debug + Send + Sync + 'static {
         unsafe { Vector::load_halves(bytes) }
     }
 
+    /// For each of the four bytes of a `quad`'s lanes, the entries that those bytes name.
+    #[inline(always)]
+    fn load_entries(self, entries: &[f32; 256], quad: &Line) -> [Self::Vector; 4] {
+        // SAFETY: `self` exists.
+        self.load_each(&unsafe { Self::Vector::entries(entries, quad) })
+    }
+
     /// Repeats any value of four bytes.
     #[inline(always)]
     fn splat<T: Pod>(self, value: T) -> Self::Vector {
@@ -150,6 +157,10 @@ pub(crate) trait Vector: Copy {
     unsafe fn load_halves(bytes: &[u8; 2 * LANES]) -> Self;
     unsafe fn splat(word: u32) -> Self;
     unsafe fn splat_block(block: &[u8; 16]) -> Self;
+    #[inline(always)]
+    unsafe fn entries(entries: &[f32; 256], quad: &Line) -> [[f32; LANES]; 4] {
+        entries_one_by_one(entries, quad)
+    }
 
     /// Gives any value of 64 bytes.
     fn cast<T: Pod>(self) -> T;
@@ -347,4 +358,16 @@ pub(crate) fn half_to_f32(half: u16) -> f32 {
     let normal = ((magnitude << 13) + (exponent << 23)) as u32;
     let subnormal = (magnitude as f32 / (1 << 24) as f32).to_bits();
     f32::from_bits(sign | if magnitude < 0x400 { subnormal } else { normal })
+}
+
+/// [`Target::load_entries`], as the compiler sees fit.
+#[inline(always)]
+pub(super) fn entries_one_by_one(entries: &[f32; 256], quad: &Line) -> [[f32; LANES]; 4] {
+    let mut columns = [[0.0; LANES]; 4];
+    for (byte, column) in columns.iter_mut().enumerate() {
+        for (lane, value) in column.iter_mut().enumerate() {
+            *value = entries[usize::from(quad.0[4 * lane + byte])];
+        }
+    }
+    columns
 }

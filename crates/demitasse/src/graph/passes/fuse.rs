@@ -1,17 +1,17 @@
 //! Joins neighbours that one kernel can do together.
 //!
-//! A layer's epilogue takes scales and biases, one residual, and then a clamp or a quantizer. Any other
+//! A layer's epilogue takes scales and biases, one residual, and a clamp, a quantizer or a PReLU. Any other
 //! quantizer takes a sum or a product of levels before it, or an image's transpose after it. A matrix
 //! product takes its right operand's transpose.
 
-use super::{either_way, have_one_shape, per_channel, scalar};
+use super::{either_way, have_one_shape, per_channel, scalar, sole_variable};
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Value};
-use crate::ops::Kind;
 use crate::ops::layers::{Finish, Layer, MatMulTransposed};
 use crate::ops::levels::{CombineLevels, ImageToLevels, Thresholds};
 use crate::ops::shape::Transpose;
+use crate::ops::{Kind, resolve_axis};
 use crate::tensor::DType;
 
 pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
@@ -28,6 +28,9 @@ pub(super) fn fuse(_: Context, graph: &mut Graph) -> Result<()> {
                 inputs.extend(gained);
                 return graph.add(&origin, fused, &inputs).map(Some);
             }
+        }
+        if let joined @ Some(_) = absorb_in_parts(graph, node)? {
+            return Ok(joined);
         }
         match node.op.kind() {
             Kind::Transpose(Transpose::Axes(axes)) => quantize_image(graph, node, axes),
@@ -108,14 +111,13 @@ fn absorb(
         let zero_points: usize = graph.shape_of(*inputs.get(1)?)?.iter().product();
         return Some((layer.then_cast().filter(|_| zero_points <= 1)?, None));
     }
+    if let Some(layer) = absorb_by_channel(graph, layer, (node, position), 0) {
+        return Some((layer, None));
+    }
     let &[left, right] = node.inputs.as_slice() else { return None };
     let other = if position == 0 { right } else { left };
-    if let Some(constant) = per_channel(graph, other) {
-        let (affine, constants) = (as_affine(node, position)?, constant.as_slice::<f32>().ok()?);
-        return Some((
-            layer.then_affine(|filter| affine(constants[filter % constants.len()].into()))?,
-            None,
-        ));
+    if per_channel(graph, other).is_some() {
+        return None;
     }
     if matches!(node.op.kind(), Kind::Mul) {
         let varies_by_filter = graph.shape_of(other)?.iter().rev().skip(1).all(|&size| size == 1);
@@ -128,6 +130,59 @@ fn absorb(
         (Kind::FromLevels(grid), inputs) => Some((layer.then_add(Some(grid))?, Some(inputs[0]))),
         _ => Some((layer.then_add(None)?, Some(other))),
     }
+}
+
+/// The layer that also does a node with a constant for each channel. Its filters are the node's channels from
+/// `first` on.
+fn absorb_by_channel(
+    graph: &Graph,
+    layer: &Layer,
+    (node, position): (&Node, usize),
+    first: usize,
+) -> Option<Layer> {
+    let other = match (node.op.kind(), &node.inputs[..]) {
+        (Kind::LeakyRelu(slope), _) => return layer.then_bend(|_| slope),
+        (_, &[left, right]) => [right, left][position],
+        _ => return None,
+    };
+    let constants = per_channel(graph, other)?.as_slice::<f32>().ok()?;
+    let constant = |filter: usize| constants[(first + filter) % constants.len()];
+    if let (Kind::PRelu, 0) = (node.op.kind(), position) {
+        return layer.then_bend(constant);
+    }
+    let affine = as_affine(node, position)?;
+    layer.then_affine(|filter| affine(constant(filter).into()))
+}
+
+/// Where a node with a constant for each channel reads several layers side by side, has each do its part.
+fn absorb_in_parts(graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
+    let find = || {
+        let position = sole_variable(graph, node)?;
+        let (whole, mut first) = (node.inputs[position], 0);
+        let join = graph.producer(whole).filter(|_| graph.has_one_reader(whole))?;
+        let (Kind::Concat { axis }, rank) = (join.op.kind(), graph.shape_of(whole)?.len()) else {
+            return None;
+        };
+        let fits = resolve_axis(axis, rank).ok()? + 1 == rank
+            && have_one_shape(graph, whole, *node.outputs.first()?);
+        let part = |&part: &Value| {
+            let source = graph.producer(part).filter(|_| fits && graph.has_one_reader(part))?;
+            let Kind::Layer(layer) = source.op.kind() else { return None };
+            let layer = absorb_by_channel(graph, layer, (node, position), first)?;
+            first += graph.shape_of(part)?.last()?;
+            Some((source.clone(), layer))
+        };
+        Some((join.clone(), join.inputs.iter().map(part).collect::<Option<Vec<_>>>()?))
+    };
+    let Some((join, layers)) = find() else { return Ok(None) };
+    let mut parts = Vec::new();
+    for (source, layer) in layers {
+        let part = graph.add(&source.origin, layer, &source.inputs)?;
+        // The next node may do the same, and will ask.
+        graph.facts[part.0].readers = 1;
+        parts.push(part);
+    }
+    Ok(Some(graph.repeat(&join, &parts)?[0]))
 }
 
 fn as_finish(graph: &Graph, node: &Node) -> Option<Finish> {

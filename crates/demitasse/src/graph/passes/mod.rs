@@ -2,6 +2,7 @@
 
 mod attention;
 mod bags;
+mod broadcasts;
 mod chain;
 mod enlarge;
 mod fold;
@@ -10,8 +11,10 @@ mod layout;
 mod lower;
 mod patterns;
 mod pooled;
+mod products;
 mod recognize;
 mod reshapes;
+mod straight_through;
 mod weights;
 
 use self::patterns::{either_way, have_one_shape, per_channel, scalar, sole_variable, uncast};
@@ -51,11 +54,14 @@ pub(super) fn optimize(cx: Context, graph: &mut Graph, optimize: bool) -> Result
     const PASSES: &[Pass] = &[
         fold::fold,
         pooled::pooled,
+        broadcasts::broadcasts,
+        straight_through::straight_through,
         recognize::recognize,
         layout::layout,
         enlarge::enlarge,
         lower::lower,
         attention::attention,
+        products::products,
         fuse::fuse,
         chain::chain,
     ];

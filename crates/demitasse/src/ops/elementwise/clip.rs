@@ -5,6 +5,7 @@ use demitasse_kernels::{Isa, map2};
 use super::formula::formula;
 use super::{Class, Function, Number, Tile, TileMut};
 use crate::error::Result;
+use crate::ops::Kind;
 use crate::tensor::{DType, match_dtype};
 
 /// Unlike the standard library's, this takes bounds that cross, and then gives `max`.
@@ -41,6 +42,10 @@ impl Function for PRelu {
 
     fn is_monotone_in(&self, operand: usize, dtype: DType) -> bool {
         operand == 0 && self.never_falls && dtype.is_float()
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        Kind::PRelu
     }
 }
 

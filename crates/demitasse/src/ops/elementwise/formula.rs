@@ -51,7 +51,7 @@ macro_rules! formula {
     };
     (
         $(#[$doc:meta])* $name:ident $settings:tt, $class:ident, |$($operand:pat_param),+| $formula:expr
-        $(, kind: $kind:ident)?
+        $(, kind: $kind:ident $(($field:ident))?)?
         $(, float32: $kernel:path)?
         $(, monotone: |$this:pat_param, $dtype:pat_param| $is_monotone:expr)?
         $(, gradient: $gradient:ident |$dy:pat_param, $x:pat_param, $y:pat_param| $dx:expr)?
@@ -81,7 +81,7 @@ macro_rules! formula {
             }
 
             $(fn kind(&self) -> $crate::ops::Kind<'_> {
-                $crate::ops::Kind::$kind
+                $crate::ops::Kind::$kind $((self.$field))?
             })?
 
             $(fn is_monotone_in(&self, _operand: usize, $dtype: $crate::tensor::DType) -> bool {

@@ -13,6 +13,7 @@ formula!(
 );
 formula!(
     Neg, numbers, |x| x.negated(),
+    kind: Neg,
     monotone: |_, dtype| dtype.is_float(),
     gradient: NegGradient |dy, _, _| dy.negated()
 );
@@ -77,6 +78,7 @@ formula!(
 );
 formula!(
     LeakyRelu { alpha }, floats, |x| if x < 0.0 { alpha * x } else { x },
+    kind: LeakyRelu(alpha),
     monotone: |this, _| this.alpha >= 0.0
 );
 formula!(

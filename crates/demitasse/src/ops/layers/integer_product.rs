@@ -1,9 +1,11 @@
 //! Exact products of bytes, as a file has them. Where the weights are constant, a [`Layer`] takes
 //! their place.
 
-use demitasse_kernels::{FilterShape, Isa};
+use demitasse_kernels::{Activation, FilterShape, Isa};
 
+use super::byte_product::ByteProduct;
 use super::product::batch_offset;
+use super::report::Report;
 use super::zero_point::{check_input, zero_points};
 use super::{Conv, Geometry, Layer, MatMul, Weights};
 use crate::context::Context;
@@ -114,6 +116,12 @@ impl Operator for IntegerProduct {
             out.values::<i32>().fill(0);
             return Ok(());
         }
+        if self.0.is_none()
+            && let Some(product) =
+                ByteProduct::new([input, input_zero, weights, weights_zero], None)
+        {
+            return product.run(cx, 1.0, Activation::KeepInteger, out);
+        }
         let (input_zeros, weights_zeros) = (zero_points(input_zero), zero_points(weights_zero));
         if self.0.is_some() || weights.shape().len() <= 2 {
             let layer = self.layer(cx.isa, &mut cx.memory, (weights, &weights_zeros), 0)?;
@@ -151,5 +159,9 @@ impl Operator for IntegerProduct {
 
     fn kind(&self) -> Kind<'_> {
         Kind::IntegerProduct(self)
+    }
+
+    fn report(&self, _: Memory, _: &[Option<&TensorType>]) -> Option<Report> {
+        Some(Report::bytes())
     }
 }

@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use demitasse_kernels::{
-    Activation, Activations, Affine, Convolution, Epilogue, Filters, Method, Outputs,
-};
+use demitasse_kernels::{Activations, Convolution, Epilogue, Filters, Method, Outputs};
 
+use super::finish::{Bend, Finish, Terms, epilogue};
 use super::geometry::{Geometry, convolve};
 use super::input_format::{InputFormat, Span};
 use super::report::{Report, WhyFloat, family};
@@ -15,11 +14,12 @@ use super::zero_point::{self, check_input, zero_points};
 use crate::context::Context;
 use crate::error::Result;
 use crate::limits::Memory;
-use crate::ops::levels::{Grid, Thresholds, check_reach};
+use crate::ops::levels::{Grid, check_reach};
 use crate::ops::{Kind, List, Operand, Operator, SampleRule, single};
 use crate::tensor::{DType, Tensor, TensorType, TensorView, TensorViewMut};
 
 /// The result is `finish(sum * scale + bias + residual * residual_scale)`, with three numbers for each filter.
+/// A [`Bend`] may come before the residual.
 ///
 /// The first input is the activations, and the last is the residual if one was added. Bytes with a
 /// [scale for the tensor](Span::Tensor) are followed by their zero point, and by that scale if it was added.
@@ -40,27 +40,6 @@ pub(crate) struct Layer {
     epilogue: Arc<Epilogue>,
     /// The weights, once a plan has packed them. Until then, each run does.
     filters: Option<Arc<Filters>>,
-}
-
-/// The numbers of one filter. In double precision, folding several operators rounds only once.
-#[derive(Clone, Copy, Debug)]
-struct Terms {
-    scale: f64,
-    bias: f64,
-    residual_scale: f64,
-}
-
-impl Terms {
-    const IDENTITY: Self = Self { scale: 1.0, bias: 0.0, residual_scale: 0.0 };
-}
-
-/// The last thing that a layer does to a value.
-#[derive(Clone, Debug)]
-pub(crate) enum Finish {
-    /// Gives the sums as they are, in int32.
-    KeepIntegers,
-    Clamp(f32, f32),
-    Quantize(Thresholds),
 }
 
 impl Layer {
@@ -93,12 +72,16 @@ impl Layer {
     }
 
     /// A new layer, rounding its floats to 8 bits with a scale for each `span` channels, if one is given and
-    /// its weights allow.
+    /// its weights allow. Where they need a shorter span, it takes that.
     pub(crate) fn rounding(self, span: Option<usize>) -> Self {
-        let input = match span.filter(|_| self.weights.are_quantized()) {
-            Some(span) if self.weights.can_round(span) => InputFormat::Dynamic(Span::Block(span)),
-            Some(_) => InputFormat::Float(WhyFloat::Rounding),
-            None => return self,
+        const SHORTEST_SPAN: usize = 16;
+
+        let Some(span) = span.filter(|_| self.weights.are_quantized()) else { return self };
+        let mut spans =
+            std::iter::successors(Some(span), |&span| (span > SHORTEST_SPAN).then_some(span / 2));
+        let input = match spans.find(|&span| self.weights.can_round(span)) {
+            Some(span) => InputFormat::Dynamic(Span::Block(span)),
+            None => InputFormat::Float(WhyFloat::Rounding),
         };
         Self { input, ..self }
     }
@@ -209,43 +192,57 @@ impl Layer {
 
     /// This layer, followed by `y * scale + bias`, which `affine` gives for each filter.
     pub(crate) fn then_affine(&self, affine: impl Fn(usize) -> (f64, f64)) -> Option<Self> {
-        self.then(|layer| {
-            for (filter, terms) in Arc::make_mut(&mut layer.terms).iter_mut().enumerate() {
+        self.then_linear(|layer| {
+            let (all, mut bend) = layer.terms_mut();
+            for (filter, terms) in all.iter_mut().enumerate() {
                 let (scale, bias) = affine(filter);
-                terms.scale *= scale;
-                terms.bias = terms.bias * scale + bias;
-                terms.residual_scale *= scale;
+                if bend.as_ref().is_none_or(|bend| bend.precedes_residual) {
+                    terms.residual_scale *= scale;
+                }
+                let last = bend.as_mut().map_or(terms, |bend| &mut bend.terms[filter]);
+                last.scale *= scale;
+                last.bias = last.bias * scale + bias;
             }
         })
     }
 
     /// This layer, plus a second input: floats, or levels on `grid`.
     pub(crate) fn then_add(&self, grid: Option<&Grid>) -> Option<Self> {
-        self.then(|layer| {
+        self.then_linear(|layer| {
             layer.has_residual = true;
-            for (filter, Terms { bias, residual_scale, .. }) in
-                Arc::make_mut(&mut layer.terms).iter_mut().enumerate()
-            {
+            let (all, mut bend) = layer.terms_mut();
+            bend.iter_mut().for_each(|bend| bend.precedes_residual = true);
+            for (filter, terms) in all.iter_mut().enumerate() {
                 let (first, gap, step) = grid
                     .map_or((0, 1, 1.0), |grid| (grid.first, grid.gap, grid.step(filter).into()));
-                *bias += f64::from(first) * step;
-                *residual_scale = f64::from(gap) * step;
+                terms.residual_scale = f64::from(gap) * step;
+                bend.as_mut().map_or(terms, |bend| &mut bend.terms[filter]).bias +=
+                    f64::from(first) * step;
             }
         })
         .filter(|_| !self.has_residual)
+    }
+
+    /// This layer, with each filter's negative results multiplied by its `slope`.
+    pub(crate) fn then_bend(&self, slope: impl Fn(usize) -> f32) -> Option<Self> {
+        let slopes = Vec::from_iter((0..self.weights.shape.filters).map(slope));
+        let terms = slopes.iter().map(|slope| slope.is_finite().then_some(Terms::IDENTITY));
+        let bend = Bend { terms: terms.collect::<Option<_>>()?, slopes, precedes_residual: false };
+        self.then_finish(Finish::Bend(bend))
     }
 
     /// The memory that `finish` would add to this layer.
     pub(crate) fn bytes_for(&self, finish: &Finish) -> usize {
         match finish {
             Finish::KeepIntegers | Finish::Clamp(..) => 0,
+            Finish::Bend(bend) => 2 * size_of_val(&*bend.terms),
             Finish::Quantize(thresholds) => {
                 thresholds.bytes_with_epilogue(self.weights.shape.filters)
             }
         }
     }
 
-    /// This layer, followed by `finish`. Nothing more can follow that.
+    /// This layer, followed by `finish`. Only a bend can be followed by more.
     pub(crate) fn then_finish(&self, finish: Finish) -> Option<Self> {
         let input_reach = match &finish {
             Finish::Quantize(thresholds) if thresholds.reach.is_finite() => {
@@ -291,10 +288,29 @@ impl Layer {
         self.finish.is_none().then(|| self.edited(edit)).filter(Self::has_finite_terms)
     }
 
+    /// Like [`Self::then`], for what may also follow a bend.
+    fn then_linear(&self, edit: impl FnOnce(&mut Self)) -> Option<Self> {
+        let is_open = self.finish.is_none() || self.bend().is_some();
+        is_open.then(|| self.edited(edit)).filter(Self::has_finite_terms)
+    }
+
+    fn bend(&self) -> Option<&Bend> {
+        if let Some(Finish::Bend(bend)) = self.finish.as_deref() { Some(bend) } else { None }
+    }
+
+    fn terms_mut(&mut self) -> (&mut [Terms], Option<&mut Bend>) {
+        let bend = match self.finish.as_mut().map(Arc::make_mut) {
+            Some(Finish::Bend(bend)) => Some(bend),
+            _ => None,
+        };
+        (Arc::make_mut(&mut self.terms), bend)
+    }
+
     /// An infinite term would turn a zero sum into NaN, where the separate operators would not.
     fn has_finite_terms(&self) -> bool {
         let numbers = |terms: &Terms| [terms.scale, terms.bias, terms.residual_scale];
-        self.terms.iter().flat_map(numbers).all(|term| (term as f32).is_finite())
+        let later = self.bend().into_iter().flat_map(|bend| &bend.terms);
+        self.terms.iter().chain(later).flat_map(numbers).all(|term| (term as f32).is_finite())
     }
 
     fn edited(&self, edit: impl FnOnce(&mut Self)) -> Self {
@@ -357,24 +373,6 @@ impl Layer {
     }
 }
 
-fn epilogue(terms: impl ExactSizeIterator<Item = Terms>, finish: Option<&Finish>) -> Epilogue {
-    let (activation, thresholds) = match finish {
-        None => (Activation::NONE, None),
-        Some(Finish::KeepIntegers) => (Activation::KeepInteger, None),
-        Some(&Finish::Clamp(low, high)) => (Activation::Clamp(low, high), None),
-        Some(Finish::Quantize(thresholds)) => {
-            (thresholds.activation(terms.len()), Some(thresholds))
-        }
-    };
-    let affine = |(filter, terms): (usize, Terms)| {
-        let sign = thresholds.map_or(1.0, |thresholds| thresholds.sign(filter));
-        let [scale, bias, residual_scale] =
-            [terms.scale, terms.bias, terms.residual_scale].map(|term| term as f32 * sign);
-        Affine { scale, bias, residual_scale }
-    };
-    Epilogue::new(&terms.enumerate().map(affine).collect::<Vec<_>>(), activation)
-}
-
 fn activations(view: TensorView) -> Activations {
     match view.dtype() {
         DType::U8 => Activations::Levels(view.values()),
@@ -392,7 +390,7 @@ impl Operator for Layer {
         let dtype = match self.finish.as_deref() {
             Some(Finish::KeepIntegers) => DType::I32,
             Some(Finish::Quantize(_)) => DType::U8,
-            Some(Finish::Clamp(..)) | None => DType::F32,
+            Some(Finish::Clamp(..) | Finish::Bend(_)) | None => DType::F32,
         };
         single(TensorType {
             dtype,

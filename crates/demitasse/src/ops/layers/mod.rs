@@ -1,7 +1,9 @@
 //! Convolutions, matrix products and pools. Images are `[batch, height, width, channels]`,
 //! or `[batch, width, channels]`. An importer reduces a 3-D layer to these.
 
+mod byte_product;
 mod conv;
+mod finish;
 mod geometry;
 mod im2col;
 mod input_format;
@@ -17,12 +19,14 @@ mod weights;
 mod window;
 mod zero_point;
 
+pub(crate) use byte_product::ScaledProduct;
 pub(crate) use conv::Conv;
+pub(crate) use finish::Finish;
 pub(crate) use geometry::Geometry;
 pub(crate) use im2col::Im2Col;
 pub(crate) use input_format::ROUNDING_SPAN;
 pub(crate) use integer_product::IntegerProduct;
-pub(crate) use layer::{Finish, Layer};
+pub(crate) use layer::Layer;
 pub(crate) use matmul::{Linear, MatMul, MatMulTransposed};
 pub(crate) use overlap_add::OverlapAdd;
 pub(crate) use pool::{AveragePool, MaxPool};

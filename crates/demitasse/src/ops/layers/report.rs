@@ -11,6 +11,17 @@ pub(crate) struct Report {
 }
 
 impl Report {
+    /// For a product of bytes whose kernel is chosen as it runs.
+    pub(super) fn bytes() -> Self {
+        Self {
+            kernel: family(Method::Integer),
+            microkernel: None,
+            weight_bits: Some(8),
+            activation_bits: Some(8),
+            why_float: None,
+        }
+    }
+
     pub(super) fn float(why: WhyFloat) -> Self {
         let why_float = Some(why.describe());
         Self {
@@ -54,7 +65,7 @@ impl WhyFloat {
             }
             Self::Input => "its input is not known to lie on one grid of 256 levels or fewer",
             Self::Rounding => {
-                "rounding its input needs one group, blocks and channels in multiples of 32, and \
+                "rounding its input needs one group, blocks and channels in multiples of 16, and \
                  evenly spaced values or a codebook of at most 16"
             }
             Self::ChannelScales => {

@@ -51,7 +51,8 @@ impl Survey {
         for index in 0..rows {
             row(index, &mut floats);
             for floats in floats.chunks(block) {
-                let step = find_step(isa, floats, MAX_INTEGER)?;
+                let step =
+                    step_of_signs(isa, floats).or_else(|| find_step(isa, floats, MAX_INTEGER))?;
                 divide(isa, floats, step, &mut multiples);
                 let (low, high) =
                     (multiples.iter().copied().min()?, multiples.iter().copied().max()?);
@@ -120,6 +121,27 @@ impl Survey {
             }
         })
     }
+}
+
+/// The magnitude of scaled signs that were computed as for training, as in `scale * sign(w) - w + w`. Each is
+/// then off by a rounding of `w`, which may be some hundred times the scale.
+fn step_of_signs(isa: Isa, floats: &[f32]) -> Option<f32> {
+    const TOLERANCE: f32 = 128.0 * f32::EPSILON;
+
+    let magnitudes = floats.iter().map(|value| value.abs()).filter(|&value| value != 0.0);
+    let first = magnitudes.clone().next()?;
+    let is_near = |value: f32| (value - first).abs() <= TOLERANCE * first;
+    // Nearly every other row fails among its first values, and exact signs have a quicker test.
+    magnitudes.clone().take(MIN_BLOCK).all(is_near).then_some(())?;
+    if let exact @ Some(_) = find_step(isa, floats, 1) {
+        return exact;
+    }
+    magnitudes.clone().all(is_near).then_some(())?;
+    // Most have not been moved at all.
+    let mut magnitudes = Vec::from_iter(magnitudes);
+    let middle = magnitudes.len() / 2;
+    Some(*magnitudes.select_nth_unstable_by(middle, f32::total_cmp).1)
+        .filter(|step| step.is_normal())
 }
 
 fn divide(isa: Isa, floats: &[f32], step: f32, multiples: &mut [i16]) {

@@ -1,5 +1,6 @@
 //! Every kernel that this CPU can run, against a plain loop.
 
+mod bytes;
 mod case;
 mod codes;
 

@@ -6,10 +6,11 @@
 //! v = (s + offset[c]) * scale[c] + bias[c] + r * residual_scale[c]
 //! ```
 //!
-//! Then `v` is either clamped and stored as a float, or stored as its level on a [`Quantizer`].
+//! Then `v` is either clamped or [bent](Bend) and stored as a float, or stored as its level on a [`Quantizer`].
 //! Only integer sums have an offset, which is usually 0.
 //! No product here is fused with an addition, so every instruction set gives the same bits.
 
+mod bend;
 mod estimate;
 mod patch;
 mod per_channel;
@@ -24,7 +25,7 @@ use self::patch::Patch;
 pub(crate) use self::patch::Sums;
 pub use self::pointwise::{Expression, Scaled, SharedQuantizer};
 pub use self::quantizer::Quantizer;
-pub use self::terms::{Activation, Affine, Epilogue};
+pub use self::terms::{Activation, Affine, Bend, Epilogue};
 use crate::activations::{Activations, ActivationsMut};
 use crate::cpu::Isa;
 use crate::prefetch::prefetch_row;

@@ -89,7 +89,7 @@ impl Patch<'_> {
 
     /// Leaves the first channels behind.
     #[inline(always)]
-    fn advance(&mut self, channels: usize) {
+    pub(super) fn advance(&mut self, channels: usize) {
         self.channels.start += channels;
         self.sums.bytes = &self.sums.bytes[channels * size_of::<f32>()..];
         self.residual = self.residual.map(|residual| residual.skip(channels));
@@ -334,7 +334,12 @@ impl Sums<'_> {
     }
 
     #[inline(always)]
-    fn offset_floats<T: Target>(&self, target: T, row: &[u8; 64], offset: T::Vector) -> T::Vector {
+    pub(super) fn offset_floats<T: Target>(
+        &self,
+        target: T,
+        row: &[u8; 64],
+        offset: T::Vector,
+    ) -> T::Vector {
         /// Floats may be a whole tensor, which comes from memory.
         const AHEAD: usize = 4096;
 
@@ -360,6 +365,10 @@ impl Task for &mut Patch<'_> {
                     self.clamp::<T, 4>(target, low, high);
                     self.clamp::<T, 1>(target, low, high);
                 },
+            ),
+            Activation::Bend(bend) => target.vectorize(
+                #[inline(always)]
+                || self.bend(target, bend),
             ),
             Activation::KeepInteger => target.vectorize(
                 #[inline(always)]

@@ -26,10 +26,30 @@ impl Affine {
 pub enum Activation {
     /// Keeps a value between two bounds, and passes NaN on.
     Clamp(f32, f32),
+    /// Multiplies negative values by a slope, as PReLU does, and passes NaN on.
+    Bend(Box<Bend>),
     /// Replaces a value by its level. NaN gets level 0.
     Quantize(Quantizer),
     /// Stores an integer sum and its offset as they are, in place of the value.
     KeepInteger,
+}
+
+/// A slope for negative values, and then a second scale and bias, for each channel.
+#[derive(Clone, Debug)]
+pub struct Bend {
+    pub(super) slope: PerChannel,
+    pub(super) scale: PerChannel,
+    pub(super) bias: PerChannel,
+    pub(super) precedes_residual: bool,
+}
+
+impl Bend {
+    /// Takes finite numbers. With `precedes_residual`, the residual is added last of all.
+    pub fn new(slopes: &[f32], scales: &[f32], biases: &[f32], precedes_residual: bool) -> Self {
+        let [slope, scale, bias] =
+            [slopes, scales, biases].map(|numbers| PerChannel::new(numbers.iter().copied(), 0.0));
+        Self { slope, scale, bias, precedes_residual }
+    }
 }
 
 impl Activation {
@@ -80,7 +100,12 @@ impl Epilogue {
 
     /// Stores the sums of so many channels as they are.
     pub fn identity(channels: usize) -> Self {
-        Self { channels, ..Self::new(&[Affine::IDENTITY], Activation::NONE) }
+        Self::shared(channels, Affine::IDENTITY, Activation::NONE)
+    }
+
+    /// Treats so many channels alike.
+    pub fn shared(channels: usize, terms: Affine, activation: Activation) -> Self {
+        Self { channels, ..Self::new(&[terms], activation) }
     }
 
     /// `None` for so many thresholds that hardly any channel would have an exact line.
@@ -95,14 +120,18 @@ impl Epilogue {
     /// The size of one value of the output.
     pub(super) fn value_bytes(&self) -> usize {
         match self.activation {
-            Activation::Clamp(..) | Activation::KeepInteger => size_of::<f32>(),
+            Activation::Clamp(..) | Activation::Bend(_) | Activation::KeepInteger => {
+                size_of::<f32>()
+            }
             Activation::Quantize(_) => 1,
         }
     }
 
     pub(super) fn bytes_of<'a>(&self, out: ActivationsMut<'a>) -> &'a mut [u8] {
         match (&self.activation, out) {
-            (Activation::Clamp(..), ActivationsMut::Floats(out)) => bytemuck::cast_slice_mut(out),
+            (Activation::Clamp(..) | Activation::Bend(_), ActivationsMut::Floats(out)) => {
+                bytemuck::cast_slice_mut(out)
+            }
             (Activation::Quantize(_), ActivationsMut::Levels(out)) => out,
             (Activation::KeepInteger, ActivationsMut::Integers(out)) => {
                 bytemuck::cast_slice_mut(out)

@@ -21,6 +21,7 @@ pub(super) mod dot;
 pub(super) mod float;
 pub(super) mod int16;
 pub(super) mod int8;
+mod long_codebook;
 pub(super) mod lookup;
 mod low_bit;
 #[cfg(target_arch = "aarch64")]

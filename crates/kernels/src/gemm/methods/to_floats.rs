@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use super::long_codebook::LongCodebook;
 use crate::gemm::byte_values::{entry_table, even_spacing};
 use crate::gemm::kernel::{Buffer, Decoder};
 use crate::prefetch::prefetch;
 use crate::quant::strip::{Block, Strips, prefetch_after, quad};
 use crate::quant::{QUADS, QuantMatrix, UNIT, Values};
-use crate::simd::{LANES, Line, Target, Vector};
+use crate::simd::{LANES, Line, Target, Vector, unrolled};
 use crate::vectorizer::keep_loop_scalar;
 
 pub(super) struct ToFloats<T>(pub T);
@@ -61,6 +62,9 @@ impl<T: Target> ToFloats<T> {
         self.0.vectorize(
             #[inline(always)]
             || {
+                // With few registers a panel is one strip, and knowing so spares each column a product.
+                assert!(T::Vector::REGISTERS >= 32 || stride == N);
+                let stride = if T::Vector::REGISTERS >= 32 { stride } else { N };
                 self.for_each_column::<N>(
                     matrix,
                     first,
@@ -148,14 +152,9 @@ impl<T: Target> ToFloats<T> {
                     visit,
                 );
             }
-            (Values::Codebook(entries), _, None) => walk.narrow(
-                #[inline(always)]
-                |codes, block| {
-                    let codes = codes.and(byte).cast::<[u32; LANES]>().map(|code| code as usize);
-                    look_up(target, entries, codes).mul_f32(block.scales)
-                },
-                visit,
-            ),
+            (Values::Codebook(entries), _, None) => {
+                walk.by_quads(&LongCodebook::new::<T>(entries), visit);
+            }
             (Values::Offsets, ..) => walk.narrow(
                 #[inline(always)]
                 |codes, block| {
@@ -232,6 +231,40 @@ impl<T: Target, const N: usize> Walk<'_, T, N> {
                         }
                         visit(column, decoded);
                     }
+                }
+            },
+        );
+    }
+
+    /// For codes of 5 to 8 bits into a codebook.
+    #[inline(always)]
+    fn by_quads(&self, book: &LongCodebook, mut visit: impl FnMut(usize, [T::Vector; N])) {
+        let (target, bits) = (self.target, self.matrix.scheme().bits);
+        self.for_each_block(
+            #[inline(always)]
+            |columns, blocks| {
+                for first in columns.clone().step_by(4) {
+                    let (start, index) = (first / UNIT * bits, first % UNIT / 4);
+                    let mut decoded = [[target.zero(); N]; 4];
+                    for strip in 0..N {
+                        let unit = &self.codes[strip][start..][..bits];
+                        let joined: Line;
+                        let mut codes = &unit[index * bits / QUADS];
+                        prefetch_after::<T>(std::slice::from_ref(codes));
+                        if bits < 8 {
+                            joined = quad(target, unit, index).cast();
+                            codes = &joined;
+                        }
+                        let values = book.look_up(target, codes);
+                        unrolled!(column in 0..4 => {
+                            decoded[column][strip] = values[column].mul_f32(blocks[strip].scales);
+                        });
+                    }
+                    unrolled!(column in 0..4 => {
+                        if first + column < columns.end {
+                            visit(first + column, decoded[column]);
+                        }
+                    });
                 }
             },
         );
