@@ -336,6 +336,16 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
     }
 
     fn multiply(&self, mut job: Job) {
+        let all = job.windows;
+        if const { K::HAS_SHORT_TILES && MR > 5 } && all.len() % MR == 1 && all.len() > MR {
+            // A tile of one row waits for its own sums, so the last whole tile gives it some company.
+            let (whole, last) = all.split_at(all.len() - MR - 1);
+            job.windows = whole;
+            self.take_tiles::<MR>(&mut job);
+            job.windows = &last[..4];
+            self.take_tiles::<4>(&mut job);
+            job.windows = &last[4..];
+        }
         self.take_tiles::<MR>(&mut job);
         if const { K::HAS_SHORT_TILES && MR > 5 } {
             self.take_tiles::<5>(&mut job);
