@@ -200,3 +200,20 @@ def test_a_product_over_nothing_is_zero():
     product = dt.load(b'op { type: "MatMul" input: ["a", "b"] output: "c" }')
     operands = {"a": np.zeros((2, 0), np.float32), "b": np.zeros((0, 3), np.float32)}
     assert product.run(operands)["c"].tolist() == [[0, 0, 0]] * 2
+
+
+@pytest.mark.parametrize("entries", [17, 32, 50, 64, 65, 256])
+@pytest.mark.parametrize(("rows", "channels"), [(1, 70), (7, 70), (61, 72)])
+def test_a_long_codebook_gives_its_entries(entries, rows, channels):
+    rng = np.random.default_rng(entries)
+    book, x = (rng.normal(size=size).astype("f4") for size in (entries, (rows, channels)))
+    codes = rng.integers(entries, size=(channels, 37), dtype=np.uint8)
+    nodes = [
+        node("Cast", ["codes"], ["places"], to=6),
+        node("Gather", ["book", "places"], ["w"]),
+        node("MatMul", ["x", "w"], ["y"]),
+    ]
+    model = make_model(nodes, {"x": x}, constants={"codes": codes, "book": book})
+    model = dt.load(model.SerializeToString())
+    np.testing.assert_allclose(model.run({"x": x})["y"], x @ book[codes], atol=1e-4)
+    assert model.steps()[0].microkernel.startswith("decoding")

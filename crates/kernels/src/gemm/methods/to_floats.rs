@@ -21,6 +21,13 @@ impl<T: Target> Decoder for ToFloats<T> {
         _: Range<usize>,
         out: &mut [Line],
     ) {
+        if let (Some(entries), 8, 1) =
+            (matrix.scheme().codebook(), matrix.scheme().bits, strips.len())
+            && matrix.shape()[1].is_multiple_of(4)
+            && even_spacing(entries).is_none()
+        {
+            return self.decode_bytes(matrix, entries, strips.start, out);
+        }
         // The stores miss the first-level cache, and are quickest in order.
         if const { T::Vector::REGISTERS >= 32 } && strips.len() == 4 {
             return self.decode_strips::<4>(matrix, strips.start, out, 4);
@@ -62,9 +69,6 @@ impl<T: Target> ToFloats<T> {
         self.0.vectorize(
             #[inline(always)]
             || {
-                // With few registers a panel is one strip, and knowing so spares each column a product.
-                assert!(T::Vector::REGISTERS >= 32 || stride == N);
-                let stride = if T::Vector::REGISTERS >= 32 { stride } else { N };
                 self.for_each_column::<N>(
                     matrix,
                     first,
@@ -78,6 +82,28 @@ impl<T: Target> ToFloats<T> {
                         }
                     },
                 );
+            },
+        );
+    }
+
+    /// For a panel of one strip, whose codes are bytes in whole quads. Their lookups fill the pipeline, so
+    /// the general loop's bookkeeping would add a fifth.
+    fn decode_bytes(&self, matrix: &QuantMatrix, entries: &[f32], strip: usize, out: &mut [Line]) {
+        let (target, strip) = (self.0, matrix.strips([strip]));
+        let ([codes], quads) = (strip.codes(), matrix.scheme().block.div_ceil(4));
+        let blocks = out[..matrix.shape()[1]].as_chunks_mut::<4>().0.chunks_mut(quads);
+        target.vectorize(
+            #[inline(always)]
+            || {
+                let book = LongCodebook::new::<T>(entries);
+                for (index, (out, codes)) in blocks.zip(codes.chunks(quads)).enumerate() {
+                    let [Block { scales, .. }] = strip.block(target, index);
+                    for (out, codes) in out.iter_mut().zip(codes) {
+                        prefetch_after::<T>(std::slice::from_ref(codes));
+                        let values = book.look_up(target, codes);
+                        unrolled!(column in 0..4 => { out[column] = values[column].mul_f32(scales).cast() });
+                    }
+                }
             },
         );
     }
