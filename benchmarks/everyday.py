@@ -223,9 +223,8 @@ def main() -> int:
     if not names:
         parser.error(f"no row starts with any of {args.only}")
     rows = {name: measure(name, args.threads) for name in names}
-    print(
-        f"geometric mean {statistics.geometric_mean(row['over_peers'] for row in rows.values()):.2f}x"
-    )
+    mean = statistics.geometric_mean(row["over_peers"] for row in rows.values())
+    print(f"geometric mean {mean:.2f}x")
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
     return int(not all(row["is_right"] for row in rows.values()))
