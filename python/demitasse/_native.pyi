@@ -11,6 +11,7 @@ __version__: str
 
 _Sizes = int | Sequence[int]
 
+_Samples = Mapping[str, ArrayLike] | ArrayLike
 _File = str | PathLike[str] | PathLike[bytes] | bytes | bytearray | memoryview
 
 class _Proto(Protocol):
@@ -36,7 +37,7 @@ def compress(
     model: _File | _Proto | _Wrapper,
     output: str | PathLike[str] | PathLike[bytes],
     bits: int | None = None,
-    calibrate: Mapping[str, ArrayLike] | ArrayLike | None = None,
+    calibrate: _Samples | Iterable[_Samples] | None = None,
     *,
     activations: int | None = None,
     min_cosine: float = 0.9,

@@ -242,8 +242,9 @@ pub(crate) struct Compress {
     /// The width of the codes, from 1 to 16 [default: pack only what loses nothing]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
     pub bits: Option<u32>,
-    /// Let the layers round their inputs to 8 bits, so that they run on integer kernels
-    #[arg(long, value_name = "8", value_parser = parse_activations)]
+    /// Let the layers round their inputs, so that they run on integer kernels: convolutions to this width,
+    /// from 2 to 8, and dense layers to 8. Below 8, it needs --calibrate
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=8))]
     pub activations: Option<u32>,
     /// Fail, and write nothing, if an output's cosine with the original's is below this; 0 accepts anything
     #[arg(long, value_name = "COSINE", default_value_t = Compressor::MIN_COSINE, allow_negative_numbers = true, value_parser = fraction)]

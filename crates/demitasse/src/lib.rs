@@ -45,7 +45,9 @@ mod tensor;
 mod testing;
 mod threads;
 
-pub use compress::{Assessment, CompressedLayer, Compressor, encode, encode_blocks, output_cosine};
+pub use compress::{
+    Assessment, CompressedLayer, Compressor, SampleRun, encode, encode_blocks, output_cosine,
+};
 pub use context::{cpu_features, instruction_set};
 #[doc(hidden)]
 pub use destination::Destination;

@@ -6,10 +6,10 @@ use std::sync::OnceLock;
 
 use demitasse::{Compressor, Options};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyMapping, PyString, PyTuple};
+use pyo3::types::PyTuple;
 
 use crate::arguments;
-use crate::errors::{OrRaise, warn, wrong_type};
+use crate::errors::{OrRaise, warn};
 use crate::interrupt::Signals;
 use crate::model::{File, Model, names_from, path_from};
 
@@ -27,9 +27,11 @@ use crate::model::{File, Model, names_from, path_from};
 ///         Those and the scales add about an eighth to the total. With None, weights are packed only
 ///         where that loses nothing: those that go through a quantizer, and those with few distinct values.
 ///     calibrate: sample inputs, as for `Model.run`, or one array for a model with one input. The
-///         first axis counts the samples. They serve to choose the codes that change the outputs least.
-///     activations: 8 lets the layers round their inputs to 8 bits, so that they run on integer
-///         kernels. The file records that. Convolutions are fastest if it is also calibrated.
+///         first axis counts the samples. Or an iterable of such, one for each run, whose sizes may
+///         differ. They serve to choose the codes and ranges that change the outputs least.
+///     activations: lets the layers round their inputs, so that they run on integer kernels:
+///         convolutions to this width, from 2 to 8, and dense layers to 8. The file records that.
+///         Convolutions are fastest if it is also calibrated, which fewer than 8 bits need.
 ///     min_cosine: the least cosine that each output must have with the original's, from 0 to 1.
 ///         0 accepts any result.
 ///     per_sample: inputs of which each sample gets its own row, as for `load`.
@@ -62,21 +64,38 @@ pub(crate) fn compress<'py>(
     };
     let (per_sample, shared) = (names(per_sample, "per_sample")?, names(shared, "shared")?);
     let options = max_memory.into_iter().fold(Options::new(), Options::max_memory);
-    let arrays = calibrate.map(|samples| {
+    let (mut arrays, mut files) = (Vec::new(), Vec::<PathBuf>::new());
+    if let Some(samples) = calibrate {
         let model = py.detach(|| match &file {
             File::At(path) => options.load(path),
             File::Contents(bytes) => options.load_bytes(bytes.as_slice()),
         });
         let model = Model(model.or_raise()?);
-        model.named_arrays(&by_name(&model, samples)?)
-    });
-    let arrays = arrays.transpose()?;
-    let views = arrays.iter().flatten().map(|(name, array)| Ok((&**name, array.view()?)));
-    let views = views.collect::<PyResult<Vec<_>>>()?;
-    let samples = arrays.is_some().then_some(views.as_slice());
-
-    let files: Vec<PathBuf> =
-        py.import("demitasse._samples")?.call_method1("files_of", (calibrate,))?.extract()?;
+        let ranks = Vec::from_iter(
+            model.0.inputs().iter().map(|port| (port.name(), port.shape().map(<[_]>::len))),
+        );
+        let arguments = (samples, ranks, model.0.max_memory());
+        for run in
+            py.import("demitasse._samples")?.call_method1("runs_of", arguments)?.try_iter()?
+        {
+            let (name, inputs, sources): (String, Bound<PyAny>, Vec<PathBuf>) = run?.extract()?;
+            arrays.push((name, model.named_arrays(&inputs)?));
+            files.extend(sources);
+        }
+    }
+    let mut views = Vec::new();
+    for (_, inputs) in &arrays {
+        views.push(
+            inputs
+                .iter()
+                .map(|(name, array)| Ok((&**name, array.view()?)))
+                .collect::<PyResult<Vec<_>>>()?,
+        );
+    }
+    let runs = Vec::from_iter(
+        arrays.iter().zip(&views).map(|((name, _), inputs)| (name.as_str(), &inputs[..])),
+    );
+    let samples = calibrate.map(|_| &runs[..]);
 
     let signals = Signals::new();
     let poll =
@@ -91,7 +110,7 @@ pub(crate) fn compress<'py>(
         let compressor = compressor.per_sample(&per_sample).shared(&shared);
         let compressor = activations.into_iter().fold(compressor, Compressor::activations);
         let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
-        let compressor = samples.into_iter().fold(compressor, Compressor::calibrate);
+        let compressor = samples.into_iter().fold(compressor, Compressor::calibrate_runs);
         match file {
             File::At(path) => compressor.compress(path, output),
             File::Contents(bytes) => compressor.compress_bytes(bytes, output),
@@ -104,23 +123,6 @@ pub(crate) fn compress<'py>(
     let seconds = assessment.times().map(|times| times.map(|time| time.as_secs_f64()));
     let report = (layers, assessment.sizes(), assessment.cosine(), seconds, assessment.remark());
     py.import("demitasse._report")?.call_method1("CompressionReport", report)
-}
-
-/// Gives a bare array the name of the model's only input.
-fn by_name<'py>(model: &Model, samples: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let is_records = samples
-        .cast::<PyList>()
-        .is_ok_and(|list| list.iter().any(|item| item.cast::<PyMapping>().is_ok()));
-    if is_records || samples.is_instance_of::<PyString>() || samples.hasattr("__fspath__")? {
-        let forms = "an array, or one dict of arrays, with the samples along the first axis";
-        return Err(wrong_type("calibrate", samples, forms));
-    }
-    let ([input], Err(_)) = (model.0.inputs(), samples.cast::<PyMapping>()) else {
-        return Ok(samples.clone());
-    };
-    let named = PyDict::new(samples.py());
-    named.set_item(input.name(), samples)?;
-    Ok(named.into_any())
 }
 
 /// One tensor of weights in a model that `compress` wrote.
@@ -141,7 +143,7 @@ impl CompressedLayer {
         PyTuple::new(py, self.0.shape())
     }
 
-    /// The width of a code, or 32 if the weights stay floats.
+    /// The width of a code, or of a float if the weights stay floats.
     #[getter]
     fn bits(&self) -> u32 {
         self.0.bits()

@@ -1,14 +1,14 @@
 //! `demitasse compress`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use demitasse::{Assessment, CompressedLayer, Compressor, Options, Tensor};
+use demitasse::{Assessment, CompressedLayer, Compressor, Options};
 
 use crate::arguments::{Compress, InputFiles};
 use crate::display::{Align, Progress, Table};
-use crate::inputs::Inputs;
+use crate::inputs::Runs;
 use crate::remarks::Remarks;
 
 pub(crate) fn compress(
@@ -37,10 +37,15 @@ pub(crate) fn compress(
     let samples = (!calibrate.is_empty())
         .then(|| read_samples(path, &files, max_memory, remarks))
         .transpose()?;
-    let sources = samples.as_ref().map_or(&[][..], |samples| &samples.files);
-    let samples = samples.as_ref().map(|samples| {
-        Vec::from_iter(samples.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.view())))
-    });
+    let sources = samples.as_ref().map_or(&[][..], |samples| &samples.sources);
+    let views =
+        Vec::from_iter(samples.iter().flat_map(|samples| &samples.runs).map(|(file, inputs)| {
+            (
+                file,
+                Vec::from_iter(inputs.iter().map(|(name, tensor)| (name.as_str(), tensor.view()))),
+            )
+        }));
+    let runs = Vec::from_iter(views.iter().map(|(file, inputs)| (file.as_str(), &inputs[..])));
     anyhow::ensure!(
         samples.is_some() || !files.normalizes(),
         "--mean and --std apply to the images of --calibrate, but none is given"
@@ -56,7 +61,7 @@ pub(crate) fn compress(
     let compressor = activations.iter().copied().fold(compressor, Compressor::activations);
     let compressor = max_memory.into_iter().fold(compressor, Compressor::max_memory);
     let compressor = bits.iter().copied().fold(compressor, Compressor::bits);
-    let compressor = samples.as_deref().into_iter().fold(compressor, Compressor::calibrate);
+    let compressor = if samples.is_some() { compressor.calibrate_runs(&runs) } else { compressor };
     let layers = compressor.compress(path, output)?;
     let assessment = assessment.into_inner().expect("the model was written");
     remarks.warnings.extend_from_slice(assessment.warnings());
@@ -66,25 +71,13 @@ pub(crate) fn compress(
     }
     if layers.is_empty() {
         remarks.notes.push(
-            "the model has no float32 weights that can be compressed, so it is copied as it is"
+            "the model has no float weights that can be compressed, so it is copied as it is"
                 .into(),
         );
         return Ok(String::new());
     }
 
-    let before: usize = layers.iter().map(CompressedLayer::original_bytes).sum();
-    let after: usize = layers.iter().map(CompressedLayer::bytes).sum();
-    let shrink = before as f64 / after as f64;
-    let (table, before, after) = (table(&layers), size(before), size(after));
-    Ok(format!(
-        "{table}\nweights: {before} to {after}, {shrink:.2}x smaller\n{}",
-        summary(&assessment)
-    ))
-}
-
-struct Samples {
-    tensors: Vec<(String, Tensor)>,
-    files: Vec<PathBuf>,
+    Ok(format!("{}\n{}", table(&layers), summary(&layers, &assessment)))
 }
 
 /// The model says how to read them, and is freed before the compressor loads its own.
@@ -93,17 +86,24 @@ fn read_samples(
     files: &InputFiles,
     max_memory: Option<usize>,
     remarks: &mut Remarks,
-) -> Result<Samples> {
+) -> Result<Runs> {
     let model = max_memory.into_iter().fold(Options::new(), Options::max_memory).load(model)?;
-    let inputs = Inputs::read(&model, files, remarks)?;
-    let tensors =
-        inputs.views().into_iter().map(|(name, view)| Ok((name.into(), view.to_tensor()?)));
-    Ok(Samples { tensors: tensors.collect::<Result<_>>()?, files: inputs.sources.clone() })
+    Runs::read(&model, files, remarks)
 }
 
-fn summary(assessment: &Assessment) -> String {
-    let ([before, after], remark) = (assessment.sizes().map(size), assessment.remark());
-    let mut lines = format!("file:    {before} to {after}\n");
+fn summary(layers: &[CompressedLayer], assessment: &Assessment) -> String {
+    let ([before, after], remark) = (assessment.sizes(), assessment.remark());
+    let change = match before as f64 / after as f64 {
+        shrink @ 1.0.. => format!("{shrink:.2}x smaller"),
+        shrink => format!("{:.2}x larger", shrink.recip()),
+    };
+    let mut lines = format!("file:    {} to {}, {change}\n", size(before), size(after));
+    let total = |bytes: fn(&CompressedLayer) -> usize| size(layers.iter().map(bytes).sum());
+    lines += &format!(
+        "weights: {} to {}\n",
+        total(CompressedLayer::original_bytes),
+        total(CompressedLayer::bytes)
+    );
     lines += &match assessment.cosine() {
         Some(cosine) => format!("outputs: cosine {cosine:.4} with the original's, {remark}\n"),
         None => format!("outputs: {remark}\n"),

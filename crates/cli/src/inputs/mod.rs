@@ -4,6 +4,7 @@ pub(crate) mod array;
 pub(crate) mod image;
 pub(crate) mod paths;
 mod ports;
+mod runs;
 mod stand_in;
 mod unreadable;
 
@@ -19,6 +20,7 @@ use crate::files::{self, Archive, Contents};
 use crate::remarks::Remarks;
 
 pub(crate) use ports::{Ports, find_labels};
+pub(crate) use runs::Runs;
 pub(crate) use stand_in::StandIn;
 pub(crate) use unreadable::Unreadable;
 
@@ -39,7 +41,17 @@ impl<'a> Inputs<'a> {
     pub(crate) fn read(
         model: &'a Model,
         arguments: &InputFiles,
+        remarks: &mut Remarks,
+    ) -> Result<Self> {
+        Self::read_with(model, arguments, remarks, join_all)
+    }
+
+    /// `combine` makes each input's tensor from its parts.
+    fn read_with(
+        model: &'a Model,
+        arguments: &InputFiles,
         Remarks { warnings, notes, .. }: &mut Remarks,
+        combine: impl FnOnce(&Ports, &[Vec<Part>]) -> Result<Vec<Option<Tensor>>>,
     ) -> Result<Self> {
         let ports = Ports::new(model);
         let paths = paths::list(&ports, arguments, notes)?;
@@ -76,10 +88,7 @@ impl<'a> Inputs<'a> {
         };
         let batch = parts.iter().rev().max_by_key(|parts| parts.len());
         let files = batch.into_iter().flatten().map(samples).collect();
-        let join = |(port, parts): (&&Port, &Vec<Part>)| {
-            array::join(parts).with_context(|| format!("input {:?}", port.name()))
-        };
-        let tensors = ports.all.iter().zip(&parts).map(join).collect::<Result<_>>()?;
+        let tensors = combine(&ports, &parts)?;
         let sources = paths.iter().map(|(_, path)| path.to_path_buf()).collect();
         let inputs = Self { ports, tensors, budget, unused, sources, files };
 
@@ -138,6 +147,13 @@ impl<'a> Inputs<'a> {
         let pairs = self.ports.all.iter().zip(&self.tensors);
         pairs.filter_map(|(port, tensor)| Some((port.name(), tensor.as_ref()?.view()))).collect()
     }
+}
+
+fn join_all(ports: &Ports, parts: &[Vec<Part>]) -> Result<Vec<Option<Tensor>>> {
+    let join = |(port, parts): (&&Port, &Vec<Part>)| {
+        array::join(parts).with_context(|| format!("input {:?}", port.name()))
+    };
+    ports.all.iter().zip(parts).map(join).collect()
 }
 
 /// Hands the contents of files to inputs, which are known by their positions among the ports.

@@ -18,6 +18,39 @@ pub fn output_cosine(expected: TensorView, actual: TensorView) -> Result<Option<
     Ok(agreement.cosine())
 }
 
+/// How often the largest value of a row stays in its place.
+#[derive(Clone, Default)]
+pub(super) struct TopClasses(Mean);
+
+impl TopClasses {
+    pub(super) fn add(&mut self, expected: TensorView, actual: TensorView) -> Result<()> {
+        let Some(&len) =
+            expected.shape().last().filter(|&&len| len > 1 && expected.shape() == actual.shape())
+        else {
+            return Ok(());
+        };
+        let (a, b) = (cast(expected, DType::F32)?, cast(actual, DType::F32)?);
+        for (a, b) in a.as_slice::<f32>()?.chunks(len).zip(b.as_slice::<f32>()?.chunks(len)) {
+            let top =
+                |row: &[f32]| (0..len).max_by(|&i, &j| row[i].total_cmp(&row[j])).unwrap_or(0);
+            // Of classes that tie, any will do.
+            self.0.add(f64::from(a[top(b)] == a[top(a)]));
+        }
+        Ok(())
+    }
+
+    pub(super) fn rows(&self) -> usize {
+        self.0.count
+    }
+
+    /// The share of rows that keep theirs, if it is under `least` by more than chance explains.
+    pub(super) fn share_under(&self, least: f64) -> Option<f64> {
+        self.0
+            .get()
+            .filter(|share| share + 0.7 / (self.0.count as f64).sqrt() < least && self.0.count >= 8)
+    }
+}
+
 /// The same values in another type.
 pub(super) fn cast(tensor: TensorView, dtype: DType) -> Result<Tensor> {
     evaluate_one(Context::current()?, &Cast(dtype), &[tensor])

@@ -5,21 +5,25 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::agreement::Agreement;
+use super::agreement::{Agreement, TopClasses};
 use super::progress::Progress;
 use super::random_inputs;
-use super::samples::{self, Feeds};
-use crate::error::{Error, ErrorKind, Result, ensure};
+use super::samples::{self, Batch};
+use crate::error::{Error, ErrorKind, Result, bail, ensure};
 use crate::formats::rewrite::Document;
 use crate::runtime::{Model, Port};
+
+/// The share of rows that must keep their top class, as a multiple of the least cosine. Close calls change
+/// even in a good result.
+const CLASSES_FOR_COSINE: f64 = 2.0 / 3.0;
 
 /// What is run beside the original.
 pub(super) struct Trial {
     pub model: Bytes,
-    /// Without any, the inputs are random.
-    pub batches: Vec<Feeds>,
-    /// Whether the model stands in for the result, and was calibrated without these batches.
-    pub is_held_out: bool,
+    /// The samples that it was calibrated on. Without any samples, the inputs are random.
+    pub batches: Vec<Batch>,
+    /// Those that it has not seen. If there are any, the cosine is theirs.
+    pub held_out: Vec<Batch>,
 }
 
 /// How a model that a [`Compressor`](super::Compressor) wrote compares with the original.
@@ -69,24 +73,24 @@ impl Assessment {
     pub(super) fn new(
         document: &Document,
         size: usize,
-        Trial { model, batches, is_held_out }: Trial,
+        trial: Trial,
         min_cosine: f64,
         progress: &Progress,
     ) -> Result<Self> {
-        let sizes = [document.bytes().len(), size];
-        let (inputs, remedy) = match batches.is_empty() {
+        let sizes = [document.original_len(), size];
+        let (inputs, remedy) = match trial.batches.is_empty() && trial.held_out.is_empty() {
             true => (
                 "random inputs",
                 "Those can understate a good result, so calibrate on real samples, or use more bits",
             ),
             false => (
-                if is_held_out { "held-out samples" } else { "some of the samples" },
+                if trial.held_out.is_empty() { "some of the samples" } else { "held-out samples" },
                 "Use more bits, more samples, or fine-tuning",
             ),
         };
         let unchecked = |reason: &str| format!("the result is unchecked: {reason}");
-        let (cosine, times, remark) = match compare(document, model, batches, progress) {
-            Ok((Some((name, cosine)), times)) => {
+        let (cosine, times, remark) = match compare(document, trial, progress) {
+            Ok(Comparison { worst: Some((name, cosine)), classes, times }) => {
                 ensure!(
                     min_cosine == 0.0 || cosine >= min_cosine,
                     Value,
@@ -94,9 +98,20 @@ impl Assessment {
                      {cosine:.4} with the original's, but needs {min_cosine}. {remedy}. \
                      To accept less, lower --min-cosine (min_cosine)"
                 );
+                let least = min_cosine * CLASSES_FOR_COSINE;
+                if let Some((name, share)) =
+                    classes.iter().find_map(|(name, top)| Some((name, top.share_under(least)?)))
+                {
+                    bail!(
+                        Value,
+                        "the result is too poor to write: on the samples, output {name:?} keeps its top class in \
+                         {share:.2} of its rows, but needs {least:.2}. {remedy}. \
+                         To accept less, lower --min-cosine (min_cosine)"
+                    );
+                }
                 (Some(cosine), Some(times), format!("on {inputs}"))
             }
-            Ok((None, times)) => {
+            Ok(Comparison { times, .. }) => {
                 (None, Some(times), unchecked(&format!("no output varies on {inputs}")))
             }
             Err(Failure::Original(error) | Failure::New(error))
@@ -135,13 +150,17 @@ impl From<Error> for Failure {
     }
 }
 
-/// The name and the cosine of the output that has changed most, and the time of each model.
-type Comparison = (Option<(String, f64)>, [Duration; 2]);
+struct Comparison {
+    /// The name and the cosine of the output that has changed most.
+    worst: Option<(String, f64)>,
+    /// For each output that may be scores of classes.
+    classes: Vec<(String, TopClasses)>,
+    times: [Duration; 2],
+}
 
 fn compare(
     document: &Document,
-    contents: Bytes,
-    mut batches: Vec<Feeds>,
+    Trial { model: contents, batches, held_out }: Trial,
     progress: &Progress,
 ) -> Result<Comparison, Failure> {
     const BATCHES: usize = 8;
@@ -157,16 +176,33 @@ fn compare(
     let ports = original.outputs();
     let are_floats = ports.iter().filter_map(Port::dtype).all(|dtype| dtype.is_float());
     let count = if are_floats { BATCHES } else { BATCHES_FOR_CLASSES };
-    if batches.is_empty() {
-        batches = random_inputs::batches(&original, count, memory).ok_or_else(|| {
+    let (mut judged, fitted) =
+        if held_out.is_empty() { (batches, Vec::new()) } else { (held_out, batches) };
+    // Random inputs are all close calls.
+    let has_classes = |port: &Port| {
+        let is_rows = matches!(port.shape(), Some([_, Some(2..)] | [_, _, Some(2..)]));
+        is_rows && !judged.is_empty() && port.dtype().is_some_and(|dtype| dtype.is_float())
+    };
+    let mut classes =
+        Vec::from_iter(ports.iter().map(|port| has_classes(port).then(TopClasses::default)));
+    if judged.is_empty() {
+        judged = random_inputs::batches(&original, count, memory).ok_or_else(|| {
             Error::new(ErrorKind::Value, "the model refused random inputs, so samples are needed")
         })?;
     }
     let (mut totals, mut times) = (vec![Agreement::default(); ports.len()], [Duration::MAX; 2]);
     // The first run makes a plan, so a lone batch goes twice.
-    for batch in
-        samples::some_of(&batches, count).chain(batches.first().filter(|_| batches.len() == 1))
+    let first = Vec::from_iter(
+        samples::some_of(&judged, count).chain(judged.first().filter(|_| judged.len() == 1)),
+    );
+    let others = judged.iter().filter(|&batch| !first.iter().any(|&own| std::ptr::eq(own, batch)));
+    for (index, batch) in
+        first.iter().copied().chain(others).chain(&fitted).take(BATCHES_FOR_CLASSES).enumerate()
     {
+        let is_judged = index < first.len();
+        if !is_judged && classes.iter().flatten().all(|top| top.rows() >= BATCHES_FOR_CLASSES) {
+            break;
+        }
         progress.report()?;
         let mut run = |which: usize, model: &Model| {
             let (start, outputs) = (Instant::now(), samples::run(model, batch, None));
@@ -174,11 +210,32 @@ fn compare(
             outputs
         };
         let (expected, actual) = (run(0, &original)?, run(1, &new).map_err(Failure::New)?);
-        for (total, (expected, actual)) in totals.iter_mut().zip(expected.iter().zip(&actual)) {
-            total.add(expected.view(), actual.view())?;
+        for ((total, top), (expected, actual)) in
+            totals.iter_mut().zip(&mut classes).zip(expected.iter().zip(&actual))
+        {
+            if is_judged {
+                total.add(expected.view(), actual.view())?;
+            }
+            top.iter_mut().try_for_each(|top| top.add(expected.view(), actual.view()))?;
         }
     }
-    let cosines = ports.iter().zip(&totals);
-    let cosines = cosines.filter_map(|(port, total)| Some((port.name().into(), total.cosine()?)));
-    Ok((cosines.min_by(|a, b| a.1.total_cmp(&b.1)), times))
+    let names = || ports.iter().map(|port| port.name().to_owned());
+    let cosines = names().zip(&totals).filter_map(|(name, total)| Some((name, total.cosine()?)));
+    let classes = names().zip(classes).filter_map(|(name, top)| Some((name, top?))).collect();
+    Ok(Comparison { worst: cosines.min_by(|a, b| a.1.total_cmp(&b.1)), classes, times })
+}
+
+impl Trial {
+    /// The cosine of the output that has changed most, if the models can be compared.
+    pub(super) fn cosine(self, document: &Document, progress: &Progress) -> Result<Option<f64>> {
+        match compare(document, self, progress) {
+            Ok(comparison) => Ok(comparison.worst.map(|worst| worst.1)),
+            Err(Failure::Original(error) | Failure::New(error))
+                if error.kind() == ErrorKind::Interrupted =>
+            {
+                Err(error)
+            }
+            Err(_) => Ok(None),
+        }
+    }
 }

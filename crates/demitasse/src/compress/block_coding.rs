@@ -40,7 +40,7 @@ pub fn encode_blocks(weights: TensorView, bits: u32) -> Result<(Tensor, Tensor, 
     );
     Operand::from(weights).require_dtype("the tensor of weights", &[DType::F32])?;
     let [rows, columns] = Operand::from(weights).dims("the tensor of weights")?;
-    let Some(block) = block_length(columns, bits).filter(|_| rows > 0) else {
+    let Some(block) = block_length(columns, bits, None).filter(|_| rows > 0) else {
         bail!(
             Value,
             "the weights are {rows} by {columns}, but must have rows, of a multiple of 16"
@@ -49,15 +49,18 @@ pub fn encode_blocks(weights: TensorView, bits: u32) -> Result<(Tensor, Tensor, 
     check_finite(weights.values())?;
     let coded =
         code_blocks(Context::current()?, Matrix::new(weights, 0), [bits as usize, block], None);
-    let codes = Tensor::new(&[rows, columns], coded.packed_codes(8))?;
+    let codes = Tensor::new(&[rows, columns], coded.packed_codes(8, 0))?;
     let scales = Tensor::new(&[rows, columns / block], coded.scales().collect())?;
     Ok((Tensor::vector(coded.codebook().to_vec()), codes, scales))
 }
 
 /// The blocks for rows of so many `columns`, if any that a kernel takes divide them. Wide codes lose
-/// little by long ones.
-pub(super) fn block_length(columns: usize, bits: u32) -> Option<usize> {
-    let lengths = &[128, 64, 32, 48, 16][if bits > 4 { 0 } else { 2 }..];
+/// little by long ones. A `span` of inputs that share a scale sets the longest.
+pub(super) fn block_length(columns: usize, bits: u32, span: Option<usize>) -> Option<usize> {
+    let usual = if bits > 4 { 128 } else { 32 };
+    let lengths = [128, 64, 32, 48, 16];
+    let lengths =
+        &lengths[lengths.partition_point(|&length| length > span.unwrap_or(usual).max(48))..];
     lengths
         .iter()
         .copied()

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::feedback::Gram;
 use super::progress::Progress;
-use super::samples::{self, Feeds};
+use super::samples::{self, Batch};
 use crate::context::Context;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::formats::rewrite::{Document, Product};
 use crate::runtime::Model;
 use crate::tensor::{DType, Shape, Tensor};
@@ -22,8 +22,6 @@ pub(super) struct Statistics {
     total: Option<Tensor>,
     count: usize,
     is_dense: bool,
-    /// The least and the greatest value, with zero.
-    pub range: [f32; 2],
     pub gram: Option<Gram>,
 }
 
@@ -37,13 +35,8 @@ impl<'a> Calibration<'a> {
     ) -> Result<Self> {
         let mut inputs = BTreeMap::new();
         for (product, columns) in products {
-            let new = || Statistics {
-                total: None,
-                count: 0,
-                is_dense: product.is_dense(),
-                range: [0.0; 2],
-                gram: None,
-            };
+            let new =
+                || Statistics { total: None, count: 0, is_dense: product.is_dense(), gram: None };
             let statistics =
                 inputs.entry((document.input_of(product), product.is_dense())).or_insert_with(new);
             if let (None, Some(columns)) = (&statistics.gram, columns) {
@@ -57,36 +50,29 @@ impl<'a> Calibration<'a> {
         &mut self,
         cx: &mut Context,
         model: &Model,
-        batches: &[Feeds],
+        batches: &[Batch],
         progress: &Progress,
     ) -> Result<()> {
         // A constant input, such as learned queries, is gone once the model is loaded.
         self.inputs.retain(|(name, _), _| model.can_fetch(name));
-        let mut names = Vec::from_iter(self.inputs.keys().map(|&(name, _)| name));
-        names.dedup();
-        progress.expect(batches.len());
-        for batch in batches {
-            let values =
-                samples::run(model, batch, Some(&names[..]).filter(|names| !names.is_empty()))?;
-            for ((name, _), statistics) in &mut self.inputs {
-                let value = &values[names.partition_point(|other| other < name)];
-                let is_finite = value
-                    .as_slice::<f32>()?
-                    .iter()
-                    .fold(true, |all, value| all & value.is_finite());
-                ensure!(
-                    is_finite,
-                    Value,
-                    "the samples lead to NaN or infinity in {name:?}, but must not"
-                );
-                statistics.add(cx, value)?;
-            }
-            progress.advance()?;
-        }
+        let (names, mut all): (Vec<_>, Vec<_>) =
+            self.inputs.iter_mut().map(|(key, statistics)| (key.0, statistics)).unzip();
+        samples::observe(model, batches, &names, progress, |at, value| all[at].add(cx, value))?;
         self.inputs
             .values_mut()
             .filter_map(|statistics| statistics.gram.as_mut())
             .try_for_each(|gram| gram.flush(*cx))
+    }
+
+    /// Refuses the batches that [`Self::observe`] would.
+    pub(super) fn check(
+        &self,
+        model: &Model,
+        batches: &[Batch],
+        progress: &Progress,
+    ) -> Result<()> {
+        let names = Vec::from_iter(self.inputs.keys().map(|key| key.0));
+        samples::observe(model, batches, &names, progress, |_, _| Ok(()))
     }
 
     /// `None` if the input is a constant, which leaves the product uncalibrated.
@@ -129,11 +115,6 @@ impl Statistics {
                     .for_each(|(sum, &value)| *sum += f64::from(value));
                 self.count += 1;
             }
-        }
-        if !self.is_dense {
-            self.range = values
-                .iter()
-                .fold(self.range, |[least, most], &value| [least.min(value), most.max(value)]);
         }
         self.gram.as_mut().map_or(Ok(()), |gram| gram.add(*cx, values))
     }

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use demitasse_kernels::largest_magnitude;
 
-use super::block_coding::REACH;
 use super::codebook::{fit_codebook, nearest_codes};
 use crate::context::Context;
 use crate::error::Result;
@@ -17,10 +16,67 @@ pub(super) const MAX_BITS: u32 = 16;
 /// A scale costs as much as a float weight, so shorter channels do without.
 const MIN_SCALED_CHANNEL: usize = 8;
 
-/// Codes of at most `bits` bits that give the weights back exactly, if there are such.
-pub(super) fn exact(weights: &Tensor, bits: u32) -> Option<Coded> {
+/// How the entries of a codebook lie.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Spacing {
+    Free,
+    /// At whole multiples of one step, up to this many from zero, as integer kernels need.
+    Whole {
+        reach: u8,
+    },
+    /// At equal distances, around zero, as the lookup kernels need.
+    Even,
+}
+
+/// Codes of at most `bits` bits that give the weights back exactly, if there are such. Each channel along
+/// `axis` may have a magnitude of its own, as binary and ternary ones do.
+pub(super) fn exact(weights: &Tensor, axis: usize, bits: u32) -> Option<Coded> {
+    let (shape, values) = (weights.shape(), weights.view().values::<f32>());
+    let plain = distinct(values, bits)
+        .map(|(codebook, codes)| Coded::by_channels(shape, &codebook, &codes, None));
+    let by_signs = || {
+        let mut first = values
+            .iter()
+            .take(shape[axis + 1..].iter().product())
+            .map(|value| value.abs())
+            .filter(|&size| size > 0.0);
+        let size = first.next();
+        if plain.as_ref().is_some_and(|plain| plain.codebook().len() <= 3)
+            || first.any(|other| Some(other) != size)
+        {
+            return None;
+        }
+        let scales = peaks(weights, axis);
+        let (codebook, codes) = distinct(&divided(weights, Some(&scales)), bits.min(2))?;
+        let are_signs = codebook.iter().all(|entry| [0.0, 1.0].contains(&entry.abs()));
+        are_signs.then(|| Coded::by_channels(shape, &codebook, &codes, Some(&scales)))
+    };
+    [by_signs(), plain].into_iter().flatten().min_by_key(Coded::stored_bytes)
+}
+
+/// Whether the entries are whole multiples of one step that fit in bytes.
+pub(super) fn is_whole(codebook: &[f32]) -> bool {
+    let peak = largest_magnitude(codebook).max(f32::MIN_POSITIVE);
+    let is_multiple = |multiple: f32| (multiple - multiple.round()).abs() < 1e-4;
+    (1..=128u8)
+        .any(|reach| codebook.iter().all(|entry| is_multiple(entry / peak * f32::from(reach))))
+}
+
+/// The same codes as [`exact`] gives without scales, with each entry moved to a whole multiple of one step.
+pub(super) fn made_whole(weights: &Tensor, bits: u32, reach: u8) -> Option<Coded> {
     let (codebook, codes) = distinct(weights.view().values(), bits)?;
-    Some(Coded::by_channels(weights.shape(), &codebook, &codes, None))
+    let rounded = |reach: u8| {
+        let step = largest_magnitude(&codebook) / f32::from(reach);
+        Vec::from_iter(codebook.iter().map(|entry| (entry / step).round() * step + 0.0))
+    };
+    let error = |entries: &Vec<f32>| relative_squared_error(&codebook, entries);
+    let entries = (1..=reach).map(rounded).min_by(|a, b| error(a).total_cmp(&error(b)))?;
+    Some(Coded::by_channels(weights.shape(), &entries, &codes, None))
+}
+
+fn peaks(weights: &Tensor, axis: usize) -> ChannelScales {
+    let peaks = fold_channels(weights, axis, |peak, weight| peak.max(weight.abs()));
+    ChannelScales { axis, values: peaks.iter().map(|&peak| peak as f32).collect() }
 }
 
 /// The values that occur, and the place of each weight among them, if that takes at most `bits` bits.
@@ -42,13 +98,12 @@ fn distinct(weights: &[f32], bits: u32) -> Option<(Vec<f32>, Vec<u16>)> {
 }
 
 /// Codes of at most `bits` bits. Channels lie along `axis`, and share the codebook after scaling.
-/// If it `is_whole`, its entries are whole multiples of one step, as integer kernels need.
 /// Each weight makes up for a share, `diffusion`, of what those before it in its channel have lost.
 pub(super) fn closest(
     cx: Context,
     weights: &Tensor,
     axis: usize,
-    (bits, is_whole): (u32, bool),
+    (bits, spacing): (u32, Spacing),
     diffusion: f32,
 ) -> Result<Coded> {
     /// The values after scaling, their sorted copy, and the codes.
@@ -57,13 +112,20 @@ pub(super) fn closest(
     cx.memory.check(BYTES_FOR_EACH_WEIGHT * weights.len(), "clustering the weights")?;
     let shape = weights.shape();
     let is_scaled = shape[axis] > 1 && weights.len() / shape[axis] >= MIN_SCALED_CHANNEL;
-    let mut scales = is_scaled.then(|| {
-        let peaks = fold_channels(weights, axis, |peak, weight| peak.max(weight.abs()));
-        ChannelScales { axis, values: peaks.iter().map(|&peak| peak as f32).collect() }
+    let mut scales = is_scaled.then(|| match spacing {
+        // So few entries suit a channel's bulk, and not its peak.
+        Spacing::Even => {
+            let squares = fold_channels(weights, axis, |sum, weight| sum + square(weight));
+            ChannelScales { axis, values: squares.iter().map(|sum| sum.sqrt() as f32).collect() }
+        }
+        _ => peaks(weights, axis),
     });
     let values = divided(weights, scales.as_ref());
-    let codebook =
-        if is_whole { whole_codebook(&values, bits) } else { fit_codebook(&values, bits) };
+    let codebook = match spacing {
+        Spacing::Free => fit_codebook(&values, bits),
+        Spacing::Whole { reach } => whole_codebook(&values, bits, reach),
+        Spacing::Even => even_codebook(&values, bits),
+    };
     let codes = match diffusion {
         0.0 => nearest_codes(cx, &codebook, &values),
         _ => diffused_codes(cx, &codebook, &values, shape[axis + 1..].iter().product(), diffusion),
@@ -103,8 +165,9 @@ fn diffused_codes(
 
 /// A codebook of whole multiples of one step, which must fit in a byte. Up to 4 bits, a fitted codebook is
 /// rounded to those. Wider ones would use so many of the multiples that they are simply evenly spaced.
-fn whole_codebook(values: &[f32], bits: u32) -> Vec<f32> {
-    let reach = if bits > 4 { ((1 << (bits - 1)) - 1) as f32 } else { REACH };
+fn whole_codebook(values: &[f32], bits: u32, reach: u8) -> Vec<f32> {
+    let reach =
+        if bits > 4 { f32::from(reach).min(((1 << (bits - 1)) - 1) as f32) } else { reach.into() };
     let step = (largest_magnitude(values) / reach).max(f32::MIN_POSITIVE);
     if bits > 4 {
         return (-reach as i32..=reach as i32).map(|multiple| multiple as f32 * step).collect();
@@ -114,6 +177,15 @@ fn whole_codebook(values: &[f32], bits: u32) -> Vec<f32> {
     );
     entries.dedup();
     entries
+}
+
+/// The odd multiples of the step that suits normally distributed values best, at 1 or 2 bits.
+fn even_codebook(values: &[f32], bits: u32) -> Vec<f32> {
+    let deviation = (values.iter().map(|&value| square(value.into())).sum::<f64>()
+        / values.len() as f64)
+        .sqrt();
+    let (step, top) = ((deviation * if bits == 1 { 0.8 } else { 0.5 }) as f32, (1 << bits) - 1);
+    (-top..=top).step_by(2).map(|multiple| multiple as f32 * step).collect()
 }
 
 /// Scales each channel to the length that it had. Rounding to means shortens every filter, which

@@ -2,78 +2,90 @@
 
 use super::calibration::{Calibration, Statistics};
 use super::progress::Progress;
-use super::samples::{self, Feeds, Samples};
+use super::rounding::{Roundings, Survey, Widths};
+use super::samples::{self, Batch, Samples};
 use super::trials::{self, Outputs};
 use super::twins::TwinFinder;
 use super::weight_tensor::{Settings, WeightTensor};
-use super::{CompressedLayer, widths};
+use super::widths::Candidate;
+use super::{CompressedLayer, leftovers, widths};
 use crate::context::Context;
-use crate::error::{Error, Result, abridged, bail};
+use crate::error::{Error, Result, bail};
 use crate::formats::rewrite::{Document, Editor, Scaling, Weight};
 
-/// The longest list of names in a warning.
-const MAX_LIST_BYTES: usize = 512;
+/// Of at least so many batches, an eighth is kept from calibration, which will not miss them.
+const PLENTY: usize = 64;
 
 const ALREADY_QUANTIZED: &str = "the model's weights are integers already: run it as it is, or compress the float model that it came from";
+
+/// What the user has asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
+    pub document: &'a Document,
+    /// The inputs that the document has lost already.
+    pub gone: &'a [String],
+    pub bits: Option<u32>,
+    pub activations: Option<u32>,
+    pub samples: Option<&'a Samples<'a>>,
+    pub progress: &'a Progress<'a>,
+}
 
 pub(super) struct Job<'a> {
     /// Its memory has the document in it, and whatever the job keeps.
     cx: Context<'a>,
-    document: &'a Document,
-    progress: &'a Progress<'a>,
-    /// Whether layers may round their inputs.
-    rounds: bool,
+    request: Request<'a>,
     tensors: Vec<WeightTensor>,
     calibration: Option<Calibration<'a>>,
-    batches: Vec<Feeds>,
-    /// The samples that calibration must not see, if some are to be kept from it.
-    held_out: Option<Vec<Feeds>>,
+    roundings: Roundings<'a>,
+    batches: Vec<Batch>,
+    /// Whether to keep samples from calibration even if they are few.
+    holds_out: bool,
+    held_out: Vec<Batch>,
     warnings: Vec<String>,
 }
 
 pub(super) struct Outcome {
     pub contents: Vec<u8>,
     pub layers: Vec<CompressedLayer>,
-    /// The samples to assess it on, if any were given.
-    pub batches: Vec<Feeds>,
+    /// The samples that it was calibrated on.
+    pub batches: Vec<Batch>,
+    pub held_out: Vec<Batch>,
     /// Whether most weights were fitted to so few samples that those cannot show how good they are.
     pub is_overfitted: bool,
+    /// Whether the samples gave fixed ranges to some inputs.
+    pub has_levels: bool,
     pub warnings: Vec<String>,
 }
 
 impl<'a> Job<'a> {
-    pub(super) fn new(
-        document: &'a Document,
-        progress: &'a Progress<'a>,
-        rounds: bool,
-    ) -> Result<Self> {
-        let cx = Context::current()?.with_memory(document.memory());
+    pub(super) fn new(request: Request<'a>) -> Result<Self> {
         Ok(Self {
-            cx,
-            document,
-            progress,
-            rounds,
+            cx: Context::current()?.with_memory(request.document.memory()),
+            request,
             tensors: Vec::new(),
             calibration: None,
+            roundings: Roundings::default(),
             batches: Vec::new(),
-            held_out: None,
+            holds_out: false,
+            held_out: Vec::new(),
             warnings: Vec::new(),
         })
     }
 
-    /// Keeps some of the samples from calibration, and gives only those in the outcome.
+    /// Keeps some of the samples from calibration: half of a few, and a quarter of more.
     pub(super) fn holding_out(self) -> Self {
-        Self { held_out: Some(Vec::new()), ..self }
+        Self { holds_out: true, ..self }
     }
 
-    pub(super) fn run(mut self, bits: Option<u32>, samples: Option<&Samples>) -> Result<Outcome> {
-        self.code_without_loss(bits)?;
+    pub(super) fn run(mut self) -> Result<Outcome> {
+        let Request { document, bits, gone, .. } = self.request;
+        self.code_without_loss()?;
         let packs_any =
-            self.tensors.iter().any(|tensor| tensor.coded.is_some()) || self.document.has_codes();
+            self.tensors.iter().any(|tensor| tensor.coded.is_some()) || document.has_codes();
         let needs_bits = bits.is_none()
             && !packs_any
             && self.tensors.iter().any(WeightTensor::could_be_clustered);
-        match (needs_bits, self.document.has_integer_weights()) {
+        match (needs_bits, document.has_integer_weights()) {
             (true, true) => bail!(Value, "{ALREADY_QUANTIZED}"),
             (true, false) => bail!(
                 Value,
@@ -82,25 +94,25 @@ impl<'a> Job<'a> {
             (false, true) if !packs_any => self.warnings.push(ALREADY_QUANTIZED.into()),
             _ => {}
         }
-        if let names @ [_, ..] = &self.document.weights_in_functions()[..] {
-            let names = abridged(format!("{names:?}"), MAX_LIST_BYTES);
-            self.warnings.push(format!("the weights {names} are not compressed, because they are constants inside functions: inline the functions first"));
-        }
-        if let locations @ [_, ..] = &Vec::from_iter(self.document.unused_locations())[..] {
-            let locations = abridged(format!("{locations:?}"), MAX_LIST_BYTES);
-            self.warnings.push(format!("the nodes and tensors that no output depends on are left out, since some name the files {locations}"));
-        }
         if let Some(bits) = bits {
-            if self.tensors.is_empty() && !packs_any && self.document.has_half_weights() {
-                self.warnings.push("only float32 weights are compressed, but these have 16 bits: export the model in float32".into());
-            }
-            self.code_with_loss(bits, samples)?;
+            self.code_with_loss(bits)?;
         }
-        let contents = self.write()?;
-        let layers = self.tensors.iter().flat_map(WeightTensor::report).collect();
-        let (is_overfitted, batches) =
-            (self.is_overfitted(), self.held_out.unwrap_or(self.batches));
-        Ok(Outcome { contents, layers, batches, is_overfitted, warnings: self.warnings })
+        self.warnings.extend(leftovers::warnings(document, &self.tensors, gone, bits.is_some()));
+        self.warnings.extend(self.what_convolutions_need());
+        Ok(Outcome {
+            contents: self.write(true)?,
+            layers: self.tensors.iter().flat_map(WeightTensor::report).collect(),
+            is_overfitted: self.is_overfitted(),
+            has_levels: self.roundings.has_levels(),
+            batches: self.batches,
+            held_out: self.held_out,
+            warnings: self.warnings,
+        })
+    }
+
+    /// Whether codes of this width are to run on integer kernels.
+    fn is_whole(&self, bits: u32) -> bool {
+        self.request.activations.is_some() && bits <= u8::BITS
     }
 
     fn is_overfitted(&self) -> bool {
@@ -114,90 +126,131 @@ impl<'a> Job<'a> {
     }
 
     /// Lists the tensors. A tensor with an earlier one's values becomes its twin.
-    fn code_without_loss(&mut self, bits: Option<u32>) -> Result<()> {
-        let (weights, mut twins) = (self.document.weights(), TwinFinder::default());
-        self.progress.expect(weights.len());
+    fn code_without_loss(&mut self) -> Result<()> {
+        let bits = (self.request.bits, self.request.bits.is_some_and(|bits| self.is_whole(bits)));
+        let (weights, mut twins) = (self.request.document.weights(), TwinFinder::default());
+        self.request.progress.expect(weights.len());
         for weight in weights {
             let blame = blame(&weight);
-            let values = self.document.values(&weight).map_err(&blame)?;
+            let values = self.request.document.values(&weight).map_err(&blame)?;
             let tensor = WeightTensor::new(self.cx, weight, &values, bits).map_err(&blame)?;
-            match twins.find(self.document, &mut self.tensors, &tensor.weight, &values)? {
+            match twins.find(self.request.document, &mut self.tensors, &tensor.weight, &values)? {
                 Some((first, is_transposed)) => first.twins.push((tensor.weight, is_transposed)),
                 None => {
                     self.cx.memory.take(tensor.bytes(), "the codes").map_err(&blame)?;
                     self.tensors.push(tensor);
                 }
             }
-            self.progress.advance()?;
+            self.request.progress.advance()?;
         }
         Ok(())
     }
 
-    fn code_with_loss(&mut self, bits: u32, samples: Option<&Samples>) -> Result<()> {
+    fn code_with_loss(&mut self, bits: u32) -> Result<()> {
         let lossy = Vec::from_iter(
             (0..self.tensors.len()).filter(|&index| self.tensors[index].lossy_axis.is_some()),
         );
+        self.request.progress.expect(lossy.len());
+        let reference = self.calibrate(bits).map_err(|error| error.within("calibration"))?;
+        let widths = self.widths(&lossy, bits, reference.as_ref())?;
+        lossy
+            .into_iter()
+            .zip(widths)
+            .try_for_each(|(index, width)| self.code(index, width, true))?;
+        match reference.zip(self.request.activations) {
+            Some((reference, activations)) => {
+                self.limit_rounding(Widths { weights: bits, activations }, &reference)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The width of each of the `lossy` tensors.
+    fn widths(
+        &mut self,
+        lossy: &[usize],
+        bits: u32,
+        reference: Option<&Outputs>,
+    ) -> Result<Vec<u32>> {
         let lens = Vec::from_iter(lossy.iter().map(|&index| self.tensors[index].len()));
+        let candidate = |&index: &usize| {
+            let tensor = &self.tensors[index];
+            Candidate {
+                len: tensor.len(),
+                widest: tensor.kernel_needs(self.request.document, bits).1,
+            }
+        };
+        let candidates = Vec::from_iter(lossy.iter().map(candidate));
         let scales = |tensor: &WeightTensor| {
             tensor.blocks(bits).map_or(0, |[_, block]| (tensor.len() / block) as u64)
         };
         let scale_bits = u64::from(u16::BITS) * self.tensors.iter().map(scales).sum::<u64>();
-        let spare = widths::spare(&lens, bits, scale_bits, self.rounds);
-        let mut widths = widths::by_size(&lens, bits, spare);
-        self.progress.expect(lossy.len());
-        if let Some(samples) = samples
-            && let Some(reference) =
-                self.calibrate(bits, samples).map_err(|error| error.within("calibration"))?
-        {
-            // Where the scales have taken most of the spare bits, the choice is not worth trials.
-            if widths.iter().any(|&width| width > bits) && spare >= scale_bits / 2 {
-                let groups = trials::groups(&lens, bits, spare);
-                let harms = self.harms(&lossy, &groups, bits, &reference)?;
-                widths = widths::by_harm(&lens, &harms, bits, spare);
-            }
-        }
-        lossy.into_iter().zip(widths).try_for_each(|(index, width)| self.code(index, width, true))
+        let spare = widths::spare(&lens, bits, scale_bits, self.request.activations.is_some());
+        let widths = widths::by_size(&candidates, bits, spare);
+        // Where the scales have taken most of the spare bits, the choice is not worth trials.
+        let has_choice = widths.iter().any(|&width| width > bits) && spare >= scale_bits / 2;
+        let Some(reference) = reference.filter(|_| has_choice) else { return Ok(widths) };
+        let harms = self.harms(lossy, &trials::groups(&lens, spare), bits, reference)?;
+        Ok(widths::by_harm(&candidates, &harms, bits, spare))
     }
 
     /// A trial has no error feedback: that fits the codes to the same samples, and would understate the harm.
     fn code(&mut self, index: usize, bits: u32, feeds_back: bool) -> Result<()> {
+        let settings = Settings { bits, is_whole: self.is_whole(bits), feeds_back };
         let tensor = &mut self.tensors[index];
         if tensor.coded.as_ref().is_none_or(|coded| {
             coded.bits() != bits || matches!(coded.scaling, Scaling::Blocks { .. })
         }) {
             self.cx.memory.give_back(tensor.bytes());
-            let settings = Settings { bits, is_whole: self.rounds && bits <= u8::BITS, feeds_back };
             tensor
-                .code(self.cx, self.document, settings, self.calibration.as_ref())
+                .code(self.cx, self.request.document, settings, self.calibration.as_ref())
                 .map_err(blame(&tensor.weight))?;
             self.cx.memory.add(tensor.bytes());
         }
-        self.progress.advance()
+        self.request.progress.advance()
     }
 
-    /// Gathers the statistics, and gives the original model's outputs for trials. `None` if the only
-    /// sample is held out.
-    fn calibrate(&mut self, bits: u32, samples: &Samples) -> Result<Option<Outputs>> {
+    /// Gathers the statistics, and gives the original model's outputs for trials. `None` if there are no
+    /// samples, or the only one is held out.
+    fn calibrate(&mut self, bits: u32) -> Result<Option<Outputs>> {
+        const FEW: usize = 16;
+
+        let Some(samples) = self.request.samples else { return Ok(None) };
         let products = self.tensors.iter().flat_map(|tensor| {
             let columns = tensor.blocks(bits).map(|[columns, _]| columns);
             tensor.products().map(move |product| (product, columns))
         });
-        let mut calibration = Calibration::new(&mut self.cx, self.document, products)?;
-        self.cx.memory.take(
-            samples.inputs.iter().map(|(_, input)| input.as_bytes().len()).sum(),
-            "the samples",
-        )?;
-        let model = samples.options.clone().load_within(self.document.bytes(), self.cx.memory)?;
-        self.batches = samples::batches(&model, samples.inputs)?;
-        if let Some(held_out) = &mut self.held_out {
-            *held_out = samples::hold_out(&mut self.batches);
-        }
+        let mut calibration = Calibration::new(&mut self.cx, self.request.document, products)?;
+        self.cx.memory.take(samples.bytes(), "the samples")?;
+        let model =
+            samples.options.clone().load_within(self.request.document.bytes(), self.cx.memory)?;
+        self.batches = samples.batches(&model)?;
+        let every = match self.batches.len() {
+            count @ PLENTY.. => Some((count / PLENTY).max(8)),
+            count => self.holds_out.then_some(if count <= FEW { 2 } else { 4 }),
+        };
+        self.held_out =
+            every.map_or(Vec::new(), |every| samples::hold_out(&mut self.batches, every));
         if self.batches.is_empty() {
             return Ok(None);
         }
-        calibration.observe(&mut self.cx, &model, &self.batches, self.progress)?;
+        calibration.observe(&mut self.cx, &model, &self.batches, self.request.progress)?;
+        // A fault in any sample is reported, whichever are held out.
+        calibration.check(&model, &self.held_out, self.request.progress)?;
         self.calibration = Some(calibration);
-        Outputs::of(&model, &self.batches, self.progress).map(Some)
+        if let Some(activations) = self.request.activations.filter(|_| self.is_whole(bits)) {
+            let survey =
+                Survey { model: &model, batches: &self.batches, progress: self.request.progress };
+            let widths = Widths { weights: bits, activations };
+            self.roundings = Roundings::choose(
+                self.cx,
+                self.request.document,
+                &mut self.tensors,
+                widths,
+                survey,
+            )?;
+        }
+        Outputs::of(&model, &self.batches, self.request.progress).map(Some)
     }
 
     /// The relative squared error that each of the `lossy` tensors causes in the outputs at this width.
@@ -210,64 +263,82 @@ impl<'a> Job<'a> {
         reference: &Outputs,
     ) -> Result<Vec<f64>> {
         let mut harms = vec![0.0; lossy.len()];
-        self.progress.expect(groups.iter().map(Vec::len).sum());
+        self.request.progress.expect(groups.iter().map(Vec::len).sum());
         for group in groups {
-            let mut editor = Editor::new(self.document);
+            let mut editor = Editor::new(self.request.document);
             for &place in group {
                 self.code(lossy[place], bits, false)?;
                 self.tensors[lossy[place]].store(&mut editor)?;
             }
-            let mut memory = self.cx.memory;
-            memory.take(2 * self.document.bytes().len(), "a trial of the model")?;
-            let model = samples::load(editor.finish()?, memory)?;
-            let error = Outputs::of(&model, &self.batches, self.progress)?.error_from(reference);
+            let error = self.error_of(editor.finish()?, reference)?;
             group.iter().for_each(|&place| harms[place] = error / group.len() as f64);
         }
         Ok(harms)
     }
 
-    fn write(&mut self) -> Result<Vec<u8>> {
-        let mut editor = Editor::new(self.document);
-        let saved = |tensor: &WeightTensor| {
-            tensor.report().map(|line| line.original_bytes() - line.bytes()).sum::<usize>()
-        };
-        let len = self.document.bytes().len().saturating_sub(self.tensors.iter().map(saved).sum());
+    /// The relative squared error in the outputs of a new model.
+    fn error_of(&self, contents: Vec<u8>, reference: &Outputs) -> Result<f64> {
+        let mut memory = self.cx.memory;
+        memory.take(2 * contents.len(), "a trial of the model")?;
+        let model = samples::load(contents, memory)?;
+        Ok(Outputs::of(&model, &self.batches, self.request.progress)?.error_from(reference))
+    }
+
+    /// A model may amplify noise that is small in its own layer, so the rounding is tried on the whole.
+    fn limit_rounding(&mut self, widths: Widths, reference: &Outputs) -> Result<()> {
+        let (mut error, mut count) = (self.error_of(self.write(true)?, reference)?, 1);
+        if std::env::var("SHOW").is_ok() {
+            eprintln!("error {error} alone {}", self.error_of(self.write(false)?, reference)?);
+        }
+        if error <= widths.error_limit(0.0) {
+            return Ok(());
+        }
+        let limit = widths.error_limit(self.error_of(self.write(false)?, reference)?);
+        while error > limit && self.roundings.relax(count) {
+            (error, count) = (self.error_of(self.write(true)?, reference)?, 2 * count);
+            if std::env::var("SHOW").is_ok() {
+                eprintln!("error {error} count {count} limit {limit}");
+            }
+        }
+        Ok(())
+    }
+
+    /// The new file. Unless it `rounds`, its layers do not, whatever was asked.
+    fn write(&self, rounds: bool) -> Result<Vec<u8>> {
+        let mut editor = Editor::new(self.request.document);
+        let lines = self.tensors.iter().flat_map(WeightTensor::report);
+        let saved: usize =
+            lines.map(|line| line.original_bytes().saturating_sub(line.bytes())).sum();
         // The tensors, the graph and the model are each a copy.
-        self.cx.memory.check(3 * len, "the new file")?;
+        self.cx
+            .memory
+            .check(3 * self.request.document.bytes().len().saturating_sub(saved), "the new file")?;
         self.tensors.iter().try_for_each(|tensor| tensor.store(&mut editor))?;
-        if self.rounds {
-            editor.allow_rounding();
-            self.quantize_images(&mut editor);
+        if rounds && self.request.activations.is_some() {
+            self.roundings.store(&self.tensors, &mut editor);
         }
         editor.finish()
     }
 
-    /// Gives the inputs of convolutions fixed ranges, with which they stay bytes from layer to layer.
-    fn quantize_images(&mut self, editor: &mut Editor) {
-        let fits_bytes = |tensor: &&WeightTensor| {
-            tensor.coded.as_ref().is_some_and(|coded| coded.bits() <= u8::BITS)
-        };
-        let mut convolutions = self
+    /// A warning, if the inputs of convolutions could not get fixed ranges.
+    fn what_convolutions_need(&self) -> Option<String> {
+        let products = self
             .tensors
             .iter()
-            .filter(fits_bytes)
-            .flat_map(WeightTensor::products)
-            .filter(|product| !product.is_dense())
-            .peekable();
-        let needed = match &self.calibration {
-            _ if convolutions.peek().is_none() => return,
+            .filter(|tensor| tensor.fits_bytes())
+            .flat_map(WeightTensor::products);
+        let mut convolutions = products.filter(|product| !product.is_dense()).peekable();
+        self.request.activations.and(convolutions.peek())?;
+        let needed = match self.request.samples {
             None => "samples to calibrate on, which give the ranges of their inputs",
-            Some(_) if !self.document.takes_quantizers() => "a model of opset 10 or later",
-            Some(calibration) => {
-                return convolutions.for_each(|product| {
-                    if let Some(input) = calibration.input_of(product) {
-                        editor.quantize_input(product, input.range);
-                    }
-                });
+            Some(_)
+                if convolutions.all(|product| self.request.document.takes_quantizer(product)) =>
+            {
+                return None;
             }
+            Some(_) => "a float32 model of opset 10 or later",
         };
-        self.warnings
-            .push(format!("to run on the fastest kernels, the convolutions need {needed}"));
+        Some(format!("to run on the fastest kernels, the convolutions need {needed}"))
     }
 }
 

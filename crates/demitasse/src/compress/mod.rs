@@ -7,11 +7,16 @@ mod calibration;
 mod channel_coding;
 mod codebook;
 mod feedback;
+mod folding;
 mod job;
+mod judging;
 mod kmeans;
+mod leftovers;
+mod noise;
 mod progress;
 mod random_inputs;
 mod report;
+mod rounding;
 mod samples;
 mod trials;
 mod twins;
@@ -22,17 +27,16 @@ use std::fmt;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use bytes::Bytes;
-
 pub use self::agreement::output_cosine;
 pub use self::assessment::Assessment;
-use self::assessment::Trial;
 pub use self::block_coding::encode_blocks;
 use self::codebook::check_width;
 pub use self::codebook::encode;
-use self::job::{Job, Outcome};
+use self::job::Request;
+use self::judging::Judged;
 use self::progress::Progress;
 pub use self::report::CompressedLayer;
+pub use self::samples::SampleRun;
 use self::samples::Samples;
 use crate::destination::Destination;
 use crate::error::{Error, Result, ensure};
@@ -40,7 +44,7 @@ use crate::formats::read_file;
 use crate::formats::rewrite::Document;
 use crate::limits::Memory;
 use crate::progress::Callback;
-use crate::runtime::{Options, check_activations};
+use crate::runtime::Options;
 use crate::tensor::TensorView;
 
 /// Protobuf's parsers refuse a longer message.
@@ -65,6 +69,7 @@ pub struct Compressor<'a> {
     max_memory: Option<usize>,
     assess: Option<&'a (dyn Fn(Assessment) + Sync)>,
     samples: Option<&'a [(&'a str, TensorView<'a>)]>,
+    runs: Option<&'a [SampleRun<'a>]>,
     sample_files: &'a [PathBuf],
     per_sample: &'a [String],
     shared: &'a [String],
@@ -88,8 +93,9 @@ impl<'a> Compressor<'a> {
         self
     }
 
-    /// Lets the layers round their inputs to so many `bits`, which must be 8, so that they run on integer
-    /// kernels. The file records that. Convolutions are fastest if it is also [calibrated](Self::calibrate).
+    /// Lets the layers round their inputs to so many `bits`, from 2 to 8, so that they run on integer
+    /// kernels. The file records that. Convolutions are fastest if it is also [calibrated](Self::calibrate),
+    /// which fewer than 8 bits need. Dense layers always take 8.
     pub fn activations(mut self, bits: u32) -> Self {
         self.activations = Some(bits);
         self
@@ -114,7 +120,13 @@ impl<'a> Compressor<'a> {
     /// Runs the model on these inputs, whose first axis counts the samples, to choose the codes that
     /// change its layers' outputs least. It needs [`bits`](Self::bits).
     pub fn calibrate(mut self, samples: &'a [(&'a str, TensorView<'a>)]) -> Self {
-        self.samples = Some(samples);
+        (self.samples, self.runs) = (Some(samples), None);
+        self
+    }
+
+    /// Like [`calibrate`](Self::calibrate), with the inputs of several runs, whose sizes may differ.
+    pub fn calibrate_runs(mut self, runs: &'a [SampleRun<'a>]) -> Self {
+        (self.samples, self.runs) = (None, Some(runs));
         self
     }
 
@@ -164,7 +176,8 @@ impl<'a> Compressor<'a> {
             .map_err(|error| error.within(format_args!("{path:?}")))?;
         let unused = document.unused_locations().map(|location| path.with_file_name(location));
         let files = document.data_files().chain([path]).map(PathBuf::from).chain(unused);
-        self.write(&document, Destination::new(output.as_ref())?.protect("the model", files)?)
+        let to = Destination::new(output.as_ref())?.protect("the model", files)?;
+        self.write(document, to)
     }
 
     /// Like [`compress`](Self::compress), from the contents of a file that has no external data.
@@ -175,18 +188,19 @@ impl<'a> Compressor<'a> {
     ) -> Result<Vec<CompressedLayer>> {
         self.check()?;
         let document = Document::new(model.into().into(), None, Memory::new(self.max_memory))?;
-        self.write(&document, Destination::new(output.as_ref())?)
+        self.write(document, Destination::new(output.as_ref())?)
     }
 
     fn check(&self) -> Result<()> {
+        let has_samples = self.samples.is_some() || self.runs.is_some();
         ensure!(
-            self.bits.is_some() || self.samples.is_none(),
+            self.bits.is_some() || !has_samples,
             Value,
             "samples to calibrate on are given, so a number of bits must be too"
         );
         if let Some(name) = self.per_sample.iter().chain(self.shared).next() {
             ensure!(
-                self.samples.is_some(),
+                has_samples,
                 Value,
                 "input {name:?} is declared per-sample or shared, so samples to calibrate on must be given"
             );
@@ -198,40 +212,48 @@ impl<'a> Compressor<'a> {
                 "min_cosine is {cosine}, but must be from 0 to 1"
             );
         }
-        check_activations(self.activations)?;
+        if let Some(bits) = self.activations {
+            ensure!(
+                (2..=8).contains(&bits),
+                Value,
+                "activations is {bits}, but must be from 2 to 8"
+            );
+            ensure!(
+                bits == 8 || has_samples,
+                Value,
+                "activations is {bits}, but fewer than 8 bits need samples to calibrate on, which give their ranges"
+            );
+        }
         self.bits.map_or(Ok(()), check_width)
     }
 
-    fn write(&self, document: &Document, to: Destination) -> Result<Vec<CompressedLayer>> {
+    fn write(&self, document: Document, to: Destination) -> Result<Vec<CompressedLayer>> {
         let to = to.protect("the samples", self.sample_files)?;
         let progress = Progress::new(self.progress);
         let options = self.per_sample.iter().fold(Options::new(), Options::per_sample);
         let options = self.shared.iter().fold(options, Options::shared);
-        let samples = self.samples.map(|inputs| Samples { inputs, options });
-        let job = || Job::new(document, &progress, self.activations.is_some());
-        let Outcome { contents, layers, batches, is_overfitted, warnings } =
-            job()?.run(self.bits, samples.as_ref())?;
+        let lone = self.samples.map(|inputs| [("", inputs)]);
+        let samples =
+            self.runs.or(lone.as_ref().map(|runs| &runs[..])).map(|runs| Samples { runs, options });
+        let (bits, activations, samples) = (self.bits, self.activations, samples.as_ref());
+        let (document, gone) = folding::fold(document, activations.and(samples).is_some())?;
+        let (document, progress) = (&document, &progress);
+        let request = Request { document, gone: &gone, bits, activations, samples, progress };
+        let min_cosine = self.min_cosine.unwrap_or(Self::MIN_COSINE);
+        let is_assessed = min_cosine > 0.0 || self.assess.is_some();
+        let Judged { contents, layers, warnings, trial } = judging::compress(request, is_assessed)?;
         ensure!(
             contents.len() <= MAX_FILE_BYTES,
             Unsupported,
             "the result has {} bytes, but an ONNX file holds at most {MAX_FILE_BYTES}",
             contents.len()
         );
-        let contents = Bytes::from(contents);
-        let min_cosine = self.min_cosine.unwrap_or(Self::MIN_COSINE);
         let is_lossy = self.activations.is_some() || layers.iter().any(|layer| layer.error > 0.0);
         let assess = || {
-            let trial = if is_overfitted {
-                drop(batches);
-                let second = job()?.holding_out().run(self.bits, samples.as_ref())?;
-                Trial { model: second.contents.into(), batches: second.batches, is_held_out: true }
-            } else {
-                Trial { model: contents.clone(), batches, is_held_out: false }
-            };
-            Assessment::new(document, contents.len(), trial, min_cosine, &progress)
+            Assessment::new(document, contents.len(), trial, min_cosine, progress)
                 .map(|assessment| assessment.with_warnings(warnings, is_lossy))
         };
-        let assessment = (min_cosine > 0.0 || self.assess.is_some()).then(assess).transpose()?;
+        let assessment = is_assessed.then(assess).transpose()?;
         progress.report()?;
         to.write(|file| file.write_all(&contents))
             .map_err(|cause| Error::io("write", to.path(), cause))?;

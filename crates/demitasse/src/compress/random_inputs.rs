@@ -1,7 +1,7 @@
 //! Inputs to run a model on when there are no samples.
 
 use super::agreement::cast;
-use super::samples::{Feeds, run};
+use super::samples::{Batch, run};
 use crate::limits::Memory;
 use crate::runtime::{Model, Port};
 use crate::tensor::{DType, Shape, Tensor};
@@ -9,13 +9,16 @@ use crate::tensor::{DType, Shape, Tensor};
 /// `count` batches of seeded random inputs, or as many as fit.
 /// It tries a few guesses at the model's open sizes and its range of integers, and
 /// gives `None` if the model refuses them all.
-pub(super) fn batches(model: &Model, count: usize, mut memory: Memory) -> Option<Vec<Feeds>> {
+pub(super) fn batches(model: &Model, count: usize, mut memory: Memory) -> Option<Vec<Batch>> {
     let mut make = |guess, seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         let input = |port: &Port| {
             Some((port.name().to_owned(), random_input(port, guess, &mut random, &mut memory)?))
         };
-        model.inputs().iter().map(input).collect::<Option<Feeds>>()
+        Some(Batch {
+            place: String::new(),
+            inputs: model.inputs().iter().map(input).collect::<Option<_>>()?,
+        })
     };
     let guesses = [(32, 1000), (32, 2), (224, 1000), (4, 1)];
     let guess = guesses

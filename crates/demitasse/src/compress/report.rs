@@ -6,6 +6,7 @@ pub struct CompressedLayer {
     pub(super) name: String,
     pub(super) shape: Vec<usize>,
     pub(super) bits: u32,
+    pub(super) original_bytes: usize,
     pub(super) bytes: usize,
     pub(super) error: f64,
 }
@@ -21,14 +22,14 @@ impl CompressedLayer {
         &self.shape
     }
 
-    /// The width of a code, or 32 if the weights stay floats.
+    /// The width of a code, or of a float if the weights stay floats.
     pub fn bits(&self) -> u32 {
         self.bits
     }
 
     /// The size of the weights as floats.
     pub fn original_bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * size_of::<f32>()
+        self.original_bytes
     }
 
     /// The size of what is stored: the codes, the codebook and the scales.

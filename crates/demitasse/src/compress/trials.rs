@@ -3,7 +3,7 @@
 use super::agreement::cast;
 use super::channel_coding::relative_squared_error;
 use super::progress::Progress;
-use super::samples::{self, Feeds};
+use super::samples::{self, Batch};
 use crate::error::Result;
 use crate::runtime::Model;
 use crate::tensor::DType;
@@ -14,10 +14,9 @@ const MAX_TRIALS: usize = 12;
 const MAX_BATCHES: usize = 8;
 
 /// The indices of the tensors for each trial, given their lengths. A group's tensors have similar
-/// sizes. Those that the `spare` bits could not widen beyond `bits` are left out.
-pub(super) fn groups(lens: &[usize], bits: u32, spare: u64) -> Vec<Vec<usize>> {
-    let extra = u64::from((bits + 1).next_power_of_two() - bits);
-    let mut tried = Vec::from_iter((0..lens.len()).filter(|&at| lens[at] as u64 * extra <= spare));
+/// sizes. Those that the `spare` bits could not widen are left out.
+pub(super) fn groups(lens: &[usize], spare: u64) -> Vec<Vec<usize>> {
+    let mut tried = Vec::from_iter((0..lens.len()).filter(|&at| lens[at] as u64 <= spare));
     tried.sort_by_key(|&at| lens[at]);
     let count = tried.len().min(MAX_TRIALS);
     let start = |group: usize| group * tried.len() / count;
@@ -28,7 +27,7 @@ pub(super) fn groups(lens: &[usize], bits: u32, spare: u64) -> Vec<Vec<usize>> {
 pub(super) struct Outputs(Vec<Vec<f32>>);
 
 impl Outputs {
-    pub(super) fn of(model: &Model, batches: &[Feeds], progress: &Progress) -> Result<Self> {
+    pub(super) fn of(model: &Model, batches: &[Batch], progress: &Progress) -> Result<Self> {
         const MAX_VALUES: usize = 1 << 18;
 
         let mut joined = vec![Vec::new(); model.outputs().len()];

@@ -25,7 +25,11 @@ impl TwinFinder {
         let checksum = values.view().values::<u32>().iter().map(|&bits| u64::from(bits)).sum();
         let index = *self.0.entry((values.len(), checksum)).or_insert(earlier.len());
         match earlier.get_mut(index) {
-            Some(first) if first.weight.is_direct() && weight.is_direct() => {
+            Some(first)
+                if first.weight.is_direct()
+                    && weight.is_direct()
+                    && first.weight.dtype == weight.dtype =>
+            {
                 let is_transposed = likeness(&document.values(&first.weight)?, values);
                 Ok(Some(first).zip(is_transposed))
             }

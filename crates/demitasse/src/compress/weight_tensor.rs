@@ -1,17 +1,25 @@
 //! One tensor of weights on its way to codes.
 
-use super::block_coding::{Matrix, block_length, bytes_to_code, code_blocks};
+use super::block_coding::{Matrix, REACH, block_length, bytes_to_code, code_blocks};
 use super::calibration::{Calibration, Statistics};
+use super::channel_coding::Spacing;
 use super::codebook::check_finite;
 use super::feedback::Feedback;
 use super::{CompressedLayer, channel_coding, samples};
 use crate::context::Context;
 use crate::error::{Result, ensure};
-use crate::formats::rewrite::{Coded, Document, Editor, Product, Usage, Weight};
+use crate::formats::rewrite::{ChannelScales, Coded, Document, Editor, Product, Usage, Weight};
 use crate::tensor::{Shape, Tensor};
 
 /// About what the nodes that decode a tensor add to the file.
 const DECODER_BYTES: usize = 256;
+
+/// Winograd's method runs on bytes if inputs have at most so many bits, and weights this reach.
+const WINOGRAD_INPUT_BITS: u32 = 6;
+const WINOGRAD_REACH: u8 = 14;
+/// The widest inputs and weights that the lookup kernels take.
+const LOOKUP_INPUT_BITS: u32 = 4;
+const LOOKUP_BITS: u32 = 2;
 
 /// How to code a tensor with loss.
 pub(super) struct Settings {
@@ -31,25 +39,37 @@ pub(super) struct WeightTensor {
     pub lossy_axis: Option<usize>,
     /// The other tensors that have these values, and whether each has them transposed.
     pub twins: Vec<(Weight, bool)>,
+    /// The width of a convolution's input, if that is rounded to fixed levels.
+    pub input_bits: u32,
+    /// What each channel of a convolution's input is multiplied by. The weights are divided by it.
+    pub factors: Option<Vec<f32>>,
+    /// How many of a dense layer's inputs share a scale, if the file says.
+    pub span: Option<usize>,
     /// What to add to each output channel of some nodes.
     corrections: Vec<(Product, Vec<f32>)>,
     error: f64,
 }
 
 impl WeightTensor {
-    /// Codes the weights, if that loses nothing.
+    /// Codes the weights, if that loses nothing. If layers are to run on integers, which `is_whole`, those of
+    /// a convolution are left for [`Self::code`].
     pub(super) fn new(
         cx: Context,
         weight: Weight,
         values: &Tensor,
-        bits: Option<u32>,
+        (bits, is_whole): (Option<u32>, bool),
     ) -> Result<Self> {
         check_finite(values.as_slice()?)?;
         let mut cx = cx;
         cx.memory.add(values.as_bytes().len());
         let coded = match &weight.usage {
-            Usage::Direct { .. } => {
-                channel_coding::exact(values, bits.unwrap_or(channel_coding::MAX_BITS))
+            Usage::Direct { products, .. }
+                if is_whole && products.iter().any(|product| !product.is_dense()) =>
+            {
+                None
+            }
+            Usage::Direct { axis, .. } => {
+                channel_coding::exact(values, *axis, bits.unwrap_or(channel_coding::MAX_BITS))
             }
             Usage::Latent(quantizer) => {
                 channel_coding::latent(values, quantizer, cx.memory.room())?
@@ -59,7 +79,9 @@ impl WeightTensor {
             Usage::Direct { axis, .. } if coded.is_none() => Some(axis),
             _ => None,
         };
-        let coded = coded.filter(|coded| saves_space(coded.stored_bytes(), values.len()));
+        let coded = coded.filter(|coded| {
+            coded.stored_bytes() + DECODER_BYTES < values.len() * weight.dtype.size()
+        });
         let shape = values.shape().into();
         Ok(Self {
             weight,
@@ -67,6 +89,9 @@ impl WeightTensor {
             coded,
             lossy_axis,
             twins: Vec::new(),
+            input_bits: u8::BITS,
+            factors: None,
+            span: None,
             corrections: Vec::new(),
             error: 0.0,
         })
@@ -78,7 +103,98 @@ impl WeightTensor {
 
     /// Whether codes of some width, with loss, would save space.
     pub(super) fn could_be_clustered(&self) -> bool {
-        self.weight.is_direct() && saves_space(self.len().div_ceil(8), self.len())
+        self.weight.is_direct() && self.saves_space(self.len().div_ceil(8))
+    }
+
+    fn saves_space(&self, stored_bytes: usize) -> bool {
+        stored_bytes + DECODER_BYTES < self.original_bytes()
+    }
+
+    pub(super) fn original_bytes(&self) -> usize {
+        self.len() * self.weight.dtype.size()
+    }
+
+    /// Its own name, and those of its twins.
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        [&self.weight]
+            .into_iter()
+            .chain(self.twins.iter().map(|twin| &twin.0))
+            .map(|weight| &*weight.name)
+    }
+
+    pub(super) fn fits_bytes(&self) -> bool {
+        self.coded.as_ref().is_some_and(|coded| coded.bits() <= u8::BITS)
+    }
+
+    pub(super) fn is_convolution(&self) -> bool {
+        self.products().any(|product| !product.is_dense())
+    }
+
+    /// Whether it can make up for [`Self::factors`] without touching another layer.
+    pub(super) fn can_be_evened(&self, document: &Document) -> bool {
+        self.twins.is_empty() && document.is_read_once(&self.weight.name)
+    }
+
+    /// For each channel of the input of `product`, its share of the squares of the weights.
+    pub(super) fn gains(&self, document: &Document, product: Product) -> Result<Vec<f32>> {
+        let (values, mut sums) = (document.values(&self.weight)?, Vec::new());
+        let square = |weight: f32| f64::from(weight) * f64::from(weight);
+        if let (&[_, _], Some(axis)) = (&self.shape[..], self.lossy_axis) {
+            sums = channel_coding::fold_channels(&values, 1 - axis, |sum, weight| {
+                sum + weight * weight
+            });
+        } else {
+            let runs = values.as_slice::<f32>()?.chunks(self.shape[2..].iter().product());
+            for (taps, channel) in runs.zip(self.input_channels(document, product)) {
+                sums.resize(sums.len().max(channel + 1), 0.0);
+                sums[channel] += taps.iter().copied().map(square).sum::<f64>();
+            }
+        }
+        let total = sums.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        Ok(sums.iter().map(|sum| (sum / total) as f32).collect())
+    }
+
+    /// The channel of the input that each of a convolution's runs of taps reads.
+    fn input_channels(
+        &self,
+        document: &Document,
+        product: Product,
+    ) -> impl Iterator<Item = usize> + use<> {
+        let (filters, channels) = (self.shape[0], self.shape[1]);
+        let in_group = (filters / document.groups_of(product)).max(1);
+        (0..filters * channels)
+            .map(move |run| run / channels / in_group * channels + run % channels)
+    }
+
+    /// The codebook that the fastest kernel for its input can run at so many `bits`, and the widest codes
+    /// that this kernel takes.
+    pub(super) fn kernel_needs(&self, document: &Document, bits: u32) -> (Spacing, u32) {
+        let suits_winograd = || {
+            let is_plain =
+                |product| document.has_dense_windows(product) && document.groups_of(product) == 1;
+            self.shape.get(2..) == Some(&[3, 3]) && self.products().all(is_plain)
+        };
+        match bits {
+            ..=LOOKUP_BITS if self.input_bits <= LOOKUP_INPUT_BITS => (Spacing::Even, bits),
+            ..=5 if self.input_bits <= WINOGRAD_INPUT_BITS && suits_winograd() => {
+                (Spacing::Whole { reach: WINOGRAD_REACH }, 5)
+            }
+            ..=4 => (Spacing::Whole { reach: REACH as u8 }, u8::BITS),
+            _ => (Spacing::Whole { reach: i8::MAX as u8 }, u8::BITS),
+        }
+    }
+
+    /// The values to be coded.
+    fn values(&self, document: &Document) -> Result<Tensor> {
+        let mut values = document.values(&self.weight)?;
+        if let Some((factors, product)) = self.factors.as_ref().zip(self.products().next()) {
+            let mut view = values.view_mut();
+            let runs = view.values::<f32>().chunks_mut(self.shape[2..].iter().product());
+            for (taps, channel) in runs.zip(self.input_channels(document, product)) {
+                taps.iter_mut().for_each(|weight| *weight /= factors[channel]);
+            }
+        }
+        Ok(values)
     }
 
     /// The memory that its codes hold.
@@ -89,7 +205,7 @@ impl WeightTensor {
     /// The length of a row and of a block, if lossy codes of this width get blocks.
     pub(super) fn blocks(&self, bits: u32) -> Option<[usize; 2]> {
         let (&[_, _], axis) = (&self.shape[..], self.lossy_axis?) else { return None };
-        Some([self.shape[1 - axis], block_length(self.shape[1 - axis], bits)?])
+        Some([self.shape[1 - axis], block_length(self.shape[1 - axis], bits, self.span)?])
     }
 
     /// The nodes whose filters are its channels, through any twin.
@@ -118,11 +234,24 @@ impl WeightTensor {
     ) -> Result<()> {
         let Some(axis) = self.lossy_axis else { return Ok(()) };
         cx.memory.take(self.len() * size_of::<f32>(), "the weights")?;
-        let (values, products) = (document.values(&self.weight)?, Vec::from_iter(self.products()));
-        let coded = match (channel_coding::exact(&values, bits), self.blocks(bits)) {
+        let (values, products) = (self.values(document)?, Vec::from_iter(self.products()));
+        let spacing = if is_whole { self.kernel_needs(document, bits).0 } else { Spacing::Free };
+        let needs_integers = is_whole && self.is_convolution();
+        let exact = match (channel_coding::exact(&values, axis, bits), spacing) {
+            (Some(exact), _) if !needs_integers || channel_coding::is_whole(exact.codebook()) => {
+                Some(exact)
+            }
+            // The codes of a fine-tuned tensor stay, and its few entries move a little.
+            (Some(_), Spacing::Whole { reach }) => {
+                channel_coding::made_whole(&values, bits.min(4), reach)
+            }
+            (Some(_), _) => channel_coding::made_whole(&values, bits, WINOGRAD_REACH),
+            (None, _) => None,
+        };
+        let coded = match (exact, self.blocks(bits)) {
             (Some(exact), _) => exact,
             (None, None) => {
-                channel_coding::closest(cx, &values, axis, (bits, is_whole), self.diffusion(bits))?
+                channel_coding::closest(cx, &values, axis, (bits, spacing), self.diffusion(bits))?
             }
             (None, Some([_, block])) => {
                 let (matrix, sizes) = (Matrix::new(values.view(), axis), [bits as usize, block]);
@@ -140,16 +269,24 @@ impl WeightTensor {
             }
         };
         (self.coded, self.error, self.corrections) = (None, 0.0, Vec::new());
-        if !saves_space(coded.stored_bytes(), self.len()) {
+        // A convolution with few weights may still have many pixels.
+        if !self.saves_space(coded.stored_bytes()) && !needs_integers {
             return Ok(());
         }
         let lost = self.subtract(values, &coded);
         for (product, calibration) in
             products.into_iter().flat_map(|product| calibration.map(|known| (product, known)))
         {
-            let Some(mean) = calibration.input_of(product).and_then(Statistics::mean) else {
-                continue;
-            };
+            let mean = calibration.input_of(product).and_then(Statistics::mean);
+            let Some(mut mean) = mean.filter(|_| self.error > 0.0) else { continue };
+            if let Some(values) = self.factors.clone() {
+                let shape = Shape::from_slice(mean.shape());
+                ChannelScales { axis: 1, values }.apply(
+                    &shape,
+                    mean.view_mut().values(),
+                    |mean, factor| mean * factor,
+                );
+            }
             let shifts = mean_output(cx, document, product, (&lost, axis), mean)?;
             ensure!(
                 shifts.iter().all(|shift| shift.is_finite()),
@@ -168,7 +305,7 @@ impl WeightTensor {
     /// too, and a large share pays. A small one suits a 1 × 1 kernel, whose channels have only their mean
     /// in common, and 2 bits or fewer, where a quick correction adds more error than it removes.
     fn diffusion(&self, bits: u32) -> f32 {
-        match self.products().any(|product| !product.is_dense()) {
+        match self.is_convolution() {
             true if bits > 2 && self.shape[2..].iter().any(|&taps| taps > 1) => 0.5,
             true => 1.0 / 32.0,
             false => 0.0,
@@ -184,13 +321,16 @@ impl WeightTensor {
         let lost = view.values::<f32>();
         let length = squares(lost);
         coded.for_each(lost, |lost, kept| *lost -= kept);
-        self.error = (squares(lost) / length).sqrt();
+        self.error = (squares(lost) / length.max(f64::MIN_POSITIVE)).sqrt();
         values
     }
 
     pub(super) fn store(&self, editor: &mut Editor) -> Result<()> {
         let Some(coded) = &self.coded else { return Ok(()) };
         editor.store(&self.weight, coded)?;
+        if let Some((factors, product)) = self.factors.clone().zip(self.products().next()) {
+            editor.scale_input(product, factors)?;
+        }
         self.twins
             .iter()
             .for_each(|(twin, is_transposed)| editor.tie(twin, &self.weight, *is_transposed));
@@ -206,8 +346,9 @@ impl WeightTensor {
             } else {
                 self.shape.to_vec()
             },
-            bits: self.coded.as_ref().map_or(32, Coded::bits),
-            bytes: self.coded.as_ref().map_or(self.len() * size_of::<f32>(), |coded| {
+            bits: self.coded.as_ref().map_or(8 * weight.dtype.size() as u32, Coded::bits),
+            original_bytes: self.len() * weight.dtype.size(),
+            bytes: self.coded.as_ref().map_or(self.len() * weight.dtype.size(), |coded| {
                 if is_twin { 0 } else { coded.stored_bytes() }
             }),
             error: self.error,
@@ -240,12 +381,7 @@ fn mean_output(
         return Ok(sums);
     }
     let probe = samples::load(document.probe(product, weights), cx.memory)?;
-    let output =
-        samples::run(&probe, &vec![(probe.inputs()[0].name().into(), input)], None)?.remove(0);
+    let output = probe.run(&[(probe.inputs()[0].name(), input.view())])?.remove(0).1;
     let sums = channel_coding::fold_channels(&output, 1, |sum, value| sum + value);
     Ok(sums.iter().map(|sum| (sum * sums.len() as f64 / output.len() as f64) as f32).collect())
-}
-
-fn saves_space(stored_bytes: usize, weights: usize) -> bool {
-    stored_bytes + DECODER_BYTES < weights * size_of::<f32>()
 }

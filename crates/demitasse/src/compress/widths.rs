@@ -1,7 +1,14 @@
 //! Sharing a budget of bits among tensors.
 
-/// No tensor is widened beyond this.
-const WIDEST: u32 = 8;
+use crate::formats::rewrite::stored_bits;
+
+/// A tensor that may get wider codes.
+#[derive(Clone, Copy)]
+pub(super) struct Candidate {
+    pub len: usize,
+    /// The widest codes that its kernel takes.
+    pub widest: u32,
+}
 
 /// The bits to spend on wider codes for tensors of these lengths, beside so many `scale_bits`. Together
 /// they add a tenth to the codes. If the layers' inputs are rounded too, an eighth makes up for that.
@@ -14,17 +21,17 @@ pub(super) fn spare(lens: &[usize], bits: u32, scale_bits: u64, rounds: bool) ->
     (total / if rounds { 8 } else { 10 }).saturating_sub(scale_bits).max(least)
 }
 
-/// Widths for tensors of these lengths, when nothing says that one matters more than another.
-/// That favours the small ones, for which more bits cost least.
-pub(super) fn by_size(lens: &[usize], bits: u32, spare: u64) -> Vec<u32> {
-    widen(lens, &vec![1.0; lens.len()], bits, spare)
+/// Widths for the tensors, when nothing says that one matters more than another. That favours the small
+/// ones, for which more bits cost least.
+pub(super) fn by_size(tensors: &[Candidate], bits: u32, spare: u64) -> Vec<u32> {
+    widen(tensors, &vec![1.0; tensors.len()], bits, spare)
 }
 
 /// The same, where `harms` has the squared error that each
 /// tensor causes in the model's outputs at `bits` bits.
-pub(super) fn by_harm(lens: &[usize], harms: &[f64], bits: u32, spare: u64) -> Vec<u32> {
-    let plain = by_size(lens, bits, spare);
-    let chosen = widen(lens, harms, bits, spare);
+pub(super) fn by_harm(tensors: &[Candidate], harms: &[f64], bits: u32, spare: u64) -> Vec<u32> {
+    let plain = by_size(tensors, bits, spare);
+    let chosen = widen(tensors, harms, bits, spare);
     let total = |widths: &[u32]| -> f64 {
         harms.iter().zip(widths).map(|(harm, width)| harm * share_left(width - bits)).sum()
     };
@@ -33,14 +40,15 @@ pub(super) fn by_harm(lens: &[usize], harms: &[f64], bits: u32, spare: u64) -> V
 }
 
 /// Spends `spare` bits, each time on the step to a next stored width that gains most for each bit.
-fn widen(lens: &[usize], harms: &[f64], bits: u32, mut spare: u64) -> Vec<u32> {
-    let mut widths = vec![bits; lens.len()];
+fn widen(tensors: &[Candidate], harms: &[f64], bits: u32, mut spare: u64) -> Vec<u32> {
+    let mut widths = vec![bits; tensors.len()];
     loop {
         let step = |(index, &width): (usize, &u32)| {
-            let wider = (width + 1).next_power_of_two();
-            let cost = lens[index] as u64 * u64::from(wider - width);
-            let gain = || harms[index] * (share_left(width - bits) - share_left(wider - bits));
-            (wider <= WIDEST && cost <= spare).then(|| (gain() / cost as f64, index, wider, cost))
+            let Candidate { len, widest } = tensors[index];
+            let wider = stored_bits(width + 1, len).min(widest);
+            let cost = len as u64 * u64::from(wider.checked_sub(width).filter(|&more| more > 0)?);
+            let gain = harms[index] * (share_left(width - bits) - share_left(wider - bits));
+            (cost <= spare).then_some((gain / cost as f64, index, wider, cost))
         };
         let best = widths.iter().enumerate().filter_map(step).max_by(|a, b| a.0.total_cmp(&b.0));
         let Some((_, index, wider, cost)) = best else { return widths };
@@ -58,8 +66,12 @@ fn share_left(extra_bits: u32) -> f64 {
 mod tests {
     use super::*;
 
+    fn candidates(lens: &[usize]) -> Vec<Candidate> {
+        lens.iter().map(|&len| Candidate { len, widest: 8 }).collect()
+    }
+
     fn by_size(lens: &[usize], bits: u32) -> Vec<u32> {
-        super::by_size(lens, bits, spare(lens, bits, 0, false))
+        super::by_size(&candidates(lens), bits, spare(lens, bits, 0, false))
     }
 
     #[test]
@@ -70,7 +82,15 @@ mod tests {
     }
 
     #[test]
+    fn large_tensors_are_widened_a_bit_at_a_time() {
+        assert_eq!(by_size(&[800_000, 200_000], 4), [4, 6]);
+    }
+
+    #[test]
     fn harm_moves_the_spare_bits() {
-        assert_eq!(by_harm(&[8000, 300, 700, 400], &[1.0, 1.0, 9.0, 1.0], 4, 2800), [4, 4, 8, 4]);
+        assert_eq!(
+            by_harm(&candidates(&[8000, 300, 700, 400]), &[1.0, 1.0, 9.0, 1.0], 4, 2800),
+            [4, 4, 8, 4]
+        );
     }
 }

@@ -38,8 +38,10 @@ pub(crate) enum Kind<'a> {
     IsNan,
     Cast,
     CastLike,
-    /// To a float of 16 or 8 bits.
-    RoundTo,
+    /// To a float of 16 bits, or else of 8.
+    RoundTo {
+        is_half: bool,
+    },
 
     QuantizeLinear,
     DequantizeLinear,

@@ -60,7 +60,8 @@ impl Defaults {
         }
         given.sort_unstable();
         let make = || {
-            let program = Program::new(cx, self.import(&usual.graph, &given)?, usual.options)?;
+            let program =
+                Program::new(cx, self.import(&usual.graph, &given)?, usual.options.clone())?;
             Ok(Variant { given: given.clone(), program: Arc::new(program) })
         };
         let variant = self.variants.find_or_make(|variant| variant.given == given, make)?;

@@ -24,7 +24,6 @@ mod state;
 mod steps;
 mod workspace;
 
-pub(crate) use self::options::check_activations;
 pub(crate) use self::program::Program;
 pub(crate) use self::resources::Runtime;
 pub(crate) use self::state::State;

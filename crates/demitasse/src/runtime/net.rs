@@ -130,8 +130,7 @@ impl InitializedNet {
         let inputs = std::mem::take(&mut graph.inputs).into_iter();
         graph.inputs = inputs.filter(|input| graph.constant(input.value).is_none()).collect();
         // The blobs stay in memory in any case, for the next variant.
-        let options =
-            PassOptions { optimize: self.optimize, keeps_weights: true, rounds_activations: false };
+        let options = PassOptions { optimize: self.optimize, keeps_weights: true, rounding: None };
         Program::new(cx, graph, options).map_err(|error| {
             self.blame_placeholder(error, |name| {
                 self.positions[name].is_some_and(|position| given.contains(&position))

@@ -19,6 +19,7 @@ use crate::formats::{Imported, Net, OnnxModel, read_file, read_model};
 use crate::graph::Pairing;
 use crate::graph::passes::PassOptions;
 use crate::limits::Memory;
+use crate::ops::layers::InputRounding;
 use crate::stop::{Condition, Stop};
 
 /// How to load a model.
@@ -214,12 +215,9 @@ impl Options {
     ) -> Result<Model> {
         let (cx, optimize) = (runtime.context(stop), self.optimize);
         match (file.import(memory)?, &self.init) {
-            (
-                Imported::Onnx(OnnxModel { mut graph, replaceable, metadata, rounds_activations }),
-                None,
-            ) => {
-                let rounds_activations = rounds_activations || self.activations.is_some();
-                let options = PassOptions { optimize, keeps_weights: false, rounds_activations };
+            (Imported::Onnx(OnnxModel { mut graph, replaceable, metadata, rounding }), None) => {
+                let rounding = rounding.or(self.activations.map(|_| InputRounding::default()));
+                let options = PassOptions { optimize, keeps_weights: false, rounding };
                 let defaults =
                     replaceable.map(|inputs| Box::new(Defaults::new(inputs, &self.pairings)));
                 let optional = defaults.as_ref().map_or(&[][..], |defaults| &defaults.ports);
@@ -256,7 +254,7 @@ impl Model {
     }
 }
 
-pub(crate) fn check_activations(bits: Option<u32>) -> Result<()> {
+fn check_activations(bits: Option<u32>) -> Result<()> {
     match bits {
         None | Some(8) => Ok(()),
         Some(bits) => bail!(Value, "activations is {bits}, but they can be rounded only to 8 bits"),

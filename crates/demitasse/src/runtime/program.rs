@@ -105,7 +105,7 @@ impl Planner for Body {
 
 impl Program {
     pub(crate) fn new(cx: Context, mut graph: Graph, options: PassOptions) -> Result<Self> {
-        passes::prepare(cx, &mut graph, options)?;
+        passes::prepare(cx, &mut graph, &options)?;
         let plans =
             Cache::new((CACHED_NODES / graph.nodes().len().max(1)).clamp(CACHED, 8 * CACHED));
         Ok(Self { graph, options, subgraphs: Cache::new(CACHED), plans })

@@ -1,9 +1,11 @@
-//! The integer types with which FINN annotates float tensors.
+//! What a file notes beside its nodes: the integer types with which FINN annotates float tensors, and how
+//! its layers may round their inputs.
 
 use std::collections::HashMap;
 
-use super::proto::{AnnotationEntry, TensorAnnotation};
+use super::proto::{AnnotationEntry, StringStringEntryProto, TensorAnnotation};
 use crate::graph::{Terminal, Value};
+use crate::ops::layers::InputRounding;
 use crate::ops::levels::Grid;
 
 /// The inputs that are annotated with a type of up to 8 bits, and the numbers of that type.
@@ -44,9 +46,37 @@ fn grid(datatype: &str) -> Option<Grid> {
     Some(Grid { levels: levels as usize, first, gap, steps: vec![1.0] })
 }
 
-/// The key and the value in a model's metadata that let its layers round their inputs.
-pub(super) const ACTIVATIONS: (&str, &str) = ("demitasse.activations", "8");
+/// Keys of a model's metadata. With the value 8, the first lets layers round their inputs.
+const ACTIVATIONS: &str = "demitasse.activations";
+const SPAN: &str = "demitasse.activations.span";
+/// Its value has the names of nodes, one on each line.
+const EXCEPT: &str = "demitasse.activations.except";
 
-pub(super) fn allows_rounding(metadata: &[AnnotationEntry]) -> bool {
-    metadata.iter().any(|entry| entry.key == ACTIVATIONS.0 && entry.value == ACTIVATIONS.1)
+pub(super) fn rounding(metadata: &[AnnotationEntry]) -> Option<InputRounding> {
+    let values = |key: &'static str| {
+        metadata
+            .iter()
+            .filter(move |entry| entry.key == key)
+            .filter_map(|entry| str::from_utf8(&entry.value).ok())
+    };
+    let mut rounding = values(ACTIVATIONS).any(|bits| bits == "8").then(InputRounding::default)?;
+    rounding.span = values(SPAN)
+        .filter_map(|span| span.parse().ok())
+        .find(|span| [64, 128].contains(span))
+        .unwrap_or(rounding.span);
+    rounding.except = values(EXCEPT).flat_map(str::lines).map(String::from).collect();
+    Some(rounding)
+}
+
+pub(super) fn permission() -> StringStringEntryProto {
+    StringStringEntryProto { key: ACTIVATIONS.into(), value: "8".into() }
+}
+
+pub(super) fn span(span: usize) -> StringStringEntryProto {
+    StringStringEntryProto { key: SPAN.into(), value: span.to_string() }
+}
+
+pub(super) fn exceptions(nodes: &[String]) -> Option<StringStringEntryProto> {
+    (!nodes.is_empty())
+        .then(|| StringStringEntryProto { key: EXCEPT.into(), value: nodes.join("\n") })
 }

@@ -12,7 +12,7 @@ use super::{order, sequences};
 use crate::error::{Result, bail, ensure};
 
 /// Is in every name that a body defines, and in none of the file's own, so no node can reach into a body.
-const MARK: &str = "<body ";
+pub(super) const MARK: &str = "<body ";
 
 pub(super) fn flatten(graph: &mut GraphProto, functions: &mut [FunctionProto]) -> Result<()> {
     let all = || graph.node.iter().chain(functions.iter().flat_map(|function| &function.node));

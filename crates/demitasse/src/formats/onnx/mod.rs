@@ -67,6 +67,7 @@ use super::unsupported::refuse_unsupported;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Pairing, Terminal, Value};
 use crate::limits::{MAX_RANK, Memory};
+use crate::ops::layers::InputRounding;
 use crate::tensor::Tensor;
 
 /// What the importer hands to the runtime.
@@ -75,7 +76,7 @@ pub(crate) struct OnnxModel {
     pub replaceable: Option<Replaceable>,
     pub metadata: FileMetadata,
     /// Whether the file lets layers with quantized weights round their inputs to 8 bits.
-    pub rounds_activations: bool,
+    pub rounding: Option<InputRounding>,
 }
 
 /// What a caller may need to know of the file, though no pass or operator does.
@@ -100,7 +101,7 @@ struct Decoded {
     opset: i64,
     /// Before IR version 4, every initializer must be listed as an input, though it is a constant.
     has_defaults: bool,
-    rounds_activations: bool,
+    rounding: Option<InputRounding>,
     description: Box<Description>,
 }
 
@@ -112,14 +113,8 @@ pub(super) fn read(
     replaced: &[&str],
     memory: Memory,
 ) -> Result<OnnxModel> {
-    let Decoded {
-        graph: mut proto,
-        mut functions,
-        opset,
-        has_defaults,
-        rounds_activations,
-        description,
-    } = decode(bytes.clone(), memory)?;
+    let Decoded { graph: mut proto, mut functions, opset, has_defaults, rounding, description } =
+        decode(bytes.clone(), memory)?;
     bodies::flatten(&mut proto, &mut functions)?;
     let mut opsets = functions::inline(&mut proto, &functions, opset, memory)?;
     if let Some(index) = proto.node.iter().position(|node| node.op_type.is_empty()) {
@@ -187,7 +182,7 @@ pub(super) fn read(
         None
     };
     let metadata = FileMetadata { small_floats, data_files, description };
-    Ok(OnnxModel { graph, replaceable, metadata, rounds_activations })
+    Ok(OnnxModel { graph, replaceable, metadata, rounding })
 }
 
 /// The operators that are not supported, with those in the bodies of such operators.
@@ -263,14 +258,14 @@ fn decode(bytes: Bytes, memory: Memory) -> Result<Decoded> {
         None => OLDEST_OPSET,
     };
     ensure!(!graph.output.is_empty(), Format, "the graph has no outputs");
-    let rounds_activations = annotation::allows_rounding(&model.metadata_props);
+    let rounding = annotation::rounding(&model.metadata_props);
     Ok(Decoded {
         description: Box::new(Description::new(&model, &graph)),
         graph,
         functions: model.functions,
         opset,
         has_defaults: ir_version >= 4,
-        rounds_activations,
+        rounding,
     })
 }
 

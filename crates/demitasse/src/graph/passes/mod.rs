@@ -21,22 +21,23 @@ use self::patterns::{either_way, have_one_shape, per_channel, scalar, sole_varia
 use super::Graph;
 use crate::context::Context;
 use crate::error::Result;
+use crate::ops::layers::InputRounding;
 
 /// How a graph is [prepared](prepare).
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct PassOptions {
     /// Without it, constants are only folded.
     pub optimize: bool,
     /// Whether weights keep their names, and so their memory, after they have been packed.
     pub keeps_weights: bool,
     /// Whether layers with quantized weights may round a float input to 8 bits.
-    pub rounds_activations: bool,
+    pub rounding: Option<InputRounding>,
 }
 
 /// The work that is done at load, because it needs to know nothing of the inputs.
-pub(crate) fn prepare(cx: Context, graph: &mut Graph, options: PassOptions) -> Result<()> {
+pub(crate) fn prepare(cx: Context, graph: &mut Graph, options: &PassOptions) -> Result<()> {
     if options.optimize {
-        let tables = weights::pack(cx, graph, options.keeps_weights, options.rounds_activations)?;
+        let tables = weights::pack(cx, graph, options.keeps_weights, options.rounding.as_ref())?;
         bags::bags(graph)?;
         reshapes::read_sizes(graph)?;
         weights::restore_names(graph, tables)?;

@@ -148,7 +148,7 @@ impl Function for RoundTo {
     }
 
     fn kind(&self) -> Kind<'_> {
-        Kind::RoundTo
+        Kind::RoundTo { is_half: self.format.dtype.is_some() }
     }
 }
 

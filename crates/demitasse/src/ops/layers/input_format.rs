@@ -7,6 +7,21 @@ use super::report::WhyFloat;
 /// How many channels share a scale when an ONNX model's floats are rounded.
 pub(crate) const ROUNDING_SPAN: usize = 32;
 
+/// A model's permission for its layers with quantized weights to round their floats to 8 bits.
+#[derive(Clone, Debug)]
+pub(crate) struct InputRounding {
+    /// The most channels that share a scale. No more do than share one of the weights.
+    pub span: usize,
+    /// The names of the nodes that must not.
+    pub except: Vec<String>,
+}
+
+impl Default for InputRounding {
+    fn default() -> Self {
+        Self { span: ROUNDING_SPAN, except: Vec::new() }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(super) enum InputFormat {
     /// Floats, which are multiplied as floats.

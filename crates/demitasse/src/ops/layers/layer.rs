@@ -7,7 +7,7 @@ use demitasse_kernels::{Activations, Convolution, Epilogue, Filters, Method, Out
 
 use super::finish::{Bend, Finish, Terms, epilogue};
 use super::geometry::{Geometry, convolve};
-use super::input_format::{InputFormat, Span};
+use super::input_format::{InputFormat, ROUNDING_SPAN, Span};
 use super::report::{Report, WhyFloat, family};
 use super::weights::Weights;
 use super::zero_point::{self, check_input, zero_points};
@@ -71,14 +71,18 @@ impl Layer {
         }
     }
 
-    /// A new layer, rounding its floats to 8 bits with a scale for each `span` channels, if one is given and
-    /// its weights allow. Where they need a shorter span, it takes that.
+    /// A new layer, rounding its floats to 8 bits with a scale for up to `span` channels, if one is given and
+    /// its weights allow.
     pub(crate) fn rounding(self, span: Option<usize>) -> Self {
         const SHORTEST_SPAN: usize = 16;
 
         let Some(span) = span.filter(|_| self.weights.are_quantized()) else { return self };
-        let mut spans =
-            std::iter::successors(Some(span), |&span| (span > SHORTEST_SPAN).then_some(span / 2));
+        // Only a dense layer's blocks are chosen for longer spans.
+        let longest =
+            if matches!(self.geometry, Geometry::Dense) { span } else { span.min(ROUNDING_SPAN) };
+        let mut spans = std::iter::successors(Some(longest), |&span| {
+            (span > SHORTEST_SPAN).then_some(span / 2)
+        });
         let input = match spans.find(|&span| self.weights.can_round(span)) {
             Some(span) => InputFormat::Dynamic(Span::Block(span)),
             None => InputFormat::Float(WhyFloat::Rounding),

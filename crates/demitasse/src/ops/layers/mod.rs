@@ -24,7 +24,7 @@ pub(crate) use conv::Conv;
 pub(crate) use finish::Finish;
 pub(crate) use geometry::Geometry;
 pub(crate) use im2col::Im2Col;
-pub(crate) use input_format::ROUNDING_SPAN;
+pub(crate) use input_format::{InputRounding, ROUNDING_SPAN};
 pub(crate) use integer_product::IntegerProduct;
 pub(crate) use layer::Layer;
 pub(crate) use matmul::{Linear, MatMul, MatMulTransposed};

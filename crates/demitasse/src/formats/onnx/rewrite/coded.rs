@@ -23,6 +23,14 @@ impl ChannelScales {
     }
 }
 
+/// The bits that each of `len` codes of some width takes in a file.
+pub(crate) fn stored_bits(bits: u32, len: usize) -> u32 {
+    /// With fewer codes, the nodes and the table that join a code's parts would outweigh the saving.
+    const MIN_IN_PARTS: usize = 1 << 14;
+
+    if bits < 8 && len >= MIN_IN_PARTS { bits } else { bits.next_power_of_two() }
+}
+
 /// A tensor whose elements are `codebook[code] * scale`.
 pub(crate) struct Coded {
     pub matrix: QuantMatrix,
@@ -89,7 +97,7 @@ impl Coded {
     }
 
     pub(super) fn stored_bits(&self) -> usize {
-        self.matrix.scheme().bits.next_power_of_two()
+        stored_bits(self.bits(), self.shape.iter().product()) as usize
     }
 
     pub(super) fn has_half_scales(&self) -> bool {
@@ -116,8 +124,8 @@ impl Coded {
         (0..rows * blocks).map(move |at| self.matrix.scale(at / blocks, at % blocks))
     }
 
-    /// The matrix's codes in order, at so many `bits` each. A byte's first is in its lowest bits.
-    pub(crate) fn packed_codes(&self, bits: usize) -> Vec<u8> {
+    /// So many `bits` of each of the matrix's codes, from bit `place` on. A byte's first is in its lowest bits.
+    pub(crate) fn packed_codes(&self, bits: usize, place: usize) -> Vec<u8> {
         let ([rows, columns], mut row) = (self.matrix.shape(), self.matrix.new_row());
         let mut bytes = vec![0; (rows * columns * bits).div_ceil(8)];
         for index in 0..rows {
@@ -125,7 +133,7 @@ impl Coded {
             for (at, &code) in (index * columns * bits..).step_by(bits).zip(&row.codes) {
                 match bits {
                     16 => bytes[at / 8..][..2].copy_from_slice(&code.to_ne_bytes()),
-                    _ => bytes[at / 8] |= (code as u8) << (at % 8),
+                    _ => bytes[at / 8] |= ((code >> place & ((1 << bits) - 1)) as u8) << (at % 8),
                 }
             }
         }

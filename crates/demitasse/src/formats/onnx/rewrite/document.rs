@@ -7,7 +7,8 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::super::proto::{GraphProto, ModelProto, NodeProto, TensorProto};
-use super::super::{OLDEST_OPSET, annotation, functions, order, tensor};
+use super::super::{OLDEST_OPSET, annotation, bodies, functions, markers, order, tensor};
+use super::hoist::hoisted;
 use super::messages::{constant_of, standard_type};
 use super::survey::Survey;
 use super::wire;
@@ -19,12 +20,10 @@ use crate::tensor::Tensor;
 /// The values of `TensorProto.DataType` for integers of 8, 4 and 2 bits.
 const INTEGER_TYPES: [i32; 6] = [2, 3, 21, 22, 25, 26];
 
-/// Those for float16 and bfloat16.
-const HALF_TYPES: [i32; 2] = [10, 16];
-
 /// An ONNX file, with any external data moved inside.
 pub(crate) struct Document {
     pub(super) bytes: Bytes,
+    original_len: usize,
     pub(super) graph: GraphProto,
     pub(super) opset: i64,
     /// Before IR version 4, every initializer must also be an input.
@@ -34,7 +33,7 @@ pub(crate) struct Document {
     /// The names of those outputs.
     pub(super) constant_nodes: HashSet<String>,
     pub(super) readers: Readers,
-    /// The nodes with every call of a function replaced by its body, if the model has functions.
+    /// The nodes with those of all bodies and of every call of a function in line, if the model has such.
     pub(super) expanded: Option<(Vec<NodeProto>, Readers)>,
     /// Whether the file already lets its layers round their inputs.
     pub(super) rounds_activations: bool,
@@ -57,14 +56,46 @@ impl Document {
         );
         let (survey, inlined) = Survey::of(&bytes, path, memory)?;
         let bytes = inlined.map_or(bytes, Bytes::from);
-        let model = ModelProto::decode(bytes.clone()).map_err(wire::damaged)?;
-        let rounds_activations = annotation::allows_rounding(&model.metadata_props);
+        let original_len = bytes.len();
+        let document = Self::index(bytes, survey, (opset, original_len), memory)?;
+        if document.expanded.is_none() || document.lists_initializers {
+            return Ok(document);
+        }
+        // Each message around a tensor is copied with it.
+        document.memory.check(2 * original_len, "a copy of the model")?;
+        match hoisted(&document.bytes, &document.survey.reads)? {
+            Some(bytes) => document.with_bytes(bytes),
+            None => Ok(document),
+        }
+    }
+
+    /// The document for an edited copy of this one's `bytes`.
+    pub(super) fn with_bytes(self, bytes: Vec<u8>) -> Result<Self> {
+        let Self { bytes: old, survey, opset, original_len, mut memory, .. } = self;
+        memory.give_back(old.len());
+        let (new, _) = Survey::of(&bytes, None, memory)?;
+        Self::index(bytes.into(), survey.with_names_of(new), (opset, original_len), memory)
+    }
+
+    fn index(
+        bytes: Bytes,
+        survey: Survey,
+        (opset, original_len): (i64, usize),
+        memory: Memory,
+    ) -> Result<Self> {
+        let mut model = ModelProto::decode(bytes.clone()).map_err(wire::damaged)?;
+        let rounds_activations = annotation::rounding(&model.metadata_props).is_some();
         let graph = model.graph.unwrap_or_default();
         check_order(&graph)?;
-        let expanded = if model.functions.is_empty() {
+        let expanded = if model.functions.is_empty() && !graph.node.iter().any(markers::has_bodies)
+        {
             None
         } else {
-            let mut copy = graph.clone();
+            let (mut copy, functions) = (graph.clone(), model.functions.clone());
+            // A model with a body that cannot run here is still compressed around it.
+            if bodies::flatten(&mut copy, &mut model.functions).is_err() {
+                (copy, model.functions) = (graph.clone(), functions);
+            }
             functions::inline(&mut copy, &model.functions, opset, memory)?;
             check_order(&copy)?;
             let readers = readers(&copy);
@@ -86,6 +117,7 @@ impl Document {
             expanded,
             rounds_activations,
             bytes,
+            original_len,
             graph,
             opset,
             lists_initializers,
@@ -99,11 +131,14 @@ impl Document {
         self.bytes.clone()
     }
 
-    /// Whether some matrix is stored as float16 or bfloat16.
-    pub(crate) fn has_half_weights(&self) -> bool {
-        self.constants
-            .values()
-            .any(|tensor| tensor.dims.len() >= 2 && HALF_TYPES.contains(&tensor.data_type))
+    /// The size of the file that it came from, with the external data that was moved inside.
+    pub(crate) fn original_len(&self) -> usize {
+        self.original_len
+    }
+
+    /// Whether a run may replace the constant with this name, by an input.
+    pub(crate) fn is_replaceable(&self, name: &str) -> bool {
+        !self.lists_initializers && self.graph.input.iter().any(|input| input.name == name)
     }
 
     /// Whether some tensor is stored as codes into a codebook already.
@@ -166,7 +201,7 @@ impl Document {
         tensor::read(self.constants.get(name)?, None, self.memory).ok()
     }
 
-    pub(super) fn is_read_once(&self, name: &str) -> bool {
+    pub(crate) fn is_read_once(&self, name: &str) -> bool {
         self.survey.reads.get(name) == Some(&1)
     }
 }

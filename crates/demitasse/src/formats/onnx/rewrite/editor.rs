@@ -3,11 +3,13 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
+use super::super::builder::origin;
 use super::super::proto::{
     AttributeProto, DimensionProto, NodeProto, StringStringEntryProto, TensorProto,
     TensorShapeProto, TensorTypeProto, TypeProto, ValueInfoProto,
 };
-use super::messages::{constant_of, initializer, with_data};
+use super::super::{annotation, tensor};
+use super::messages::{constant_of, initializer, narrowed, with_data};
 use super::wire::{self, tag};
 use super::{Document, Product};
 use crate::error::Result;
@@ -15,8 +17,8 @@ use crate::tensor::{Shape, Tensor};
 
 pub(crate) struct Editor<'a> {
     pub(super) document: &'a Document,
-    /// By the width of the codes.
-    pub(super) unpacking_tables: HashMap<usize, String>,
+    /// By the width of a part of the codes, and its place in them.
+    pub(super) unpacking_tables: HashMap<[usize; 2], String>,
     new_names: HashSet<String>,
     initializers: Vec<TensorProto>,
     first_nodes: Vec<NodeProto>,
@@ -27,7 +29,12 @@ pub(crate) struct Editor<'a> {
     /// By the index of a node and the position of an input: the value that it reads instead.
     pub(super) redirections: HashMap<(usize, usize), String>,
     pub(super) metadata: Vec<StringStringEntryProto>,
-    removed_constants: HashSet<String>,
+    /// The nodes that must not round their inputs, though others may.
+    pub(super) exact_nodes: Vec<usize>,
+    /// The nodes whose input has a factor for each channel.
+    pub(super) scaled_nodes: HashSet<usize>,
+    pub(super) removed_constants: HashSet<String>,
+    pub(super) removed_nodes: HashSet<usize>,
     changed_initializers: HashMap<&'a str, Tensor>,
 }
 
@@ -43,25 +50,35 @@ impl<'a> Editor<'a> {
             insertions: HashMap::new(),
             redirections: HashMap::new(),
             metadata: Vec::new(),
+            exact_nodes: Vec::new(),
+            scaled_nodes: HashSet::new(),
             removed_constants: HashSet::new(),
+            removed_nodes: HashSet::new(),
             changed_initializers: HashMap::new(),
         }
     }
 
-    /// Adds `shifts` to the output channels of `product`, within its bias if possible.
+    /// Adds `shifts` to the sums of `product`, within its bias if possible. A fused node has no other way.
     pub(crate) fn shift(&mut self, product: Product, shifts: &[f32]) -> Result<()> {
         let document = self.document;
         if let Some(name) = document.own_bias(product)
-            && let Some(bias) = document.constant(name).filter(|b| b.shape() == [shifts.len()])
+            && let Ok(bias) = tensor::read_wide(&document.constants[name], None, document.memory)
+            && bias.shape() == [shifts.len()]
         {
-            let sums = bias.as_slice::<f32>()?.iter().zip(shifts).map(|(bias, shift)| bias + shift);
-            self.changed_initializers.insert(name, Tensor::vector(sums.collect()));
+            let sums = Vec::from_iter(
+                bias.as_slice::<f32>()?.iter().zip(shifts).map(|(bias, shift)| bias + shift),
+            );
+            self.changed_initializers.insert(name, narrowed(&[sums.len()], sums, product.dtype)?);
+            return Ok(());
+        }
+        if product.is_fused {
             return Ok(());
         }
         let output = &document.graph.node[product.node].output[0];
         let mut shape = Shape::from_elem(1, 1 + product.inner_axes);
         shape[0] = shifts.len();
-        let shifts = self.constant(output, "correction", &Tensor::new(&shape, shifts.to_vec())?);
+        let shifts =
+            self.constant(output, "correction", &narrowed(&shape, shifts.to_vec(), product.dtype)?);
         let input = vec![self.new_name(output, "uncorrected"), shifts];
         let (op_type, output) = ("Add".into(), vec![output.clone()]);
         self.additions.insert(product.node, NodeProto { input, output, op_type, ..<_>::default() });
@@ -73,6 +90,11 @@ impl<'a> Editor<'a> {
         let name = self.new_name(owner, part);
         self.initializers.push(initializer(&name, values));
         name
+    }
+
+    /// Adds an initializer with the name of a value whose node is removed.
+    pub(super) fn define(&mut self, name: &str, values: &Tensor) {
+        self.initializers.push(initializer(name, values));
     }
 
     /// Adds a node in front of the file's own, and gives the name of its output.
@@ -112,7 +134,15 @@ impl<'a> Editor<'a> {
     }
 
     /// The contents of the edited file.
-    pub(crate) fn finish(self) -> Result<Vec<u8>> {
+    pub(crate) fn finish(mut self) -> Result<Vec<u8>> {
+        // A node with no name is known by its output, which a correction may have changed.
+        let name_of =
+            |&index: &usize| match (&self.document.graph.node[index], self.additions.get(&index)) {
+                (node, Some(addition)) if node.name.is_empty() => addition.input[0].clone(),
+                (node, _) => origin(node).name,
+            };
+        let exceptions = Vec::from_iter(self.exact_nodes.iter().map(name_of));
+        self.metadata.extend(annotation::exceptions(&exceptions));
         let fields = wire::fields(&self.document.bytes)?;
         let mut graph = Some(self.graph(wire::merged(&fields, tag::MODEL_GRAPH)?)?);
         let mut model = Vec::new();
@@ -141,7 +171,9 @@ impl<'a> Editor<'a> {
             match field.tag {
                 tag::GRAPH_NODE => {
                     let (index, node) = nodes.next().expect(PARSED);
-                    if !constant_of(node).is_some_and(|(name, _)| is_removed(name)) {
+                    if !constant_of(node).is_some_and(|(name, _)| is_removed(name))
+                        && !self.removed_nodes.contains(&index)
+                    {
                         self.put_node(&mut graph, (index, node), body)?;
                     }
                 }

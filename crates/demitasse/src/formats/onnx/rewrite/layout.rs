@@ -1,17 +1,12 @@
 //! Weights as codes, and the standard operators that decode them. `docs/compression.md` describes
 //! the layout.
 
-use half::f16;
-
 use super::super::proto::AttributeProto;
 use super::coded::{Coded, Scaling};
+use super::messages::{narrowed, type_code};
 use super::{Editor, Weight};
 use crate::error::Result;
 use crate::tensor::{DType, Shape, Tensor};
-
-/// Values of `TensorProto.DataType`.
-const FLOAT: i64 = 1;
-const INT32: i64 = 6;
 
 /// The first opset in which the bounds of `Slice` are inputs.
 const SLICE_INPUTS_OPSET: i64 = 10;
@@ -44,6 +39,10 @@ impl Editor<'_> {
                 }
             }
         };
+        let decoded = match weight.dtype {
+            DType::F32 => decoded,
+            narrow => self.prepend(name, "narrowed", "Cast", [decoded], [cast_to(narrow)]),
+        };
         self.substitute(&weight.name, &decoded);
         Ok(())
     }
@@ -65,16 +64,17 @@ impl Editor<'_> {
         if !are_halves {
             return Ok(self.constant(name, "scales", &Tensor::new(shape, scales)?));
         }
-        let halves = Vec::from_iter(scales.into_iter().map(f16::from_f32));
-        let halves = Tensor::from_bytes(DType::F16, shape, bytemuck::cast_slice(&halves))?;
-        let halves = self.constant(name, "scales", &halves);
-        Ok(self.prepend(name, "factors", "Cast", [halves], [cast_to(FLOAT)]))
+        let halves = self.constant(name, "scales", &narrowed(shape, scales, DType::F16)?);
+        Ok(self.prepend(name, "factors", "Cast", [halves], [cast_to(DType::F32)]))
     }
 
     /// What the codes stand for before their scales, in this `shape`.
     fn decode_entries(&mut self, name: &str, coded: &Coded, shape: &[usize]) -> Result<String> {
         let bits = coded.stored_bits();
-        let bytes = coded.packed_codes(bits);
+        if !bits.is_power_of_two() {
+            return self.decode_planes(name, coded, shape);
+        }
+        let bytes = coded.packed_codes(bits, 0);
         if bits < 8 {
             return self.decode_packed(
                 name,
@@ -103,7 +103,7 @@ impl Editor<'_> {
         let mut codebook = codebook.to_vec();
         codebook.resize(1 << bits, 0.0);
         let codebook = self.constant(name, "codebook", &Tensor::vector(codebook));
-        let unpack = self.unpacking_table(bits)?;
+        let unpack = self.unpacking_table(bits, 0)?;
         let table = self.prepend(name, "table", "Gather", [codebook, unpack], []);
 
         let indices = self.indices(name, bytes);
@@ -114,27 +114,54 @@ impl Editor<'_> {
         Ok(self.reshape(name, entries, shape))
     }
 
+    /// No byte holds a whole number of these codes, so each is cut into parts of 4, 2 and 1 bits, which are
+    /// packed apart and added up again.
+    fn decode_planes(&mut self, name: &str, coded: &Coded, shape: &[usize]) -> Result<String> {
+        let (len, mut place, mut total) = (shape.iter().product::<usize>(), 0, None);
+        for bits in [4, 2, 1].into_iter().filter(|bits| coded.stored_bits() & bits != 0) {
+            let (owner, unpack) =
+                (format!("{name}.bits{place}"), self.unpacking_table(bits, place)?);
+            let indices = self.indices(&owner, &Tensor::vector(coded.packed_codes(bits, place)));
+            let mut part = self.prepend(&owner, "parts", "Gather", [unpack, indices], []);
+            if !len.is_multiple_of(8 / bits) {
+                part = self.truncate(&owner, part, len as i64);
+            }
+            let part = self.reshape(&owner, part, shape);
+            total = Some(match total {
+                Some(total) => self.prepend(&owner, "sum", "Add", [total, part], []),
+                None => part,
+            });
+            place += bits;
+        }
+        let codebook = self.constant(name, "codebook", &Tensor::vector(coded.codebook().to_vec()));
+        Ok(self.prepend(name, "entries", "Gather", [codebook, total.expect("a code has bits")], []))
+    }
+
     fn reshape(&mut self, name: &str, value: String, shape: &[usize]) -> String {
         let shape = Tensor::vector(shape.iter().map(|&size| size as i64).collect());
         let shape = self.constant(name, "shape", &shape);
         self.prepend(name, "shaped", "Reshape", [value, shape], [])
     }
 
-    /// The codes in each possible byte. All weights of one width share it.
-    fn unpacking_table(&mut self, bits: usize) -> Result<String> {
-        if let Some(name) = self.unpacking_tables.get(&bits) {
+    /// The parts of codes in each possible byte, each moved up to its `place`. All weights share it.
+    fn unpacking_table(&mut self, bits: usize, place: usize) -> Result<String> {
+        if let Some(name) = self.unpacking_tables.get(&[bits, place]) {
             return Ok(name.clone());
         }
-        let unpack = |byte: i32| (0..8).step_by(bits).map(move |at| byte >> at & ((1 << bits) - 1));
+        let unpack = |byte: i32| {
+            (0..8).step_by(bits).map(move |at| (byte >> at & ((1 << bits) - 1)) << place)
+        };
         let table = Tensor::new(&[256, 8 / bits], (0..256).flat_map(unpack).collect())?;
-        let name = self.constant("codes", &format!("unpack{bits}"), &table);
-        self.unpacking_tables.insert(bits, name.clone());
+        let part =
+            if place == 0 { format!("unpack{bits}") } else { format!("unpack{bits}at{place}") };
+        let name = self.constant("codes", &part, &table);
+        self.unpacking_tables.insert([bits, place], name.clone());
         Ok(name)
     }
 
     fn indices(&mut self, name: &str, codes: &Tensor) -> String {
         let codes = self.constant(name, "codes", codes);
-        self.prepend(name, "indices", "Cast", [codes], [cast_to(INT32)])
+        self.prepend(name, "indices", "Cast", [codes], [cast_to(DType::I32)])
     }
 
     /// The first `len` elements of `value`.
@@ -157,11 +184,11 @@ impl Editor<'_> {
     }
 }
 
-fn cast_to(code: i64) -> AttributeProto {
+fn cast_to(dtype: DType) -> AttributeProto {
     AttributeProto {
         name: "to".into(),
         kind: AttributeProto::INT,
-        i: code,
+        i: type_code(dtype).into(),
         ..AttributeProto::default()
     }
 }

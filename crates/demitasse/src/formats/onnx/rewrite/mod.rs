@@ -4,16 +4,19 @@
 
 mod activations;
 mod coded;
+mod computed;
 mod document;
 mod editor;
+mod hoist;
 mod layout;
+mod left;
 mod liveness;
 mod messages;
 mod survey;
 mod weights;
 mod wire;
 
-pub(crate) use self::coded::{ChannelScales, Coded, Scaling};
+pub(crate) use self::coded::{ChannelScales, Coded, Scaling, stored_bits};
 pub(crate) use self::document::Document;
 pub(crate) use self::editor::Editor;
 pub(crate) use self::weights::{Product, Quantizer, Usage, Weight};

@@ -128,6 +128,11 @@ impl Survey {
         Ok((survey, Some(inlined.unwrap_or(pruned))))
     }
 
+    /// What this found about external data, with the names that a survey of an edited copy found.
+    pub(super) fn with_names_of(self, copy: Self) -> Self {
+        Self { reads: copy.reads, ..self }
+    }
+
     /// Gives the new form of `message`, if it changes.
     fn visit(
         &mut self,
@@ -157,17 +162,7 @@ impl Survey {
         if kind == Kind::Tensor && fields.iter().any(|f| f.tag == tag::TENSOR_EXTERNAL_DATA) {
             return self.inline(message, file);
         }
-        if changed.is_empty() {
-            return Ok(None);
-        }
-        let mut copy = Vec::new();
-        for (index, field) in fields.iter().enumerate() {
-            match changed.remove(&index) {
-                Some(body) => wire::put(&mut copy, field.tag, &body),
-                None => copy.extend_from_slice(field.whole),
-            }
-        }
-        Ok(Some(copy))
+        Ok((!changed.is_empty()).then(|| wire::with_changes(&fields, changed)))
     }
 
     fn inline(&mut self, message: &[u8], file: &mut ModelFile) -> Result<Option<Vec<u8>>> {

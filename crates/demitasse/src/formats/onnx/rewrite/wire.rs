@@ -1,5 +1,7 @@
 //! Protobuf messages as lists of fields, so that those which are not understood are copied as they are.
 
+use std::collections::HashMap;
+
 use prost::Message;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -35,6 +37,7 @@ pub(super) mod tag {
     pub(crate) const SPARSE_VALUES: u32 = 1;
     pub(crate) const SPARSE_INDICES: u32 = 2;
     pub(crate) const TENSOR_FLOAT_DATA: u32 = 4;
+    pub(crate) const TENSOR_INT32_DATA: u32 = 5;
     pub(crate) const TENSOR_NAME: u32 = 8;
     pub(crate) const TENSOR_RAW_DATA: u32 = 9;
     pub(crate) const TENSOR_EXTERNAL_DATA: u32 = 13;
@@ -116,6 +119,18 @@ pub(super) fn replace(
     }
     bodies.into_iter().for_each(|body| put(&mut copy, tag, body.as_ref()));
     Ok(copy)
+}
+
+/// A message of these `fields`, with new contents for those whose indices are among the `changes`.
+pub(super) fn with_changes(fields: &[Field], mut changes: HashMap<usize, Vec<u8>>) -> Vec<u8> {
+    let mut copy = Vec::new();
+    for (index, field) in fields.iter().enumerate() {
+        match changes.remove(&index) {
+            Some(body) => put(&mut copy, field.tag, &body),
+            None => copy.extend_from_slice(field.whole),
+        }
+    }
+    copy
 }
 
 pub(super) fn damaged(cause: prost::DecodeError) -> Error {

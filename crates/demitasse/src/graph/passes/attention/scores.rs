@@ -35,7 +35,7 @@ impl<'a> Scores<'a> {
 
     /// Like [`Self::before_quantizer`], for a cast to a small float.
     pub(super) fn before_rounding(&self, value: Value) -> (Value, Option<Fused>) {
-        match self.producer(value).filter(|node| matches!(node.op.kind(), Kind::RoundTo)) {
+        match self.producer(value).filter(|node| matches!(node.op.kind(), Kind::RoundTo { .. })) {
             Some(node) => {
                 let operation = (Arc::clone(&node.op), List::from_slice(&[0]), DType::F32);
                 (node.inputs[0], Some(Fused::new(1, [operation])))

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::planes::{is_prefix, joined};
 use super::view::{CodeView, Parameter};
 use crate::context::Context;
 use crate::graph::passes::{have_one_shape, sole_variable};
@@ -76,10 +77,6 @@ fn decoded(cx: Context, graph: &Graph, views: &Views, node: &Node) -> Option<Cod
     let numbers =
         || CodeView::of_numbers(graph.constant(inputs[0])?).filter(|view| view.shape() == shape);
     let with = |index: usize| parameter(graph, inputs[index]);
-    let holds_only = |index: usize, number: i64| {
-        let list = graph.constant(inputs[index]).and_then(|list| list.view().to_integers("").ok());
-        list.is_some_and(|list| list.iter().all(|&each| each == number))
-    };
     let step = || match (node.op.kind(), node.op.role()) {
         (Kind::Cast, _) => numbers().or_else(|| whole(0).cloned()),
         (Kind::DequantizeLinear, _) => numbers()?.less(with(2)?)?.times(with(1)?),
@@ -91,16 +88,21 @@ fn decoded(cx: Context, graph: &Graph, views: &Views, node: &Node) -> Option<Cod
             .filter(|_| {
                 graph.has_dtype(inputs[1], DType::I32) || graph.has_dtype(inputs[1], DType::I64)
             }),
-            _ => None,
+            _ => CodeView::of_entries(
+                graph.constant(inputs[0])?,
+                &joined(cx.memory, graph, inputs[1])?,
+            ),
         },
+        // Sixteen bits are computed in float32 anyway, and rounding would take a float for each weight.
+        (Kind::RoundTo { is_half: true }, _) => {
+            whole(0).filter(|view| view.has_scaled_codebook()).cloned()
+        }
         (Kind::Sub, _) => whole(0)?.less(with(1)?),
         (Kind::Mul, _) => (0..2).find_map(|side| whole(side)?.times(with(1 - side)?)),
         (Kind::Transpose(transpose), _) => {
             views.get(inputs[0])?.transposed(&transpose.axes(shape.len()).ok()?)
         }
-        (Kind::Slice, _) if shape.len() == 1 && holds_only(1, 0) && holds_only(4, 1) => {
-            views.get(inputs[0])?.prefix(shape[0])
-        }
+        (Kind::Slice, _) if is_prefix(graph, node) => views.get(inputs[0])?.prefix(shape[0]),
         (_, Role::Reshape) => Some(views.get(inputs[0])?.reshaped(shape)),
         _ => None,
     };

@@ -1,6 +1,6 @@
 //! Turns each convolution and matrix product with constant weights into a [`Layer`].
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use demitasse_kernels::{FilterShape, Order, QuantMatrix};
 
@@ -20,8 +20,10 @@ use crate::tensor::{DType, Tensor, TensorType};
 
 pub(super) struct Packer<'a> {
     pub cx: Context<'a>,
-    /// How many channels share a scale, if layers may round their floats.
+    /// The most channels that share a scale, if layers may round their floats.
     pub span: Option<usize>,
+    /// The names of the nodes that may not.
+    pub exact_nodes: HashSet<&'a str>,
     pub matrices: Matrices,
     /// The layers that hold floats or bytes. Another node with the same key, as in the other branch of a
     /// merged decoder, shares the packed weights.
@@ -57,6 +59,9 @@ impl Packer<'_> {
             Kind::IntegerProduct(IntegerProduct(conv)) => (conv.clone(), node.inputs.split_at(2)),
             _ => return self.pack_constants(graph, node),
         };
+        if self.span_of(node) != self.span {
+            return self.pack_constants(graph, node);
+        }
         let given = |&value: &Value| (graph.shape_of(value) != Some(&[0])).then_some(value);
         let key = Key(conv, constants.iter().map(given).collect());
         if let Some(layer) = self.layers.get(&key) {
@@ -69,6 +74,10 @@ impl Packer<'_> {
             self.layers.insert(key, layer.clone());
         }
         Ok(packed)
+    }
+
+    fn span_of(&self, node: &Node) -> Option<usize> {
+        self.span.filter(|_| !self.exact_nodes.contains(&*node.origin.name))
     }
 
     fn pack_constants(&mut self, graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
@@ -101,7 +110,7 @@ impl Packer<'_> {
             input = graph.add(&node.origin, Gather { axis: -1 }, &[input, columns])?;
         }
         let layer = Layer::new(Geometry::Dense, Weights::codes(self.cx.isa, shape, 0.0, matrix));
-        graph.add(&node.origin, layer.rounding(op.span.or(self.span)), &[input]).map(Some)
+        graph.add(&node.origin, layer.rounding(op.span.or(self.span_of(node))), &[input]).map(Some)
     }
 
     fn add_layer(
@@ -150,11 +159,11 @@ impl Packer<'_> {
             }
             _ => return Ok(None),
         };
-        let span = if let Kind::Linear(op) = node.op.kind() { op.span } else { None };
+        let span = if let Kind::Linear(op) = node.op.kind() { op.span } else { None }.or(self.span_of(node));
         Ok(Some((self.layer_of(memory, &stored, (geometry, shape), span)?, input)))
     }
 
-    /// `span` is the file's own leave to round the layer's input.
+    /// With a `span`, the layer may round its input.
     pub(super) fn layer_of(
         &mut self,
         memory: &mut Memory,
@@ -171,7 +180,7 @@ impl Packer<'_> {
                 Weights::floats(isa, memory, shape, pad, &|filter, out| stored.row(filter, out))?
             }
         };
-        Ok(Layer::new(geometry, weights).rounding(span.or(self.span)))
+        Ok(Layer::new(geometry, weights).rounding(span))
     }
 
     /// The file's own codes if they are integer weights, or else integer weights with the same values, or

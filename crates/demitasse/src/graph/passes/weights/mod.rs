@@ -6,6 +6,7 @@
 mod codes;
 mod layers;
 mod matrices;
+mod planes;
 mod recurrent;
 mod strides;
 mod view;
@@ -24,7 +25,7 @@ use crate::error::Result;
 use crate::graph::{Graph, Node, Origin, Value};
 use crate::ops::Kind;
 use crate::ops::embedding::DecodeRows;
-use crate::ops::layers::ROUNDING_SPAN;
+use crate::ops::layers::InputRounding;
 use crate::ops::shape::Range;
 use crate::tensor::Tensor;
 
@@ -40,11 +41,16 @@ pub(super) fn pack(
     cx: Context,
     graph: &mut Graph,
     keeps_weights: bool,
-    rounds: bool,
+    rounding: Option<&InputRounding>,
 ) -> Result<Vec<NamedTable>> {
     let mut packer = Packer {
         cx,
-        span: rounds.then_some(ROUNDING_SPAN),
+        span: rounding.map(|rounding| rounding.span),
+        exact_nodes: rounding
+            .iter()
+            .flat_map(|rounding| &rounding.except)
+            .map(String::as_str)
+            .collect(),
         matrices: Matrices::default(),
         layers: HashMap::new(),
     };

@@ -57,14 +57,14 @@ fn with_weights(
     let make_layer = &mut |memory: &mut Memory, rows: Range<usize>| {
         let dense = (Geometry::Dense, FilterShape::dense(rows.len(), shape[1]));
         if rows.len() == shape[0] {
-            return packer.layer_of(memory, stored, dense, op.span);
+            return packer.layer_of(memory, stored, dense, op.span.or(packer.span));
         }
         // Codes cannot be cut, but integer weights are found again in their floats.
         let mut part = Tensor::zeros_within(&mut { *memory }, DType::F32, &[rows.len(), shape[1]])?;
         for (row, out) in rows.zip(part.view_mut().values::<f32>().chunks_mut(shape[1])) {
             stored.row(row, out);
         }
-        packer.layer_of(memory, &Stored::Floats(part), dense, op.span)
+        packer.layer_of(memory, &Stored::Floats(part), dense, op.span.or(packer.span))
     };
     let row = |at, out: &mut [f32]| stored.row(at, out);
     let packed = op.with_weights((isa, &mut memory), (shape, &row), &known, make_layer)?;

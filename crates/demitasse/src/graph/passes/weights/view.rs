@@ -11,6 +11,7 @@ use super::strides::{
 use crate::context::Context;
 use crate::error::Result;
 use crate::limits::Memory;
+use crate::ops::levels::bits_for;
 use crate::ops::{List, Operator, evaluate_one};
 use crate::tensor::{DType, Shape, Tensor, TensorView, match_dtype};
 
@@ -195,6 +196,10 @@ impl CodeView {
         Some(Self { digits, meaning, scales: None, ..self.clone() })
     }
 
+    pub(super) fn has_scaled_codebook(&self) -> bool {
+        matches!(self.meaning, Meaning::Codebooks { .. }) && self.scales.is_some()
+    }
+
     /// Whether the codes are floats.
     pub(super) fn is_float(&self) -> bool {
         matches!(self.codes.dtype(), DType::F16 | DType::BF16)
@@ -272,7 +277,14 @@ impl CodeView {
         let (mut bits, mut least) = (self.bits, 0);
         let values = match (&self.meaning, self.codes.dtype()) {
             (Meaning::Codebooks { entries, len }, _) if entries.len() > *len => return None,
-            (Meaning::Codebooks { entries, .. }, _) => Values::Codebook(entries.to_vec().into()),
+            (Meaning::Codebooks { entries, len }, _) => {
+                // Narrower codes were widened to bytes, by the file or in joining their parts.
+                let needed = bits_for(*len) as usize;
+                if bits == 8 && (block * needed).is_multiple_of(8) {
+                    bits = needed;
+                }
+                Values::Codebook(entries.to_vec().into())
+            }
             (_, DType::F16) => Values::F16,
             (_, DType::BF16) => Values::Bf16,
             (Meaning::Number { zero_points }, _) => {
