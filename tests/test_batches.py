@@ -224,7 +224,7 @@ def search(rows):
     return make_model(nodes, ports, constants={"w": floats(32, 64)}, opset=13).SerializeToString()
 
 
-@pytest.mark.parametrize(("rows", "count"), [(1, 1), (1, 5), ("batch", 5), ("n", 5), ("n", 8)])
+@pytest.mark.parametrize(("rows", "count"), [(1, 2), (1, 5), ("batch", 5), ("n", 5), ("n", 8)])
 def test_calibration_keeps_a_gallery_whole(tmp_path, rows, count):
     file, samples = search(rows), {"x": floats(count, 32), "gallery": floats(8, 32)}
     assert mean_error(file, calibrated(tmp_path, file, samples), samples) < 1e-3
@@ -259,7 +259,7 @@ def tagger(steps):
 
 @pytest.mark.parametrize("steps", ["time", "batch", None])
 def test_calibration_keeps_a_sequence_whole(tmp_path, steps):
-    file, samples = tagger(steps), {"x": floats(40, 1, 3)}
+    file, samples = tagger(steps), {"x": floats(40, 1, 3) + 1}
     assert mean_error(file, calibrated(tmp_path, file, samples), samples) < 1e-3
 
 

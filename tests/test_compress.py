@@ -12,7 +12,7 @@ import demitasse as dt
 QONNX = "qonnx.custom_op.general"
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:the result is unchecked", "ignore:.* integers already"
+    "ignore:the result is unchecked", "ignore:.* integers already", "ignore:.* were inputs too"
 )
 
 
@@ -49,8 +49,8 @@ def compress(tmp_path):
 @pytest.mark.parametrize(
     ("bits", "stored"), [(1, 1), (2, 2), (3, 4), (4, 4), (6, 8), (8, 8), (9, 16)]
 )
-def test_codes_take_their_width_and_decode_to_the_reported_error(compress, bits, stored):
-    weights, x = normal(301, 67), normal(2, 301)
+def test_few_codes_take_a_power_of_two_and_decode_to_the_reported_error(compress, bits, stored):
+    weights, x = normal(301, 47), normal(2, 301)
     small, [layer] = compress(dense(weights), bits)
     [codes] = [tensor for tensor in small.graph.initializer if tensor.name == "w.codes"]
     assert len(codes.raw_data) == -(-weights.size * stored // 8)
@@ -263,8 +263,9 @@ def test_the_command_prints_a_table(command):
     arguments = ["compress", "model.onnx", "--bits", "4", "--calibrate", "samples.npy"]
     lines = command(*arguments, "--output", "out.onnx").stdout.splitlines()
     assert lines[1].split()[:-1] == ["w", "[100,", "100]", "4", "40.0", "kB", "5.5", "kB"]
-    assert lines[-4] == "weights: 40.0 kB to 5.5 kB, 7.32x smaller"
-    assert [line.split()[0] for line in lines[-3:]] == ["file:", "outputs:", "time:"]
+    assert lines[-4].startswith("file:    40.1 kB to 7.")
+    assert lines[-3] == "weights: 40.0 kB to 5.5 kB"
+    assert [line.split()[0] for line in lines[-2:]] == ["outputs:", "time:"]
     dt.compress("model.onnx", "same.onnx", 4, normal(4, 100))
     assert onnx.load("out.onnx") == onnx.load("same.onnx")
     assert "cannot write" in command(*arguments, "--output", "absent/out.onnx", status=1).stderr

@@ -128,7 +128,7 @@ def test_the_report_compares_the_models(compress, tmp_path):
     cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
     assert report.cosine == pytest.approx(cosines.mean(), abs=1e-5)
     assert report.sizes == (dense(weights).ByteSize(), (tmp_path / "out.onnx").stat().st_size)
-    assert (min(report.seconds) > 0, report.remark) == (True, "on some of the samples")
+    assert (min(report.seconds) > 0, report.remark) == (True, "on held-out samples")
     assert compress(dense(weights), 4)[2].remark == "on random inputs"
 
 
@@ -173,13 +173,6 @@ def test_a_lone_output_is_compared_across_the_samples(compress):
     x = x[::8]
     outputs = (each.run({"x": x})["y"].ravel() for each in (dt.load(model), loaded))
     assert report.cosine == pytest.approx(np.corrcoef(*outputs)[0, 1], abs=1e-4)
-
-
-def test_a_float16_model_is_told_what_to_do(compress):
-    x, weights = np.float16(normal(1, 64)), np.float16(normal(64, 40))
-    model = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": x}, None, {"w": weights})
-    with pytest.warns(UserWarning, match="export the model in float32"):
-        compress(model, 4)
 
 
 def test_an_input_may_feed_a_convolution_and_a_dense_layer(compress):

@@ -191,8 +191,8 @@ def test_compress_takes_a_proto_and_names_a_wrong_form_of_samples(tmp_path):
     dt.compress(proto.SerializeToString(), tmp_path / "b.onnx", bits=4)
     assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()
     assert f"cosine={report.cosine}" in str(report)
-    for samples in "x.npy", tmp_path / "x.npy", [{"x": weights}]:
-        with pytest.raises(TypeError, match=r"calibrate .* one dict of arrays"):
+    for samples in "x.npy", tmp_path / "x.npy":
+        with pytest.raises(TypeError, match=r"calibrate .* a dict of arrays"):
             dt.compress(proto, tmp_path / "c.onnx", bits=4, calibrate=samples)
     with pytest.raises(TypeError, match="input_dict is of type ndarray"):
         execute_onnx(proto, weights)

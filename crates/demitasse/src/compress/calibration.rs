@@ -21,6 +21,8 @@ pub(super) struct Statistics {
     /// The sum of a dense layer's rows, or of a convolution's images of the first one's shape.
     total: Option<Tensor>,
     count: usize,
+    /// The sum of the squares of all that is in the total.
+    squares: f64,
     is_dense: bool,
     pub gram: Option<Gram>,
 }
@@ -36,7 +38,7 @@ impl<'a> Calibration<'a> {
         let mut inputs = BTreeMap::new();
         for (product, columns) in products {
             let new =
-                || Statistics { total: None, count: 0, is_dense: product.is_dense(), gram: None };
+                || Statistics { total: None, count: 0, squares: 0.0, is_dense: product.is_dense(), gram: None };
             let statistics =
                 inputs.entry((document.input_of(product), product.is_dense())).or_insert_with(new);
             if let (None, Some(columns)) = (&statistics.gram, columns) {
@@ -88,9 +90,16 @@ impl Statistics {
         self.is_dense && self.total.as_ref().is_some_and(|total| self.count < total.len())
     }
 
-    /// A layer is linear, so its mean output is its output for this. `None` if there was no input.
+    /// A layer is linear, so its mean output is its output for this. `None` if there was no input, or if
+    /// a dense layer's few rows give a mean that is more chance than not.
     pub(super) fn mean(&self) -> Option<Tensor> {
         let total = self.total.as_ref()?;
+        let (count, sums) = (self.count as f64, total.view().values::<f64>());
+        let length = sums.iter().map(|sum| (sum / count).powi(2)).sum::<f64>();
+        let chance = (self.squares / count - length) / (count - 1.0);
+        if self.is_dense && (self.count < 2 || length < 2.0 * chance) {
+            return None;
+        }
         let means = total.view().values::<f64>().iter().map(|sum| (sum / self.count as f64) as f32);
         Tensor::new(total.shape(), means.collect()).ok()
     }
@@ -113,6 +122,7 @@ impl Statistics {
                     .iter_mut()
                     .zip(part)
                     .for_each(|(sum, &value)| *sum += f64::from(value));
+                self.squares += part.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>();
                 self.count += 1;
             }
         }

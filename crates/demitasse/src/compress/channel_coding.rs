@@ -265,7 +265,7 @@ pub(super) fn latent(
 }
 
 /// The squared distance between the two, as a share of the squared length of `reference`.
-pub(super) fn relative_squared_error(reference: &[f32], other: &[f32]) -> f64 {
+fn relative_squared_error(reference: &[f32], other: &[f32]) -> f64 {
     let (mut error, mut length) = (0.0, 0.0);
     for (&reference, &other) in reference.iter().zip(other) {
         error += square(f64::from(reference) - f64::from(other));

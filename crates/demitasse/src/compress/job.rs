@@ -185,7 +185,7 @@ impl<'a> Job<'a> {
             tensor.blocks(bits).map_or(0, |[_, block]| (tensor.len() / block) as u64)
         };
         let scale_bits = u64::from(u16::BITS) * self.tensors.iter().map(scales).sum::<u64>();
-        let spare = widths::spare(&lens, bits, scale_bits, self.request.activations.is_some());
+        let spare = widths::spare(&lens, bits, scale_bits, self.request.activations);
         let widths = widths::by_size(&candidates, bits, spare);
         // Where the scales have taken most of the spare bits, the choice is not worth trials.
         let has_choice = widths.iter().any(|&width| width > bits) && spare >= scale_bits / 2;
@@ -294,7 +294,13 @@ impl<'a> Job<'a> {
             return Ok(());
         }
         let limit = widths.error_limit(self.error_of(self.write(false)?, reference)?);
-        while error > limit && self.roundings.relax(count) {
+        while error > limit {
+            if !self.roundings.relax(count) {
+                // What is left to round is in bodies or fused operators, which cannot be told apart.
+                self.request.activations = None;
+                self.warnings.push("rounded activations would spoil the outputs, so they stay floats".into());
+                break;
+            }
             (error, count) = (self.error_of(self.write(true)?, reference)?, 2 * count);
             if std::env::var("SHOW").is_ok() {
                 eprintln!("error {error} count {count} limit {limit}");

@@ -56,7 +56,7 @@ pub(super) fn compress(request: Request, is_assessed: bool) -> Result<Judged> {
     };
     // A tie goes to the result, which has seen more samples than its stand-in.
     match cosine(&result.trial.model)?.zip(cosine(&plain.contents)?) {
-        Some((fitted, unfitted)) if 1.0 - fitted > 1.1 * (1.0 - unfitted) => {
+        Some((fitted, unfitted)) if 1.0 - fitted > 1.25 * (1.0 - unfitted) => {
             plain.warnings.push(
                 "the samples are so few that calibration made the result worse, so it is left out"
                     .into(),

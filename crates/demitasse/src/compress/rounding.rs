@@ -14,8 +14,6 @@ use crate::tensor::Tensor;
 
 /// The noise that rounding to bytes may add to a convolution's output, which is 2.5% of its length.
 const BYTE_NOISE: f64 = 6e-4;
-/// Each bit less makes so many times the noise. It is under 4, since the range shrinks too.
-const NOISE_FOR_EACH_BIT: f64 = 3.2;
 /// The same for a whole model's outputs, as a multiple of what one layer may add.
 const LAYERS_OF_NOISE: f64 = 4.0;
 /// A dense layer's input has a scale for each span, so only a rare one is spoiled. Then it has this much.
@@ -33,8 +31,9 @@ pub(super) struct Widths {
 impl Widths {
     /// The most noise for an input of so many `bits`. Beside narrow weights, more goes unnoticed.
     fn noise_limit(self, bits: u32) -> f64 {
-        let beside_weights = 0.6 * 0.25f64.powi(self.weights.max(3) as i32);
-        (BYTE_NOISE * NOISE_FOR_EACH_BIT.powi((u8::BITS - bits) as i32)).max(beside_weights)
+        // Each bit less makes four times the noise.
+        let beside_weights = 0.6 / 4f64.powi(self.weights.max(3) as i32);
+        (BYTE_NOISE * 4f64.powi((u8::BITS - bits) as i32)).max(beside_weights)
     }
 
     /// The most error in a model's outputs, if its weights alone cause `of_weights`.

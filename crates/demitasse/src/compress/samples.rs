@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::agreement::cast;
 use super::progress::Progress;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, ensure};
 use crate::limits::Memory;
 use crate::runtime::{Model, Options, RunOptions};
 use crate::tensor::{DType, Shape, Tensor, TensorView};
@@ -78,10 +78,13 @@ impl Samples<'_> {
             return Ok(());
         };
         let value = cast(*input, DType::F64)?.as_slice::<f64>()?[0];
-        bail!(
+        ensure!(
+            // Those are reported where they do harm.
+            !value.is_finite(),
             Value,
             "every value of input {name:?} is {value}, but samples must be like the real inputs, and vary"
-        )
+        );
+        Ok(())
     }
 }
 

@@ -1,7 +1,6 @@
 //! Measuring which tensors matter most, by running the model with only some of them coded.
 
 use super::agreement::cast;
-use super::channel_coding::relative_squared_error;
 use super::progress::Progress;
 use super::samples::{self, Batch};
 use crate::error::Result;
@@ -44,10 +43,16 @@ impl Outputs {
         Ok(Self(joined))
     }
 
-    /// The sum of the outputs' relative squared errors. One that cannot be compared counts as 1.
+    /// The sum of the outputs' squared errors, each as a share of its variance. One that cannot be compared counts as 1.
     pub(super) fn error_from(&self, reference: &Self) -> f64 {
         let error = |(reference, output): (&Vec<f32>, &Vec<f32>)| {
-            let error = relative_squared_error(reference, output);
+            // A masked score is infinite in both.
+            let pairs = reference.iter().zip(output).filter(|(a, b)| a.is_finite() || a != b);
+            let pairs = pairs.map(|(&a, &b)| [a, b].map(f64::from));
+            let mean = pairs.clone().map(|[a, _]| a).sum::<f64>() / pairs.clone().count() as f64;
+            let spread: f64 = pairs.clone().map(|[a, _]| (a - mean).powi(2)).sum();
+            let error: f64 = pairs.map(|[a, b]| (a - b).powi(2)).sum();
+            let error = if spread > 0.0 { error / spread } else { error.min(1.0) };
             if reference.len() == output.len() && error.is_finite() { error } else { 1.0 }
         };
         reference.0.iter().zip(&self.0).map(error).sum()

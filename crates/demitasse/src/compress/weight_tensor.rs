@@ -51,8 +51,8 @@ pub(super) struct WeightTensor {
 }
 
 impl WeightTensor {
-    /// Codes the weights, if that loses nothing. If layers are to run on integers, which `is_whole`, those of
-    /// a convolution are left for [`Self::code`].
+    /// Codes the weights, if that loses nothing. Those of a layer that is to run on integers, which
+    /// `is_whole`, are left for [`Self::code`].
     pub(super) fn new(
         cx: Context,
         weight: Weight,
@@ -63,11 +63,7 @@ impl WeightTensor {
         let mut cx = cx;
         cx.memory.add(values.as_bytes().len());
         let coded = match &weight.usage {
-            Usage::Direct { products, .. }
-                if is_whole && products.iter().any(|product| !product.is_dense()) =>
-            {
-                None
-            }
+            Usage::Direct { products, .. } if is_whole && !products.is_empty() => None,
             Usage::Direct { axis, .. } => {
                 channel_coding::exact(values, *axis, bits.unwrap_or(channel_coding::MAX_BITS))
             }
