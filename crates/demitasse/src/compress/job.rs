@@ -100,7 +100,7 @@ impl<'a> Job<'a> {
         self.warnings.extend(leftovers::warnings(document, &self.tensors, gone, bits.is_some()));
         self.warnings.extend(self.what_convolutions_need());
         Ok(Outcome {
-            contents: self.write(true)?,
+            contents: self.write(self.request.activations.and(Some(&self.roundings)))?,
             layers: self.tensors.iter().flat_map(WeightTensor::report).collect(),
             is_overfitted: self.is_overfitted(),
             has_levels: self.roundings.has_levels(),
@@ -286,31 +286,21 @@ impl<'a> Job<'a> {
 
     /// A model may amplify noise that is small in its own layer, so the rounding is tried on the whole.
     fn limit_rounding(&mut self, widths: Widths, reference: &Outputs) -> Result<()> {
-        let (mut error, mut count) = (self.error_of(self.write(true)?, reference)?, 1);
-        if std::env::var("SHOW").is_ok() {
-            eprintln!("error {error} alone {}", self.error_of(self.write(false)?, reference)?);
+        let mut roundings = std::mem::take(&mut self.roundings);
+        let error_with = |roundings: Option<&Roundings>| self.error_of(self.write(roundings)?, reference);
+        let error = error_with(Some(&roundings))?;
+        let limit = widths.error_limit(if error > widths.error_limit(0.0) { error_with(None)? } else { 0.0 });
+        if error > limit && !roundings.relax(|roundings| Ok(error_with(Some(roundings))? <= limit))? {
+            // What is left to round is in bodies or fused operators, which cannot be told apart.
+            self.request.activations = None;
+            self.warnings.push("rounded activations would spoil the outputs, so they stay floats".into());
         }
-        if error <= widths.error_limit(0.0) {
-            return Ok(());
-        }
-        let limit = widths.error_limit(self.error_of(self.write(false)?, reference)?);
-        while error > limit {
-            if !self.roundings.relax(count) {
-                // What is left to round is in bodies or fused operators, which cannot be told apart.
-                self.request.activations = None;
-                self.warnings.push("rounded activations would spoil the outputs, so they stay floats".into());
-                break;
-            }
-            (error, count) = (self.error_of(self.write(true)?, reference)?, 2 * count);
-            if std::env::var("SHOW").is_ok() {
-                eprintln!("error {error} count {count} limit {limit}");
-            }
-        }
+        self.roundings = roundings;
         Ok(())
     }
 
-    /// The new file. Unless it `rounds`, its layers do not, whatever was asked.
-    fn write(&self, rounds: bool) -> Result<Vec<u8>> {
+    /// The new file.
+    fn write(&self, roundings: Option<&Roundings>) -> Result<Vec<u8>> {
         let mut editor = Editor::new(self.request.document);
         let lines = self.tensors.iter().flat_map(WeightTensor::report);
         let saved: usize =
@@ -320,9 +310,7 @@ impl<'a> Job<'a> {
             .memory
             .check(3 * self.request.document.bytes().len().saturating_sub(saved), "the new file")?;
         self.tensors.iter().try_for_each(|tensor| tensor.store(&mut editor))?;
-        if rounds && self.request.activations.is_some() {
-            self.roundings.store(&self.tensors, &mut editor);
-        }
+        roundings.into_iter().for_each(|roundings| roundings.store(&self.tensors, &mut editor));
         editor.finish()
     }
 

@@ -1,6 +1,6 @@
 //! Choosing how each layer rounds its input, from what the samples show.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::noise::{Histogram, SpanNoise};
 use super::progress::Progress;
@@ -59,8 +59,17 @@ struct Input<'a> {
     /// The places of their weights among the tensors.
     tensors: Vec<usize>,
     gains: Vec<f32>,
-    /// The ways to round it, each with its noise. The last is in force, and with none it stays exact.
+    /// The ways to round it, from the finest, each with its noise.
     choices: Vec<(Rounding, f64)>,
+    /// How many of the last choices are passed over.
+    relaxed: usize,
+}
+
+impl Input<'_> {
+    /// `None` if it stays exact.
+    fn choice(&self) -> Option<(Rounding, f64)> {
+        self.choices.iter().rev().nth(self.relaxed).copied()
+    }
 }
 
 /// How all layers round.
@@ -100,25 +109,51 @@ impl<'a> Roundings<'a> {
 
     /// Whether some input has a fixed range.
     pub(super) fn has_levels(&self) -> bool {
-        self.inputs
-            .iter()
-            .any(|input| matches!(input.choices.last(), Some((Rounding::Levels { .. }, _))))
+        self.inputs.iter().any(|input| matches!(input.choice(), Some((Rounding::Levels { .. }, _))))
     }
 
-    /// Gives the `count` noisiest inputs more bits, or leaves them exact. False if all were exact already.
-    pub(super) fn relax(&mut self, count: usize) -> bool {
-        let noise = |input: &Input| input.choices.last().map_or(-1.0, |choice| choice.1);
-        self.inputs.sort_by(|a, b| noise(b).total_cmp(&noise(a)));
-        self.inputs.iter_mut().take(count).filter_map(|input| input.choices.pop()).count() > 0
+    /// Gives few inputs more bits, or leaves them exact, so that the model `is_good`. False if it is not so
+    /// even when all are exact. It is not good to begin with.
+    pub(super) fn relax(&mut self, mut is_good: impl FnMut(&Self) -> Result<bool>) -> Result<bool> {
+        /// How many trials go to finding the inputs that were relaxed in vain.
+        const MAX_RETRIALS: usize = 14;
+
+        let noise = |input: &Input| input.choice().map_or(-1.0, |choice| choice.1);
+        for count in (0..).map(|round| 1usize << round) {
+            let mut order = Vec::from_iter(self.inputs.iter_mut().filter(|input| input.choice().is_some()));
+            if order.is_empty() {
+                return Ok(false);
+            }
+            order.sort_by(|a, b| noise(b).total_cmp(&noise(a)));
+            order.into_iter().take(count).for_each(|input| input.relaxed += 1);
+            if is_good(self)? {
+                break;
+            }
+        }
+        // Often one input is to blame, and it need not be among the noisiest.
+        let relaxed = Vec::from_iter((0..self.inputs.len()).filter(|&at| self.inputs[at].relaxed > 0));
+        let mut suspects = VecDeque::from([&relaxed[..]]);
+        for _ in 0..MAX_RETRIALS / 2 {
+            suspects.retain(|group| group.len() > 1);
+            let Some(group) = suspects.pop_front() else { break };
+            for half in group.chunks(group.len().div_ceil(2)) {
+                let before = Vec::from_iter(half.iter().map(|&at| std::mem::take(&mut self.inputs[at].relaxed)));
+                if !is_good(self)? {
+                    half.iter().zip(before).for_each(|(&at, relaxed)| self.inputs[at].relaxed = relaxed);
+                    suspects.push_back(half);
+                }
+            }
+        }
+        Ok(true)
     }
 
     /// Records them in a file whose `tensors` are stored already.
     pub(super) fn store(&self, tensors: &[WeightTensor], editor: &mut Editor) {
         editor.allow_rounding(self.span);
-        let exact = self.inputs.iter().filter(|input| input.choices.is_empty());
+        let exact = self.inputs.iter().filter(|input| input.choice().is_none());
         exact.flat_map(|input| &input.products).for_each(|&product| editor.keep_exact(product));
         for input in &self.inputs {
-            let Some(&(Rounding::Levels { range, bits }, _)) = input.choices.last() else {
+            let Some((Rounding::Levels { range, bits }, _)) = input.choice() else {
                 continue;
             };
             for (&product, &tensor) in input.products.iter().zip(&input.tensors) {
@@ -147,7 +182,7 @@ fn list_inputs<'a>(
                 products: Vec::new(),
                 tensors: Vec::new(),
                 gains: vec![0.0; gains.len()],
-                choices: Vec::new(),
+                choices: Vec::new(), relaxed: 0,
             };
             let input = inputs.entry((name, product.is_dense())).or_insert_with(new);
             input.gains.iter_mut().zip(gains).for_each(|(total, gain)| *total += gain);
@@ -299,14 +334,6 @@ fn headroom(input: &Input, tensors: &[WeightTensor], widths: Widths) -> f64 {
 /// Drops the choices that are too noisy, and tells the weights how wide the input is.
 fn settle(input: &mut Input, tensors: &mut [WeightTensor], widths: Widths) {
     let limit = widths.noise_limit(wanted_bits(input, tensors, widths));
-    if std::env::var("SHOW").is_ok() {
-        eprintln!(
-            "{} {:?} {limit:.1e} {}",
-            input.name,
-            Vec::from_iter(input.choices.iter().map(|c| c.1 as f32)),
-            tensors[input.tensors[0]].factors.is_some()
-        );
-    }
     input.choices.retain(|&(_, noise)| noise <= limit);
     if let Some(&(Rounding::Levels { bits, .. }, _)) = input.choices.last() {
         input.tensors.iter().for_each(|&tensor| tensors[tensor].input_bits = bits);
