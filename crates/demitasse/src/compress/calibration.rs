@@ -37,8 +37,13 @@ impl<'a> Calibration<'a> {
     ) -> Result<Self> {
         let mut inputs = BTreeMap::new();
         for (product, columns) in products {
-            let new =
-                || Statistics { total: None, count: 0, squares: 0.0, is_dense: product.is_dense(), gram: None };
+            let new = || Statistics {
+                total: None,
+                count: 0,
+                squares: 0.0,
+                is_dense: product.is_dense(),
+                gram: None,
+            };
             let statistics =
                 inputs.entry((document.input_of(product), product.is_dense())).or_insert_with(new);
             if let (None, Some(columns)) = (&statistics.gram, columns) {

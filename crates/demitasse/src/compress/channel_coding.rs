@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use demitasse_kernels::largest_magnitude;
 
 use super::codebook::{fit_codebook, nearest_codes};
+use super::winograd;
 use crate::context::Context;
 use crate::error::Result;
 use crate::formats::rewrite::{ChannelScales, Coded, Quantizer};
@@ -24,6 +25,8 @@ pub(super) enum Spacing {
     Whole {
         reach: u8,
     },
+    /// The same, as near to zero as Winograd's method on bytes needs.
+    Winograd,
     /// At equal distances, around zero, as the lookup kernels need.
     Even,
 }
@@ -118,12 +121,27 @@ pub(super) fn closest(
             let squares = fold_channels(weights, axis, |sum, weight| sum + square(weight));
             ChannelScales { axis, values: squares.iter().map(|sum| sum.sqrt() as f32).collect() }
         }
+        Spacing::Winograd => {
+            let filters = weights.view().values::<f32>().chunks(weights.len() / shape[axis]);
+            ChannelScales {
+                axis,
+                values: filters
+                    .map(|filter| winograd::scale(filter, winograd::reach(bits)))
+                    .collect(),
+            }
+        }
         _ => peaks(weights, axis),
     });
     let values = divided(weights, scales.as_ref());
     let codebook = match spacing {
         Spacing::Free => fit_codebook(&values, bits),
-        Spacing::Whole { reach } => whole_codebook(&values, bits, reach),
+        Spacing::Whole { reach } => {
+            whole_codebook(&values, largest_magnitude(&values), bits, reach)
+        }
+        Spacing::Winograd if is_scaled => whole_codebook(&values, 1.0, bits, winograd::reach(bits)),
+        Spacing::Winograd => {
+            whole_codebook(&values, largest_magnitude(&values), bits, winograd::SAFE_REACH)
+        }
         Spacing::Even => even_codebook(&values, bits),
     };
     let codes = match diffusion {
@@ -163,17 +181,19 @@ fn diffused_codes(
     codes
 }
 
-/// A codebook of whole multiples of one step, which must fit in a byte. Up to 4 bits, a fitted codebook is
+/// A codebook of whole multiples of one step, of which `reach` make `top`. Up to 4 bits, a fitted codebook is
 /// rounded to those. Wider ones would use so many of the multiples that they are simply evenly spaced.
-fn whole_codebook(values: &[f32], bits: u32, reach: u8) -> Vec<f32> {
+fn whole_codebook(values: &[f32], top: f32, bits: u32, reach: u8) -> Vec<f32> {
     let reach =
         if bits > 4 { f32::from(reach).min(((1 << (bits - 1)) - 1) as f32) } else { reach.into() };
-    let step = (largest_magnitude(values) / reach).max(f32::MIN_POSITIVE);
+    let step = (top / reach).max(f32::MIN_POSITIVE);
     if bits > 4 {
         return (-reach as i32..=reach as i32).map(|multiple| multiple as f32 * step).collect();
     }
     let mut entries = Vec::from_iter(
-        fit_codebook(values, bits).iter().map(|entry| (entry / step).round() * step + 0.0),
+        fit_codebook(values, bits)
+            .iter()
+            .map(|entry| (entry / step).round().clamp(-reach, reach) * step + 0.0),
     );
     entries.dedup();
     entries

@@ -185,7 +185,7 @@ impl<'a> Job<'a> {
             tensor.blocks(bits).map_or(0, |[_, block]| (tensor.len() / block) as u64)
         };
         let scale_bits = u64::from(u16::BITS) * self.tensors.iter().map(scales).sum::<u64>();
-        let spare = widths::spare(&lens, bits, scale_bits, self.request.activations);
+        let spare = widths::spare(&lens, bits, scale_bits, self.request.activations.is_some());
         let widths = widths::by_size(&candidates, bits, spare);
         // Where the scales have taken most of the spare bits, the choice is not worth trials.
         let has_choice = widths.iter().any(|&width| width > bits) && spare >= scale_bits / 2;
@@ -287,13 +287,21 @@ impl<'a> Job<'a> {
     /// A model may amplify noise that is small in its own layer, so the rounding is tried on the whole.
     fn limit_rounding(&mut self, widths: Widths, reference: &Outputs) -> Result<()> {
         let mut roundings = std::mem::take(&mut self.roundings);
-        let error_with = |roundings: Option<&Roundings>| self.error_of(self.write(roundings)?, reference);
+        let error_with =
+            |roundings: Option<&Roundings>| self.error_of(self.write(roundings)?, reference);
         let error = error_with(Some(&roundings))?;
-        let limit = widths.error_limit(if error > widths.error_limit(0.0) { error_with(None)? } else { 0.0 });
-        if error > limit && !roundings.relax(|roundings| Ok(error_with(Some(roundings))? <= limit))? {
+        let limit = widths.error_limit(if error > widths.error_limit(0.0) {
+            error_with(None)?
+        } else {
+            0.0
+        });
+        if error > limit
+            && !roundings.relax(|roundings| Ok(error_with(Some(roundings))? <= limit))?
+        {
             // What is left to round is in bodies or fused operators, which cannot be told apart.
             self.request.activations = None;
-            self.warnings.push("rounded activations would spoil the outputs, so they stay floats".into());
+            self.warnings
+                .push("rounded activations would spoil the outputs, so they stay floats".into());
         }
         self.roundings = roundings;
         Ok(())

@@ -22,6 +22,7 @@ mod trials;
 mod twins;
 mod weight_tensor;
 mod widths;
+mod winograd;
 
 use std::fmt;
 use std::io::Write;

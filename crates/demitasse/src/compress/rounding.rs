@@ -120,7 +120,8 @@ impl<'a> Roundings<'a> {
 
         let noise = |input: &Input| input.choice().map_or(-1.0, |choice| choice.1);
         for count in (0..).map(|round| 1usize << round) {
-            let mut order = Vec::from_iter(self.inputs.iter_mut().filter(|input| input.choice().is_some()));
+            let mut order =
+                Vec::from_iter(self.inputs.iter_mut().filter(|input| input.choice().is_some()));
             if order.is_empty() {
                 return Ok(false);
             }
@@ -131,15 +132,20 @@ impl<'a> Roundings<'a> {
             }
         }
         // Often one input is to blame, and it need not be among the noisiest.
-        let relaxed = Vec::from_iter((0..self.inputs.len()).filter(|&at| self.inputs[at].relaxed > 0));
+        let relaxed =
+            Vec::from_iter((0..self.inputs.len()).filter(|&at| self.inputs[at].relaxed > 0));
         let mut suspects = VecDeque::from([&relaxed[..]]);
         for _ in 0..MAX_RETRIALS / 2 {
             suspects.retain(|group| group.len() > 1);
             let Some(group) = suspects.pop_front() else { break };
             for half in group.chunks(group.len().div_ceil(2)) {
-                let before = Vec::from_iter(half.iter().map(|&at| std::mem::take(&mut self.inputs[at].relaxed)));
+                let before = Vec::from_iter(
+                    half.iter().map(|&at| std::mem::take(&mut self.inputs[at].relaxed)),
+                );
                 if !is_good(self)? {
-                    half.iter().zip(before).for_each(|(&at, relaxed)| self.inputs[at].relaxed = relaxed);
+                    half.iter()
+                        .zip(before)
+                        .for_each(|(&at, relaxed)| self.inputs[at].relaxed = relaxed);
                     suspects.push_back(half);
                 }
             }
@@ -182,7 +188,8 @@ fn list_inputs<'a>(
                 products: Vec::new(),
                 tensors: Vec::new(),
                 gains: vec![0.0; gains.len()],
-                choices: Vec::new(), relaxed: 0,
+                choices: Vec::new(),
+                relaxed: 0,
             };
             let input = inputs.entry((name, product.is_dense())).or_insert_with(new);
             input.gains.iter_mut().zip(gains).for_each(|(total, gain)| *total += gain);

@@ -5,7 +5,7 @@ use super::calibration::{Calibration, Statistics};
 use super::channel_coding::Spacing;
 use super::codebook::check_finite;
 use super::feedback::Feedback;
-use super::{CompressedLayer, channel_coding, samples};
+use super::{CompressedLayer, channel_coding, samples, winograd};
 use crate::context::Context;
 use crate::error::{Result, ensure};
 use crate::formats::rewrite::{ChannelScales, Coded, Document, Editor, Product, Usage, Weight};
@@ -14,9 +14,6 @@ use crate::tensor::{Shape, Tensor};
 /// About what the nodes that decode a tensor add to the file.
 const DECODER_BYTES: usize = 256;
 
-/// Winograd's method runs on bytes if inputs have at most so many bits, and weights this reach.
-const WINOGRAD_INPUT_BITS: u32 = 6;
-const WINOGRAD_REACH: u8 = 14;
 /// The widest inputs and weights that the lookup kernels take.
 const LOOKUP_INPUT_BITS: u32 = 4;
 const LOOKUP_BITS: u32 = 2;
@@ -172,8 +169,8 @@ impl WeightTensor {
         };
         match bits {
             ..=LOOKUP_BITS if self.input_bits <= LOOKUP_INPUT_BITS => (Spacing::Even, bits),
-            ..=5 if self.input_bits <= WINOGRAD_INPUT_BITS && suits_winograd() => {
-                (Spacing::Whole { reach: WINOGRAD_REACH }, 5)
+            _ if self.input_bits <= winograd::INPUT_BITS && suits_winograd() => {
+                (Spacing::Winograd, 6)
             }
             ..=4 => (Spacing::Whole { reach: REACH as u8 }, u8::BITS),
             _ => (Spacing::Whole { reach: i8::MAX as u8 }, u8::BITS),
@@ -241,7 +238,7 @@ impl WeightTensor {
             (Some(_), Spacing::Whole { reach }) => {
                 channel_coding::made_whole(&values, bits.min(4), reach)
             }
-            (Some(_), _) => channel_coding::made_whole(&values, bits, WINOGRAD_REACH),
+            (Some(_), _) => channel_coding::made_whole(&values, bits.min(4), winograd::SAFE_REACH),
             (None, _) => None,
         };
         let coded = match (exact, self.blocks(bits)) {

@@ -11,20 +11,14 @@ pub(super) struct Candidate {
 }
 
 /// The bits to spend on wider codes for tensors of these lengths, beside so many `scale_bits`. Together
-/// they add a tenth to the codes. If the layers' inputs are rounded too, an eighth makes up for that, or a
-/// sixth if those get fewer than 8 bits.
-pub(super) fn spare(lens: &[usize], bits: u32, scale_bits: u64, activations: Option<u32>) -> u64 {
+/// they add a tenth to the codes. If the layers' inputs are rounded too, an eighth makes up for that.
+pub(super) fn spare(lens: &[usize], bits: u32, scale_bits: u64, rounds: bool) -> u64 {
     /// In a small model, this much goes to wider codes whatever the scales take.
     const FEW_BITS: u64 = 1 << 15;
 
     let total = lens.iter().map(|&len| len as u64 * u64::from(bits)).sum::<u64>();
     let least = (total / 64).max(FEW_BITS.min(total / 8));
-    let parts = match activations {
-        None => 10,
-        Some(8) => 8,
-        Some(_) => 6,
-    };
-    (total / parts).saturating_sub(scale_bits).max(least)
+    (total / if rounds { 8 } else { 10 }).saturating_sub(scale_bits).max(least)
 }
 
 /// Widths for the tensors, when nothing says that one matters more than another. That favours the small
@@ -77,7 +71,7 @@ mod tests {
     }
 
     fn by_size(lens: &[usize], bits: u32) -> Vec<u32> {
-        super::by_size(&candidates(lens), bits, spare(lens, bits, 0, None))
+        super::by_size(&candidates(lens), bits, spare(lens, bits, 0, false))
     }
 
     #[test]

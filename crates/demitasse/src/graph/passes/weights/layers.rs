@@ -159,7 +159,8 @@ impl Packer<'_> {
             }
             _ => return Ok(None),
         };
-        let span = if let Kind::Linear(op) = node.op.kind() { op.span } else { None }.or(self.span_of(node));
+        let span = if let Kind::Linear(op) = node.op.kind() { op.span } else { None }
+            .or(self.span_of(node));
         Ok(Some((self.layer_of(memory, &stored, (geometry, shape), span)?, input)))
     }
 
