@@ -43,7 +43,9 @@ def convolutions(*weights, groups=1):
         nodes += [node("Relu", [f"sums{index}"], [value := f"relu{index}"])]
     nodes[-2].output[0] = "y"
     constants = {f"w{index}": each for index, each in enumerate(weights)}
-    return make_model(nodes[:-1], {"x": ("f4", ["n", weights[0].shape[1], 12, 12])}, None, constants)
+    return make_model(
+        nodes[:-1], {"x": ("f4", ["n", weights[0].shape[1], 12, 12])}, None, constants
+    )
 
 
 def test_samples_of_any_length_give_one_file_in_every_form(compress, command):
@@ -193,4 +195,20 @@ def test_weights_suit_the_fastest_kernel(compress, bits, activations, reach):
     [codebook] = (each for each in small.graph.initializer if each.name == "w0.codebook")
     entries = onnx.numpy_helper.to_array(codebook)
     multiples = entries / np.abs(entries).max()
-    assert any(np.allclose(multiples * n, (multiples * n).round(), atol=1e-4) for n in range(1, reach + 1))
+    assert any(
+        np.allclose(multiples * n, (multiples * n).round(), atol=1e-4) for n in range(1, reach + 1)
+    )
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 7, 8])
+def test_winograds_sums_of_the_weights_fit_bytes(compress, bits):
+    """Smooth filters have the largest sums."""
+    weights = normal(64, 64, 1, 1) + normal(64, 64, 3, 3, seed=1) / 4
+    small, _, _ = compress(convolutions(weights), bits, normal(8, 64, 12, 12), activations=6)
+    stored = {each.name: onnx.numpy_helper.to_array(each) for each in small.graph.initializer}
+    small.graph.output.append(onnx.helper.make_empty_tensor_value_info("w0"))
+    entries = with_onnxruntime(small, {"x": normal(1, 64, 12, 12)})[1] / stored["w0.scales"]
+    whole = entries * (14 if bits <= 5 else min(2 ** (bits - 1) - 1, 118))
+    np.testing.assert_allclose(whole, whole.round(), atol=1e-3)
+    along = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 1]])
+    assert np.abs(along @ whole.round() @ along.T).max() <= 127

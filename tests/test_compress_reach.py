@@ -17,7 +17,9 @@ MS = "com.microsoft"
 @pytest.fixture
 def compress(tmp_path):
     def compress(model, *arguments, **options):
-        report = dt.compress(model.SerializeToString(), tmp_path / "out.onnx", *arguments, **options)
+        report = dt.compress(
+            model.SerializeToString(), tmp_path / "out.onnx", *arguments, **options
+        )
         return onnx.load(tmp_path / "out.onnx"), report
 
     return compress
@@ -106,13 +108,14 @@ def test_a_width_takes_that_many_bits_in_the_file_and_in_memory(compress, shape,
     weights, is_dense = normal(*shape), len(shape) == 2
     inputs = {"x": normal(2, 512, seed=1) if is_dense else normal(1, 33, 4, 4)}
     layer = node("MatMul" if is_dense else "Conv", ["x", "w"], ["y"])
-    small, [line] = compress(make_model([layer], inputs, None, {"w": weights}), bits)
+    model = make_model([layer], inputs, None, {"w": weights})
+    small, [line] = compress(model, bits)
     codes = [tensor for tensor in small.graph.initializer if tensor.name.endswith(".codes")]
     assert line.bits == bits
     assert 0 <= sum(len(tensor.raw_data) for tensor in codes) - weights.size * bits / 8 < 3
     loaded = dt.load(small.SerializeToString())
     np.testing.assert_allclose(loaded.run(inputs)["y"], *with_onnxruntime(small, inputs), atol=1e-3)
-    assert relative_error(loaded.run(inputs)["y"], dt.load(make_model([layer], inputs, None, {"w": weights}).SerializeToString()).run(inputs)["y"]) < 2.5 / 2**bits
+    assert relative_error(loaded.run(inputs)["y"], *with_onnxruntime(model, inputs)) < 2.5 / 2**bits
     if is_dense:
         steps = dt.load(small.SerializeToString(), activations=8).steps(inputs)
         assert [step.weight_bits for step in steps if step.kernel] == [bits]

@@ -19,12 +19,30 @@ from demitasse.torch import (
 FROZEN = Path(__file__).resolve().parent / "data/frozen"
 
 
-@pytest.mark.parametrize("name", ["exact", "clustered", "quantized", "blocks"])
+@pytest.mark.parametrize("name", ["exact", "clustered", "quantized", "blocks", "parts"])
 @pytest.mark.parametrize("options", [{}, {"optimize": False}], ids=str)
 def test_a_compressed_model(name, options):
     with np.load(FROZEN / f"{name}.npz") as expected:
         y = dt.load(FROZEN / f"{name}.onnx", **options).run({"x": expected["x"]})["y"]
         np.testing.assert_allclose(y, expected["y"], rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_a_compressed_model_of_float16():
+    with np.load(FROZEN / "halves.npz") as expected:
+        y = dt.load(FROZEN / "halves.onnx").run({"x": expected["x"]})["y"]
+        assert np.linalg.norm(y - expected["y"]) < 2**-11 * np.linalg.norm(y)
+
+
+@pytest.mark.parametrize("name", ["spans", "levels"])
+def test_a_compressed_model_that_rounds_its_inputs(name):
+    """The outputs were recorded in another runtime, which rounds only where a node says so."""
+    with np.load(FROZEN / f"{name}.npz") as expected:
+        model, inputs = dt.load(FROZEN / f"{name}.onnx"), {"x": expected["x"]}
+        error = model.run(inputs)["y"] - expected["y"]
+        assert np.linalg.norm(error) < 0.02 * np.linalg.norm(expected["y"])
+        assert [step.kernel != "float" for step in model.steps(inputs) if step.kernel] == list(
+            expected["rounds"]
+        )
 
 
 def unpack(name, folder):

@@ -12,9 +12,7 @@ _RUN_BYTES = 4096
 _Inputs = Sequence[tuple[str, int | None]]
 
 
-def runs_of(
-    samples: Any, inputs: _Inputs, max_memory: int
-) -> Iterator[tuple[str, Any, list[str]]]:
+def runs_of(samples: Any, inputs: _Inputs, max_memory: int) -> Iterator[tuple[str, Any, list[str]]]:
     """For each run, its name in errors, its inputs by name, and the files that it is read from.
 
     `inputs` has the name and the rank of each of the model's.

@@ -40,6 +40,8 @@ pub(super) struct Job<'a> {
     batches: Vec<Batch>,
     /// Whether to keep samples from calibration even if they are few.
     holds_out: bool,
+    /// Of each tensor that is coded with loss, once they are chosen.
+    widths: Vec<u32>,
     held_out: Vec<Batch>,
     warnings: Vec<String>,
 }
@@ -54,6 +56,7 @@ pub(super) struct Outcome {
     pub is_overfitted: bool,
     /// Whether the samples gave fixed ranges to some inputs.
     pub has_levels: bool,
+    pub widths: Vec<u32>,
     pub warnings: Vec<String>,
 }
 
@@ -67,14 +70,16 @@ impl<'a> Job<'a> {
             roundings: Roundings::default(),
             batches: Vec::new(),
             holds_out: false,
+            widths: Vec::new(),
             held_out: Vec::new(),
             warnings: Vec::new(),
         })
     }
 
-    /// Keeps some of the samples from calibration: half of a few, and a quarter of more.
-    pub(super) fn holding_out(self) -> Self {
-        Self { holds_out: true, ..self }
+    /// Keeps some of the samples from calibration: half of a few, and a quarter of more. It takes the `widths`
+    /// of an earlier outcome, which spares it the trials.
+    pub(super) fn holding_out(self, widths: Vec<u32>) -> Self {
+        Self { holds_out: true, widths, ..self }
     }
 
     pub(super) fn run(mut self) -> Result<Outcome> {
@@ -104,6 +109,7 @@ impl<'a> Job<'a> {
             layers: self.tensors.iter().flat_map(WeightTensor::report).collect(),
             is_overfitted: self.is_overfitted(),
             has_levels: self.roundings.has_levels(),
+            widths: self.widths,
             batches: self.batches,
             held_out: self.held_out,
             warnings: self.warnings,
@@ -152,10 +158,12 @@ impl<'a> Job<'a> {
         );
         self.request.progress.expect(lossy.len());
         let reference = self.calibrate(bits).map_err(|error| error.within("calibration"))?;
-        let widths = self.widths(&lossy, bits, reference.as_ref())?;
+        if self.widths.is_empty() {
+            self.widths = self.choose_widths(&lossy, bits, reference.as_ref())?;
+        }
         lossy
             .into_iter()
-            .zip(widths)
+            .zip(self.widths.clone())
             .try_for_each(|(index, width)| self.code(index, width, true))?;
         match reference.zip(self.request.activations) {
             Some((reference, activations)) => {
@@ -166,7 +174,7 @@ impl<'a> Job<'a> {
     }
 
     /// The width of each of the `lossy` tensors.
-    fn widths(
+    fn choose_widths(
         &mut self,
         lossy: &[usize],
         bits: u32,

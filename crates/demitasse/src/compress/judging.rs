@@ -33,12 +33,13 @@ impl From<Outcome> for Judged {
 /// If the result needs all the samples and `is_assessed`, a second one stands in for it, made without some.
 pub(super) fn compress(request: Request, is_assessed: bool) -> Result<Judged> {
     let outcome = Job::new(request)?.run()?;
-    let (is_overfitted, has_levels) = (outcome.is_overfitted, outcome.has_levels);
+    let (is_overfitted, has_levels, widths) =
+        (outcome.is_overfitted, outcome.has_levels, outcome.widths.clone());
     let mut result = Judged::from(outcome);
     let Trial { batches, held_out, .. } = &mut result.trial;
     if held_out.is_empty() && (is_overfitted || is_assessed && batches.len() >= MIN_BATCHES) {
         batches.clear();
-        result.trial = Judged::from(Job::new(request)?.holding_out().run()?).trial;
+        result.trial = Judged::from(Job::new(request)?.holding_out(widths).run()?).trial;
     }
     if !is_overfitted || has_levels {
         return Ok(result);

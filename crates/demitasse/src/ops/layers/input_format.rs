@@ -27,7 +27,7 @@ pub(super) enum InputFormat {
     /// Floats, which are multiplied as floats.
     Float(WhyFloat),
     /// Levels on a grid that is known ahead.
-    Levels { bits: u32, coding: Coding, recipe: Recipe },
+    Levels { bits: u32, coding: Coding, recipe: Box<Recipe> },
     /// Eight bits, with scales that each run chooses.
     Dynamic(Span),
 }

@@ -112,7 +112,7 @@ impl Layer {
         let coding = grid.coding(self.geometry.pad()).ok_or(WhyFloat::Padding)?;
         let recipe = self.weights.recipe(coding, Outputs::Any).ok_or(WhyFloat::Range)?;
         let layer = self.edited(|layer| {
-            layer.input = InputFormat::Levels { bits: grid.bits(), coding, recipe };
+            layer.input = InputFormat::Levels { bits: grid.bits(), coding, recipe: recipe.into() };
             for (filter, Terms { scale, .. }) in
                 Arc::make_mut(&mut layer.terms).iter_mut().enumerate()
             {
@@ -148,7 +148,7 @@ impl Layer {
                 .weights
                 .recipe(*coding, Outputs::of(output.iter().rev().skip(1).product(), axes))
         {
-            *recipe = better;
+            **recipe = better;
         }
         layer.filters = Some(self.weights.packed(memory, &layer.input)?);
         Ok(layer)
