@@ -212,3 +212,35 @@ def test_winograds_sums_of_the_weights_fit_bytes(compress, bits):
     np.testing.assert_allclose(whole, whole.round(), atol=1e-3)
     along = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 1]])
     assert np.abs(along @ whole.round() @ along.T).max() <= 127
+
+
+def test_a_sample_in_the_wrong_range_does_not_bias_the_result(compress):
+    model = convolutions(normal(16, 8, 3, 3), normal(16, 16, 3, 3))
+    x, fresh = np.abs(normal(16, 8, 12, 12)), np.abs(normal(4, 8, 12, 12, seed=1))
+    alone = error_on(fresh, model, *compress(model, 4, None)[:2])
+    x[5] *= 255
+    with pytest.warns(UserWarning, match="not fitted to sample 5"):
+        assert error_on(fresh, model, *compress(model, 4, x)[:2]) < 1.1 * alone
+
+
+def test_flat_images_are_refused_and_copies_count_once(compress):
+    model = convolutions(normal(16, 3, 3, 3))
+    with pytest.raises(ValueError, match="all but flat"):
+        compress(model, 8, np.ones((9, 3, 12, 12), "f4") * normal(3, 1, 1), activations=8)
+    x = normal(2, 3, 12, 12)
+    copies, _, report = compress(model, 8, x.repeat(8, 0), activations=8)
+    assert (copies, "held-out" in report.remark) == (compress(model, 8, x, activations=8)[0], False)
+
+
+def test_one_sample_gets_a_range_with_room(compress):
+    model = convolutions(normal(16, 8, 3, 3), normal(16, 16, 3, 3))
+    small, loaded, _ = compress(model, 8, normal(1, 8, 12, 12) / 2, activations=8)
+    assert error_on(normal(4, 8, 12, 12, seed=1), model, small, loaded) < 0.05
+
+
+def test_options_that_change_nothing_say_so(compress):
+    model, x = convolutions(normal(16, 8, 3, 3)), normal(4, 8, 12, 12)
+    with pytest.warns(UserWarning, match="codes already"):
+        compress(compress(model, 8, None)[0], 4, x, activations=6)
+    with pytest.warns(UserWarning, match="12 bits stay in float"):
+        compress(model, 12, x, activations=6)

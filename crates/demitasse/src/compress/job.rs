@@ -8,7 +8,7 @@ use super::trials::{self, Outputs};
 use super::twins::TwinFinder;
 use super::weight_tensor::{Settings, WeightTensor};
 use super::widths::Candidate;
-use super::{CompressedLayer, leftovers, widths};
+use super::{CompressedLayer, leftovers, screening, widths};
 use crate::context::Context;
 use crate::error::{Error, Result, bail};
 use crate::formats::rewrite::{Document, Editor, Scaling, Weight};
@@ -98,6 +98,14 @@ impl<'a> Job<'a> {
             ),
             (false, true) if !packs_any => self.warnings.push(ALREADY_QUANTIZED.into()),
             _ => {}
+        }
+        if bits.is_some() && document.has_codes() {
+            self.warnings.push("the weights that are codes already stay as they are, and so do their layers' inputs: compress the float model that they came from".into());
+        }
+        if let Some(bits) =
+            bits.filter(|&bits| self.request.activations.is_some() && bits > u8::BITS)
+        {
+            self.warnings.push(format!("layers with weights of {bits} bits stay in float, since integer kernels take at most 8"));
         }
         if let Some(bits) = bits {
             self.code_with_loss(bits)?;
@@ -232,7 +240,7 @@ impl<'a> Job<'a> {
         self.cx.memory.take(samples.bytes(), "the samples")?;
         let model =
             samples.options.clone().load_within(self.request.document.bytes(), self.cx.memory)?;
-        self.batches = samples.batches(&model)?;
+        self.batches = screening::distinct(samples.batches(&model)?)?;
         let every = match self.batches.len() {
             count @ PLENTY.. => Some((count / PLENTY).max(8)),
             count => self.holds_out.then_some(if count <= FEW { 2 } else { 4 }),
@@ -242,7 +250,18 @@ impl<'a> Job<'a> {
         if self.batches.is_empty() {
             return Ok(None);
         }
-        calibration.observe(&mut self.cx, &model, &self.batches, self.request.progress)?;
+        let usual = screening::put_outliers_last(&mut self.batches)?;
+        let (usual, outliers) = self.batches.split_at(usual);
+        calibration.observe(&mut self.cx, &model, usual, self.request.progress)?;
+        calibration.check(&model, outliers, self.request.progress)?;
+        if let Some(Batch { place, .. }) = outliers.first() {
+            let others = if outliers.len() > 1 {
+                format!(" and {} more", outliers.len() - 1)
+            } else {
+                String::new()
+            };
+            self.warnings.push(format!("the weights are not fitted to {place}{others}, whose values are far larger than most"));
+        }
         // A fault in any sample is reported, whichever are held out.
         calibration.check(&model, &self.held_out, self.request.progress)?;
         self.calibration = Some(calibration);

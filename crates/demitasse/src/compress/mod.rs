@@ -18,6 +18,7 @@ mod random_inputs;
 mod report;
 mod rounding;
 mod samples;
+mod screening;
 mod trials;
 mod twins;
 mod weight_tensor;

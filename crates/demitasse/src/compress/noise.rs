@@ -18,6 +18,7 @@ pub(super) struct Histogram {
     range: [f32; 2],
     /// For each channel, the sums of 1, of the values, of their squares, and of each sample's largest.
     moments: Vec<[f64; 4]>,
+    samples: usize,
 }
 
 impl Histogram {
@@ -35,6 +36,7 @@ impl Histogram {
             factors,
             bins: vec![0.0; 1 << BIN_BITS],
             range: [0.0; 2],
+            samples: 0,
         }
     }
 
@@ -51,6 +53,7 @@ impl Histogram {
         if !(energy as f32).recip().is_normal() {
             return;
         }
+        self.samples += 1;
         let mut counts = vec![0.0f64; self.bins.len()];
         for ((plane, factor), &gain) in planes().zip(&self.gains) {
             for value in plane.iter().filter(|&&value| value != 0.0).map(|value| value * factor) {
@@ -67,6 +70,11 @@ impl Histogram {
     /// Whether there are too few distinct values to tell a range. Signs and masks are like that.
     pub(super) fn is_discrete(&self) -> bool {
         self.bins.iter().filter(|&&bin| bin > 0.0).count() <= 2
+    }
+
+    /// Whether there were enough samples to tell each channel's own size.
+    pub(super) fn knows_channels(&self) -> bool {
+        self.samples >= 4
     }
 
     /// The range in which so many evenly spaced `levels` make the least noise, and that noise.
@@ -104,6 +112,8 @@ impl Histogram {
                 .min_by(|a, b| a.0.total_cmp(&b.0))
                 .map_or(best, |found| found.1);
         }
+        // The next sample will go beyond the first few.
+        let best = best.map(|end| end * (1.0 + 2.0 / (self.samples as f32).powi(2)));
         // A channel's mean tells the next layer nothing, so only its variance is signal.
         let variances =
             self.moments.iter().map(|[count, sum, squares, _]| squares - sum * sum / count);

@@ -18,8 +18,9 @@ const BYTE_NOISE: f64 = 6e-4;
 const LAYERS_OF_NOISE: f64 = 4.0;
 /// A dense layer's input has a scale for each span, so only a rare one is spoiled. Then it has this much.
 const SPOILED_SPAN_NOISE: f64 = 1e-2;
-/// Dense layers take longer spans for as long as those make less noise than this.
-const LONG_SPAN_NOISE: f64 = 1e-3;
+/// Dense layers take longer spans for as long as those make less noise than this. More noise means a few large
+/// channels, whose weights long blocks would blur too.
+const LONG_SPAN_NOISE: f64 = 2e-4;
 
 /// The widths of weights and of activations that the user has asked for.
 #[derive(Clone, Copy)]
@@ -229,9 +230,7 @@ fn choose_spans(
     let mut spans = BTreeMap::new();
     for (input, noise) in inputs.into_iter().zip(noises) {
         let noises = noise.noises();
-        let limit = std::env::var("LONG").map_or(LONG_SPAN_NOISE, |text| text.parse().unwrap());
-        let top = std::env::var("TOP").map_or(3, |text| text.parse().unwrap());
-        let longest = noises[..top].iter().rposition(|&noise| noise <= limit).unwrap_or(0);
+        let longest = noises.iter().rposition(|&noise| noise <= LONG_SPAN_NOISE).unwrap_or(0);
         input.choices.extend(
             (noises[0] <= SPOILED_SPAN_NOISE).then_some((Rounding::Spans, noises[longest])),
         );
@@ -266,6 +265,7 @@ fn choose_levels(
         input.choices = levels(input, &histogram, tensors, widths);
         let tensor = &tensors[input.tensors[0]];
         if headroom(input, tensors, widths) < 2.0
+            && histogram.knows_channels()
             && input.products.len() == 1
             && tensor.can_be_evened(document)
         {

@@ -57,34 +57,7 @@ impl Samples<'_> {
                 batches.push(Batch { place, inputs });
             }
         }
-        self.check_variety()?;
         Ok(batches)
-    }
-
-    /// Placeholders would give ranges and means that ruin the model on real inputs.
-    fn check_variety(&self) -> Result<()> {
-        let mut firsts = std::collections::HashMap::new();
-        for (name, input) in self.runs.iter().flat_map(|run| run.1) {
-            let mut values = input.as_bytes().chunks(input.dtype().size()).peekable();
-            let Some(&first) = values.peek() else { continue };
-            let first = *firsts.entry(name).or_insert(first);
-            if values.any(|value| value != first) {
-                return Ok(());
-            }
-        }
-        let Some((name, input)) =
-            self.runs[0].1.iter().find(|(_, input)| !input.as_bytes().is_empty())
-        else {
-            return Ok(());
-        };
-        let value = cast(*input, DType::F64)?.as_slice::<f64>()?[0];
-        ensure!(
-            // Those are reported where they do harm.
-            !value.is_finite(),
-            Value,
-            "every value of input {name:?} is {value}, but samples must be like the real inputs, and vary"
-        );
-        Ok(())
     }
 }
 
