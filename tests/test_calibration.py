@@ -115,7 +115,10 @@ def test_a_nan_is_traced_to_its_sample(compress, count, bad):
 def test_samples_that_tell_nothing_are_refused(compress):
     for value in 0, 1:
         with pytest.raises(ValueError, match=f'every value of input "x" is {value}'):
-            compress(sentences(), 4, np.full((8, 5, 64), value, "f4"))
+            flat = [np.full((length, 64), value, "f4") for length in range(3, 9)]
+            compress(sentences(), 4, flat, activations=8 if value else None)
+    with pytest.warns(UserWarning, match="not calibrated"):
+        assert compress(sentences(), 4, flat)[0] == compress(sentences(), 4, None)[0]
     with pytest.raises(ValueError, match="no samples"):
         compress(sentences(), 4, iter([]))
     with pytest.raises(MemoryError, match="the samples up to sample"):
@@ -143,6 +146,7 @@ def test_a_cosine_near_1_does_not_hide_changed_classes(compress):
     assert compress(model, 6, normal(200, 64))[2].cosine > 0.999
 
 
+@pytest.mark.filterwarnings("ignore:the weights are not fitted")
 def test_one_outlier_does_not_set_the_range(compress):
     model, x = convolutions(normal(16, 8, 3, 3), normal(16, 16, 3, 3)), normal(32, 8, 12, 12)
     x[20, 0, 0, 0] = 999

@@ -89,8 +89,11 @@ LONG_OPERATORS = {
         lambda long: {"x": ones(1, 1 << 23 if long else 9, 1, 1)},
     ),
     "a transposed convolution": (
-        open_model([node("ConvTranspose", ["x", "w"], ["y"], strides=[4000])], {"x": 3, "w": 3}),
-        lambda long: {"x": ones(1, 1, 1000 if long else 1), "w": ones(1, 1, 4000 if long else 3)},
+        open_model([node("ConvTranspose", ["x", "w"], ["y"])], {"x": 3, "w": 3}),
+        lambda long: {
+            "x": ones(1, 4096, 8192 if long else 1),
+            "w": ones(4096, 1, 8192 if long else 3),
+        },
     ),
     "one bag": (
         b'op { type: "SparseLengthsSum" input: ["wide", "keys", "lengths"] output: "y" }',

@@ -41,12 +41,16 @@ def _is_array(value: object) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
 
 
+def _holds_arrays(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) for item in value)
+
+
 def _is_one_run(samples: object, inputs: _Inputs) -> bool:
     if isinstance(samples, Mapping) or _is_array(samples) or not isinstance(samples, Iterable):
         return True
     if not isinstance(samples, list | tuple) or len(inputs) != 1:
         return False
-    if any(isinstance(item, Mapping) for item in samples):
+    if any(isinstance(item, Mapping) or _holds_arrays(item) for item in samples):
         return False
     # Rows of one shape are an array, written as a list.
     shapes = {tuple(np.shape(item)) for item in samples}
@@ -57,7 +61,7 @@ def _by_name(name: str, run: Any, inputs: _Inputs) -> Mapping[str, Any]:
     if isinstance(run, Mapping):
         return run
     names = [name for name, _ in inputs]
-    is_arrays = isinstance(run, list | tuple) and any(getattr(item, "ndim", 0) for item in run)
+    is_arrays = _holds_arrays(run)
     if is_arrays and len(run) == len(names):
         return dict(zip(names, run, strict=True))
     if is_arrays or len(inputs) != 1:

@@ -227,7 +227,7 @@ impl<'a> Job<'a> {
     }
 
     /// Gathers the statistics, and gives the original model's outputs for trials. `None` if there are no
-    /// samples, or the only one is held out.
+    /// samples, or they tell nothing, or the only one is held out.
     fn calibrate(&mut self, bits: u32) -> Result<Option<Outputs>> {
         const FEW: usize = 16;
 
@@ -240,7 +240,13 @@ impl<'a> Job<'a> {
         self.cx.memory.take(samples.bytes(), "the samples")?;
         let model =
             samples.options.clone().load_within(self.request.document.bytes(), self.cx.memory)?;
-        self.batches = screening::distinct(samples.batches(&model)?)?;
+        self.batches = screening::distinct(samples.batches(&model)?);
+        if let Some(reason) =
+            screening::placeholders(&self.batches, self.request.activations.is_some())?
+        {
+            self.warnings.push(format!("the result is not calibrated, since {reason}"));
+            self.batches.clear();
+        }
         let every = match self.batches.len() {
             count @ PLENTY.. => Some((count / PLENTY).max(8)),
             count => self.holds_out.then_some(if count <= FEW { 2 } else { 4 }),

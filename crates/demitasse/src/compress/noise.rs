@@ -113,7 +113,7 @@ impl Histogram {
                 .map_or(best, |found| found.1);
         }
         // The next sample will go beyond the first few.
-        let best = best.map(|end| end * (1.0 + 2.0 / (self.samples as f32).powi(2)));
+        let best = best.map(|end| end * (1.0 + 1.5 / self.samples as f32));
         // A channel's mean tells the next layer nothing, so only its variance is signal.
         let variances =
             self.moments.iter().map(|[count, sum, squares, _]| squares - sum * sum / count);

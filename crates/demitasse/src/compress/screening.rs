@@ -4,12 +4,11 @@ use std::collections::HashSet;
 
 use super::agreement::cast;
 use super::samples::Batch;
-use crate::error::{Result, bail};
+use crate::error::{Result, ensure};
 use crate::tensor::{DType, Tensor};
 
-/// Drops copies, which would be judged as if unseen. Refuses placeholders, whose ranges and means would ruin the
-/// model on real inputs.
-pub(super) fn distinct(mut batches: Vec<Batch>) -> Result<Vec<Batch>> {
+/// Drops copies, which would be judged as if unseen.
+pub(super) fn distinct(mut batches: Vec<Batch>) -> Vec<Batch> {
     let mut seen = HashSet::new();
     let is_new = batches.iter().map(|batch| {
         seen.insert(Vec::from_iter(
@@ -18,30 +17,45 @@ pub(super) fn distinct(mut batches: Vec<Batch>) -> Result<Vec<Batch>> {
     });
     let mut is_new = Vec::from_iter(is_new).into_iter();
     batches.retain(|_| is_new.next() == Some(true));
+    batches
+}
 
-    const RULE: &str = "but samples must be like the real inputs, and vary";
+/// Says why the batches are placeholders, if they are. Their ranges and means would ruin the model on real
+/// inputs. They are refused if they are zeros, or the job `needs_ranges`.
+pub(super) fn placeholders(batches: &[Batch], needs_ranges: bool) -> Result<Option<String>> {
     let inputs = || batches.iter().flat_map(|batch| &batch.inputs);
     let Some((name, largest)) =
         inputs().max_by_key(|(_, input)| input.len()).filter(|(_, input)| input.len() > 1)
     else {
-        return Ok(batches);
+        return Ok(None);
     };
     let values = cast(largest.view(), DType::F64)?;
-    let value = values.as_slice::<f64>()?[0];
-    // A NaN is reported where it does harm.
-    if batches.len() > 2 || !values.as_slice::<f64>()?.iter().all(|value| value.is_finite()) {
-        return Ok(batches);
-    }
-    if batches.len() == 1 && inputs().all(|(_, input)| changes(input, 1) == 0) {
-        bail!(Value, "every value of input {name:?} is {value}, {RULE}");
-    }
+    let values = values.as_slice::<f64>()?;
+    let is_like_largest =
+        |input: &Tensor| input.as_bytes().iter().zip(largest.as_bytes()).all(|(a, b)| a == b);
+    let is_constant = inputs()
+        .all(|(own, input)| changes(input, 1) == 0 && (own != name || is_like_largest(input)));
     // Each of an image's three colours may have its own value, whether they come first or last.
-    if largest.len() >= 64
-        && inputs().all(|(_, input)| changes(input, 1).min(changes(input, 3)) <= 4)
-    {
-        bail!(Value, "input {name:?} is all but flat, {RULE}");
-    }
-    Ok(batches)
+    let is_flat = |input: &Tensor| changes(input, 1).min(changes(input, 3)) <= 4;
+    let reason = match () {
+        // A NaN is reported where it does harm.
+        _ if !values.iter().all(|value| value.is_finite()) => return Ok(None),
+        _ if is_constant => format!("every value of input {name:?} is {}", values[0]),
+        _ if batches.len() <= 2
+            && values.len() >= 64
+            && inputs().all(|(_, input)| is_flat(input)) =>
+        {
+            format!("input {name:?} is all but flat")
+        }
+        _ => return Ok(None),
+    };
+    let are_zeros = values.iter().all(|&value| value == 0.0);
+    ensure!(
+        !needs_ranges && !are_zeros,
+        Value,
+        "{reason}, but samples must be like the real inputs, and vary"
+    );
+    Ok(Some(reason))
 }
 
 /// How many values differ from the one so many places before.
