@@ -114,8 +114,8 @@ def test_a_nan_is_traced_to_its_sample(compress, count, bad):
 
 def test_samples_that_tell_nothing_are_refused(compress):
     for value in 0, 1:
+        flat = [np.full((length, 64), value, "f4") for length in range(3, 9)]
         with pytest.raises(ValueError, match=f'every value of input "x" is {value}'):
-            flat = [np.full((length, 64), value, "f4") for length in range(3, 9)]
             compress(sentences(), 4, flat, activations=8 if value else None)
     with pytest.warns(UserWarning, match="not calibrated"):
         assert compress(sentences(), 4, flat)[0] == compress(sentences(), 4, None)[0]
