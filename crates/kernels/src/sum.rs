@@ -99,7 +99,22 @@ fn add_row_totals<T: Summand>(terms: &[T], sums: &mut [T::Sum]) {
 /// The last row may be short.
 #[inline(always)]
 fn absorb_rows<T: Summand>(terms: &[T], sums: &mut [T::Sum]) {
-    for row in terms.chunks(sums.len()) {
+    // Two rows share each load and store of the sums.
+    let (width, mut terms) = (sums.len(), terms);
+    if let (own, []) = sums.as_chunks_mut::<LANES>() {
+        while let Some(pair) = terms.split_off(..2 * width) {
+            let (first, second) = pair.as_chunks::<LANES>().0.split_at(own.len());
+            for ((first, second), sums) in first.iter().zip(second).zip(&mut *own) {
+                let mut lanes = *sums;
+                for block in [first, second] {
+                    prefetch_far(block.as_ptr().cast::<u8>().wrapping_add(AHEAD));
+                    absorb(block, &mut lanes);
+                }
+                *sums = lanes;
+            }
+        }
+    }
+    for row in terms.chunks(width) {
         let (blocks, tail) = row.as_chunks::<LANES>();
         let (own, last) = sums.split_at_mut(row.len() - tail.len());
         for (block, sums) in blocks.iter().zip(own.as_chunks_mut::<LANES>().0) {
