@@ -103,9 +103,11 @@ impl Refill<'_> {
             centres.extend((0..filters).map(|filter| 128 - zero_of(filter)));
         }
         for (strip, first) in (0..filters).step_by(LANES).enumerate() {
-            let mut zeros = [0; LANES];
-            zeros.iter_mut().zip(first..).for_each(|(zero, filter)| *zero = zero_of(filter));
-            let zeros = target.load(&zeros);
+            // A copy, since a lookup for each lane would become a gather.
+            let mut zeros = [matrix.zero_points[last_zero]; LANES];
+            let own = &matrix.zero_points[first.min(last_zero)..last_zero.min(first + LANES)];
+            zeros[..own.len()].copy_from_slice(own);
+            let zeros = target.load(&zeros).add_i32(target.splat(i32::from(flip)));
             let (zero_pairs, ones) = (zeros.join_i16(zeros), target.splat([1i16; 2]));
             let start = strip / strips * *steps * step.lines + strip % strips * words;
             let mut totals = target.zero();
