@@ -2,7 +2,7 @@
 
 use super::calibration::{Calibration, Statistics};
 use super::progress::Progress;
-use super::rounding::{Roundings, Survey, Widths};
+use super::rounding::{Observer, Roundings, Widths};
 use super::samples::{self, Batch, Samples};
 use super::trials::{self, Outputs};
 use super::twins::TwinFinder;
@@ -272,15 +272,15 @@ impl<'a> Job<'a> {
         calibration.check(&model, &self.held_out, self.request.progress)?;
         self.calibration = Some(calibration);
         if let Some(activations) = self.request.activations.filter(|_| self.is_whole(bits)) {
-            let survey =
-                Survey { model: &model, batches: &self.batches, progress: self.request.progress };
+            let observer =
+                Observer { model: &model, batches: &self.batches, progress: self.request.progress };
             let widths = Widths { weights: bits, activations };
             self.roundings = Roundings::choose(
                 self.cx,
                 self.request.document,
                 &mut self.tensors,
                 widths,
-                survey,
+                observer,
             )?;
         }
         Outputs::of(&model, &self.batches, self.request.progress).map(Some)

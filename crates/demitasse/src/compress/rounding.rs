@@ -83,7 +83,7 @@ pub(super) struct Roundings<'a> {
 
 /// A model, and the samples to run it on.
 #[derive(Clone, Copy)]
-pub(super) struct Survey<'a> {
+pub(super) struct Observer<'a> {
     pub model: &'a Model,
     pub batches: &'a [Batch],
     pub progress: &'a Progress<'a>,
@@ -96,15 +96,15 @@ impl<'a> Roundings<'a> {
         document: &'a Document,
         tensors: &mut [WeightTensor],
         widths: Widths,
-        survey: Survey,
+        observer: Observer,
     ) -> Result<Self> {
-        let mut inputs = list_inputs(document, tensors, survey.model)?;
+        let mut inputs = list_inputs(document, tensors, observer.model)?;
         cx.memory
             .check(2 * inputs.len() * Histogram::BYTES, "the statistics of the layers' inputs")?;
         let (dense, images): (Vec<_>, Vec<_>) =
             inputs.iter_mut().partition(|input| input.products[0].is_dense());
-        let span = choose_spans(dense, tensors, survey)?;
-        choose_levels(document, images, tensors, widths, survey)?;
+        let span = choose_spans(dense, tensors, observer)?;
+        choose_levels(document, images, tensors, widths, observer)?;
         Ok(Self { inputs, span })
     }
 
@@ -202,7 +202,7 @@ fn list_inputs<'a>(
 }
 
 fn observe(
-    survey: Survey,
+    observer: Observer,
     inputs: &[&mut Input],
     visit: impl FnMut(usize, &Tensor) -> Result<()>,
 ) -> Result<()> {
@@ -210,21 +210,21 @@ fn observe(
     if names.is_empty() {
         return Ok(());
     }
-    samples::observe(survey.model, survey.batches, &names, survey.progress, visit)
+    samples::observe(observer.model, observer.batches, &names, observer.progress, visit)
 }
 
 /// The integer sums of a span are scaled once, so the longer it is, the nearer a layer comes to int8's speed.
 fn choose_spans(
     inputs: Vec<&mut Input>,
     tensors: &mut [WeightTensor],
-    survey: Survey,
+    observer: Observer,
 ) -> Result<Option<usize>> {
     /// The noise is a mean over rows, which a few samples settle.
     const BATCHES: usize = 8;
 
     let mut noises = Vec::from_iter(inputs.iter().map(|input| SpanNoise::new(&input.gains)));
-    let batches = &survey.batches[..survey.batches.len().min(BATCHES)];
-    observe(Survey { batches, ..survey }, &inputs, |at, value| {
+    let batches = &observer.batches[..observer.batches.len().min(BATCHES)];
+    observe(Observer { batches, ..observer }, &inputs, |at, value| {
         value.as_slice().map(|rows| noises[at].add(rows))
     })?;
     let mut spans = BTreeMap::new();
@@ -251,13 +251,13 @@ fn choose_levels(
     mut inputs: Vec<&mut Input>,
     tensors: &mut [WeightTensor],
     widths: Widths,
-    survey: Survey,
+    observer: Observer,
 ) -> Result<()> {
     for input in &mut inputs {
         input.choices.push((Rounding::Spans, 0.0));
     }
     inputs.retain(|input| input.products.iter().all(|&product| document.takes_quantizer(product)));
-    let histograms = measure(survey, &inputs, |_| None)?;
+    let histograms = measure(observer, &inputs, |_| None)?;
     let (mut uneven, mut factors) = (Vec::new(), Vec::new());
     for (input, histogram) in
         inputs.into_iter().zip(histograms).filter(|(_, histogram)| !histogram.is_discrete())
@@ -275,7 +275,7 @@ fn choose_levels(
             settle(input, tensors, widths);
         }
     }
-    let histograms = measure(survey, &uneven, |at| Some(&factors[at]))?;
+    let histograms = measure(observer, &uneven, |at| Some(&factors[at]))?;
     for ((input, histogram), factors) in uneven.into_iter().zip(histograms).zip(factors) {
         let evened = levels(input, &histogram, tensors, widths);
         // The factors cost a pass over the input, so they must gain much.
@@ -288,14 +288,14 @@ fn choose_levels(
 }
 
 fn measure<'a>(
-    survey: Survey,
+    observer: Observer,
     inputs: &[&mut Input],
     factors: impl Fn(usize) -> Option<&'a [f32]>,
 ) -> Result<Vec<Histogram>> {
     let mut histograms = Vec::from_iter(
         inputs.iter().enumerate().map(|(at, input)| Histogram::new(&input.gains, factors(at))),
     );
-    observe(survey, inputs, |at, value| {
+    observe(observer, inputs, |at, value| {
         let len = value.shape().iter().skip(1).product::<usize>().max(1);
         value.as_slice()?.chunks(len).for_each(|image| histograms[at].add(image));
         Ok(())

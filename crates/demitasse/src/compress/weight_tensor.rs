@@ -72,9 +72,8 @@ impl WeightTensor {
             Usage::Direct { axis, .. } if coded.is_none() => Some(axis),
             _ => None,
         };
-        let coded = coded.filter(|coded| {
-            coded.stored_bytes() + DECODER_BYTES < values.len() * weight.dtype.size()
-        });
+        let original_bytes = values.len() * weight.dtype.size();
+        let coded = coded.filter(|coded| saves_space(coded.stored_bytes(), original_bytes));
         let shape = values.shape().into();
         Ok(Self {
             weight,
@@ -96,11 +95,7 @@ impl WeightTensor {
 
     /// Whether codes of some width, with loss, would save space.
     pub(super) fn could_be_clustered(&self) -> bool {
-        self.weight.is_direct() && self.saves_space(self.len().div_ceil(8))
-    }
-
-    fn saves_space(&self, stored_bytes: usize) -> bool {
-        stored_bytes + DECODER_BYTES < self.original_bytes()
+        self.weight.is_direct() && saves_space(self.len().div_ceil(8), self.original_bytes())
     }
 
     pub(super) fn original_bytes(&self) -> usize {
@@ -263,7 +258,7 @@ impl WeightTensor {
         };
         (self.coded, self.error, self.corrections) = (None, 0.0, Vec::new());
         // A convolution with few weights may still have many pixels.
-        if !self.saves_space(coded.stored_bytes()) && !needs_integers {
+        if !saves_space(coded.stored_bytes(), self.original_bytes()) && !needs_integers {
             return Ok(());
         }
         let lost = self.subtract(values, &coded);
@@ -340,8 +335,8 @@ impl WeightTensor {
                 self.shape.to_vec()
             },
             bits: self.coded.as_ref().map_or(8 * weight.dtype.size() as u32, Coded::bits),
-            original_bytes: self.len() * weight.dtype.size(),
-            bytes: self.coded.as_ref().map_or(self.len() * weight.dtype.size(), |coded| {
+            original_bytes: self.original_bytes(),
+            bytes: self.coded.as_ref().map_or(self.original_bytes(), |coded| {
                 if is_twin { 0 } else { coded.stored_bytes() }
             }),
             error: self.error,
@@ -377,4 +372,8 @@ fn mean_output(
     let output = probe.run(&[(probe.inputs()[0].name(), input.view())])?.remove(0).1;
     let sums = channel_coding::fold_channels(&output, 1, |sum, value| sum + value);
     Ok(sums.iter().map(|sum| (sum * sums.len() as f64 / output.len() as f64) as f32).collect())
+}
+
+fn saves_space(stored_bytes: usize, original_bytes: usize) -> bool {
+    stored_bytes + DECODER_BYTES < original_bytes
 }
