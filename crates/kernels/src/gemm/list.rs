@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::kernel::{AnyKernel, Entry, Method, tiled};
 use super::methods::block_scaled::BlockScaled;
-use super::methods::byte_sums::{Pairs, SignedPairs};
+use super::methods::byte_sums::Pairs;
 use super::methods::depthwise::{DepthwiseFloat, DepthwiseInt16};
 use super::methods::float::Float;
 use super::methods::int8::Int8;
@@ -19,7 +19,7 @@ use crate::cpu::Isa;
 /// are 32 vectors' worth with AVX-512, 8 with AVX2 and NEON, and 4 with SSE.
 #[cfg(target_arch = "x86_64")]
 const KERNELS: &[Entry] = {
-    use super::methods::byte_sums::{Dots, WHOLE_STEP};
+    use super::methods::byte_sums::{Dots, SignedPairs, WHOLE_STEP};
     use super::methods::dot::DotProduct;
     use super::methods::int8::Int8Widening;
     use super::methods::popcount::BitPlanes;
@@ -117,6 +117,7 @@ const KERNELS: &[Entry] = {
 const KERNELS: &[Entry] = {
     use super::methods::byte_sums::Dots;
     use super::methods::dot::DotProduct;
+    use super::methods::long_pairs::LongPairs;
     use super::methods::matrix::MatrixProduct;
     use super::methods::popcount::BitPlanes;
     use super::methods::sliding::sliding;
@@ -139,10 +140,10 @@ const KERNELS: &[Entry] = {
         tiled::<Int16FromBytes<Neon>, 1>(),
         tiled::<BlockScaled<Pairs<Neon, 1>, 8, 10>, 2>(),
         tiled::<BlockScaled<Pairs<Neon, 1>, 4, 6>, 2>(),
-        tiled::<Rounded<Pairs<Neon, 2>, 1>, 2>(),
-        tiled::<TwoLevel<Pairs<Neon, 2>, 1, 2, 6>, 2>(),
-        tiled::<Rounded<SignedPairs<Neon>, 1>, 2>(),
-        tiled::<TwoLevel<SignedPairs<Neon>, 1, 4, 4>, 2>(),
+        tiled::<Rounded<LongPairs<Neon, true>, 1>, 2>(),
+        tiled::<TwoLevel<LongPairs<Neon, true>, 1, 2, 6>, 2>(),
+        tiled::<Rounded<LongPairs<Neon, false>, 1>, 2>(),
+        tiled::<TwoLevel<LongPairs<Neon, false>, 1, 4, 4>, 2>(),
         tiled::<Float<Neon, 1>, 6>(),
         tiled::<DepthwiseInt16<Neon, 1, 2>, 4>(),
         tiled::<DepthwiseFloat<Neon, 1>, 4>(),
@@ -151,6 +152,7 @@ const KERNELS: &[Entry] = {
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 const KERNELS: &[Entry] = {
+    use super::methods::byte_sums::SignedPairs;
     use crate::simd::other::Plain;
     &[
         tiled::<Lookup<Plain, Tables16, 1, 4>, 1>(),

@@ -1,12 +1,15 @@
 //! 64-bit Arm. The intrinsics for its dot products are not stable yet, so each is a line of assembly.
 
-use std::arch::aarch64::{float32x4_t, uint8x16_t, vcombine_u8, vld1_u8};
+use std::arch::aarch64::{
+    float32x4_t, int16x8_t, int32x4_t, uint8x16_t, vcombine_u8, vld1_u8, vpadalq_s16, vpaddlq_s16,
+    vpaddq_s16, vuzp1q_s32, vuzp2q_s32,
+};
 use std::arch::asm;
 
 use fearless_simd::{self as simd, f32x16, i32x16, prelude::*, u8x64, u64x8};
 
 use super::portable::{Backend, Portable};
-use super::vector::{Dot, LANES, MatrixDot, Popcount, Target, Vector, target};
+use super::vector::{Dot, LANES, LongProduct, MatrixDot, Popcount, Target, Vector, target};
 use crate::cpu::Features;
 
 type Quad = Portable<simd::Neon>;
@@ -45,11 +48,75 @@ impl Backend for simd::Neon {
         f32x16::load_array(self, bytemuck::cast(floats))
     }
 
+    #[inline(always)]
+    fn pinned(vector: u8x64<Self>) -> u8x64<Self> {
+        let [mut a, mut b, mut c, mut d]: [uint8x16_t; 4] = Portable(vector).cast();
+        // SAFETY: there is no instruction.
+        unsafe {
+            asm!(
+                "/* {:v} {:v} {:v} {:v} */",
+                inout(vreg) a, inout(vreg) b, inout(vreg) c, inout(vreg) d,
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+        u8x64::load_array(vector.simd, bytemuck::cast([a, b, c, d]))
+    }
+
     // No instruction adds the pairs, and imitating one takes twice as many as this, and spills.
     #[inline(always)]
     fn dot_i16(a: u8x64<Self>, b: u8x64<Self>) -> i32x16<Self> {
         let (a, b): (i32x16<Self>, i32x16<Self>) = (a.bitcast(), b.bitcast());
         (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+    }
+}
+
+impl LongProduct for Neon {
+    #[inline(always)]
+    fn dot_two<const IS_NARROW: bool>(
+        self,
+        sums: Option<Quad>,
+        quads: [([u8; 4], Quad); 2],
+    ) -> Quad {
+        #[inline]
+        #[target_feature(enable = "neon")]
+        fn add<const IS_NARROW: bool>(
+            sums: Option<int32x4_t>,
+            [a, b, c, d]: [uint8x16_t; 4],
+        ) -> int32x4_t {
+            let (low, high): (int16x8_t, int16x8_t);
+            // From intrinsics, the compiler moves each high half down before it multiplies, and spills.
+            // SAFETY: the CPU has the instructions, which change only their results.
+            unsafe {
+                asm!(
+                    "smull {0:v}.8h, {2:v}.8b, {3:v}.8b",
+                    "smull2 {1:v}.8h, {2:v}.16b, {3:v}.16b",
+                    "smlal {0:v}.8h, {4:v}.8b, {5:v}.8b",
+                    "smlal2 {1:v}.8h, {4:v}.16b, {5:v}.16b",
+                    out(vreg) low, out(vreg) high, in(vreg) a, in(vreg) b, in(vreg) c, in(vreg) d,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            let accumulate = |sums: Option<int32x4_t>, pairs: int16x8_t| match sums {
+                Some(sums) => vpadalq_s16(sums, pairs),
+                None => vpaddlq_s16(pairs),
+            };
+            if IS_NARROW {
+                return accumulate(sums, vpaddq_s16(low, high));
+            }
+            let [low, high]: [int32x4_t; 2] = bytemuck::cast([low, high]);
+            let sums = accumulate(sums, bytemuck::cast(vuzp1q_s32(low, high)));
+            accumulate(Some(sums), bytemuck::cast(vuzp2q_s32(low, high)))
+        }
+        let [(a, b), (c, d)] = quads;
+        let (a, c): ([uint8x16_t; 4], [uint8x16_t; 4]) =
+            (self.splat(a).cast(), self.splat(c).cast());
+        let (b, d): ([uint8x16_t; 4], [uint8x16_t; 4]) = (b.cast(), d.cast());
+        let mut out: [int32x4_t; 4] = sums.unwrap_or(self.zero()).cast();
+        for (at, out) in out.iter_mut().enumerate() {
+            // SAFETY: `self` proves that the CPU has the feature.
+            *out = unsafe { add::<IS_NARROW>(sums.and(Some(*out)), [a[at], b[at], c[at], d[at]]) };
+        }
+        self.load(&out).pinned()
     }
 }
 
@@ -77,6 +144,16 @@ impl Dot for DotProd {
             // SAFETY: `self` proves that the CPU has the feature.
             sums[index] = unsafe { sdot(sums[index], weights[index], inputs[index]) };
         }
+        self.load(&sums)
+    }
+
+    // On older cores, clearing a register takes a product's turn. Loading it does not.
+    #[inline(always)]
+    fn zero_sums(self) -> Quad {
+        static ZEROS: [u128; 1] = [0];
+        let mut sums: [uint8x16_t; 4] = bytemuck::Zeroable::zeroed();
+        // SAFETY: the pointer is to 16 aligned bytes.
+        sums.fill_with(|| unsafe { ZEROS.as_ptr().cast::<uint8x16_t>().read_volatile() });
         self.load(&sums)
     }
 

@@ -17,11 +17,11 @@ pub(crate) mod sse;
 mod vector;
 
 pub(crate) use self::math::{exp2, polynomial, transpose_blocks};
-#[cfg(target_arch = "aarch64")]
-pub(crate) use self::vector::MatrixDot;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::vector::Permute;
 pub(crate) use self::vector::{Dot, LANES, Line, Popcount, Target, Vector, half_to_f32};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use self::vector::{LongProduct, MatrixDot};
 use crate::cpu::Isa;
 
 /// Repeats a block for each index below a small constant. A loop with a long body would not be unrolled,

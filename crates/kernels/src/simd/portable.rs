@@ -38,6 +38,12 @@ pub(crate) trait Backend: Simd {
         a.mul_add(b, sums)
     }
 
+    /// As [`Vector::pinned`].
+    #[inline(always)]
+    fn pinned(vector: u8x64<Self>) -> u8x64<Self> {
+        vector
+    }
+
     /// As [`Vector::load_halves`].
     #[inline(always)]
     fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
@@ -288,6 +294,11 @@ impl<S: Backend> Vector for Portable<S> {
     #[inline(always)]
     fn accumulate_f32(self, a: Self, b: Self) -> Self {
         Self(S::accumulate_product(self.floats(), a.floats(), b.floats()).bitcast())
+    }
+
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        Self(S::pinned(self.0))
     }
 
     #[inline(always)]

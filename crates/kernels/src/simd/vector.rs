@@ -287,7 +287,13 @@ pub(crate) trait Dot: Target {
     /// Adds to each lane the products of its four inputs with its four weights.
     fn dot(self, sums: Self::Vector, inputs: Self::Vector, weights: Self::Vector) -> Self::Vector;
 
-    /// The same, with the same `inputs` in every lane.
+    /// Zeros for sums to start from, in a loop that its products keep busy.
+    #[inline(always)]
+    fn zero_sums(self) -> Self::Vector {
+        self.zero()
+    }
+
+    /// [`Self::dot`] with the same `inputs` in every lane.
     #[inline(always)]
     fn dot_splat(self, sums: Self::Vector, inputs: [u8; 4], weights: Self::Vector) -> Self::Vector {
         self.dot(sums, self.splat(inputs), weights)
@@ -306,6 +312,18 @@ pub(crate) trait Dot: Target {
 
     /// Gives each lane its byte of each of three rows, and then a zero.
     fn zip(self, rows: [&[u8; LANES]; 3]) -> Self::Vector;
+}
+
+/// A target that multiplies signed bytes into 16-bit lanes, but has no instruction that adds the neighbours too.
+#[cfg_attr(not(target_arch = "aarch64"), expect(dead_code))]
+pub(crate) trait LongProduct: Target {
+    /// Adds the products of two quads of inputs with their weights to any `sums`. Any two products must
+    /// fit 16 bits, or with `IS_NARROW` any four.
+    fn dot_two<const IS_NARROW: bool>(
+        self,
+        sums: Option<Self::Vector>,
+        quads: [([u8; 4], Self::Vector); 2],
+    ) -> Self::Vector;
 }
 
 /// A target that multiplies a 2×8 matrix of unsigned bytes by an 8×2 matrix of signed ones.

@@ -133,7 +133,11 @@ impl<T: Dot> ByteSums for Dots<T> {
         weights: T::Vector,
     ) -> T::Vector {
         debug_assert!(T::IS_SIGNED);
-        target.dot_quad(sums.unwrap_or(target.zero()), (quads, at), weights)
+        let sums = match sums {
+            Some(sums) => sums,
+            None => target.zero_sums(),
+        };
+        target.dot_quad(sums, (quads, at), weights)
     }
 }
 

@@ -22,6 +22,8 @@ pub(super) mod float;
 pub(super) mod int16;
 pub(super) mod int8;
 mod long_codebook;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod long_pairs;
 pub(super) mod lookup;
 mod low_bit;
 #[cfg(target_arch = "aarch64")]

@@ -26,6 +26,15 @@ pub(crate) struct Rounded<S: ByteSums, const NR: usize> {
     reader: ByteReader<S::Target>,
 }
 
+/// What a matrix's blocks have besides their scales.
+#[derive(Clone, Copy)]
+enum Shifts {
+    /// One zero point for all, which is a whole number.
+    Whole,
+    Offsets,
+    ZeroPoints,
+}
+
 impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
     type Target = S::Target;
     const NAME: &str = "rounded";
@@ -82,8 +91,8 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
     fn tile<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>) {
         match self.layout.step.channels / HALF_COLUMNS {
             // The commonest step is so short that its loops would take a sixth of the time.
-            2 if MR > 2 => self.take_steps(target, tile, 2),
-            halves => self.take_steps(target, tile, halves),
+            2 if MR > 2 => self.take_short_steps(target, tile),
+            halves => self.take_steps(target, tile, halves, self.shifts()),
         }
     }
 }
@@ -98,10 +107,36 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
     }
 
     #[inline(always)]
-    fn take_steps<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>, halves: usize) {
+    fn shifts(&self) -> Shifts {
+        match self.reader.whole_shift() {
+            Some(_) => Shifts::Whole,
+            None if self.reader.values.has_offsets => Shifts::Offsets,
+            None => Shifts::ZeroPoints,
+        }
+    }
+
+    #[inline(always)]
+    fn take_short_steps<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>) {
+        // With Arm's dot product the registers are so full that a choice within the loop would spill.
+        if const { !(S::IS_DOT && S::IS_SIGNED) } {
+            return self.take_steps(target, tile, 2, self.shifts());
+        }
+        match self.shifts() {
+            Shifts::Whole => self.take_steps(target, tile, 2, Shifts::Whole),
+            Shifts::Offsets => self.take_steps(target, tile, 2, Shifts::Offsets),
+            Shifts::ZeroPoints => self.take_steps(target, tile, 2, Shifts::ZeroPoints),
+        }
+    }
+
+    #[inline(always)]
+    fn take_steps<const MR: usize>(
+        &self,
+        target: S::Target,
+        tile: &mut Tile<MR>,
+        halves: usize,
+        shifts: Shifts,
+    ) {
         let rounding = Rounding { span: halves * HALF_COLUMNS, blocks: 0, shift: 0 };
-        let (has_offsets, is_centered) =
-            (self.reader.values.has_offsets, self.reader.whole_shift().is_some());
         assert!(halves > 0);
         // The floats, the exact sums, a step's weights and an input.
         let has_room = S::IS_DOT && 2 * MR * NR + NR < Lanes::<S>::REGISTERS;
@@ -113,9 +148,10 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
             |inputs, lines, sums| {
                 let (quads, block) = lines.split_at(halves * HALF);
                 let mut shifted = [[0; 4]; MR];
-                shifted.iter_mut().zip(inputs).for_each(|(own, inputs)| *own = rounding.trailer(inputs).shifted);
+                unrolled!(row in 0..MR => { shifted[row] = rounding.trailer(inputs[row]).shifted });
                 // A dot product adds to something anyway, so there the zero point costs nothing.
-                let exact = sum_tile::<S, MR, NR>(target, inputs, quads, halves, S::IS_DOT.then_some(shifted));
+                let has_starts = S::IS_DOT && (!S::IS_SIGNED || matches!(shifts, Shifts::Whole));
+                let exact = sum_tile::<S, MR, NR>(target, inputs, quads, halves, has_starts.then_some(shifted));
                 // With the choice made here, each of its loops is unrolled.
                 macro_rules! finish {
                     (|$inputs:ident, $sums:ident, $exact:ident, $block:ident, $shifted:pat_param| $result:expr) => {
@@ -130,15 +166,19 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
                         });
                     };
                 }
-                if is_centered {
-                    finish!(|inputs, sums, exact, block, shifted| {
-                        let exact = if S::IS_DOT { exact } else { exact.add_i32(target.splat(shifted)) };
-                        inputs.add_centered(sums, exact, block.scales)
-                    });
-                } else if has_offsets {
-                    finish!(|inputs, sums, exact, block, _| inputs.add(true, sums, exact, block));
-                } else {
-                    finish!(|inputs, sums, exact, block, _| inputs.add(false, sums, exact, block));
+                match shifts {
+                    Shifts::Whole => {
+                        finish!(|inputs, sums, exact, block, shifted| {
+                            let exact = if S::IS_DOT { exact } else { exact.add_i32(target.splat(shifted)) };
+                            inputs.add_centered(sums, exact, block.scales)
+                        });
+                    }
+                    Shifts::Offsets => {
+                        finish!(|inputs, sums, exact, block, _| inputs.add(true, sums, exact, block));
+                    }
+                    Shifts::ZeroPoints => {
+                        finish!(|inputs, sums, exact, block, _| inputs.add(false, sums, exact, block));
+                    }
                 }
             },
         );

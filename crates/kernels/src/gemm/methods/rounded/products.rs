@@ -27,7 +27,7 @@ pub(super) fn sum_tile<S: ByteSums, const MR: usize, const NR: usize>(
 ) -> [[Lanes<S>; NR]; MR] {
     let (weights, mut sums) = (weights.as_chunks::<HALF>().0, [[target.zero(); NR]; MR]);
     if let Some(starts) = starts {
-        sums.iter_mut().zip(starts).for_each(|(sums, start)| *sums = [target.splat(start); NR]);
+        unrolled!(row in 0..MR => { sums[row] = [target.splat(starts[row]); NR] });
         add_half::<S, MR, NR, false>(target, &mut sums, inputs, &weights[0], 0);
     } else {
         add_half::<S, MR, NR, true>(target, &mut sums, inputs, &weights[0], 0);
@@ -56,7 +56,8 @@ fn add_half<S: ByteSums, const MR: usize, const NR: usize, const IS_FIRST: bool>
     half: usize,
 ) {
     let mut rows = [half_of(inputs[0], half); MR];
-    rows.iter_mut().zip(inputs).for_each(|(row, inputs)| *row = half_of(inputs, half));
+    // In a function this large, the compiler would leave an iterator's `zip` as a call.
+    unrolled!(row in 0..MR => { rows[row] = half_of(inputs[row], half) });
     // Taking no more quads at once than must be leaves the most registers for the sums.
     if const { S::TAKES_PAIRS } {
         unrolled!(pair in 0..HALF / 2 => {
@@ -74,7 +75,7 @@ fn add_half<S: ByteSums, const MR: usize, const NR: usize, const IS_FIRST: bool>
     // A copy is loaded once, where one register holds a row's quads.
     let mut copies = [[[0; 4]; HALF]; MR];
     if const { S::IS_DOT && S::IS_SIGNED } {
-        copies.iter_mut().zip(rows).for_each(|(copy, row)| *copy = *row);
+        unrolled!(row in 0..MR => { copies[row] = *rows[row] });
         rows = copies.each_ref();
     }
     unrolled!(quad in 0..HALF => {
@@ -106,6 +107,7 @@ pub(super) fn sum_row<S: ByteSums, const BITS: usize, const N: usize>(
     let mut sums = [target.zero(); N];
     for (half, inputs) in inputs.as_chunks::<HALF_COLUMNS>().0[..halves].iter().enumerate() {
         let inputs: &Half = bytemuck::cast_ref(inputs);
+        let copy = *inputs;
         weights.half(
             index * halves + half,
             #[inline(always)]
@@ -114,10 +116,14 @@ pub(super) fn sum_row<S: ByteSums, const BITS: usize, const N: usize>(
                 let mut own = None;
                 unrolled!(pair in 0..HALF / 2 => {
                     let [a, b] = quads.pair(2 * pair);
-                    let quads = [(inputs[2 * pair], a), (inputs[2 * pair + 1], b)];
-                    own = Some(S::add(target, Unsigned::Weights, own, quads));
+                    own = Some(if const { S::IS_DOT && S::IS_SIGNED } {
+                        let first = S::add_quad(target, own, (&copy, 2 * pair), a);
+                        S::add_quad(target, Some(first), (&copy, 2 * pair + 1), b)
+                    } else {
+                        S::add(target, Unsigned::Weights, own, [(inputs[2 * pair], a), (inputs[2 * pair + 1], b)])
+                    });
                 });
-                sums[strip] = S::merge(sums[strip], own.unwrap_or(target.zero()));
+                sums[strip] = S::merge(sums[strip], own.unwrap_or(target.zero())).pinned();
             },
         );
     }

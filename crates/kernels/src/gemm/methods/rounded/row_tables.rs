@@ -334,7 +334,8 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// The tables, and the shifts that move each field but the first to where an offset in bytes has it.
+/// The tables, and the shifts that move each field to where an offset in bytes has it: left for the
+/// first, and right for the others.
 #[derive(Clone, Copy)]
 struct Lookups<'a> {
     tables: &'a [Line; TABLE_LINES],
@@ -345,9 +346,9 @@ impl<'a> Lookups<'a> {
     #[inline(always)]
     fn new<T: Target, const BITS: usize>(tables: &'a [Line; TABLE_LINES]) -> Self {
         let mut shifts = [0; MAX_FIELDS];
-        for (shift, field) in shifts.iter_mut().zip(fields(BITS)).skip(1) {
-            *shift = field.shift - size_of::<Line>().ilog2() as usize;
-        }
+        unrolled!(index in 0..fields(BITS).len() => {
+            shifts[index] = fields(BITS)[index].shift.abs_diff(size_of::<Line>().ilog2() as usize);
+        });
         // Where an entry is one register, finding it takes longer than adding it. x86 can shift by a
         // variable, but not by a constant, without first copying the lane.
         if T::Vector::REGISTERS >= 32 {
@@ -369,8 +370,8 @@ impl<'a> Lookups<'a> {
         let lane = u32::from_le(lane);
         let mut sums = before.unwrap_or(target.zero());
         unrolled!(index in 0..fields(BITS).len() => {
-            let field = fields(BITS)[index];
-            let moved = if index == 0 { lane << LINE.ilog2() } else { lane.wrapping_shr(self.shifts[index] as u32) };
+            let (field, shift) = (fields(BITS)[index], self.shifts[index] as u32);
+            let moved = if index == 0 { lane.wrapping_shl(shift) } else { lane.wrapping_shr(shift) };
             let offset = moved as usize & (((1 << field.bits) - 1) * LINE);
             let table: &[u8] = bytemuck::cast_slice(&self.tables[field.table..]);
             let entry: &[u8; LINE] = table[offset..].first_chunk().expect("a table has every entry");

@@ -1,4 +1,4 @@
-//! StepReader of several blocks, whose inner scales are small whole numbers under one outer scale.
+//! Steps of several blocks, whose inner scales are small whole numbers under one outer scale.
 //!
 //! The inner scales are applied in integers, so floats are needed only once in a step.
 //!
@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::input::Rounding;
 use super::products::{HALF_COLUMNS, sum_row, sum_tile};
-use super::reader::{ByteReader, HALF, STREAMS, for_each_stream, halves_of};
+use super::reader::{ByteReader, HALF, for_each_stream, halves_of};
 use super::step::Inputs;
 use crate::gemm::byte_values::inner_block;
 use crate::gemm::kernel::{Buffer, Cost, Decoder, Kernel, Method, PackedInput};
@@ -20,6 +20,9 @@ use crate::gemm::tile::Tile;
 use crate::quant::QuantMatrix;
 use crate::quant::strip::{Block, Strips, with_bits};
 use crate::simd::{LANES, Line, Target, Vector, unrolled};
+
+/// On Arm a second stream's sums and scales would spill, and there one row is bound by arithmetic.
+const STREAMS: usize = if cfg!(target_arch = "aarch64") { 1 } else { super::reader::STREAMS };
 
 /// A panel has `NR` strips. Loops are compiled for codes of `FROM` to `TO` bits.
 #[derive(Clone, Copy, Debug)]
