@@ -4,8 +4,7 @@
 //! byte's low bits, and then each of its high bits halves the candidates.
 
 use crate::cpu::Isa;
-use crate::simd::{Target, Vector};
-use crate::simd::{Task, dispatch};
+use crate::simd::{Target, Task, Vector, dispatch};
 
 /// Sets `out[i] = table[bytes[i]]`.
 pub fn translate(isa: Isa, table: &[u8; 256], bytes: &[u8], out: &mut [u8]) {

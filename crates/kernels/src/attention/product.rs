@@ -13,7 +13,7 @@ use crate::simd::{Line, Target, Task, Vector, dispatch};
 /// The most rows whose sums are in registers together.
 pub(super) const MAX_ROWS: usize = 6;
 
-/// How many vectors ahead a few rows ask for a cache, which they read at the speed of memory.
+/// How many vectors ahead the cached keys and values are prefetched. With few rows, memory is the limit.
 const PREFETCH_DISTANCE: usize = 96;
 
 /// Multiplies each of `left` by these `rows` and `vectors` of `right`, into consecutive rows of `out`.
@@ -87,15 +87,15 @@ impl<S: Stored> Task for Product<'_, S> {
             while first < self.left.len() {
                 let (left, vectors) = (self.left.len() - first, vectors.clone());
                 first += if const { fits::<T>(MAX_ROWS, 1) } && left >= MAX_ROWS {
-                    self.strip::<T, MAX_ROWS>(target, first, vectors)
+                    self.take_rows::<T, MAX_ROWS>(target, first, vectors)
                 } else if const { fits::<T>(4, 1) } && left >= 4 {
-                    self.strip::<T, 4>(target, first, vectors)
+                    self.take_rows::<T, 4>(target, first, vectors)
                 } else if const { fits::<T>(3, 1) } && left >= 3 {
-                    self.strip::<T, 3>(target, first, vectors)
+                    self.take_rows::<T, 3>(target, first, vectors)
                 } else if const { fits::<T>(2, 1) } && left >= 2 {
-                    self.strip::<T, 2>(target, first, vectors)
+                    self.take_rows::<T, 2>(target, first, vectors)
                 } else {
-                    self.strip::<T, 1>(target, first, vectors)
+                    self.take_rows::<T, 1>(target, first, vectors)
                 };
             }
         }
@@ -104,7 +104,7 @@ impl<S: Stored> Task for Product<'_, S> {
 
 impl<S: Stored> Product<'_, S> {
     /// Does `R` rows from `first` on against some `vectors` of one panel, and returns `R`.
-    fn strip<T: Target, const R: usize>(
+    fn take_rows<T: Target, const R: usize>(
         &mut self,
         target: T,
         first: usize,

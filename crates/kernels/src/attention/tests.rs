@@ -178,7 +178,7 @@ fn cast(floats: &[f32]) -> &[u32] {
 }
 
 #[test]
-fn an_odd_score_affects_only_its_own_query() {
+fn a_score_that_is_not_finite_affects_only_its_own_query() {
     let (op, hidden) = (plain(1, 1), vec![f32::NEG_INFINITY; 600]);
     let head = Head::new(op, 600);
     for (isa, key) in Isa::supported().into_iter().flat_map(|isa| [(isa, 3), (isa, 599)]) {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::band::{Band, in_band};
 use super::filters::{Filters, Packing};
-use super::scratch::{Scratch, Workspace};
+use super::scratch::{BandScratch, Scratch};
 use super::share::{self, Share, Size, Work};
 use super::winograd::Rows;
 use super::winograd::bytes::{self, OnBytes};
@@ -152,7 +152,7 @@ impl<'a> Convolution<'a> {
         if height.output == 0 || width.output == 0 {
             return 0;
         }
-        let (rows, beside) = match &self.filters.packing {
+        let (rows, other_bytes) = match &self.filters.packing {
             Packing::Direct(weights) => (height.span(self.band_rows()), weights.decoded_bytes()),
             Packing::OnWords(_) => ((2 * words::ROWS - 1) * height.stride, 0),
             Packing::OnBytes(winograd) => {
@@ -168,7 +168,7 @@ impl<'a> Convolution<'a> {
             + size_of::<usize>();
         rows.saturating_mul(width.span(width.output))
             .saturating_mul(pixel_bytes)
-            .saturating_add(beside)
+            .saturating_add(other_bytes)
     }
 
     fn work(&self) -> Work {
@@ -243,7 +243,7 @@ impl<'a> Convolution<'a> {
     fn run_direct(&self, weights: &PackedWeights, mut part: Part, scratch: &mut Scratch) -> bool {
         let (Filters { isa, shape, border, .. }, layout) = (self.filters, &weights.layout);
         let (axes @ [_, width], Scratch { band: buffer, rest }) = (self.axes.map(in_band), scratch);
-        let Workspace { packed, places, sums, spare } = rest;
+        let BandScratch { packed, places, sums, spare } = rest;
         let rows = part.pixels.start / width.output..part.pixels.end.div_ceil(width.output);
         let band = Band::new(self.axes, rows, shape.kernel[0]);
         let bytes = band.stage(*isa, part.image, *border, layout, buffer);
@@ -311,7 +311,7 @@ impl<'a> Convolution<'a> {
             saw_nan |= match packing {
                 Packing::OnWords(winograd) => winograd.run(*isa, rows, &mut scratch.rest, out),
                 Packing::OnBytes(winograd) => winograd.run(*isa, rows, &mut scratch.rest, out),
-                Packing::Direct(_) => unreachable!("the caller has looked"),
+                Packing::Direct(_) => unreachable!("direct weights take `run_direct`"),
             };
         }
         saw_nan

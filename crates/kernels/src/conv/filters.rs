@@ -25,8 +25,9 @@ pub struct Filters {
 
 pub(super) enum Packing {
     Direct(PackedWeights),
-    /// For Winograd's method.
+    /// For Winograd's method, in 16 bits.
     OnWords(OnWords),
+    /// The same, in 8 bits.
     OnBytes(OnBytes),
 }
 

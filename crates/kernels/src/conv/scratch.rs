@@ -15,12 +15,12 @@ const MAX_KEPT_BYTES: usize = 8 << 20;
 #[derive(Default)]
 pub(super) struct Scratch {
     pub band: Buffer,
-    pub rest: Workspace,
+    pub rest: BandScratch,
 }
 
 /// What the work on a staged band needs.
 #[derive(Default)]
-pub(super) struct Workspace {
+pub(super) struct BandScratch {
     pub packed: PackedInput,
     pub places: Places,
     pub sums: Buffer,
@@ -43,7 +43,7 @@ impl Scratch {
 
     /// About how much memory it has, if the last band is what made it grow.
     fn bytes(&self) -> usize {
-        let Workspace { packed, places: Places { starts, window_terms, taps, .. }, sums, spare } =
+        let BandScratch { packed, places: Places { starts, window_terms, taps, .. }, sums, spare } =
             &self.rest;
         let buffers = [self.band.bytes(), packed.bytes(&[]), sums.bytes(), spare.bytes()];
         buffers.map(<[u8]>::len).iter().sum::<usize>()

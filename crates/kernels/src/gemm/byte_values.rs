@@ -88,8 +88,8 @@ impl ByteValues {
     }
 }
 
-/// The blocks under an outer scale that files give codes of so many `bits`. Each further pair of the two
-/// would be more loops to compile.
+/// The length of block that files use under an outer scale, for codes of so many `bits`. The two-level
+/// kernel is compiled for no other.
 pub(crate) const fn inner_block(bits: usize) -> usize {
     if matches!(bits, 4 | 5) { 32 } else { 16 }
 }

@@ -71,7 +71,7 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
     /// Rewrites a band of `cells` cells in the form that the steps read, if that is not the band's own.
     fn pack_input(&self, _target: Self::Target, _band: &[u8], _cells: usize, _: &mut PackedInput) {}
 
-    /// Does the work, with the same bits as tiles would, and tells so. A kernel need not have this way.
+    /// Gives the same bits as tiles would. Returns false, having done nothing, if the kernel has no such loop.
     fn multiply_lone_row(&self, _target: Self::Target, _: LoneRow) -> bool {
         false
     }
@@ -108,7 +108,7 @@ pub(crate) trait Decoder: Send + Sync {
     }
 }
 
-/// How many rows the quickest kernels multiply at once: those in a table's entry.
+/// How many rows share a table's entry, and so are multiplied at once, against 1-bit or ternary weights.
 pub const TABLE_ROWS: usize = 32;
 
 /// How many strips' sums [`Tables`] give at a time.
@@ -338,7 +338,7 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
     fn multiply(&self, mut job: Job) {
         let all = job.windows;
         if const { K::HAS_SHORT_TILES && MR > 5 } && all.len() % MR == 1 && all.len() > MR {
-            // A tile of one row waits for its own sums, so the last whole tile gives it some company.
+            // A tile of one row is bound by latency, so the last `MR + 1` rows make shorter tiles instead.
             let (whole, last) = all.split_at(all.len() - MR - 1);
             job.windows = whole;
             self.take_tiles::<MR>(&mut job);

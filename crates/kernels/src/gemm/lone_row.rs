@@ -1,7 +1,7 @@
 //! One row of the product against many panels.
 //!
-//! Such a row reads each weight once, so it waits for memory. That delivers half as much again to several
-//! streams as to one, so a few panels are read side by side.
+//! Such a row reads each weight once, so it waits for memory. Several streams are read about 1.5 times as
+//! fast as one, so a few panels are read side by side.
 
 use super::tile::Steps;
 use crate::quant::strip::prefetch_after;

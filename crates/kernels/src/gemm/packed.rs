@@ -139,7 +139,7 @@ impl PackedWeights {
     pub(crate) fn all_panels(&self) -> Panels<'_> {
         let Store::Lines(lines) = &self.store else { panic!("the weights must be decoded") };
         Panels {
-            lines: Lines::Ready(lines),
+            lines: PanelLines::Ready(lines),
             first: 0,
             count: self.layout.panels(),
             next_codes: None,
@@ -158,9 +158,9 @@ impl PackedWeights {
         let (step, len) = (self.layout.step, self.panel_lines());
         let strips = step.filters / LANES;
         let lines = if self.layout.decodes_in_ranges {
-            Lines::Room(buffer.reserve(self.depth * step.lines))
+            PanelLines::OneRange(buffer.reserve(self.depth * step.lines))
         } else if is_one_pass && buffer.kept_panels.is_none() {
-            Lines::OnePanel(buffer.reserve(len))
+            PanelLines::OnePanel(buffer.reserve(len))
         } else {
             let kept =
                 buffer.kept_panels.as_mut().map(|kept| std::mem::replace(kept, panels.clone()));
@@ -169,7 +169,7 @@ impl PackedWeights {
             for (panel, lines) in missing.zip(lines.chunks_mut(len)) {
                 decoder.decode(matrix, panel * strips..(panel + 1) * strips, 0..self.steps, lines);
             }
-            Lines::Ready(lines)
+            PanelLines::Ready(lines)
         };
         let next_codes = Some(matrix.strip_codes(panels.end * strips, panels.len() * strips));
         Panels { lines, first: panels.start, count: panels.len(), next_codes }
@@ -194,11 +194,11 @@ impl PackedWeights {
         });
         match (&mut panels.lines, &self.store) {
             // The next job's weights follow these. The last job has only its own to ask for.
-            (Lines::Ready(lines), _) => [
+            (PanelLines::Ready(lines), _) => [
                 &lines[start..],
                 next_codes.unwrap_or(&lines[if next < lines.len() { next } else { own }..]),
             ],
-            (Lines::Room(room), Store::Codes(matrix, decoder)) => {
+            (PanelLines::OneRange(room), Store::Codes(matrix, decoder)) => {
                 decoder.decode(
                     matrix,
                     panel * filters / LANES..(panel + 1) * filters / LANES,
@@ -207,7 +207,7 @@ impl PackedWeights {
                 );
                 [room, next_codes.unwrap_or_default()]
             }
-            (Lines::OnePanel(room), Store::Codes(matrix, decoder)) => {
+            (PanelLines::OnePanel(room), Store::Codes(matrix, decoder)) => {
                 if range.start == 0 {
                     let strips = panel * filters / LANES..(panel + 1) * filters / LANES;
                     decoder.decode(matrix, strips, 0..self.steps, room);
@@ -219,7 +219,8 @@ impl PackedWeights {
     }
 
     /// Packs weights that a zero point has moved out of a byte's range, for a kernel that gives cells
-    /// no term. Each filter is moved back no further than it must be, and its sums gain that distance times the window's sum.
+    /// no term. Each filter is moved back no further than it must be, and its sums gain that distance
+    /// times the window's sum.
     pub(crate) fn centred(kernel: Arc<dyn AnyKernel>, rows: Rows<i16>) -> Self {
         let centre = |row: &[i16]| {
             let (least, most) = row
@@ -275,17 +276,17 @@ impl PackedWeights {
 
 /// Neighbouring panels, as the microkernel reads them.
 pub(crate) struct Panels<'a> {
-    lines: Lines<'a>,
+    lines: PanelLines<'a>,
     first: usize,
     count: usize,
     /// If they are codes, those that will be next.
     next_codes: Option<&'a [Line]>,
 }
 
-enum Lines<'a> {
+enum PanelLines<'a> {
     Ready(&'a [Line]),
     /// Where each range of steps is decoded in its turn.
-    Room(&'a mut [Line]),
+    OneRange(&'a mut [Line]),
     /// Where each panel is decoded in its turn, which then stays in a nearer cache than a block would.
     OnePanel(&'a mut [Line]),
 }

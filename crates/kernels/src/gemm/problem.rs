@@ -81,7 +81,7 @@ pub struct WeightRange {
     /// Present if the weights fit four evenly spaced values.
     pub(crate) digits: Option<Digits>,
     pub(crate) typical: Typical,
-    /// The same two at Winograd's points, if the layer has such and its weights fit bytes there.
+    /// `largest` and `typical` at Winograd's points, if the layer has such and its weights fit bytes there.
     pub(crate) at_points: Option<(usize, Typical)>,
 }
 

@@ -10,7 +10,7 @@ use crate::simd::Line;
 
 /// The further steps of each panel.
 pub(super) struct Remainders {
-    /// Where each panel's start, and then where the last one's end.
+    /// The index in `steps` of each panel's first, and then the length of `steps`.
     starts: Vec<usize>,
     /// The step whose input each one reads.
     steps: Vec<usize>,

@@ -73,7 +73,7 @@ impl Plane {
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) struct Codes {
+pub(super) struct PackedCodes {
     pub format: Format,
     pub pages: Pages,
 }
@@ -87,7 +87,7 @@ pub(super) struct Format {
     pub stride: usize,
 }
 
-impl Codes {
+impl PackedCodes {
     pub(super) fn zeros([rows, columns]: [usize; 2], bits: usize, order: Order) -> Self {
         let format = Format { order, bits, stride: stride(columns, bits, order) };
         Self { format, pages: Pages::zeros(Self::bytes([rows, columns], bits, order)) }

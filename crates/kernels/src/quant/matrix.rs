@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use half::{bf16, f16};
 
-use super::codes::{Codes, Order};
+use super::codes::{Order, PackedCodes};
 use super::numbers::{Numbers, Precision, largest_magnitude};
 use super::part::{Extremes, Part};
 use super::row::{LISTS, Row, list_lengths};
@@ -18,7 +18,7 @@ pub struct QuantMatrix {
     rows: usize,
     columns: usize,
     scheme: Scheme,
-    pub(super) codes: Codes,
+    pub(super) codes: PackedCodes,
     /// In the order of [`Row::lists`].
     pub(crate) lists: [List; LISTS],
     /// What every scale is multiplied by.
@@ -72,7 +72,7 @@ impl QuantMatrix {
         if scheme.outer().is_none() {
             scheme.block = scheme.block.min(columns.max(1));
         }
-        let mut codes = Codes::zeros(shape, scheme.bits, order);
+        let mut codes = PackedCodes::zeros(shape, scheme.bits, order);
         let mut lists = list_sizes(shape, &scheme, order).map(|(precision, len, total)| List {
             numbers: Numbers::zeros(precision, total),
             len,
@@ -113,7 +113,7 @@ impl QuantMatrix {
         let codebook = scheme.codebook().map_or(0, size_of_val);
         lists
             .into_iter()
-            .fold(Codes::bytes(shape, scheme.bits, order), usize::saturating_add)
+            .fold(PackedCodes::bytes(shape, scheme.bits, order), usize::saturating_add)
             .saturating_add(codebook)
     }
 
@@ -238,7 +238,7 @@ fn list_sizes(
     })
 }
 
-/// Takes the largest magnitude in each list.
+/// [`QuantMatrix::bound`], given the largest magnitude in each list.
 fn bound(scheme: &Scheme, largest_code: u16, largest: [f32; LISTS]) -> f32 {
     let [mut scale, zero_point, mut offset, outer_scale, outer_offset] = largest;
     if scheme.outer().is_some() {

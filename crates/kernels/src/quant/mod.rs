@@ -15,7 +15,7 @@ pub(crate) mod strip;
 pub use self::codes::Order;
 pub(crate) use self::codes::{QUADS, UNIT};
 pub use self::matrix::QuantMatrix;
-pub(crate) use self::numbers::stream;
+pub(crate) use self::numbers::with_prefetch;
 pub use self::numbers::{Numbers, Precision, largest_magnitude};
 pub use self::part::Part;
 pub use self::row::Row;

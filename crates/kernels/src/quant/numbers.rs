@@ -51,8 +51,7 @@ impl Precision {
                 let (byte, shift) = nibble(at);
                 bytes[byte] |= low_byte(number) << shift;
             }),
-            Self::U8 => places.for_each(|(at, &number)| bytes[at] = low_byte(number)),
-            Self::I8 => places.for_each(|(at, &number)| bytes[at] = low_byte(number)),
+            Self::U8 | Self::I8 => places.for_each(|(at, &number)| bytes[at] = low_byte(number)),
             Self::F16 => {
                 let (mut halves, bytes) = ([f16::ZERO; 64], bytes.as_chunks_mut().0);
                 let mut places = (first..).step_by(stride);
@@ -201,7 +200,7 @@ impl Numbers {
 
     #[inline(always)]
     fn chunk<const BYTES: usize>(&self, index: usize) -> &[u8; BYTES] {
-        stream(&self.bytes.as_chunks().0[index])
+        with_prefetch(&self.bytes.as_chunks().0[index])
     }
 
     /// The vectors of a list of float16.
@@ -213,7 +212,7 @@ impl Numbers {
 
 /// Asks for the numbers that follow these, since each is read only once.
 #[inline(always)]
-pub(crate) fn stream<const BYTES: usize>(numbers: &[u8; BYTES]) -> &[u8; BYTES] {
+pub(crate) fn with_prefetch<const BYTES: usize>(numbers: &[u8; BYTES]) -> &[u8; BYTES] {
     const AHEAD: usize = 512;
 
     prefetch_far(numbers.as_ptr().wrapping_add(AHEAD));

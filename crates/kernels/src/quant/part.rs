@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::codes::{Format, Order};
+use super::codes::Format;
 use super::numbers::{Precision, largest_magnitude};
 use super::row::{LISTS, Row};
 use super::scheme::Scheme;
@@ -79,7 +79,7 @@ impl Part<'_> {
     fn write(&mut self, index: usize, row: &Row, bytes: &mut Vec<u8>) {
         *self.extremes = self.extremes.merge(Extremes::of(row, self.scheme.is_float()));
         self.format.write(self.codes, index, &row.codes, bytes);
-        let height = Order::height(self.format.order);
+        let height = self.format.order.height();
         if self.scheme.is_shared() && index >= height {
             return;
         }

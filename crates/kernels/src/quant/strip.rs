@@ -7,7 +7,7 @@ use super::scheme::{Scales, Values};
 use crate::prefetch::prefetch_far;
 use crate::simd::{LANES, Line, Target, Vector};
 
-/// `N` strips that are read together, so that they share the choices that their scheme asks for.
+/// `N` strips that are read together, so that they share the branches on their scheme.
 #[derive(Clone, Copy)]
 pub(crate) struct Strips<'a, const N: usize> {
     matrix: &'a QuantMatrix,

@@ -12,11 +12,11 @@ use super::portable::{Backend, Portable};
 use super::vector::{Dot, LANES, LongProduct, MatrixDot, Popcount, Target, Vector, target};
 use crate::cpu::Features;
 
-type Quad = Portable<simd::Neon>;
+type NeonVector = Portable<simd::Neon>;
 
-target!(Neon, "neon", Quad, [Features::NEON], ["neon"]);
-target!(DotProd, "dotprod", Quad, [Features::NEON, Features::DOTPROD], ["neon,dotprod"]);
-target!(I8mm, "i8mm", Quad, [Features::NEON, Features::I8MM], ["neon,i8mm"]);
+target!(Neon, "neon", NeonVector, [Features::NEON], ["neon"]);
+target!(DotProd, "dotprod", NeonVector, [Features::NEON, Features::DOTPROD], ["neon,dotprod"]);
+target!(I8mm, "i8mm", NeonVector, [Features::NEON, Features::I8MM], ["neon,i8mm"]);
 
 impl Backend for simd::Neon {
     const CYCLES: f32 = 1.5;
@@ -74,9 +74,9 @@ impl LongProduct for Neon {
     #[inline(always)]
     fn dot_two<const IS_NARROW: bool>(
         self,
-        sums: Option<Quad>,
-        quads: [([u8; 4], Quad); 2],
-    ) -> Quad {
+        sums: Option<NeonVector>,
+        quads: [([u8; 4], NeonVector); 2],
+    ) -> NeonVector {
         #[inline]
         #[target_feature(enable = "neon")]
         fn add<const IS_NARROW: bool>(
@@ -100,6 +100,7 @@ impl LongProduct for Neon {
                 Some(sums) => vpadalq_s16(sums, pairs),
                 None => vpaddlq_s16(pairs),
             };
+            // Each filter has four neighbouring sums of two products. Narrow ones can be added in 16 bits.
             if IS_NARROW {
                 return accumulate(sums, vpaddq_s16(low, high));
             }
@@ -124,7 +125,7 @@ impl Dot for DotProd {
     const IS_SIGNED: bool = true;
 
     #[inline(always)]
-    fn dot(self, sums: Quad, inputs: Quad, weights: Quad) -> Quad {
+    fn dot(self, sums: NeonVector, inputs: NeonVector, weights: NeonVector) -> NeonVector {
         #[inline]
         #[target_feature(enable = "dotprod")]
         fn sdot(mut sums: uint8x16_t, weights: uint8x16_t, inputs: uint8x16_t) -> uint8x16_t {
@@ -147,23 +148,24 @@ impl Dot for DotProd {
         self.load(&sums)
     }
 
-    // On older cores, clearing a register takes a product's turn. Loading it does not.
+    // On older cores, clearing a register occupies the unit that multiplies, and a load does not.
     #[inline(always)]
-    fn zero_sums(self) -> Quad {
+    fn zero_sums(self) -> NeonVector {
         static ZEROS: [u128; 1] = [0];
         let mut sums: [uint8x16_t; 4] = bytemuck::Zeroable::zeroed();
+        // The reads are volatile so that the compiler keeps them as loads.
         // SAFETY: the pointer is to 16 aligned bytes.
         sums.fill_with(|| unsafe { ZEROS.as_ptr().cast::<uint8x16_t>().read_volatile() });
         self.load(&sums)
     }
 
     #[inline(always)]
-    fn zip(self, rows: [&[u8; LANES]; 3]) -> Quad {
+    fn zip_rows(self, rows: [&[u8; LANES]; 3]) -> NeonVector {
         Portable::zip_rows(self.zero().0.simd, rows)
     }
 
     #[inline(always)]
-    fn dot_splat(self, sums: Quad, inputs: [u8; 4], weights: Quad) -> Quad {
+    fn dot_splat(self, sums: NeonVector, inputs: [u8; 4], weights: NeonVector) -> NeonVector {
         // SAFETY: `self` proves that the CPU has the feature.
         self.each_register(
             sums,
@@ -174,7 +176,12 @@ impl Dot for DotProd {
     }
 
     #[inline(always)]
-    fn dot_quad(self, sums: Quad, (quads, at): (&[[u8; 4]; 4], usize), weights: Quad) -> Quad {
+    fn dot_quad(
+        self,
+        sums: NeonVector,
+        (quads, at): (&[[u8; 4]; 4], usize),
+        weights: NeonVector,
+    ) -> NeonVector {
         let quads = bytemuck::cast(*quads);
         // SAFETY: `self` proves that the CPU has the feature.
         self.each_register(
@@ -197,10 +204,10 @@ impl DotProd {
     #[inline(always)]
     fn each_register(
         self,
-        sums: Quad,
-        weights: Quad,
+        sums: NeonVector,
+        weights: NeonVector,
         dot: impl Fn(uint8x16_t, uint8x16_t) -> uint8x16_t,
-    ) -> Quad {
+    ) -> NeonVector {
         let (mut sums, weights): ([uint8x16_t; 4], [uint8x16_t; 4]) = (sums.cast(), weights.cast());
         for (sums, weights) in sums.iter_mut().zip(weights) {
             *sums = dot(*sums, weights);
@@ -245,7 +252,7 @@ fn sdot_first(mut sums: uint8x16_t, weights: uint8x16_t, quad: f32) -> uint8x16_
 
 impl MatrixDot for I8mm {
     #[inline(always)]
-    fn dot_2x8(self, sums: Quad, inputs: [&[u8; 8]; 2], weights: Quad) -> Quad {
+    fn dot_2x8(self, sums: NeonVector, inputs: [&[u8; 8]; 2], weights: NeonVector) -> NeonVector {
         #[inline]
         #[target_feature(enable = "i8mm")]
         fn usmmla(mut sums: uint8x16_t, inputs: uint8x16_t, weights: uint8x16_t) -> uint8x16_t {
@@ -271,7 +278,7 @@ impl MatrixDot for I8mm {
     }
 
     #[inline(always)]
-    fn split_rows(self, [low, high]: [Quad; 2]) -> [Quad; 2] {
+    fn split_rows(self, [low, high]: [NeonVector; 2]) -> [NeonVector; 2] {
         let (first, second) =
             low.0.bitcast::<u64x8<_>>().deinterleave(high.0.bitcast::<u64x8<_>>());
         [Portable(first.bitcast()), Portable(second.bitcast())]
@@ -282,7 +289,7 @@ impl Popcount for Neon {
     const CAPACITY: usize = u8::MAX as usize;
 
     #[inline(always)]
-    fn count(self, counts: Quad, bits: Quad, plane: usize) -> Quad {
+    fn count(self, counts: NeonVector, bits: NeonVector, plane: usize) -> NeonVector {
         let (mut counts, ones): ([uint8x16_t; 4], [uint8x16_t; 4]) =
             (counts.cast(), Portable(bits.0.count_ones() << plane as u32).cast());
         for (counts, ones) in counts.iter_mut().zip(ones) {
@@ -300,17 +307,17 @@ impl Popcount for Neon {
     }
 
     #[inline(always)]
-    fn select(self, mask: Quad, ones: Quad, zeros: Quad) -> Quad {
+    fn select(self, mask: NeonVector, ones: NeonVector, zeros: NeonVector) -> NeonVector {
         Portable((mask.0 & ones.0) | (!mask.0 & zeros.0))
     }
 
     #[inline(always)]
-    fn totals(self, counts: Quad) -> Quad {
+    fn totals(self, counts: NeonVector) -> NeonVector {
         Portable(counts.0.pairwise_widening_add().pairwise_widening_add().bitcast())
     }
 
     #[inline(always)]
-    fn bit_plane(self, bytes: Quad, plane: usize) -> u64 {
+    fn bit_plane(self, bytes: NeonVector, plane: usize) -> u64 {
         (bytes.0 & (1 << plane)).simd_ne(0).to_bitmask()
     }
 }

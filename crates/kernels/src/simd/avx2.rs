@@ -20,6 +20,7 @@ target!(
     [Features::HASWELL],
     ["avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave"]
 );
+
 impl Backend for simd::Avx2 {
     const CYCLES: f32 = 0.75;
     const REGISTERS: usize = 8;
@@ -244,7 +245,7 @@ simd::kernel!(
     }
 );
 
-// The same for floats, where it loads several inputs early.
+// The same for floats, where the compiler would spill by loading several inputs early.
 simd::kernel!(
     #[inline(always)]
     fn add_product_in_place(_token: Avx2, sums: __m256i, a: __m256i, b: __m256i) -> __m256i {

@@ -232,7 +232,7 @@ impl Dot for Vnni {
     }
 
     #[inline(always)]
-    fn zip(self, [a, b, c]: [&[u8; LANES]; 3]) -> Zmm {
+    fn zip_rows(self, [a, b, c]: [&[u8; LANES]; 3]) -> Zmm {
         let (a, b, c) = (bytemuck::cast(*a), bytemuck::cast(*b), bytemuck::cast(*c));
         // SAFETY: `self` proves that the CPU has AVX-512 BW.
         Zmm(unsafe {

@@ -39,7 +39,7 @@ macro_rules! dot {
             }
 
             #[inline(always)]
-            fn zip(self, rows: [&[u8; LANES]; 3]) -> Ymm {
+            fn zip_rows(self, rows: [&[u8; LANES]; 3]) -> Ymm {
                 Portable::zip_rows(self.zero().0.simd, rows)
             }
         }

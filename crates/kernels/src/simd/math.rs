@@ -37,6 +37,9 @@ pub(crate) fn polynomial<T: Target, const N: usize>(
     value
 }
 
+/// The shuffle that transposes four runs of four bytes.
+pub(crate) const TRANSPOSE_BYTES: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+
 /// Within each 16 bytes, transposes the square of the four vectors' 32-bit lanes.
 #[inline(always)]
 pub(crate) fn transpose_blocks<V: Vector>([a, b, c, d]: [V; 4]) -> [V; 4] {

@@ -16,7 +16,7 @@ mod portable;
 pub(crate) mod sse;
 mod vector;
 
-pub(crate) use self::math::{exp2, polynomial, transpose_blocks};
+pub(crate) use self::math::{TRANSPOSE_BYTES, exp2, polynomial, transpose_blocks};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::vector::Permute;
 pub(crate) use self::vector::{Dot, LANES, Line, Popcount, Target, Vector, half_to_f32};

@@ -64,6 +64,7 @@ pub(crate) trait Backend: Simd {
 
     /// As [`Vector::times_sign_i8`].
     #[inline(always)]
+    #[cfg_attr(target_arch = "aarch64", allow(dead_code))]
     fn times_sign(bytes: i8x64<Self>, signs: i8x64<Self>) -> i8x64<Self> {
         let zeros = i8x64::splat(bytes.simd, 0);
         signs.simd_lt(zeros).select(zeros - bytes, bytes)
@@ -324,7 +325,7 @@ impl<S: Backend> Vector for Portable<S> {
 }
 
 impl<S: Simd> Portable<S> {
-    /// As [`Dot::zip`](super::vector::Dot::zip).
+    /// As [`Dot::zip_rows`](super::vector::Dot::zip_rows).
     #[inline(always)]
     pub(super) fn zip_rows(simd: S, [a, b, c]: [&[u8; LANES]; 3]) -> Self {
         let (ab_low, ab_high) =

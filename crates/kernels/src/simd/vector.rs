@@ -147,8 +147,8 @@ pub(crate) trait Vector: Copy {
     const HAS_LOOKUP_32: bool = false;
     /// Whether inner loops must take four steps in a turn to keep the arithmetic units busy.
     const UNROLLS: bool = false;
-    /// How many bytes ahead a stream from memory is asked for. On the CPUs that stop at AVX2, a request
-    /// that goes all the way to memory holds one of few buffers, and the hardware's own run further.
+    /// How many bytes ahead a stream from memory is asked for. Without AVX-512 that is short: each
+    /// prefetch from memory holds one of the CPU's few buffers, and its hardware prefetcher reaches further.
     const STREAM_AHEAD: usize = if Self::REGISTERS >= 32 { 2048 } else { 512 };
 
     unsafe fn load(bytes: &[u8; 64]) -> Self;
@@ -169,6 +169,7 @@ pub(crate) trait Vector: Copy {
     fn or(self, other: Self) -> Self;
     fn add_i8(self, other: Self) -> Self;
     /// Negates the bytes where those of `signs` are negative. Where they are 0, a byte may become 0.
+    #[cfg_attr(target_arch = "aarch64", allow(dead_code))]
     fn times_sign_i8(self, signs: Self) -> Self;
     fn min_u8(self, other: Self) -> Self;
     fn max_u8(self, other: Self) -> Self;
@@ -287,7 +288,7 @@ pub(crate) trait Dot: Target {
     /// Adds to each lane the products of its four inputs with its four weights.
     fn dot(self, sums: Self::Vector, inputs: Self::Vector, weights: Self::Vector) -> Self::Vector;
 
-    /// Zeros for sums to start from, in a loop that its products keep busy.
+    /// [`Target::zero`] for a loop that is bound by its products, made without taking an arithmetic unit.
     #[inline(always)]
     fn zero_sums(self) -> Self::Vector {
         self.zero()
@@ -311,7 +312,7 @@ pub(crate) trait Dot: Target {
     }
 
     /// Gives each lane its byte of each of three rows, and then a zero.
-    fn zip(self, rows: [&[u8; LANES]; 3]) -> Self::Vector;
+    fn zip_rows(self, rows: [&[u8; LANES]; 3]) -> Self::Vector;
 }
 
 /// A target that multiplies signed bytes into 16-bit lanes, but has no instruction that adds the neighbours too.

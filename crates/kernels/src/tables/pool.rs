@@ -11,8 +11,7 @@ use super::widen::Widen;
 use super::window::{FAR_AHEAD, Window};
 use crate::bags::Bags;
 use crate::prefetch::{prefetch, prefetch_far, prefetch_row};
-use crate::simd;
-use crate::simd::{LANES, Target, Vector};
+use crate::simd::{self, LANES, Target, Vector};
 use crate::{Isa, Poll};
 
 /// The most vectors of sums that are held at once.

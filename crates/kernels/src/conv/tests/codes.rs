@@ -288,7 +288,7 @@ fn a_wide_layer_takes_tables_and_is_exact() {
     let weights = matrix([2700, 128], &schemes(1, 128)[8], Order::Strips, Some(&mut Random(5)));
     let filters = Filters::from_codes(best(), case.shape, 0.0, Arc::clone(&weights.0), Some(128));
     let Packing::Direct(PackedWeights { tables: Some(tables), .. }) = &filters.packing else {
-        panic!()
+        panic!("1-bit weights have tables")
     };
     assert!(tables.least_rows(1350) <= TABLE_ROWS);
     let floats: Vec<f32> = levels.iter().map(|&level| f32::from(level) - 127.0).collect();

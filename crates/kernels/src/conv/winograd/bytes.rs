@@ -18,7 +18,7 @@ use fearless_simd::{dispatch, i32x16, prelude::*, u8x64};
 use fearless_simd_macros::simd;
 
 use super::Rows;
-use crate::conv::scratch::Workspace;
+use crate::conv::scratch::BandScratch;
 use crate::cpu::Isa;
 use crate::gemm::driver::{Windows, sum_panel};
 use crate::gemm::encoding::Encoding;
@@ -48,9 +48,9 @@ pub(in crate::conv) struct OnBytes {
     pub kernel: Arc<dyn AnyKernel>,
     /// Each of that layer's panels has one here for each point, so that they are read in order.
     weights: PackedWeights,
-    /// What moves a sum of the band's bytes to the kernel's byte, at the other points and at the centre.
+    /// What is added to a sum of the band's bytes to encode it for the kernel: at most points, and at the centre.
     offsets: [u8; 2],
-    /// What those moves and the band's shift take from four times each filter's sum, with spare values.
+    /// What those offsets and the band's shift take from four times each filter's sum, with spare values.
     filter_terms: Vec<i32>,
 }
 
@@ -156,7 +156,7 @@ impl OnBytes {
                     .zip(weights)
                     .for_each(|(byte, &weight)| *byte = weight as i8);
             }
-            // The centre, whose weights are each channel's total, is taken less `reach`, and is in every output.
+            // The centre's inputs are `reach` too small. Its weights sum to the filter's, and it is in every output.
             *term =
                 (reach + 4 * band.shift).wrapping_mul(filter.iter().copied().map(i32::from).sum());
         }
@@ -184,7 +184,7 @@ impl OnBytes {
         &self,
         isa: Isa,
         rows: Rows,
-        scratch: &mut Workspace,
+        scratch: &mut BandScratch,
         mut out: Output,
     ) -> bool {
         let (Rows { band, axes: [_, width], pixels, panels }, layout) =

@@ -21,7 +21,7 @@ use fearless_simd_macros::simd;
 
 use super::Rows;
 use crate::axis::Axis;
-use crate::conv::scratch::Workspace;
+use crate::conv::scratch::BandScratch;
 use crate::cpu::Isa;
 use crate::gemm::driver::{Windows, sum_panel};
 use crate::gemm::epilogue::{Output, Sums};
@@ -154,7 +154,7 @@ impl OnWords {
         &self,
         isa: Isa,
         Rows { band, axes: [height, width], pixels, panels }: Rows,
-        Workspace { packed, places, sums, .. }: &mut Workspace,
+        BandScratch { packed, places, sums, .. }: &mut BandScratch,
         mut out: Output,
     ) -> bool {
         let layout = &self.points[0].layout;

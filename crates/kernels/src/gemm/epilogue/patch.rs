@@ -11,8 +11,7 @@ use super::terms::{Activation, Epilogue};
 use crate::activations::Activations;
 use crate::cpu::Isa;
 use crate::prefetch::prefetch_far;
-use crate::simd::{LANES, Target, Vector};
-use crate::simd::{Task, dispatch};
+use crate::simd::{LANES, Target, Task, Vector, dispatch};
 use crate::strided::{BlockMut, rows};
 
 /// A row of 32-bit sums for each pixel.

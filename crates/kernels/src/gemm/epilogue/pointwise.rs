@@ -6,8 +6,7 @@ use super::estimate::Estimator;
 use super::quantizer::{FEW, Quantizer};
 use super::terms::{Activation, Affine, Epilogue};
 use crate::cpu::Isa;
-use crate::simd::{LANES, Target, Vector};
-use crate::simd::{Task, dispatch};
+use crate::simd::{LANES, Target, Task, Vector, dispatch};
 
 /// The values whose levels fill a vector.
 const BLOCK: usize = 4 * LANES;

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use crate::simd::{Dot, Target, Vector};
 
-/// One operand is unsigned and the other is signed, unless both are signed.
+/// A way to sum products of bytes. One operand is unsigned, unless [`Self::IS_SIGNED`].
 pub(crate) trait ByteSums: Copy + Debug + Send + Sync + 'static {
     type Target: Target;
     const NAME: &str;
@@ -18,6 +18,8 @@ pub(crate) trait ByteSums: Copy + Debug + Send + Sync + 'static {
     const MAX_BITS: usize = 8;
     /// Whether one instruction multiplies a quad and adds it.
     const IS_DOT: bool = false;
+    /// Whether that instruction can pick its quad of inputs from a register of four, as Arm's does.
+    const DOTS_BY_LANE: bool = Self::IS_DOT && Self::IS_SIGNED;
     /// Whether [`Self::add`] needs two quads at a time.
     const TAKES_PAIRS: bool = false;
 
@@ -32,7 +34,7 @@ pub(crate) trait ByteSums: Copy + Debug + Send + Sync + 'static {
         quads: [([u8; 4], Lanes<Self>); N],
     ) -> Lanes<Self>;
 
-    /// [`Self::add`] for the quad `at` of four, where both operands are signed.
+    /// [`Self::add`] for the quad `at` of four. It is used only with [`Self::DOTS_BY_LANE`].
     #[inline(always)]
     fn add_quad(
         target: Self::Target,
@@ -208,6 +210,7 @@ impl<T: Target, const RUN: usize> ByteSums for Pairs<T, RUN> {
 /// In pairs, after each weight has given its sign to its input, which is never -128. The pairs of any
 /// bytes then fit 16 bits.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(target_arch = "aarch64", expect(dead_code))]
 pub(crate) struct SignedPairs<T>(PhantomData<T>);
 
 impl<T: Target> ByteSums for SignedPairs<T> {

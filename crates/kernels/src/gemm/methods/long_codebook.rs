@@ -4,13 +4,13 @@
 //! up in a table, and their high bits choose which results stay. That takes longer with more entries, so
 //! with narrow vectors the longest codebooks are read an entry at a time, straight into registers.
 
-use crate::simd::{Line, Target, Vector, unrolled};
+use crate::simd::{Line, TRANSPOSE_BYTES, Target, Vector, unrolled};
 
 /// The entries that one shuffle chooses from.
 const TABLE: usize = 16;
 
 pub(super) struct LongCodebook {
-    /// No byte is out of its bounds.
+    /// Padded with zeros, so that any byte is a valid index.
     entries: [f32; 256],
     tables: [[[u8; TABLE]; 4]; 256 / TABLE],
     /// How many of those are in use. With none, the entries are read.
@@ -52,11 +52,9 @@ impl LongCodebook {
 
     #[inline(always)]
     fn shuffle<T: Target>(&self, target: T, codes: T::Vector) -> [T::Vector; 4] {
-        /// Brings each column's codes together, which is the order that the zips below need.
-        const BY_COLUMN: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
-
+        // This brings each column's codes together, which is the order that the zips below need.
         let (codes, nibble) =
-            (codes.shuffle(target.splat_block(&BY_COLUMN)), target.splat([15u8; 4]));
+            (codes.shuffle(target.splat_block(&TRANSPOSE_BYTES)), target.splat([15u8; 4]));
         let (low, mut bytes) = (codes.and(nibble), [target.zero(); 4]);
         unrolled!(byte in 0..4 => {
             bytes[byte] = target.splat_block(&self.tables[0][byte]).shuffle(low);

@@ -47,7 +47,7 @@ impl<T: Dot, const WIDTH: usize, const NR: usize> Sliding<T, WIDTH, NR> {
     fn zip(&self, rows: [&[[u8; LANES]; NR]; ROWS]) -> [T::Vector; NR] {
         let mut column = [self.target.zero(); NR];
         for (index, vector) in column.iter_mut().enumerate() {
-            *vector = self.target.zip([&rows[0][index], &rows[1][index], &rows[2][index]]);
+            *vector = self.target.zip_rows([&rows[0][index], &rows[1][index], &rows[2][index]]);
         }
         column
     }

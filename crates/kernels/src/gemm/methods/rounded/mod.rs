@@ -5,9 +5,9 @@
 //!
 //! | Rows | Way |
 //! |---|---|
-//! | One | The codes are decoded in registers, as fast as memory gives them. |
+//! | One or two | The codes are decoded in registers, as fast as memory gives them. |
 //! | One or several, against 1-bit weights, without dot products | [`nibble_tables`] |
-//! | Several | A panel is decoded to bytes once, and tiles of rows multiply it. |
+//! | Several | A range of a panel's steps is decoded to bytes, and tiles of rows multiply it. |
 //! | Many, against 1-bit or ternary weights | [`row_tables`] |
 //!
 //! The weights are the unsigned operand, since narrow ones then let a target without dot products add a

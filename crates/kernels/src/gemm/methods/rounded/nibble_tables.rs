@@ -19,18 +19,15 @@ use crate::gemm::byte_values::ByteValues;
 use crate::gemm::kernel::Buffer;
 use crate::quant::strip::prefetch_after;
 use crate::quant::{QuantMatrix, UNIT};
-use crate::simd::{LANES, Line, Target, Vector, unrolled};
+use crate::simd::{LANES, Line, TRANSPOSE_BYTES, Target, Vector, unrolled};
 
 const STRIPS: usize = 4;
 
 /// With this added, a sum of four bytes is a positive number of ten bits.
 const BIAS: i32 = 512;
 
-/// The most biased sums that fit 16 bits, in columns.
+/// The longest span taken. The sum of so many inputs fits 16 bits.
 const MAX_INPUTS: usize = 128;
-
-/// Transposes four runs of four bytes.
-const TRANSPOSE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
 
 /// For each byte of a lane: the low bits of the sums for its low nibble, their high bits, and the same for
 /// its high nibble.
@@ -129,7 +126,7 @@ fn fill<T: Target>(target: T, inputs: &[u8; UNIT], tables: &mut UnitTables) {
     let halves: &[[u8; 16]; 2] = bytemuck::cast_ref(inputs);
     let mut nibbles = [[[0u8; 4]; LANES]; 2];
     for (nibbles, half) in nibbles.iter_mut().zip(halves) {
-        *nibbles = target.splat_block(half).shuffle(target.splat_block(&TRANSPOSE)).cast();
+        *nibbles = target.splat_block(half).shuffle(target.splat_block(&TRANSPOSE_BYTES)).cast();
     }
     for (byte, out) in tables.iter_mut().enumerate() {
         let mut parts = [target.zero(); 4];
@@ -148,7 +145,7 @@ fn look_up<T: Target>(target: T, lines: [&Line; STRIPS], tables: &UnitTables) ->
     let mut own = [target.zero(); STRIPS];
     for (own, line) in own.iter_mut().zip(lines) {
         prefetch_after::<T>(std::slice::from_ref(line));
-        *own = target.load(line).shuffle(target.splat_block(&TRANSPOSE));
+        *own = target.load(line).shuffle(target.splat_block(&TRANSPOSE_BYTES));
     }
     let (even, odd) = (own[0].zip::<4>(own[2]), own[1].zip::<4>(own[3]));
     let (mask, mut low, mut high) = (target.splat([15u8; 4]), target.zero(), target.zero());

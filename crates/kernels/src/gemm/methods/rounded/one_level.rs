@@ -29,9 +29,10 @@ pub(crate) struct Rounded<S: ByteSums, const NR: usize> {
 /// What a matrix's blocks have besides their scales.
 #[derive(Clone, Copy)]
 enum Shifts {
-    /// One zero point for all, which is a whole number.
+    /// One zero point for all, which is a byte.
     Whole,
     Offsets,
+    /// One for each block, or one for all that is not a byte.
     ZeroPoints,
 }
 
@@ -75,11 +76,11 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
 
     fn tables(&self, matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
         let span = self.rounding().span;
-        let rival = match looks_up::<S>(self.reader, span) {
+        let ops_without = match looks_up::<S>(self.reader, span) {
             true => nibble_tables::OPS * (span / UNIT) as f32,
             false => self.cost().step / NR as f32,
         };
-        let tables = RowTables::new(self.reader, self.rounding(), matrix, rival);
+        let tables = RowTables::new(self.reader, self.rounding(), matrix, ops_without);
         Some(Box::new(tables.filter(|_| self.layout.shape.taps() == 1)?))
     }
 
@@ -117,8 +118,8 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
 
     #[inline(always)]
     fn take_short_steps<const MR: usize>(&self, target: S::Target, tile: &mut Tile<MR>) {
-        // With Arm's dot product the registers are so full that a choice within the loop would spill.
-        if const { !(S::IS_DOT && S::IS_SIGNED) } {
+        // With Arm's dot product the registers are so full that a branch within the loop would spill.
+        if const { !S::DOTS_BY_LANE } {
             return self.take_steps(target, tile, 2, self.shifts());
         }
         match self.shifts() {
@@ -138,7 +139,7 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
     ) {
         let rounding = Rounding { span: halves * HALF_COLUMNS, blocks: 0, shift: 0 };
         assert!(halves > 0);
-        // The floats, the exact sums, a step's weights and an input.
+        // The registers must hold the floats, the exact sums, a step's weights and an input.
         let has_room = S::IS_DOT && 2 * MR * NR + NR < Lanes::<S>::REGISTERS;
         tile.for_each_decoded_step::<_, NR>(
             target,
@@ -152,7 +153,7 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
                 // A dot product adds to something anyway, so there the zero point costs nothing.
                 let has_starts = S::IS_DOT && (!S::IS_SIGNED || matches!(shifts, Shifts::Whole));
                 let exact = sum_tile::<S, MR, NR>(target, inputs, quads, halves, has_starts.then_some(shifted));
-                // With the choice made here, each of its loops is unrolled.
+                // The match on `shifts` stays outside these loops, so that each arm is unrolled.
                 macro_rules! finish {
                     (|$inputs:ident, $sums:ident, $exact:ident, $block:ident, $shifted:pat_param| $result:expr) => {
                         unrolled!(strip in 0..NR => {

@@ -72,9 +72,9 @@ fn add_half<S: ByteSums, const MR: usize, const NR: usize, const IS_FIRST: bool>
         });
         return;
     }
-    // A copy is loaded once, where one register holds a row's quads.
+    // Reading from a copy makes the compiler load a row's four quads once, into one register.
     let mut copies = [[[0; 4]; HALF]; MR];
-    if const { S::IS_DOT && S::IS_SIGNED } {
+    if const { S::DOTS_BY_LANE } {
         unrolled!(row in 0..MR => { copies[row] = *rows[row] });
         rows = copies.each_ref();
     }
@@ -84,7 +84,7 @@ fn add_half<S: ByteSums, const MR: usize, const NR: usize, const IS_FIRST: bool>
             let inputs = row[quad];
             for (sums, own) in sums.iter_mut().zip(own) {
                 let before = (!IS_FIRST || quad > 0).then_some(*sums);
-                *sums = match S::IS_DOT && S::IS_SIGNED {
+                *sums = match S::DOTS_BY_LANE {
                     true => S::add_quad(target, before, (row, quad), own),
                     false => S::add(target, Unsigned::Weights, before, [(inputs, own)]),
                 }
@@ -107,6 +107,7 @@ pub(super) fn sum_row<S: ByteSums, const BITS: usize, const N: usize>(
     let mut sums = [target.zero(); N];
     for (half, inputs) in inputs.as_chunks::<HALF_COLUMNS>().0[..halves].iter().enumerate() {
         let inputs: &Half = bytemuck::cast_ref(inputs);
+        // As in `add_half`, a copy stays in one register.
         let copy = *inputs;
         weights.half(
             index * halves + half,
@@ -116,7 +117,7 @@ pub(super) fn sum_row<S: ByteSums, const BITS: usize, const N: usize>(
                 let mut own = None;
                 unrolled!(pair in 0..HALF / 2 => {
                     let [a, b] = quads.pair(2 * pair);
-                    own = Some(if const { S::IS_DOT && S::IS_SIGNED } {
+                    own = Some(if const { S::DOTS_BY_LANE } {
                         let first = S::add_quad(target, own, (&copy, 2 * pair), a);
                         S::add_quad(target, Some(first), (&copy, 2 * pair + 1), b)
                     } else {

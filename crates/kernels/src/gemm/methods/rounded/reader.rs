@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::gemm::byte_values::ByteValues;
 use crate::quant::strip::{Block, Strips, prefetch_after, quad};
-use crate::quant::{QUADS, QuantMatrix, stream};
+use crate::quant::{QUADS, QuantMatrix, with_prefetch};
 use crate::simd::{LANES, Line, Target, Vector, unrolled};
 
 /// The quads in half a unit. Every block is made of such halves.
@@ -23,7 +23,7 @@ pub(super) struct ByteReader<T> {
 }
 
 impl<T: Target> ByteReader<T> {
-    /// What each byte's top bit is flipped by, so that it fits a signed one.
+    /// What each byte is XORed with: 0x80 if it must be 128 less to fit a signed one.
     #[inline(always)]
     fn flip(self) -> u8 {
         if self.is_signed && self.values.largest > i8::MAX as u8 { 0x80 } else { 0 }
@@ -65,10 +65,10 @@ impl<T: Target> ByteReader<T> {
     /// A way to get [`Self::block`] for each block in turn.
     #[inline(always)]
     pub(super) fn blocks<const N: usize>(self, strips: Strips<'_, N>) -> Blocks<'_, T, N> {
-        let halves = strips
+        let plain_scales = strips
             .plain_scales()
             .filter(|_| !self.values.has_zero_points && !self.values.has_offsets);
-        Blocks { reader: self, strips, halves, unit: self.values.unit, shift: self.shift() }
+        Blocks { reader: self, strips, plain_scales, unit: self.values.unit, shift: self.shift() }
     }
 
     #[inline(always)]
@@ -86,8 +86,8 @@ impl<T: Target> ByteReader<T> {
 pub(super) struct Blocks<'a, T, const N: usize> {
     reader: ByteReader<T>,
     strips: Strips<'a, N>,
-    /// The scales, if blocks have no more than a float16. That is usual, and spares each block every choice.
-    halves: Option<[&'a [[u8; 2 * LANES]]; N]>,
+    /// The scales, if a float16 is all that a block has. That is usual, and takes no further branch.
+    plain_scales: Option<[&'a [[u8; 2 * LANES]]; N]>,
     unit: f32,
     shift: f32,
 }
@@ -97,9 +97,9 @@ impl<T: Target, const N: usize> Blocks<'_, T, N> {
     #[inline(always)]
     pub(super) fn visit(&self, block: usize, mut visit: impl FnMut(usize, Block<T::Vector>)) {
         let target = self.reader.target;
-        if let Some(halves) = &self.halves {
+        if let Some(plain_scales) = &self.plain_scales {
             unrolled!(strip in 0..N => {
-                let scales = target.load_halves(stream(&halves[strip][block])).mul_f32(target.splat(self.unit));
+                let scales = target.load_halves(with_prefetch(&plain_scales[strip][block])).mul_f32(target.splat(self.unit));
                 visit(strip, Block { scales, shifts: target.splat(self.shift) });
             });
         } else {

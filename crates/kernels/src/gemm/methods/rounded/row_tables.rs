@@ -71,8 +71,8 @@ pub(super) struct RowTables<T> {
     least: usize,
     /// What those codes stand for, as bytes.
     values: [i16; 3],
-    /// The operations that the other way takes for a step of one row and one strip.
-    rival: f32,
+    /// The operations for a step of one row and one strip, without these tables.
+    ops_without: f32,
 }
 
 /// The buffers of one call.
@@ -90,7 +90,7 @@ impl<T: Target> RowTables<T> {
         reader: ByteReader<T>,
         rounding: Rounding,
         matrix: &QuantMatrix,
-        rival: f32,
+        ops_without: f32,
     ) -> Option<Self> {
         let (bits, span, (least, greatest)) =
             (matrix.scheme().bits, rounding.span, matrix.codes_used().into_inner());
@@ -109,7 +109,7 @@ impl<T: Target> RowTables<T> {
             bits,
             least,
             values: [least, least + 1, least + 2].map(byte),
-            rival,
+            ops_without,
         })
     }
 
@@ -400,7 +400,7 @@ impl<T: Target> Tables for RowTables<T> {
         let own = filters * for_filter
             + lines * fields.iter().map(entries).sum::<f32>() * ENTRY
             + self.rounding.span as f32 * INPUT_COLUMN;
-        (own / (self.rival * filters / LANES as f32)).ceil() as usize
+        (own / (self.ops_without * filters / LANES as f32)).ceil() as usize
     }
 
     fn multiply(

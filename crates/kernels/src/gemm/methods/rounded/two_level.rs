@@ -99,7 +99,7 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> TwoLevel<
         target: S::Target,
         tile: &mut Tile<MR>,
     ) {
-        let StepReader { reader, rounding, .. } = self.steps;
+        let StepReader { reader, rounding } = self.steps;
         tile.for_each_decoded_step::<_, NR>(
             target,
             [rounding.step_bytes(), self.steps.lines()],
@@ -254,7 +254,7 @@ impl<S: ByteSums, const FROM: usize, const TO: usize> StepReader<S, FROM, TO> {
         input: &[u8],
         out: &mut [Line],
     ) {
-        let Self { reader, rounding, .. } = self;
+        let Self { reader, rounding } = self;
         reader.target.vectorize(
             #[inline(always)]
             move || {
