@@ -202,3 +202,33 @@ def test_a_used_file_must_look_like_the_models_own(command, location, contents, 
         assert not Path("out.onnx").exists()
     else:
         assert BIAS in Path("out.onnx").read_bytes()
+
+
+def test_external_data_of_four_bits_is_copied(tmp_path):
+    nodes = [
+        node("DequantizeLinear", ["codes", "step"], ["first"]),
+        node("MatMul", ["x", "first"], ["hidden"]),
+        node("MatMul", ["hidden", "second"], ["y"]),
+    ]
+    constants = {"step": np.float32(0.1), "second": normal(63, 64)}
+    model = make_model(nodes, {"x": normal(1, 63)}, constants=constants, opset=21)
+    packed = np.random.default_rng(0).bytes(63 * 63 // 2 + 1)
+    codes = helper.make_tensor("codes", TensorProto.INT4, [63, 63], packed, raw=True)
+    model.graph.initializer.append(codes)
+    source, output = tmp_path / "model.onnx", tmp_path / "out.onnx"
+    onnx.save(model, source, save_as_external_data=True, location="weights.bin")
+    assert packed not in source.read_bytes()
+    assert dt.compress(source, output, 8).cosine > 0.99
+    assert packed in output.read_bytes()
+
+
+def test_compressing_twice_leaves_each_key_of_the_metadata_once(tmp_path):
+    # The second layer is too small for codes, so both calls choose how it rounds.
+    nodes = [node("MatMul", ["x", "w"], ["hidden"]), node("MatMul", ["hidden", "v"], ["y"])]
+    constants = {"w": normal(256, 64), "v": normal(64, 1)}
+    model = make_model(nodes, {"x": normal(1, 256)}, constants=constants).SerializeToString()
+    once, twice, samples = tmp_path / "once.onnx", tmp_path / "twice.onnx", normal(300, 256, seed=9)
+    dt.compress(model, once, 8, samples, activations=8)
+    dt.compress(once, twice, 8, samples, activations=8)
+    keys = sorted(entry.key for entry in onnx.load(twice).metadata_props)
+    assert keys == ["demitasse.activations", "demitasse.activations.span"]

@@ -1,7 +1,7 @@
 //! What a file notes beside its nodes: the integer types with which FINN annotates float tensors, and how
 //! its layers may round their inputs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::proto::{AnnotationEntry, StringStringEntryProto, TensorAnnotation};
 use crate::graph::{Terminal, Value};
@@ -60,12 +60,25 @@ pub(super) fn rounding(metadata: &[AnnotationEntry]) -> Option<InputRounding> {
             .filter_map(|entry| str::from_utf8(&entry.value).ok())
     };
     let mut rounding = values(ACTIVATIONS).any(|bits| bits == "8").then(InputRounding::default)?;
-    rounding.span = values(SPAN)
-        .filter_map(|span| span.parse().ok())
-        .find(|span| [64, 128].contains(span))
-        .unwrap_or(rounding.span);
+    rounding.span = values(SPAN).find_map(parse_span).unwrap_or(rounding.span);
     rounding.except = values(EXCEPT).flat_map(str::lines).map(String::from).collect();
     Some(rounding)
+}
+
+fn parse_span(text: &str) -> Option<usize> {
+    text.parse().ok().filter(|span| [64, 128].contains(span))
+}
+
+/// Makes a `new` entry stand for the `old` value of its key too, since ONNX allows a key only once.
+pub(super) fn merge(new: &mut StringStringEntryProto, old: &[u8]) {
+    match (&*new.key, str::from_utf8(old)) {
+        (SPAN, Ok(old)) if parse_span(old).is_some() => new.value = old.into(),
+        (EXCEPT, Ok(old)) => {
+            let names = BTreeSet::from_iter(old.lines().chain(new.value.lines()));
+            new.value = Vec::from_iter(names).join("\n");
+        }
+        _ => {}
+    }
 }
 
 pub(super) fn permission() -> StringStringEntryProto {

@@ -46,7 +46,20 @@ impl Narrow {
         }
     }
 
-    /// Reads a tensor whose bytes each have several elements, the first in the lowest bits.
+    /// Reads a tensor's bytes as they are stored. Each has several elements, the first in the lowest bits.
+    pub(super) fn read_packed(
+        self,
+        proto: &TensorProto,
+        path: Option<&Path>,
+        memory: Memory,
+    ) -> Result<Tensor> {
+        let shape = tensor::shape(&proto.dims)?;
+        let dims = vec![byte_count(self.dtype, &shape)?.div_ceil(8 / self.bits) as i64];
+        tensor::read(&TensorProto { dims, data_type: UINT8, ..proto.clone() }, path, memory)
+            .map_err(|error| error.within(format_args!("{} {shape:?}, as bytes", self.name)))
+    }
+
+    /// Reads a tensor with a byte for each element.
     pub(super) fn read(
         self,
         proto: &TensorProto,
@@ -54,10 +67,7 @@ impl Narrow {
         mut memory: Memory,
     ) -> Result<Tensor> {
         let (shape, in_byte) = (tensor::shape(&proto.dims)?, 8 / self.bits);
-        let dims = vec![byte_count(self.dtype, &shape)?.div_ceil(in_byte) as i64];
-        let packed =
-            tensor::read(&TensorProto { dims, data_type: UINT8, ..proto.clone() }, path, memory)
-                .map_err(|error| error.within(format_args!("{} {shape:?}, as bytes", self.name)))?;
+        let packed = self.read_packed(proto, path, memory)?;
         let mut widened = Tensor::zeros_within(&mut memory, self.dtype, &shape)?;
         for (out, &byte) in
             widened.view_mut().as_bytes_mut().chunks_mut(in_byte).zip(packed.as_bytes())

@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
+use prost::Message;
+
 use super::super::builder::origin;
 use super::super::proto::{
-    AttributeProto, DimensionProto, NodeProto, StringStringEntryProto, TensorProto,
-    TensorShapeProto, TensorTypeProto, TypeProto, ValueInfoProto,
+    AnnotationEntry, AttributeProto, DimensionProto, NodeProto, StringStringEntryProto,
+    TensorProto, TensorShapeProto, TensorTypeProto, TypeProto, ValueInfoProto,
 };
 use super::super::{annotation, tensor};
 use super::messages::{constant_of, initializer, narrowed, with_data};
@@ -147,7 +149,12 @@ impl<'a> Editor<'a> {
         let mut graph = Some(self.graph(wire::merged(&fields, tag::MODEL_GRAPH)?)?);
         let mut model = Vec::new();
         for field in &fields {
-            if field.tag != tag::MODEL_GRAPH {
+            if let (tag::MODEL_METADATA, Some(entry)) = (field.tag, field.body)
+                && let old = AnnotationEntry::decode(entry).map_err(wire::damaged)?
+                && let Some(new) = self.metadata.iter_mut().find(|new| old.key == new.key)
+            {
+                annotation::merge(new, &old.value);
+            } else if field.tag != tag::MODEL_GRAPH {
                 model.extend_from_slice(field.whole);
             } else if let Some(graph) = graph.take() {
                 wire::put(&mut model, field.tag, &graph);

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use prost::Message;
 
+use super::super::narrow::Narrow;
 use super::super::proto::TensorProto;
 use super::super::{external, tensor};
 use super::liveness::{self, Live};
@@ -180,7 +181,10 @@ impl Survey {
         let memory = self.memory;
         let read = || {
             path.zip(location).map_or(Ok(()), |(path, at)| external::refuse_hidden(path, at))?;
-            tensor::read(&proto, path, memory)
+            match Narrow::new(proto.data_type.into()) {
+                Some(narrow) => narrow.read_packed(&proto, path, memory),
+                None => tensor::read(&proto, path, memory),
+            }
         };
         let values =
             read().map_err(|error| error.within(format_args!("tensor {:?}", proto.name)))?;
