@@ -218,7 +218,8 @@ def test_external_data_of_four_bits_is_copied(tmp_path):
     source, output = tmp_path / "model.onnx", tmp_path / "out.onnx"
     onnx.save(model, source, save_as_external_data=True, location="weights.bin")
     assert packed not in source.read_bytes()
-    assert dt.compress(source, output, 8).cosine > 0.99
+    with pytest.warns(UserWarning, match="integers already"):
+        assert dt.compress(source, output, 8).cosine > 0.99
     assert packed in output.read_bytes()
 
 
@@ -229,6 +230,7 @@ def test_compressing_twice_leaves_each_key_of_the_metadata_once(tmp_path):
     model = make_model(nodes, {"x": normal(1, 256)}, constants=constants).SerializeToString()
     once, twice, samples = tmp_path / "once.onnx", tmp_path / "twice.onnx", normal(300, 256, seed=9)
     dt.compress(model, once, 8, samples, activations=8)
-    dt.compress(once, twice, 8, samples, activations=8)
+    with pytest.warns(UserWarning, match="codes already"):
+        dt.compress(once, twice, 8, samples, activations=8)
     keys = sorted(entry.key for entry in onnx.load(twice).metadata_props)
     assert keys == ["demitasse.activations", "demitasse.activations.span"]
