@@ -29,7 +29,8 @@ impl Tokenizer {
     /// Reads the tokenizer of a GGUF file, and none of its weights.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let (path, memory) = (path.as_ref(), Memory::new(None));
-        Self::read(&read_metadata(path, memory)?, memory)
+        read_metadata(path, memory)
+            .and_then(|metadata| Self::read(&metadata, memory))
             .map_err(|error| error.within(format_args!("{path:?}")))
     }
 
@@ -48,7 +49,7 @@ impl Tokenizer {
         Ok(Self(Arc::new(Parts { vocabulary, words, template, first })))
     }
 
-    /// Fills the blocking cells of the libraries behind it, so that no fork can find one half filled.
+    /// Runs the lazy initializers of the libraries behind it, so that no fork inherits one that is locked.
     #[doc(hidden)]
     pub fn fill_cells() -> Result<()> {
         words::fill_cells().and(jinja::render("", &[], &[]).map(drop))
