@@ -43,7 +43,7 @@ impl TopClasses {
         self.0.count
     }
 
-    /// The share of rows that keep theirs, if it is under `least` by more than chance explains.
+    /// The share of rows that keep their top class, if it is under `least` by more than sampling error.
     pub(super) fn share_under(&self, least: f64) -> Option<f64> {
         self.0
             .get()

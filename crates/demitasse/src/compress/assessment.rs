@@ -17,8 +17,8 @@ use crate::runtime::{Model, Port};
 /// even in a good result.
 const CLASSES_FOR_COSINE: f64 = 2.0 / 3.0;
 
-/// What is run beside the original.
-pub(super) struct Trial {
+/// A model to run beside the original, and the samples to run it on.
+pub(super) struct Evaluation {
     pub model: Bytes,
     /// The samples that it was calibrated on. Without any samples, the inputs are random.
     pub batches: Vec<Batch>,
@@ -73,23 +73,28 @@ impl Assessment {
     pub(super) fn new(
         document: &Document,
         size: usize,
-        trial: Trial,
+        evaluation: Evaluation,
         min_cosine: f64,
         progress: &Progress,
     ) -> Result<Self> {
         let sizes = [document.original_len(), size];
-        let (inputs, remedy) = match trial.batches.is_empty() && trial.held_out.is_empty() {
+        let (inputs, remedy) = match evaluation.batches.is_empty() && evaluation.held_out.is_empty()
+        {
             true => (
                 "random inputs",
                 "Those can understate a good result, so calibrate on real samples, or use more bits",
             ),
             false => (
-                if trial.held_out.is_empty() { "some of the samples" } else { "held-out samples" },
+                if evaluation.held_out.is_empty() {
+                    "some of the samples"
+                } else {
+                    "held-out samples"
+                },
                 "Use more bits, more samples, or fine-tuning",
             ),
         };
         let unchecked = |reason: &str| format!("the result is unchecked: {reason}");
-        let (cosine, times, remark) = match compare(document, trial, progress) {
+        let (cosine, times, remark) = match compare(document, evaluation, progress) {
             Ok(Comparison { worst: Some((name, cosine)), classes, times }) => {
                 ensure!(
                     min_cosine == 0.0 || cosine >= min_cosine,
@@ -160,7 +165,7 @@ struct Comparison {
 
 fn compare(
     document: &Document,
-    Trial { model: contents, batches, held_out }: Trial,
+    Evaluation { model: contents, batches, held_out }: Evaluation,
     progress: &Progress,
 ) -> Result<Comparison, Failure> {
     const BATCHES: usize = 8;
@@ -225,7 +230,7 @@ fn compare(
     Ok(Comparison { worst: cosines.min_by(|a, b| a.1.total_cmp(&b.1)), classes, times })
 }
 
-impl Trial {
+impl Evaluation {
     /// The cosine of the output that has changed most, if the models can be compared.
     pub(super) fn cosine(self, document: &Document, progress: &Progress) -> Result<Option<f64>> {
         match compare(document, self, progress) {

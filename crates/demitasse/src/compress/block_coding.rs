@@ -54,8 +54,8 @@ pub fn encode_blocks(weights: TensorView, bits: u32) -> Result<(Tensor, Tensor, 
     Ok((Tensor::vector(coded.codebook().to_vec()), codes, scales))
 }
 
-/// The blocks for rows of so many `columns`, if any that a kernel takes divide them. Wide codes lose
-/// little by long ones. A `span` of inputs that share a scale sets the longest.
+/// The length of a block in rows of `columns` weights, if one that the kernels take divides them. Wide
+/// codes get longer blocks, which cost them little accuracy. A `span` sets the greatest length instead.
 pub(super) fn block_length(columns: usize, bits: u32, span: Option<usize>) -> Option<usize> {
     let usual = if bits > 4 { 128 } else { 32 };
     let lengths = [128, 64, 32, 48, 16];
@@ -82,7 +82,7 @@ impl<'a> Matrix<'a> {
         Self { values: tensor.values(), rows, columns, is_transposed: axis == 1 }
     }
 
-    /// Calls `visit` with each row from `first` on, some at a time.
+    /// Calls `visit` with the number and the values of each of the `rows`.
     pub(super) fn for_each_row(
         self,
         rows: std::ops::Range<usize>,

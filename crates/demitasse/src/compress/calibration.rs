@@ -96,13 +96,13 @@ impl Statistics {
     }
 
     /// A layer is linear, so its mean output is its output for this. `None` if there was no input, or if
-    /// a dense layer's few rows give a mean that is more chance than not.
+    /// a dense layer saw so few rows that their mean is mostly sampling error.
     pub(super) fn mean(&self) -> Option<Tensor> {
         let total = self.total.as_ref()?;
         let (count, sums) = (self.count as f64, total.view().values::<f64>());
-        let length = sums.iter().map(|sum| (sum / count).powi(2)).sum::<f64>();
-        let chance = (self.squares / count - length) / (count - 1.0);
-        if self.is_dense && (self.count < 2 || length < 2.0 * chance) {
+        let square = sums.iter().map(|sum| (sum / count).powi(2)).sum::<f64>();
+        let sampling_error = (self.squares / count - square) / (count - 1.0);
+        if self.is_dense && (self.count < 2 || square < 2.0 * sampling_error) {
             return None;
         }
         let means = total.view().values::<f64>().iter().map(|sum| (sum / self.count as f64) as f32);

@@ -4,15 +4,13 @@ use std::collections::HashMap;
 
 use demitasse_kernels::largest_magnitude;
 
-use super::codebook::{fit_codebook, nearest_codes};
+use super::codebook::{MAX_BITS, fit_codebook, nearest_codes};
 use super::winograd;
 use crate::context::Context;
 use crate::error::Result;
 use crate::formats::rewrite::{ChannelScales, Coded, Quantizer};
 use crate::runtime::Options;
 use crate::tensor::Tensor;
-
-pub(super) const MAX_BITS: u32 = 16;
 
 /// A scale costs as much as a float weight, so shorter channels do without.
 const MIN_SCALED_CHANNEL: usize = 8;

@@ -6,6 +6,9 @@ use crate::error::{Result, bail, ensure};
 use crate::ops::Operand;
 use crate::tensor::{DType, Tensor, TensorView};
 
+/// The widest codes.
+pub(super) const MAX_BITS: u32 = 16;
+
 /// Finds the codebook of at most `2^bits` entries that is closest to `weights`, and their codes.
 ///
 /// `weights` is float32 and finite, and `bits` is from 1 to 16. The codebook is float32, in
@@ -37,7 +40,11 @@ pub fn encode(weights: TensorView, bits: u32) -> Result<(Tensor, Tensor)> {
 }
 
 pub(super) fn check_width(bits: u32) -> Result<()> {
-    ensure!((1..=16).contains(&bits), Value, "bits is {bits}, but must be from 1 to 16");
+    ensure!(
+        (1..=MAX_BITS).contains(&bits),
+        Value,
+        "bits is {bits}, but must be from 1 to {MAX_BITS}"
+    );
     Ok(())
 }
 

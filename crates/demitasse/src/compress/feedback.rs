@@ -91,10 +91,11 @@ impl Gram {
 pub(super) struct Feedback {
     /// How much each column's error matters on its own, up to 1.
     importance: Vec<f32>,
-    runs: Vec<Span>,
+    runs: Vec<ColumnRun>,
 }
 
-struct Span {
+/// Neighbouring columns, among which errors spread.
+struct ColumnRun {
     /// The columns, from the most important.
     order: Vec<usize>,
     /// For each of those in turn, how much it takes of the error of each earlier one.
@@ -119,9 +120,14 @@ impl Feedback {
         let trust = gram.sums[0].shape()[0] as f32 / (4 * gram.rows) as f32;
         let damping = live.get(live.len() / 2)? * trust.max(0.1);
         let largest = Some(live.last()? + damping).filter(|largest| largest.is_normal())?;
-        let mut runs = Vec::<Span>::new();
+        let mut runs = Vec::<ColumnRun>::new();
         for sums in &gram.sums {
-            runs.push(Span::new(isa, sums, runs.iter().map(|run| run.order.len()).sum(), damping)?);
+            runs.push(ColumnRun::new(
+                isa,
+                sums,
+                runs.iter().map(|run| run.order.len()).sum(),
+                damping,
+            )?);
         }
         Some(Self {
             importance: diagonal.iter().map(|square| (square + damping) / largest).collect(),
@@ -140,7 +146,7 @@ impl Feedback {
         rows: &[f32],
         mut round: impl FnMut(usize, usize, f32) -> f32,
     ) {
-        for Span { order, shares } in &self.runs {
+        for ColumnRun { order, shares } in &self.runs {
             let (mut errors, mut shares) =
                 (Vec::<[f32; LANES]>::with_capacity(order.len()), &shares[..]);
             for &column in order {
@@ -170,7 +176,7 @@ impl Feedback {
     }
 }
 
-impl Span {
+impl ColumnRun {
     /// For the columns from `first` on. `None` if rounding errors have left the sums indefinite.
     fn new(isa: Isa, sums: &Tensor, first: usize, damping: f32) -> Option<Self> {
         let (len, sums) = (sums.shape()[0], sums.view().values::<f32>());

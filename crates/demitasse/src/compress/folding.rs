@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::formats::rewrite::Document;
 
 /// Folds the weights that come from a `Sign`, and with `decoded` those of convolutions that come from codes.
-/// Also gives the names of the inputs that are gone with that.
+/// Also gives the names of the inputs that this removes.
 pub(super) fn fold(document: Document, decoded: bool) -> Result<(Document, Vec<String>)> {
     let (mut memory, mut values) = (document.memory(), Vec::new());
     for computed in document.computed_weights(decoded) {

@@ -2,7 +2,7 @@
 
 use super::calibration::{Calibration, Statistics};
 use super::progress::Progress;
-use super::rounding::{Observer, Roundings, Widths};
+use super::rounding::{Observer, RequestedBits, Roundings};
 use super::samples::{self, Batch, Samples};
 use super::trials::{self, Outputs};
 use super::twins::TwinFinder;
@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, bail};
 use crate::formats::rewrite::{Document, Editor, Scaling, Weight};
 
-/// Of at least so many batches, an eighth is kept from calibration, which will not miss them.
+/// With at least this many batches, up to an eighth are always held out, since calibration has enough.
 const PLENTY: usize = 64;
 
 const ALREADY_QUANTIZED: &str = "the model's weights are integers already: run it as it is, or compress the float model that it came from";
@@ -22,8 +22,8 @@ const ALREADY_QUANTIZED: &str = "the model's weights are integers already: run i
 #[derive(Clone, Copy)]
 pub(super) struct Request<'a> {
     pub document: &'a Document,
-    /// The inputs that the document has lost already.
-    pub gone: &'a [String],
+    /// The optional inputs that folding has removed from the document.
+    pub removed_inputs: &'a [String],
     pub bits: Option<u32>,
     pub activations: Option<u32>,
     pub samples: Option<&'a Samples<'a>>,
@@ -40,7 +40,7 @@ pub(super) struct Job<'a> {
     batches: Vec<Batch>,
     /// Whether to keep samples from calibration even if they are few.
     holds_out: bool,
-    /// Of each tensor that is coded with loss, once they are chosen.
+    /// The bits of each tensor that is coded with loss. Empty until they are chosen.
     widths: Vec<u32>,
     held_out: Vec<Batch>,
     warnings: Vec<String>,
@@ -83,7 +83,7 @@ impl<'a> Job<'a> {
     }
 
     pub(super) fn run(mut self) -> Result<Outcome> {
-        let Request { document, bits, gone, .. } = self.request;
+        let Request { document, bits, removed_inputs, .. } = self.request;
         self.code_without_loss()?;
         let packs_any =
             self.tensors.iter().any(|tensor| tensor.coded.is_some()) || document.has_codes();
@@ -110,7 +110,12 @@ impl<'a> Job<'a> {
         if let Some(bits) = bits {
             self.code_with_loss(bits)?;
         }
-        self.warnings.extend(leftovers::warnings(document, &self.tensors, gone, bits.is_some()));
+        self.warnings.extend(leftovers::warnings(
+            document,
+            &self.tensors,
+            removed_inputs,
+            bits.is_some(),
+        ));
         self.warnings.extend(self.what_convolutions_need());
         Ok(Outcome {
             contents: self.write(self.request.activations.and(Some(&self.roundings)))?,
@@ -141,13 +146,15 @@ impl<'a> Job<'a> {
 
     /// Lists the tensors. A tensor with an earlier one's values becomes its twin.
     fn code_without_loss(&mut self) -> Result<()> {
-        let bits = (self.request.bits, self.request.bits.is_some_and(|bits| self.is_whole(bits)));
+        let bits = self.request.bits;
+        let is_whole = bits.is_some_and(|bits| self.is_whole(bits));
         let (weights, mut twins) = (self.request.document.weights(), TwinFinder::default());
         self.request.progress.expect(weights.len());
         for weight in weights {
             let blame = blame(&weight);
             let values = self.request.document.values(&weight).map_err(&blame)?;
-            let tensor = WeightTensor::new(self.cx, weight, &values, bits).map_err(&blame)?;
+            let tensor =
+                WeightTensor::new(self.cx, weight, &values, bits, is_whole).map_err(&blame)?;
             match twins.find(self.request.document, &mut self.tensors, &tensor.weight, &values)? {
                 Some((first, is_transposed)) => first.twins.push((tensor.weight, is_transposed)),
                 None => {
@@ -175,7 +182,7 @@ impl<'a> Job<'a> {
             .try_for_each(|(index, width)| self.code(index, width, true))?;
         match reference.zip(self.request.activations) {
             Some((reference, activations)) => {
-                self.limit_rounding(Widths { weights: bits, activations }, &reference)
+                self.limit_rounding(RequestedBits { weights: bits, activations }, &reference)
             }
             None => Ok(()),
         }
@@ -274,12 +281,12 @@ impl<'a> Job<'a> {
         if let Some(activations) = self.request.activations.filter(|_| self.is_whole(bits)) {
             let observer =
                 Observer { model: &model, batches: &self.batches, progress: self.request.progress };
-            let widths = Widths { weights: bits, activations };
+            let requested = RequestedBits { weights: bits, activations };
             self.roundings = Roundings::choose(
                 self.cx,
                 self.request.document,
                 &mut self.tensors,
-                widths,
+                requested,
                 observer,
             )?;
         }
@@ -318,12 +325,12 @@ impl<'a> Job<'a> {
     }
 
     /// A model may amplify noise that is small in its own layer, so the rounding is tried on the whole.
-    fn limit_rounding(&mut self, widths: Widths, reference: &Outputs) -> Result<()> {
+    fn limit_rounding(&mut self, requested: RequestedBits, reference: &Outputs) -> Result<()> {
         let mut roundings = std::mem::take(&mut self.roundings);
         let error_with =
             |roundings: Option<&Roundings>| self.error_of(self.write(roundings)?, reference);
         let error = error_with(Some(&roundings))?;
-        let limit = widths.error_limit(if error > widths.error_limit(0.0) {
+        let limit = requested.error_limit(if error > requested.error_limit(0.0) {
             error_with(None)?
         } else {
             0.0

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::CompressedLayer;
-use super::assessment::Trial;
+use super::assessment::Evaluation;
 use super::job::{Job, Outcome, Request};
 use crate::error::Result;
 
@@ -15,14 +15,14 @@ pub(super) struct Judged {
     pub contents: Bytes,
     pub layers: Vec<CompressedLayer>,
     pub warnings: Vec<String>,
-    pub trial: Trial,
+    pub evaluation: Evaluation,
 }
 
 impl From<Outcome> for Judged {
     fn from(Outcome { contents, layers, warnings, batches, held_out, .. }: Outcome) -> Self {
         let contents = Bytes::from(contents);
         Self {
-            trial: Trial { model: contents.clone(), batches, held_out },
+            evaluation: Evaluation { model: contents.clone(), batches, held_out },
             contents,
             layers,
             warnings,
@@ -30,33 +30,33 @@ impl From<Outcome> for Judged {
     }
 }
 
-/// If the result needs all the samples and `is_assessed`, a second one stands in for it, made without some.
+/// Runs the job. If that held out no samples, the model to judge may come from a second job that does.
 pub(super) fn compress(request: Request, is_assessed: bool) -> Result<Judged> {
     let outcome = Job::new(request)?.run()?;
     let (is_overfitted, has_levels, widths) =
         (outcome.is_overfitted, outcome.has_levels, outcome.widths.clone());
     let mut result = Judged::from(outcome);
-    let Trial { batches, held_out, .. } = &mut result.trial;
+    let Evaluation { batches, held_out, .. } = &mut result.evaluation;
     if held_out.is_empty() && (is_overfitted || is_assessed && batches.len() >= MIN_BATCHES) {
         batches.clear();
-        result.trial = Judged::from(Job::new(request)?.holding_out(widths).run()?).trial;
+        result.evaluation = Judged::from(Job::new(request)?.holding_out(widths).run()?).evaluation;
     }
     if !is_overfitted || has_levels {
         return Ok(result);
     }
     // Codes that were fitted to few rows can be worse on others than codes that were fitted to none.
     let mut plain = Judged::from(Job::new(Request { samples: None, ..request })?.run()?);
-    plain.trial.held_out = result.trial.held_out.clone();
+    plain.evaluation.held_out = result.evaluation.held_out.clone();
     let cosine = |model: &Bytes| {
-        let trial = Trial {
+        let evaluation = Evaluation {
             model: model.clone(),
             batches: Vec::new(),
-            held_out: plain.trial.held_out.clone(),
+            held_out: plain.evaluation.held_out.clone(),
         };
-        trial.cosine(request.document, request.progress)
+        evaluation.cosine(request.document, request.progress)
     };
     // A tie goes to the result, which has seen more samples than its stand-in.
-    match cosine(&result.trial.model)?.zip(cosine(&plain.contents)?) {
+    match cosine(&result.evaluation.model)?.zip(cosine(&plain.contents)?) {
         Some((fitted, unfitted)) if 1.0 - fitted > 1.25 * (1.0 - unfitted) => {
             plain.warnings.push(
                 "the samples are so few that calibration made the result worse, so it is left out"

@@ -11,11 +11,11 @@ const MAX_LIST_BYTES: usize = 512;
 /// A tensor is large if it has this many bytes, and a hundredth of the original's.
 const LARGE_BYTES: usize = 16_000;
 
-/// Takes the `tensors` as they are stored, and the inputs that are `gone` already.
+/// Takes the `tensors` as they are stored, and the inputs that folding has removed.
 pub(super) fn warnings(
     document: &Document,
     tensors: &[WeightTensor],
-    gone: &[String],
+    removed_inputs: &[String],
     has_bits: bool,
 ) -> Vec<String> {
     let (mut warnings, list) =
@@ -31,8 +31,9 @@ pub(super) fn warnings(
     }
     let coded =
         tensors.iter().filter(|tensor| tensor.coded.is_some()).flat_map(WeightTensor::names);
-    let replaceable =
-        coded.filter(|name| document.is_replaceable(name)).chain(gone.iter().map(String::as_str));
+    let replaceable = coded
+        .filter(|name| document.is_replaceable(name))
+        .chain(removed_inputs.iter().map(String::as_str));
     if let names @ [_, ..] = &Vec::from_iter(replaceable)[..] {
         let names = list(names);
         warnings.push(format!(

@@ -238,12 +238,21 @@ impl<'a> Compressor<'a> {
         let samples =
             self.runs.or(lone.as_ref().map(|runs| &runs[..])).map(|runs| Samples { runs, options });
         let (bits, activations, samples) = (self.bits, self.activations, samples.as_ref());
-        let (document, gone) = folding::fold(document, activations.and(samples).is_some())?;
+        let (document, removed_inputs) =
+            folding::fold(document, activations.and(samples).is_some())?;
         let (document, progress) = (&document, &progress);
-        let request = Request { document, gone: &gone, bits, activations, samples, progress };
+        let request = Request {
+            document,
+            removed_inputs: &removed_inputs,
+            bits,
+            activations,
+            samples,
+            progress,
+        };
         let min_cosine = self.min_cosine.unwrap_or(Self::MIN_COSINE);
         let is_assessed = min_cosine > 0.0 || self.assess.is_some();
-        let Judged { contents, layers, warnings, trial } = judging::compress(request, is_assessed)?;
+        let Judged { contents, layers, warnings, evaluation } =
+            judging::compress(request, is_assessed)?;
         ensure!(
             contents.len() <= MAX_FILE_BYTES,
             Unsupported,
@@ -252,7 +261,7 @@ impl<'a> Compressor<'a> {
         );
         let is_lossy = self.activations.is_some() || layers.iter().any(|layer| layer.error > 0.0);
         let assess = || {
-            Assessment::new(document, contents.len(), trial, min_cosine, progress)
+            Assessment::new(document, contents.len(), evaluation, min_cosine, progress)
                 .map(|assessment| assessment.with_warnings(warnings, is_lossy))
         };
         let assessment = is_assessed.then(assess).transpose()?;

@@ -112,7 +112,7 @@ impl Histogram {
                 .min_by(|a, b| a.0.total_cmp(&b.0))
                 .map_or(best, |found| found.1);
         }
-        // The next sample will go beyond the first few.
+        // Few samples understate the range, so it is widened.
         let best = best.map(|end| end * (1.0 + 1.5 / self.samples as f32));
         // A channel's mean tells the next layer nothing, so only its variance is signal.
         let variances =
@@ -125,7 +125,7 @@ impl Histogram {
     /// Factors that bring the channels to like sizes. The weights must make up for them, which is free if
     /// each channel `has_own_filters`. Otherwise the input and the weights meet halfway.
     pub(super) fn evening_factors(&self, has_own_filters: bool) -> Vec<f32> {
-        /// A channel that the samples hardly stir may be stirred by others.
+        /// A channel that is almost zero in the samples may be large in other inputs.
         const MAX_RISE: f64 = 8.0;
 
         let factor = |([count, .., peaks], &gain): (&[f64; 4], &f32)| match has_own_filters {

@@ -16,7 +16,7 @@ use crate::tensor::Tensor;
 const BYTE_NOISE: f64 = 6e-4;
 /// The same for a whole model's outputs, as a multiple of what one layer may add.
 const LAYERS_OF_NOISE: f64 = 4.0;
-/// A dense layer's input has a scale for each span, so only a rare one is spoiled. Then it has this much.
+/// A dense layer's input stays exact if even the shortest spans make more noise than this, which is rare.
 const SPOILED_SPAN_NOISE: f64 = 1e-2;
 /// Dense layers take longer spans for as long as those make less noise than this. More noise means a few large
 /// channels, whose weights long blocks would blur too.
@@ -24,12 +24,12 @@ const LONG_SPAN_NOISE: f64 = 2e-4;
 
 /// The widths of weights and of activations that the user has asked for.
 #[derive(Clone, Copy)]
-pub(super) struct Widths {
+pub(super) struct RequestedBits {
     pub weights: u32,
     pub activations: u32,
 }
 
-impl Widths {
+impl RequestedBits {
     /// The most noise for an input of so many `bits`. Beside narrow weights, more goes unnoticed.
     fn noise_limit(self, bits: u32) -> f64 {
         // Each bit less makes four times the noise.
@@ -95,7 +95,7 @@ impl<'a> Roundings<'a> {
         cx: Context,
         document: &'a Document,
         tensors: &mut [WeightTensor],
-        widths: Widths,
+        requested: RequestedBits,
         observer: Observer,
     ) -> Result<Self> {
         let mut inputs = list_inputs(document, tensors, observer.model)?;
@@ -104,7 +104,7 @@ impl<'a> Roundings<'a> {
         let (dense, images): (Vec<_>, Vec<_>) =
             inputs.iter_mut().partition(|input| input.products[0].is_dense());
         let span = choose_spans(dense, tensors, observer)?;
-        choose_levels(document, images, tensors, widths, observer)?;
+        choose_levels(document, images, tensors, requested, observer)?;
         Ok(Self { inputs, span })
     }
 
@@ -113,8 +113,8 @@ impl<'a> Roundings<'a> {
         self.inputs.iter().any(|input| matches!(input.choice(), Some((Rounding::Levels { .. }, _))))
     }
 
-    /// Gives few inputs more bits, or leaves them exact, so that the model `is_good`. False if it is not so
-    /// even when all are exact. It is not good to begin with.
+    /// Gives as few inputs as it can more bits, or leaves them exact, until the model `is_good`, which it
+    /// is not at first. Returns false if it is not good even when all are exact.
     pub(super) fn relax(&mut self, mut is_good: impl FnMut(&Self) -> Result<bool>) -> Result<bool> {
         /// How many trials go to finding the inputs that were relaxed in vain.
         const MAX_RETRIALS: usize = 14;
@@ -250,7 +250,7 @@ fn choose_levels(
     document: &Document,
     mut inputs: Vec<&mut Input>,
     tensors: &mut [WeightTensor],
-    widths: Widths,
+    requested: RequestedBits,
     observer: Observer,
 ) -> Result<()> {
     for input in &mut inputs {
@@ -262,9 +262,9 @@ fn choose_levels(
     for (input, histogram) in
         inputs.into_iter().zip(histograms).filter(|(_, histogram)| !histogram.is_discrete())
     {
-        input.choices = levels(input, &histogram, tensors, widths);
+        input.choices = levels(input, &histogram, tensors, requested);
         let tensor = &tensors[input.tensors[0]];
-        if headroom(input, tensors, widths) < 2.0
+        if headroom(input, tensors, requested) < 2.0
             && histogram.knows_channels()
             && input.products.len() == 1
             && tensor.can_be_evened(document)
@@ -272,17 +272,17 @@ fn choose_levels(
             factors.push(histogram.evening_factors(tensor.shape[1] == 1));
             uneven.push(input);
         } else {
-            settle(input, tensors, widths);
+            settle(input, tensors, requested);
         }
     }
     let histograms = measure(observer, &uneven, |at| Some(&factors[at]))?;
     for ((input, histogram), factors) in uneven.into_iter().zip(histograms).zip(factors) {
-        let evened = levels(input, &histogram, tensors, widths);
+        let evened = levels(input, &histogram, tensors, requested);
         // The factors cost a pass over the input, so they must gain much.
         if 2.0 * evened[evened.len() - 1].1 < input.choices[evened.len() - 1].1 {
             (input.choices, tensors[input.tensors[0]].factors) = (evened, Some(factors));
         }
-        settle(input, tensors, widths);
+        settle(input, tensors, requested);
     }
     Ok(())
 }
@@ -305,11 +305,11 @@ fn measure<'a>(
 
 /// The width that an input gets unless that spoils it. No kernel gains by narrow inputs if a filter has few
 /// channels, as in a first or a depthwise layer, and those suffer most.
-fn wanted_bits(input: &Input, tensors: &[WeightTensor], widths: Widths) -> u32 {
+fn wanted_bits(input: &Input, tensors: &[WeightTensor], requested: RequestedBits) -> u32 {
     const FEW_CHANNELS: usize = 8;
 
     if input.tensors.iter().all(|&tensor| tensors[tensor].shape[1] >= FEW_CHANNELS) {
-        widths.activations
+        requested.activations
     } else {
         u8::BITS
     }
@@ -319,9 +319,9 @@ fn levels(
     input: &Input,
     histogram: &Histogram,
     tensors: &[WeightTensor],
-    widths: Widths,
+    requested: RequestedBits,
 ) -> Vec<(Rounding, f64)> {
-    let mut all_bits = vec![u8::BITS, wanted_bits(input, tensors, widths)];
+    let mut all_bits = vec![u8::BITS, wanted_bits(input, tensors, requested)];
     all_bits.dedup();
     let choice = |bits: u32| {
         let (range, noise) = histogram.best_range(1 << bits);
@@ -331,16 +331,15 @@ fn levels(
 }
 
 /// How many times its noise an input may have at the wanted width.
-fn headroom(input: &Input, tensors: &[WeightTensor], widths: Widths) -> f64 {
-    input
-        .choices
-        .last()
-        .map_or(0.0, |(_, noise)| widths.noise_limit(wanted_bits(input, tensors, widths)) / noise)
+fn headroom(input: &Input, tensors: &[WeightTensor], requested: RequestedBits) -> f64 {
+    input.choices.last().map_or(0.0, |(_, noise)| {
+        requested.noise_limit(wanted_bits(input, tensors, requested)) / noise
+    })
 }
 
 /// Drops the choices that are too noisy, and tells the weights how wide the input is.
-fn settle(input: &mut Input, tensors: &mut [WeightTensor], widths: Widths) {
-    let limit = widths.noise_limit(wanted_bits(input, tensors, widths));
+fn settle(input: &mut Input, tensors: &mut [WeightTensor], requested: RequestedBits) {
+    let limit = requested.noise_limit(wanted_bits(input, tensors, requested));
     input.choices.retain(|&(_, noise)| noise <= limit);
     if let Some(&(Rounding::Levels { bits, .. }, _)) = input.choices.last() {
         input.tensors.iter().for_each(|&tensor| tensors[tensor].input_bits = bits);

@@ -64,8 +64,8 @@ fn changes(input: &Tensor, distance: usize) -> usize {
     values.clone().zip(values.skip(distance)).filter(|(a, b)| a != b).count()
 }
 
-/// Moves the batches that are far larger than most to the end, and gives the number of the others. Such a batch
-/// would outweigh those in any sum.
+/// Moves the batches with far larger values than most to the end, and gives the number of the others.
+/// Such a batch would outweigh the others in any sum.
 pub(super) fn put_outliers_last(batches: &mut Vec<Batch>) -> Result<usize> {
     const FAR: f32 = 8.0;
 

@@ -3,7 +3,7 @@
 use super::block_coding::{Matrix, REACH, block_length, bytes_to_code, code_blocks};
 use super::calibration::{Calibration, Statistics};
 use super::channel_coding::Spacing;
-use super::codebook::check_finite;
+use super::codebook::{MAX_BITS, check_finite};
 use super::feedback::Feedback;
 use super::{CompressedLayer, channel_coding, samples, winograd};
 use crate::context::Context;
@@ -48,13 +48,14 @@ pub(super) struct WeightTensor {
 }
 
 impl WeightTensor {
-    /// Codes the weights, if that loses nothing. Those of a layer that is to run on integers, which
-    /// `is_whole`, are left for [`Self::code`].
+    /// Codes the weights, if that loses nothing. If `is_whole`, layers are to run on integer kernels, so
+    /// their weights are left for [`Self::code`].
     pub(super) fn new(
         cx: Context,
         weight: Weight,
         values: &Tensor,
-        (bits, is_whole): (Option<u32>, bool),
+        bits: Option<u32>,
+        is_whole: bool,
     ) -> Result<Self> {
         check_finite(values.as_slice()?)?;
         let mut cx = cx;
@@ -62,7 +63,7 @@ impl WeightTensor {
         let coded = match &weight.usage {
             Usage::Direct { products, .. } if is_whole && !products.is_empty() => None,
             Usage::Direct { axis, .. } => {
-                channel_coding::exact(values, *axis, bits.unwrap_or(channel_coding::MAX_BITS))
+                channel_coding::exact(values, *axis, bits.unwrap_or(MAX_BITS))
             }
             Usage::Latent(quantizer) => {
                 channel_coding::latent(values, quantizer, cx.memory.room())?

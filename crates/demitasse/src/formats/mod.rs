@@ -37,7 +37,7 @@ pub(crate) fn read_model(bytes: Bytes, path: Option<&Path>, memory: Memory) -> R
     }
 }
 
-/// Names the formats of other programs.
+/// Refuses a failed download, and names the formats of other programs.
 fn check_is_model(bytes: &[u8]) -> Result<()> {
     foreign::check_download(bytes)?;
     foreign::check_not_gguf(bytes)?;

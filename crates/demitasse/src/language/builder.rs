@@ -106,7 +106,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds a node with so many `outputs`. Errors in a run give its `name`.
-    pub(super) fn nodes(
+    pub(super) fn node_with_outputs(
         &mut self,
         name: &str,
         op: impl Operator,
@@ -123,7 +123,7 @@ impl<'a> Builder<'a> {
         op: impl Operator,
         inputs: &[Value],
     ) -> Result<Value> {
-        Ok(self.nodes(name, op, inputs, 1)?[0])
+        Ok(self.node_with_outputs(name, op, inputs, 1)?[0])
     }
 
     /// An operator that keeps the shape of a whole matrix.
@@ -156,8 +156,9 @@ impl<'a> Builder<'a> {
 
     /// The finished graph. Every tensor must have been read.
     pub(super) fn finish(mut self, logits: Rows) -> Result<Graph> {
-        for guessing in self.sizes.layers..self.settings.size("block_count", None)? {
-            self.tensors.skip(&format!("blk.{guessing}."));
+        // The blocks after the last layer only predict further tokens.
+        for block in self.sizes.layers..self.settings.size("block_count", None)? {
+            self.tensors.skip(&format!("blk.{block}."));
         }
         let unread = Vec::from_iter(self.tensors.names());
         ensure!(

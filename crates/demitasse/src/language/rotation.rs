@@ -95,7 +95,7 @@ impl Builder<'_> {
     }
 
     fn add_rotation(&mut self, pairing: Pairs, angles: RotaryAngles) -> Result<Rotation> {
-        let tables = self.nodes("rope", angles, &[self.tokens], 2)?;
+        let tables = self.node_with_outputs("rope", angles, &[self.tokens], 2)?;
         Ok(Rotation { pairing, cos: tables[0], sin: tables[1] })
     }
 }

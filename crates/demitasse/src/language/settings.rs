@@ -81,8 +81,8 @@ impl<'a> Settings<'a> {
         Ok((factor > 0.0).then_some(factor))
     }
 
-    /// Which of so many `layers` are of a second kind. The file lists them under `list`, or else they are all
-    /// but the last of each so many, whose number is under `period`.
+    /// Which `layers` are windowed or recurrent, and so lack full attention. The setting `list` has a flag
+    /// for each. Without it, every n-th layer has full attention, where the setting `period` is n.
     pub(super) fn pattern(
         self,
         layers: usize,

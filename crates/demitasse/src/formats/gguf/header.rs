@@ -12,7 +12,7 @@ use crate::error::{Error, Result, bail, ensure};
 use crate::formats::foreign;
 use crate::limits::{MAX_PARTS, Memory};
 
-/// The numbers of the types of values that are not numbers.
+/// The type codes of the values that are not numeric.
 const BOOL: u32 = 7;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;

@@ -7,7 +7,7 @@ use super::header::{self, Entry, Header};
 use super::metadata::Metadata;
 use super::tensors::{DataFile, Stored, Tensors};
 use super::types::{Q2_0, Q2_0_BY_128, Type};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Error, Result, bail, ensure};
 use crate::limits::Memory;
 
 const DEFAULT_ALIGNMENT: u64 = 32;
@@ -78,12 +78,12 @@ fn add_part(
     let own: usize = header.metadata.require("split.no")?;
     ensure!(own == index, Format, "split.no is {own} in {path:?}, but must be {index}");
     // Some writers state the alignment only in the first part, and pad every part to it.
-    let is_padded = |entry: &Entry| {
+    let padded_len = |entry: &Entry| {
         let size = Type::find(entry.type_number).and_then(|found| found.size(&entry.shape)).ok()?;
         let data = entry.offset.checked_add(size)?.checked_next_multiple_of(first_alignment)?;
         data.checked_add(header.end.next_multiple_of(first_alignment))
     };
-    let inherits = header.entries.last().and_then(is_padded) == Some(header.file_len);
+    let inherits = header.entries.last().and_then(padded_len) == Some(header.file_len);
     let default = if inherits { first_alignment } else { DEFAULT_ALIGNMENT };
     let alignment = alignment(&header.metadata)?.unwrap_or(default);
     locate(&header, alignment, DataFile::new(path, file), tensors)
@@ -100,7 +100,7 @@ fn alignment(metadata: &Metadata) -> Result<Option<u64>> {
 fn locate(
     header: &Header,
     alignment: u64,
-    part: Arc<DataFile>,
+    file: Arc<DataFile>,
     tensors: &mut Tensors,
 ) -> Result<()> {
     let start = header.end.next_multiple_of(alignment);
@@ -120,8 +120,7 @@ fn locate(
         two_bit().all(|room| fills(Q2_0_BY_128, room)) && !two_bit().all(|room| fills(Q2_0, room));
 
     for (index, &(entry, room)) in rooms.iter().enumerate() {
-        let within =
-            |error: crate::error::Error| error.within(format_args!("tensor {:?}", entry.name));
+        let within = |error: Error| error.within(format_args!("tensor {:?}", entry.name));
         let is_long = has_long_blocks && entry.type_number == Q2_0;
         let kind =
             Type::find(if is_long { Q2_0_BY_128 } else { entry.type_number }).map_err(within)?;
@@ -139,8 +138,8 @@ fn locate(
             "tensor {name:?} has {room} bytes, but {} of shape {shape:?} takes {size}",
             kind.name
         );
-        let (name, shape, part) = (name.clone(), shape.clone(), Arc::clone(&part));
-        tensors.add(Stored { name, shape, kind, part, first, size })?;
+        let (name, shape, file) = (name.clone(), shape.clone(), Arc::clone(&file));
+        tensors.add(Stored { name, shape, kind, file, first, size })?;
     }
     Ok(())
 }

@@ -129,7 +129,7 @@ pub(crate) struct Stored {
     pub name: String,
     pub shape: Vec<usize>,
     pub(super) kind: &'static Type,
-    pub(super) part: Arc<DataFile>,
+    pub(super) file: Arc<DataFile>,
     pub(super) first: u64,
     pub(super) size: u64,
 }
@@ -236,11 +236,11 @@ struct RowReader<'a> {
 
 impl<'a> RowReader<'a> {
     fn new(tensor: &'a Stored, rows: Range<usize>) -> Result<Self> {
-        let ([_, columns], Stored { kind, part, first, size, .. }) = (tensor.dims(), tensor);
+        let ([_, columns], Stored { kind, file, first, size, .. }) = (tensor.dims(), tensor);
         let mut scale = None;
         if kind.number == I2_S {
             let mut bytes = [0; 4];
-            part.read(first + size - I2_S_TRAILER as u64, &mut bytes)?;
+            file.read(first + size - I2_S_TRAILER as u64, &mut bytes)?;
             scale = Some(f32::from_le_bytes(bytes));
         }
         let row_bytes = columns / kind.weights * kind.bytes;
@@ -260,7 +260,7 @@ impl<'a> RowReader<'a> {
             cx.check_stop()?;
             let rows = CHUNK_BYTES.div_ceil(self.row_bytes).min(self.rows_left);
             self.chunk.resize(rows * self.row_bytes, 0);
-            self.tensor.part.read(self.in_file, &mut self.chunk)?;
+            self.tensor.file.read(self.in_file, &mut self.chunk)?;
             (self.in_chunk, self.in_file) = (0, self.in_file + self.chunk.len() as u64);
         }
         (self.in_chunk, self.rows_left) = (self.in_chunk + self.row_bytes, self.rows_left - 1);

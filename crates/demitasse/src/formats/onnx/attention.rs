@@ -38,7 +38,7 @@ pub(super) fn standard(node: &mut Builder) -> Result<Value> {
     let softcap = node.float("softcap")?.filter(|&cap| cap > 0.0);
     let scale = node.float("scale")?;
     let scoring = || Scoring { scale, softcap, ..Scoring::default() };
-    let (queries, past) = (node.input(0)?, pair(node, 4)?);
+    let (queries, past) = (node.input(0)?, past_inputs(node, 4)?);
     let Cache { keys, values, mut positions } =
         Cache::new(node, [node.input(1)?, node.input(2)?], past, form.heads[1])?;
     if let Some(lengths) = node.optional_input(6) {
@@ -64,7 +64,7 @@ pub(super) fn multi_head(node: &mut Builder) -> Result<Value> {
     if let Some(bias) = node.optional_input(3) {
         add_biases(node, &mut parts, bias, heads)?;
     }
-    let past = pair(node, 6)?;
+    let past = past_inputs(node, 6)?;
     let cache = Cache::new(node, [parts[1], parts[2]], past, Some(heads))?;
     let result = attend(node, parts[0], cache, [4, 5].map(|at| node.optional_input(at)))?;
     node.outputs(&[result, cache.keys, cache.values])
@@ -276,7 +276,7 @@ fn count_heads(node: &Builder) -> Result<usize> {
 }
 
 /// The past keys and values, which are the input at `index` and the next.
-fn pair(node: &Builder, index: usize) -> Result<Option<[Value; 2]>> {
+fn past_inputs(node: &Builder, index: usize) -> Result<Option<[Value; 2]>> {
     match [index, index + 1].map(|at| node.optional_input(at)) {
         [Some(keys), Some(values)] => Ok(Some([keys, values])),
         [None, None] => Ok(None),

@@ -13,7 +13,7 @@ use crate::tensor::{DType, Shape, TensorView};
 
 /// What an operator's attributes say of its weights.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Blocks {
+pub(super) struct BlockShape {
     pub rows: usize,
     pub columns: usize,
     pub bits: usize,
@@ -23,7 +23,7 @@ pub(super) struct Blocks {
 /// That of `MatMulNBits`. Each row has its own blocks, all of them whole. A byte's first code is in its
 /// lowest bits.
 #[derive(Debug)]
-pub(super) struct NBits(pub Blocks);
+pub(super) struct NBits(pub BlockShape);
 
 /// That of `GatherBlockQuantized`: the same, but a row is the last axis of the codes, and ends with it.
 #[derive(Debug)]
@@ -35,11 +35,11 @@ pub(super) struct BlockTable {
 /// That of `MatMulBnb4`: codes into a codebook, the first in a byte's high half. Blocks run on past a
 /// row's end.
 #[derive(Debug)]
-pub(super) struct Bnb4(pub Blocks, pub &'static [f32; 16]);
+pub(super) struct Bnb4(pub BlockShape, pub &'static [f32; 16]);
 
 impl WeightFormat for NBits {
     fn shape(&self, tensors: &[Operand]) -> Result<Shape> {
-        let Blocks { rows, columns, bits, block } = self.0;
+        let BlockShape { rows, columns, bits, block } = self.0;
         self.0.check_rows(tensors, columns.div_ceil(block).saturating_mul(block / 8 * bits))?;
         Ok(Shape::from_slice(&[rows, columns]))
     }
@@ -50,13 +50,17 @@ impl WeightFormat for NBits {
 }
 
 impl BlockTable {
-    fn blocks(&self, codes: &[usize]) -> Result<(Blocks, Shape)> {
+    fn blocks(&self, codes: &[usize]) -> Result<(BlockShape, Shape)> {
         let [_, .., row_bytes] = *codes else {
             bail!(Value, "the table has shape {codes:?}, but must have at least two axes");
         };
         let (outer, columns) = (&codes[..codes.len() - 1], row_bytes.saturating_mul(8 / self.bits));
-        let blocks =
-            Blocks { rows: outer.iter().product(), columns, bits: self.bits, block: self.block };
+        let blocks = BlockShape {
+            rows: outer.iter().product(),
+            columns,
+            bits: self.bits,
+            block: self.block,
+        };
         Ok((blocks, outer.iter().copied().chain([columns]).collect()))
     }
 }
@@ -86,7 +90,7 @@ impl WeightFormat for Bnb4 {
     }
 
     fn read(&self, memory: Memory, tensors: &[TensorView], order: Order) -> Result<Unpacked> {
-        let (Blocks { columns, block, .. }, codes, scales) =
+        let (BlockShape { columns, block, .. }, codes, scales) =
             (self.0, tensors[0].as_bytes(), tensors[1].values::<f32>());
         // Both are powers of two, so each of these lies in one row and in one of the file's blocks.
         let part = block.min(1 << columns.trailing_zeros());
@@ -109,7 +113,7 @@ impl WeightFormat for Bnb4 {
     }
 }
 
-impl Blocks {
+impl BlockShape {
     fn len(self) -> Result<usize> {
         let Self { rows, columns, .. } = self;
         match rows.checked_mul(columns) {

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use super::block_formats::{BlockTable, Blocks, Bnb4, NBits};
+use super::block_formats::{BlockShape, BlockTable, Bnb4, NBits};
 use super::builder::Builder;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Value;
@@ -116,9 +116,9 @@ pub(super) fn gather_block_quantized(node: &mut Builder) -> Result<Value> {
     node.add(Gather { axis: 0 }, &[table, indices])
 }
 
-fn matrix_shape(node: &Builder, bits: usize) -> Result<Blocks> {
+fn matrix_shape(node: &Builder, bits: usize) -> Result<BlockShape> {
     let block = block_size(node.required("block_size", Builder::size)?)?.get();
-    Ok(Blocks {
+    Ok(BlockShape {
         rows: node.required("N", Builder::size)?,
         columns: node.required("K", Builder::size)?,
         bits,

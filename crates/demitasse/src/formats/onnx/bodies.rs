@@ -11,7 +11,7 @@ use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use super::{order, sequences};
 use crate::error::{Result, bail, ensure};
 
-/// Is in every name that a body defines, and in none of the file's own, so no node can reach into a body.
+/// This is in every name that a body defines, and in none of the file's own, so no node can reach into a body.
 pub(super) const MARK: &str = "<body ";
 
 pub(super) fn flatten(graph: &mut GraphProto, functions: &mut [FunctionProto]) -> Result<()> {
@@ -66,7 +66,7 @@ pub(super) fn inner_names(nodes: &[NodeProto]) -> Vec<&String> {
 }
 
 struct Flattener {
-    /// How many have been written.
+    /// How many bodies have been written in line.
     bodies: usize,
 }
 
@@ -74,7 +74,7 @@ impl Flattener {
     /// The nodes of one graph in an order in which they can run, each after its own bodies.
     fn scope(&mut self, mut nodes: Vec<NodeProto>, outputs: &[String]) -> Result<Vec<NodeProto>> {
         let concatenated = sequences::to_scans(&mut nodes, outputs);
-        let (mut spans, mut outlines) = (Vec::new(), Vec::new());
+        let (mut groups, mut outlines) = (Vec::new(), Vec::new());
         for node in nodes {
             let place = origin(&node);
             let mut outline = NodeProto {
@@ -83,24 +83,31 @@ impl Flattener {
                 output: node.output.clone(),
                 ..NodeProto::default()
             };
-            let span =
-                if has_bodies(&node) { self.span(node, &concatenated) } else { Ok(vec![node]) };
-            let span = span.map_err(|error| error.within(place))?;
+            let group = if has_bodies(&node) {
+                self.with_bodies(node, &concatenated)
+            } else {
+                Ok(vec![node])
+            };
+            let group = group.map_err(|error| error.within(place))?;
             let inner: HashSet<&String> =
-                span.iter().rev().skip(1).flat_map(|node| &node.output).collect();
-            let read = span.iter().flat_map(|node| &node.input);
+                group.iter().rev().skip(1).flat_map(|node| &node.output).collect();
+            let read = group.iter().flat_map(|node| &node.input);
             outline.input = read.filter(|name| !inner.contains(name)).cloned().collect();
             outlines.push(outline);
-            spans.push(span);
+            groups.push(group);
         }
         let own: HashSet<&str> =
             outlines.iter().flat_map(|node| &node.output).map(|name| &**name).collect();
         let order = order::sort(&outlines, |name| !own.contains(name))?;
-        Ok(order.into_iter().flat_map(|index| std::mem::take(&mut spans[index])).collect())
+        Ok(order.into_iter().flat_map(|index| std::mem::take(&mut groups[index])).collect())
     }
 
     /// A node's bodies, and then the node.
-    fn span(&mut self, mut node: NodeProto, sequences: &HashSet<String>) -> Result<Vec<NodeProto>> {
+    fn with_bodies(
+        &mut self,
+        mut node: NodeProto,
+        sequences: &HashSet<String>,
+    ) -> Result<Vec<NodeProto>> {
         let is_loop = node.op_type == "Loop";
         let names: &[&str] = if is_loop { &["body"] } else { &["then_branch", "else_branch"] };
         let mut attributes = std::mem::take(&mut node.attribute);
@@ -111,7 +118,7 @@ impl Flattener {
         if is_loop {
             node.input.resize(node.input.len().max(2), String::new());
         }
-        let (given, mut span) = (node.input.len(), Vec::new());
+        let (given, mut group) = (node.input.len(), Vec::new());
         ensure!(is_loop || given == 1, Value, "the number of inputs is {given}, but must be 1");
         for name in names {
             let attribute = attributes.iter_mut().find(|given| given.name == *name);
@@ -144,10 +151,10 @@ impl Flattener {
                     AttributeProto { name, kind, ints, ..AttributeProto::default() },
                 ];
             }
-            span.extend(self.body(&mut node, &body, nodes)?);
+            group.extend(self.body(&mut node, &body, nodes)?);
         }
-        span.push(node);
-        Ok(span)
+        group.push(node);
+        Ok(group)
     }
 
     /// The flat nodes of a body. Its marker and its results become inputs of its `owner`.

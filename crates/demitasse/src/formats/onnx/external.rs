@@ -82,9 +82,10 @@ pub(super) fn refuse_foreign(model: &Path, location: &str, end: u64) -> Result<(
     const MIN_TEXT_BYTES: usize = 8;
 
     let usual = format!("{}.data", model.file_name().unwrap_or_default().display());
-    let is_named_as_data = [".onnx.data", ".onnx_data"].iter().any(|end| location.ends_with(end))
-        || location == usual
-        || Path::new(location).file_name() == model.with_extension("data").file_name();
+    let is_named_as_data =
+        [".onnx.data", ".onnx_data"].iter().any(|suffix| location.ends_with(suffix))
+            || location == usual
+            || Path::new(location).file_name() == model.with_extension("data").file_name();
     if is_named_as_data {
         return Ok(());
     }

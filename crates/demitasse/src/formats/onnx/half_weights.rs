@@ -15,8 +15,8 @@ use crate::graph::{Graph, Origin};
 use crate::ops::elementwise::Cast;
 use crate::tensor::DType;
 
-/// Whether a tensor waits for its cast.
-pub(super) fn stays_narrow(tensor: &TensorProto) -> bool {
+/// Whether a tensor enters the graph at 16 bits.
+pub(super) fn stays_half(tensor: &TensorProto) -> bool {
     let format = small_floats::format(tensor.data_type.into());
     format.is_some_and(|format| format.dtype.is_some()) && tensor.dims.len() >= 2
 }
@@ -34,8 +34,8 @@ pub(super) fn hoist_constants(proto: &mut GraphProto, opsets: &mut Vec<i64>) {
             && value.name == "value";
         // A clash with an input is an error in a node, but would be a default in an initializer.
         let tensor = value.t.as_deref().filter(|_| is_constant && !inputs.contains(name))?;
-        let is_narrow = stays_narrow(tensor) || Narrow::new(tensor.data_type.into()).is_some();
-        is_narrow.then(|| TensorProto { name: name.clone(), ..tensor.clone() })
+        let is_weights = stays_half(tensor) || Narrow::new(tensor.data_type.into()).is_some();
+        is_weights.then(|| TensorProto { name: name.clone(), ..tensor.clone() })
     };
     for (node, opset) in std::mem::take(&mut proto.node).into_iter().zip(std::mem::take(opsets)) {
         if let Some(weights) = weights(&node) {
@@ -49,7 +49,7 @@ pub(super) fn hoist_constants(proto: &mut GraphProto, opsets: &mut Vec<i64>) {
 
 /// Casts each such initializer to float32, and points its name at the result.
 pub(super) fn add_casts(graph: &mut Graph, initializers: &[TensorProto]) -> Result<()> {
-    for TensorProto { name, .. } in initializers.iter().filter(|tensor| stays_narrow(tensor)) {
+    for TensorProto { name, .. } in initializers.iter().filter(|tensor| stays_half(tensor)) {
         let origin = Arc::new(Origin { name: name.clone(), operator: "Cast".into() });
         let widened = graph.add(&origin, Cast(DType::F32), &[graph.names[name]])?;
         graph.names.insert(name.clone(), widened);

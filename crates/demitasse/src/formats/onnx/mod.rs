@@ -139,7 +139,7 @@ pub(super) fn read(
                 narrow_values.0.insert(&dense.name, narrow);
                 narrow.read(dense, path, graph.memory)
             }
-            None if half_weights::stays_narrow(dense) => tensor::read(dense, path, graph.memory),
+            None if half_weights::stays_half(dense) => tensor::read(dense, path, graph.memory),
             None => tensor::read_wide(dense, path, graph.memory),
         };
         add_initializer(&mut graph, &dense.name, tensor)?;

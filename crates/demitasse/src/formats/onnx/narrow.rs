@@ -11,7 +11,7 @@ use crate::limits::Memory;
 use crate::tensor::{DType, Tensor, byte_count};
 
 /// The `TensorProto.DataType` of bytes.
-const UINT8: i32 = 2;
+pub(super) const UINT8: i32 = 2;
 
 /// The operators that pass narrow values on, in another shape or order.
 const MOVES: [&str; 6] = ["Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"];

@@ -30,10 +30,10 @@ const ENDINGS: [&str; 21] = [
     "[PAD]",
 ];
 
-/// One more, but only as a control token, since it is also a tag of HTML.
+/// This ends an answer only if the file makes it a control token, since it is also a tag of HTML.
 const TAG_ENDING: &str = "</s>";
 
-/// The `tokenizer.ggml.*_token_id` keys of more such tokens.
+/// The `tokenizer.ggml.*_token_id` keys that name tokens which end an answer.
 const ENDING_KEYS: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 
 /// Tokens that begin a turn, and so are control tokens whatever type a file gives them.
@@ -82,7 +82,7 @@ impl Vocabulary {
         ensure!(
             (1..1 << 24).contains(&len),
             Format,
-            "tokenizer.ggml.tokens has {len} tokens, but must have from 1 to 2^24"
+            "tokenizer.ggml.tokens has {len} tokens, but must have from 1 to 2^24 - 1"
         );
         let types = metadata.get::<Vec<i64>>("tokenizer.ggml.token_type")?;
         let types = types.unwrap_or_else(|| vec![1; len]);

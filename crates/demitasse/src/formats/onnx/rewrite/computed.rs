@@ -86,7 +86,7 @@ impl Document {
     }
 
     /// The document with these values as constants, and without whatever only they were computed from. Also
-    /// gives the names of the inputs that are gone with that.
+    /// gives the names of the inputs that this removes.
     pub(crate) fn with_constants(
         self,
         values: &[(Computed, Tensor)],

@@ -6,6 +6,7 @@ use std::path::Path;
 use bytes::Bytes;
 use prost::Message;
 
+use super::super::narrow::UINT8;
 use super::super::proto::{GraphProto, ModelProto, NodeProto, TensorProto};
 use super::super::{OLDEST_OPSET, annotation, bodies, functions, markers, order, tensor};
 use super::hoist::hoisted;
@@ -131,6 +132,11 @@ impl Document {
         self.bytes.clone()
     }
 
+    /// The main graph's nodes, with those of bodies and functions in line.
+    pub(super) fn all_nodes(&self) -> &[NodeProto] {
+        self.expanded.as_ref().map_or(&self.graph.node, |(nodes, _)| nodes)
+    }
+
     /// The size of the file that it came from, with the external data that was moved inside.
     pub(crate) fn original_len(&self) -> usize {
         self.original_len
@@ -148,7 +154,7 @@ impl Document {
             position == 1 && standard_type(node) == "Gather"
         };
         let is_bytes = |name: &String| {
-            self.constants.get(name).is_some_and(|tensor| tensor.data_type == INTEGER_TYPES[0])
+            self.constants.get(name).is_some_and(|tensor| tensor.data_type == UINT8)
         };
         let casts = self
             .graph

@@ -11,7 +11,7 @@ use super::super::proto::{
     TensorProto, TensorShapeProto, TensorTypeProto, TypeProto, ValueInfoProto,
 };
 use super::super::{annotation, tensor};
-use super::messages::{constant_of, initializer, narrowed, with_data};
+use super::messages::{constant_of, float_tensor, initializer, with_data};
 use super::wire::{self, tag};
 use super::{Document, Product};
 use crate::error::Result;
@@ -70,7 +70,8 @@ impl<'a> Editor<'a> {
             let sums = Vec::from_iter(
                 bias.as_slice::<f32>()?.iter().zip(shifts).map(|(bias, shift)| bias + shift),
             );
-            self.changed_initializers.insert(name, narrowed(&[sums.len()], sums, product.dtype)?);
+            self.changed_initializers
+                .insert(name, float_tensor(&[sums.len()], sums, product.dtype)?);
             return Ok(());
         }
         if product.is_fused {
@@ -79,8 +80,11 @@ impl<'a> Editor<'a> {
         let output = &document.graph.node[product.node].output[0];
         let mut shape = Shape::from_elem(1, 1 + product.inner_axes);
         shape[0] = shifts.len();
-        let shifts =
-            self.constant(output, "correction", &narrowed(&shape, shifts.to_vec(), product.dtype)?);
+        let shifts = self.constant(
+            output,
+            "correction",
+            &float_tensor(&shape, shifts.to_vec(), product.dtype)?,
+        );
         let input = vec![self.new_name(output, "uncorrected"), shifts];
         let (op_type, output) = ("Add".into(), vec![output.clone()]);
         self.additions.insert(product.node, NodeProto { input, output, op_type, ..<_>::default() });

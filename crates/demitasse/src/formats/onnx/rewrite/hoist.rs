@@ -25,7 +25,7 @@ pub(super) fn hoisted(model: &[u8], names: &HashMap<String, usize>) -> Result<Op
         return Ok(None);
     };
     let mut graph =
-        Vec::from_iter(wire::bodies(&wire::fields(&copy)?, tag::MODEL_GRAPH).flatten().copied());
+        Vec::from_iter(wire::contents(&wire::fields(&copy)?, tag::MODEL_GRAPH).flatten().copied());
     wire::put_all(&mut graph, tag::GRAPH_INITIALIZER, &hoister.tensors);
     copy = wire::replace(&copy, &[], tag::MODEL_GRAPH, [graph])?;
     Ok(Some(copy))
@@ -52,7 +52,7 @@ impl Hoister<'_> {
         let nested =
             self.within(graph, &[tag::GRAPH_NODE, tag::NODE_ATTRIBUTE, tag::ATTRIBUTE_GRAPH])?;
         let fields = wire::fields(nested.as_deref().unwrap_or(graph))?;
-        let inputs = wire::bodies(&fields, tag::GRAPH_INPUT)
+        let inputs = wire::contents(&fields, tag::GRAPH_INPUT)
             .map(|input| wire::name(input, tag::DECLARATION_NAME));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let (mut first_nodes, mut rest) = (Vec::new(), Vec::new());

@@ -3,7 +3,7 @@
 
 use super::super::proto::AttributeProto;
 use super::coded::{Coded, Scaling};
-use super::messages::{narrowed, type_code};
+use super::messages::{float_tensor, type_code};
 use super::{Editor, Weight};
 use crate::error::Result;
 use crate::tensor::{DType, Shape, Tensor};
@@ -41,7 +41,7 @@ impl Editor<'_> {
         };
         let decoded = match weight.dtype {
             DType::F32 => decoded,
-            narrow => self.prepend(name, "narrowed", "Cast", [decoded], [cast_to(narrow)]),
+            half => self.prepend(name, "narrowed", "Cast", [decoded], [cast_to(half)]),
         };
         self.substitute(&weight.name, &decoded);
         Ok(())
@@ -64,7 +64,7 @@ impl Editor<'_> {
         if !are_halves {
             return Ok(self.constant(name, "scales", &Tensor::new(shape, scales)?));
         }
-        let halves = self.constant(name, "scales", &narrowed(shape, scales, DType::F16)?);
+        let halves = self.constant(name, "scales", &float_tensor(shape, scales, DType::F16)?);
         Ok(self.prepend(name, "factors", "Cast", [halves], [cast_to(DType::F32)]))
     }
 

@@ -15,7 +15,7 @@ impl Live {
     pub(super) fn of(model: &[u8]) -> Result<Self> {
         let model = wire::fields(model)?;
         let mut search = Search::default();
-        for function in wire::bodies(&model, tag::MODEL_FUNCTION) {
+        for function in wire::contents(&model, tag::MODEL_FUNCTION) {
             let fields = wire::fields(function)?;
             let key = [tag::FUNCTION_DOMAIN, tag::FUNCTION_NAME, tag::FUNCTION_OVERLOAD];
             search.functions.insert(key.map(|tag| wire::text(&fields, tag)), function);
@@ -44,16 +44,16 @@ impl<'a> Search<'a> {
     fn graph(&mut self, graph: &[Field<'a>], depth: usize) -> Result<HashSet<Name<'a>>> {
         let names = |tag| {
             let name = |declaration| wire::name(declaration, tag::DECLARATION_NAME);
-            wire::bodies(graph, tag).map(name).collect::<Result<Vec<_>>>()
+            wire::contents(graph, tag).map(name).collect::<Result<Vec<_>>>()
         };
-        let nodes = wire::bodies(graph, tag::GRAPH_NODE);
+        let nodes = wire::contents(graph, tag::GRAPH_NODE);
         let mut needed = self.nodes(nodes, names(tag::GRAPH_OUTPUT)?, depth)?;
-        for dense in wire::bodies(graph, tag::GRAPH_INITIALIZER) {
+        for dense in wire::contents(graph, tag::GRAPH_INITIALIZER) {
             if needed.remove(wire::name(dense, tag::TENSOR_NAME)?) {
                 self.live.insert(dense.as_ptr());
             }
         }
-        for sparse in wire::bodies(graph, tag::GRAPH_SPARSE_INITIALIZER) {
+        for sparse in wire::contents(graph, tag::GRAPH_SPARSE_INITIALIZER) {
             if needed.remove(wire::sparse_name(sparse)?) {
                 self.keep_sparse(sparse)?;
             }
@@ -79,7 +79,7 @@ impl<'a> Search<'a> {
         let mut producers = HashMap::new();
         for node in nodes {
             let fields = wire::fields(node)?;
-            producers.extend(wire::bodies(&fields, tag::NODE_OUTPUT).map(|name| (name, node)));
+            producers.extend(wire::contents(&fields, tag::NODE_OUTPUT).map(|name| (name, node)));
         }
         let mut undefined = HashSet::new();
         while let Some(name) = pending.pop() {
@@ -97,7 +97,7 @@ impl<'a> Search<'a> {
     fn node(&mut self, node: &[Field<'a>], depth: usize) -> Result<Vec<Name<'a>>> {
         let key = [tag::NODE_DOMAIN, tag::NODE_TYPE, tag::NODE_OVERLOAD];
         let key @ [_, operator, _] = key.map(|tag| wire::text(node, tag));
-        let inputs = wire::bodies(node, tag::NODE_INPUT);
+        let inputs = wire::contents(node, tag::NODE_INPUT);
         let mut used = match self.functions.get(&key) {
             Some(&function) => {
                 let positions = self.function(function, depth + 1)?;
@@ -106,9 +106,9 @@ impl<'a> Search<'a> {
             }
             None => Vec::from_iter(inputs),
         };
-        for attribute in wire::bodies(node, tag::NODE_ATTRIBUTE) {
+        for attribute in wire::contents(node, tag::NODE_ATTRIBUTE) {
             let fields = wire::fields(attribute)?;
-            let last = |tag| wire::bodies(&fields, tag).last();
+            let last = |tag| wire::contents(&fields, tag).last();
             match (operator, wire::text(&fields, tag::ATTRIBUTE_NAME)) {
                 (b"Constant" | b"ConstantOfShape", b"value") => {
                     self.live.extend(last(tag::ATTRIBUTE_TENSOR).map(<[u8]>::as_ptr));
@@ -126,9 +126,9 @@ impl<'a> Search<'a> {
     fn function(&mut self, function: &'a [u8], depth: usize) -> Result<&HashSet<usize>> {
         if !self.used_inputs.contains_key(&function.as_ptr()) {
             let fields = wire::fields(function)?;
-            let outputs = wire::bodies(&fields, tag::FUNCTION_OUTPUT).collect();
-            let needed = self.nodes(wire::bodies(&fields, tag::FUNCTION_NODE), outputs, depth)?;
-            let inputs = wire::bodies(&fields, tag::FUNCTION_INPUT).enumerate();
+            let outputs = wire::contents(&fields, tag::FUNCTION_OUTPUT).collect();
+            let needed = self.nodes(wire::contents(&fields, tag::FUNCTION_NODE), outputs, depth)?;
+            let inputs = wire::contents(&fields, tag::FUNCTION_INPUT).enumerate();
             let used = inputs.filter(|(_, name)| needed.contains(name)).map(|(at, _)| at);
             self.used_inputs.insert(function.as_ptr(), used.collect());
         }
@@ -137,8 +137,8 @@ impl<'a> Search<'a> {
 
     fn keep_sparse(&mut self, sparse: &[u8]) -> Result<()> {
         let fields = wire::fields(sparse)?;
-        let parts =
-            [tag::SPARSE_VALUES, tag::SPARSE_INDICES].map(|tag| wire::bodies(&fields, tag).last());
+        let parts = [tag::SPARSE_VALUES, tag::SPARSE_INDICES]
+            .map(|tag| wire::contents(&fields, tag).last());
         self.live.extend(parts.into_iter().flatten().chain([sparse]).map(<[u8]>::as_ptr));
         Ok(())
     }
@@ -153,7 +153,7 @@ pub(super) fn pruned(model: &[u8]) -> Result<(Vec<u8>, HashSet<Name<'_>>)> {
     for field in &fields {
         match (field.tag, field.body.filter(|body| !live.has(body))) {
             (tag::GRAPH_NODE, Some(node)) => {
-                gone.extend(wire::bodies(&wire::fields(node)?, tag::NODE_OUTPUT));
+                gone.extend(wire::contents(&wire::fields(node)?, tag::NODE_OUTPUT));
             }
             (tag::GRAPH_INITIALIZER, Some(dense)) => {
                 gone.insert(wire::name(dense, tag::TENSOR_NAME)?);

@@ -48,8 +48,8 @@ pub(super) fn with_data(message: &[u8], values: &Tensor) -> Result<Vec<u8>> {
     wire::replace(message, &stale, tag::TENSOR_RAW_DATA, [little_endian(values)])
 }
 
-/// A tensor of floats of this type.
-pub(super) fn narrowed(shape: &[usize], values: Vec<f32>, dtype: DType) -> Result<Tensor> {
+/// A tensor of float32, float16 or bfloat16, to which the `values` are rounded.
+pub(super) fn float_tensor(shape: &[usize], values: Vec<f32>, dtype: DType) -> Result<Tensor> {
     let bits: Vec<u16> = match dtype {
         DType::F16 => values.iter().map(|&value| f16::from_f32(value).to_bits()).collect(),
         DType::BF16 => values.iter().map(|&value| bf16::from_f32(value).to_bits()).collect(),

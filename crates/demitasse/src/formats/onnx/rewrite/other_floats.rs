@@ -15,10 +15,9 @@ impl Document {
         least_bytes: usize,
     ) -> Vec<(String, usize, String)> {
         let in_graph = self.graph.initializer.iter().map(|tensor| (&tensor.name, tensor));
-        let nodes = self.expanded.as_ref().map_or(&self.graph.node, |(nodes, _)| nodes);
         let (has_codes, has_integers, mut found) =
             (self.has_codes(), self.has_integer_weights(), Vec::new());
-        for (name, proto) in in_graph.chain(nodes.iter().filter_map(constant_of)) {
+        for (name, proto) in in_graph.chain(self.all_nodes().iter().filter_map(constant_of)) {
             let Some(dtype) =
                 tensor::dtype(proto.data_type.into()).ok().filter(|dtype| dtype.is_float())
             else {

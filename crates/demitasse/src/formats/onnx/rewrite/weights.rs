@@ -75,7 +75,6 @@ impl Document {
     /// The weights among the main graph's constants, in the order of their first use.
     pub(crate) fn weights(&self) -> Vec<Weight> {
         let mut seen = HashSet::new();
-        let nodes = self.expanded.as_ref().map_or(&self.graph.node, |(nodes, _)| nodes);
         let weight = |name: &String| {
             let tensor = self.constants.get(name).filter(|tensor| could_be_weights(tensor))?;
             let dtype = float_type(tensor)?;
@@ -85,7 +84,7 @@ impl Document {
                 usage: self.usage(name, dtype, &tensor.dims)?,
             })
         };
-        nodes
+        self.all_nodes()
             .iter()
             .flat_map(|node| &node.input)
             .filter(|&name| seen.insert(name))

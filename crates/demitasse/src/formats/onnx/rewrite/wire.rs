@@ -68,19 +68,19 @@ pub(super) fn fields(mut message: &[u8]) -> Result<Vec<Field<'_>>> {
 }
 
 /// The contents of each field `tag`.
-pub(super) fn bodies<'a>(fields: &[Field<'a>], tag: u32) -> impl Iterator<Item = &'a [u8]> {
+pub(super) fn contents<'a>(fields: &[Field<'a>], tag: u32) -> impl Iterator<Item = &'a [u8]> {
     fields.iter().filter(move |field| field.tag == tag).filter_map(|field| field.body)
 }
 
 /// The fields of the message `tag`. Protobuf merges one that occurs twice.
 pub(super) fn merged<'a>(outer: &[Field<'a>], tag: u32) -> Result<Vec<Field<'a>>> {
-    let parts = bodies(outer, tag).map(fields).collect::<Result<Vec<_>>>()?;
+    let parts = contents(outer, tag).map(fields).collect::<Result<Vec<_>>>()?;
     Ok(parts.into_iter().flatten().collect())
 }
 
 /// The string `tag`. Protobuf keeps the last of several.
 pub(super) fn text<'a>(fields: &[Field<'a>], tag: u32) -> &'a [u8] {
-    bodies(fields, tag).last().unwrap_or_default()
+    contents(fields, tag).last().unwrap_or_default()
 }
 
 pub(super) fn name(message: &[u8], tag: u32) -> Result<&[u8]> {
