@@ -114,6 +114,20 @@ def test_a_dynamically_quantized_lstm_runs_on_integers():
     assert widths(model.steps()) == ["W7A8", "W7A8"]
 
 
+def test_a_layer_that_the_file_excepts_rounds_neither_its_input_nor_its_state():
+    rng, units = np.random.default_rng(0), 128
+    x = {"x": rng.standard_normal((STEPS, 1, units), np.float32)}
+    weights = {name: np.float32(rng.integers(-7, 8, (1, units, units)) / 64) for name in "wr"}
+    rnn = node("RNN", ["x", "w", "r"], ["y"], name="rnn", hidden_size=units)
+    model = make_model([rnn], x, constants=weights)
+    exact = dt.load(model.SerializeToString()).run(x)["y"]
+    for name in "rnn", "another":
+        rounding = {"demitasse.activations": "8", "demitasse.activations.except": name}
+        onnx.helper.set_model_props(model, rounding)
+        result = dt.load(model.SerializeToString()).run(x)["y"]
+        assert np.array_equal(result, exact) == (name == "rnn")
+
+
 @pytest.mark.parametrize(
     ("operator", "attributes"),
     [

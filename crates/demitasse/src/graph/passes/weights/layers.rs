@@ -76,7 +76,8 @@ impl Packer<'_> {
         Ok(packed)
     }
 
-    fn span_of(&self, node: &Node) -> Option<usize> {
+    /// The [`span`](Self::span), unless the node may not round.
+    pub(super) fn span_of(&self, node: &Node) -> Option<usize> {
         self.span.filter(|_| !self.exact_nodes.contains(&*node.origin.name))
     }
 

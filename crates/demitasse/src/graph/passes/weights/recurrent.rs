@@ -54,17 +54,18 @@ fn with_weights(
     let known =
         Vec::from_iter(node.inputs.iter().map(|&input| graph.constant(input).map(Tensor::view)));
     let (isa, mut memory) = (packer.cx.isa, graph.memory);
+    let span = op.span.or(packer.span_of(node));
     let make_layer = &mut |memory: &mut Memory, rows: Range<usize>| {
         let dense = (Geometry::Dense, FilterShape::dense(rows.len(), shape[1]));
         if rows.len() == shape[0] {
-            return packer.layer_of(memory, stored, dense, op.span.or(packer.span));
+            return packer.layer_of(memory, stored, dense, span);
         }
         // Codes cannot be cut, but integer weights are found again in their floats.
         let mut part = Tensor::zeros_within(&mut { *memory }, DType::F32, &[rows.len(), shape[1]])?;
         for (row, out) in rows.zip(part.view_mut().values::<f32>().chunks_mut(shape[1])) {
             stored.row(row, out);
         }
-        packer.layer_of(memory, &Stored::Floats(part), dense, op.span.or(packer.span))
+        packer.layer_of(memory, &Stored::Floats(part), dense, span)
     };
     let row = |at, out: &mut [f32]| stored.row(at, out);
     let packed = op.with_weights((isa, &mut memory), (shape, &row), &known, make_layer)?;
