@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from exported_models import assert_agrees, body, normal, op
-from onnx import helper
+from onnx import helper, parser
 from onnx_models import make_model
 
 import demitasse as dt
@@ -124,3 +124,29 @@ def test_an_endless_loop_meets_the_limits():
 def test_a_bad_body_is_refused(nodes, message):
     with pytest.raises(ValueError, match=message):
         load(nodes, {"x": X, "flag": FLAG})
+
+
+@pytest.mark.parametrize("dtype", ["float", "int64"])
+def test_a_loop_that_sums_bags_takes_a_table_of_any_type(dtype):
+    model = parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17]>
+        bags ({dtype}[5, 3] table, int64[4] keys, int64[2] starts, int64[2] ends)
+        => ({dtype}[2, 3] y) <int64 count = {{2}}, bool yes = {{1}}, int64[1] zero = {{0}}> {{
+            y = Loop(count, yes) <body = bag (int64 i, bool on) => (bool again, {dtype}[3] sum) {{
+                start = Gather(starts, i)
+                end = Gather(ends, i)
+                first = Unsqueeze(start, zero)
+                last = Unsqueeze(end, zero)
+                own = Slice(keys, first, last, zero)
+                rows = Gather(table, own)
+                sum = ReduceSum <keepdims = 0> (rows, zero)
+                again = Identity(yes)
+            }}>
+        }}
+    """)
+    table = np.arange(15, dtype="f4" if dtype == "float" else "i8").reshape(5, 3)
+    lists = {"keys": [0, 1, 4, 2], "starts": [0, 2], "ends": [2, 4]}
+    feeds = {"table": table} | {name: np.int64(own) for name, own in lists.items()}
+    loaded = dt.load(model.SerializeToString())
+    np.testing.assert_array_equal(loaded.run(feeds)["y"], table[[0, 4]] + table[[1, 2]])
+    assert any(step.operator == "Loop" for step in loaded.steps(feeds)) == (dtype == "int64")

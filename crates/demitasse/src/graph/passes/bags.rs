@@ -84,7 +84,11 @@ fn counted(graph: &Graph, op: &Loop, inputs: &[Value]) -> Option<Bags> {
         _ => (rows, None),
     };
     let keys = match body.source(rows) {
-        (Kind::Gather { axis: 0 }, &[table, keys]) if body.is_outer(table) => keys,
+        (Kind::Gather { axis: 0 }, &[table, keys])
+            if body.is_outer(table) && may_be_floats(graph, table) =>
+        {
+            keys
+        }
         (Kind::DecodeRows(_), &[keys]) => keys,
         _ => return None,
     };
@@ -141,10 +145,18 @@ fn carried(graph: &Graph, op: &Loop, inputs: &[Value]) -> Option<Bags> {
     };
     let (source, pooling) =
         rows_of(pooled, Reduction::Sum).map(|rows| (rows, Pooling::Sum)).or_else(mean)?;
-    let is_zero_row =
-        zeros.shape().first() == Some(&1) && zeros.as_bytes().iter().all(|&byte| byte == 0);
+    let is_zero_row = zeros.dtype().is_float()
+        && zeros.shape().first() == Some(&1)
+        && zeros.as_bytes().iter().all(|&byte| byte == 0);
     (counts && starts_if_any && is_zero_row && op.scans[0].concatenates && body.is_outer(count))
         .then_some(Bags { source, lookup: None, bounds, count, pooling })
+}
+
+/// Only floats can be pooled. At load, few values but the constants and the inputs have a known type.
+fn may_be_floats(graph: &Graph, table: Value) -> bool {
+    let declared = || graph.inputs.iter().find(|input| input.value == table)?.dtype;
+    let dtype = graph.type_of(table).map(|known| known.dtype).or_else(declared);
+    dtype.is_none_or(|dtype| dtype.is_float())
 }
 
 /// Questions about the values in a loop's body.
