@@ -6,7 +6,7 @@
 //! that the bodies read.
 
 use crate::context::Context;
-use crate::error::{Error, Result, Signal, ensure};
+use crate::error::{Error, Result, Signal};
 use crate::ops::{Kind, List, Operand, Operator};
 use crate::tensor::{DType, Shape, TensorType, TensorView, TensorViewMut};
 
@@ -44,7 +44,7 @@ pub(crate) struct Scan {
 impl Control {
     /// The value of a condition.
     pub(crate) fn is_true(condition: TensorView) -> Result<bool> {
-        check_single("the condition", condition, DType::Bool)?;
+        Operand::from(condition).require_single("the condition", DType::Bool)?;
         Ok(condition.as_bytes() != [0])
     }
 }
@@ -52,7 +52,7 @@ impl Control {
 impl Loop {
     /// The value of the first input.
     pub(crate) fn most_turns(count: TensorView) -> Result<i64> {
-        check_single("the trip count", count, DType::I64)?;
+        Operand::from(count).require_single("the trip count", DType::I64)?;
         Ok(count.values()[0])
     }
 
@@ -61,13 +61,6 @@ impl Loop {
         let [turn, condition] = &self.counter_shapes;
         [TensorType::new(DType::I64, turn), TensorType::new(DType::Bool, condition)]
     }
-}
-
-fn check_single(name: &str, tensor: TensorView, dtype: DType) -> Result<()> {
-    Operand::from(tensor).require_dtype(name, &[dtype])?;
-    let shape = tensor.shape();
-    ensure!(tensor.len() == 1, Value, "{name} has shape {shape:?}, but must have one element");
-    Ok(())
 }
 
 impl Operator for Control {

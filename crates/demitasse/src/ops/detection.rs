@@ -97,16 +97,10 @@ impl Operator for NonMaxSuppression {
         scores.require_dtype("the tensor of scores", &[DType::F32])?;
         let [batch, classes, count] = scores.dims("the tensor of scores")?;
         boxes.require("the tensor of boxes", DType::F32, &[batch, count, 4])?;
-        let least = (!least.is_absent()).then_some((least, "score_threshold"));
-        for (threshold, name) in least.into_iter().chain([(overlap, "iou_threshold")]) {
-            threshold.require_dtype(name, &[DType::F32])?;
-            let shape = threshold.shape;
-            ensure!(
-                threshold.len() == 1,
-                Value,
-                "{name} has shape {shape:?}, but must have one element"
-            );
+        if !least.is_absent() {
+            least.require_single("score_threshold", DType::F32)?;
         }
+        overlap.require_single("iou_threshold", DType::F32)?;
         let rows = batch * classes * most_boxes(most, count)?;
         Ok(smallvec::smallvec![
             TensorType::new(DType::I64, &[rows, 3]),

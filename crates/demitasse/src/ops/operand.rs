@@ -54,6 +54,19 @@ impl<'a> Operand<'a> {
         Ok(())
     }
 
+    /// Like [`Self::require`], for an input that may be [absent](Self::is_absent).
+    pub(crate) fn require_if_given(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<()> {
+        if self.is_absent() { Ok(()) } else { self.require(name, dtype, shape) }
+    }
+
+    /// Checks that it is one element, in a shape of any rank.
+    pub(crate) fn require_single(&self, name: &str, dtype: DType) -> Result<()> {
+        self.require_dtype(name, &[dtype])?;
+        let shape = self.shape;
+        ensure!(self.len() == 1, Value, "{name} has shape {shape:?}, but must have one element");
+        Ok(())
+    }
+
     /// The shape, which must have `RANK` axes.
     pub(crate) fn dims<const RANK: usize>(&self, name: &str) -> Result<[usize; RANK]> {
         match self.shape.try_into() {

@@ -25,13 +25,13 @@ pub(crate) struct RoiAlign {
 
 /// A box along one axis, in pixels.
 #[derive(Clone, Copy)]
-struct Span {
+struct Extent {
     start: f32,
     cell: f32,
     points: usize,
 }
 
-impl Span {
+impl Extent {
     /// The two pixels beside a cell's point, and their weights. `None` outside an axis of `size`.
     fn taps(self, cell: usize, point: usize, size: usize) -> Option<[(usize, f32); 2]> {
         let within = (point as f32 + 0.5) * self.cell / self.points as f32;
@@ -46,14 +46,14 @@ impl Span {
 
 impl RoiAlign {
     /// Down, and then across.
-    fn spans(&self, corners: [f32; 4]) -> [Span; 2] {
+    fn extents(&self, corners: [f32; 4]) -> [Extent; 2] {
         let shift = if self.has_half_pixels { 0.5 } else { 0.0 };
         let [left, top, right, bottom] = corners.map(|corner| corner * self.scale - shift);
         [(top, bottom, self.cells[0]), (left, right, self.cells[1])].map(|(start, end, cells)| {
             let len = if self.has_half_pixels { end - start } else { (end - start).max(1.0) };
             let cell = len / cells as f32;
             let points = if self.points > 0 { self.points } else { cell.ceil() as usize };
-            Span { start, cell, points }
+            Extent { start, cell, points }
         })
     }
 }
@@ -83,7 +83,7 @@ impl Operator for RoiAlign {
             if !(0..batch as i64).contains(&image) {
                 bail!(Index, "batch_indices[{index}] is {image}, but there are {batch} images");
             }
-            let [down, across] = self.spans(corners).map(|span| span.points);
+            let [down, across] = self.extents(corners).map(|extent| extent.points);
             most = most.max(down.max(1).saturating_mul(across.max(1)));
             ensure!(
                 most <= MAX_POINTS,
@@ -99,7 +99,7 @@ impl Operator for RoiAlign {
                     (index / columns / rows, index / columns % rows, index % columns);
                 // A caller's input may change under a run, so the check is not relied on.
                 let image = (images[own] as usize).min(batch - 1);
-                let [down, across] = self.spans(boxes[own]);
+                let [down, across] = self.extents(boxes[own]);
                 let points = down.points.saturating_mul(across.points).min(MAX_POINTS);
                 out.fill(if self.takes_max && points > 0 { f32::NEG_INFINITY } else { 0.0 });
                 for point in 0..points {

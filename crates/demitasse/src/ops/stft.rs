@@ -45,9 +45,7 @@ impl Frames {
             (true, false) => window.len(),
             (true, true) => samples,
         };
-        if !window.is_absent() {
-            window.require("the window", signal.dtype, &[len])?;
-        }
+        window.require_if_given("the window", signal.dtype, &[len])?;
         ensure!(
             (1..=samples).contains(&len),
             Value,

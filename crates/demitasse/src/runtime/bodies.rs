@@ -76,9 +76,9 @@ impl Call<'_> {
             (Loop::most_turns(inputs[0].view())?, Control::is_true(inputs[1].view())?);
         let outer = inputs.split_off(2 + op.carried);
         let (mut carried, mut turn) = (inputs.split_off(2), 0);
-        let mut scans = Vec::from_iter(op.scans.iter().map(|_| Parts::default()));
+        let mut scans = Vec::from_iter(op.scans.iter().map(|_| ScanOutput::default()));
         while goes_on && turn < most {
-            // A body with no steps would never look.
+            // Steps check for a stop, but a body may have none.
             self.cx.check_stop()?;
             let (number, [number_shape, condition_shape]) = ([turn], &op.counter_shapes);
             let counters = [
@@ -105,7 +105,7 @@ impl Call<'_> {
         for last in carried {
             outputs.push(last.into_tensor(self.buffers)?);
         }
-        for Parts { whole, bytes } in scans {
+        for ScanOutput { whole, bytes } in scans {
             outputs.push(copied(&whole.expect("each scan was started"), &bytes, self.buffers)?);
             self.buffers.memory.give_back(bytes.capacity());
         }
@@ -118,7 +118,7 @@ impl Call<'_> {
         &self,
         op: &Loop,
         given: impl Iterator<Item = &'a Argument<'a>>,
-        scans: &mut [Parts],
+        scans: &mut [ScanOutput],
     ) {
         let given = given.map(|input| input.view().tensor_type());
         let types = Vec::from_iter(op.counter_types().into_iter().chain(given));
@@ -133,12 +133,12 @@ impl Call<'_> {
 
 /// The parts of a scan so far.
 #[derive(Default)]
-struct Parts {
+struct ScanOutput {
     whole: Option<TensorType>,
     bytes: Vec<u8>,
 }
 
-impl Parts {
+impl ScanOutput {
     fn push(&mut self, scan: &Scan, part: &Tensor, buffers: &mut Buffers) -> Result<()> {
         let own = part.view().tensor_type();
         let whole = self.whole.get_or_insert_with(|| with_no_parts(scan, &own));

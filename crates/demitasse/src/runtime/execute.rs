@@ -45,11 +45,10 @@ enum Slot {
     Input(usize),
 }
 
-/// Is told which plan has made a step, which may be a body's, and how many of its steps are done.
+/// Is called after each step with its plan, which may be a body's, and how many of that plan's steps are done.
 pub(super) type AfterStep<'a> = &'a mut dyn FnMut(&Plan, usize) -> Result<()>;
 
-/// Gives the plan's outputs. A run that fails leaves any
-/// `states` as they were.
+/// Gives the plan's outputs. A run that fails leaves any `states` as they were.
 pub(super) fn execute(
     cx: Context,
     plan: &Plan,

@@ -40,7 +40,7 @@ pub(super) trait Planner: Send + Sync {
     fn plan(&self, cx: Context, inputs: &[TensorType]) -> Result<Arc<Plan>>;
 }
 
-/// Those of a graph's nodes, by the address of the bodies, which every copy of a node shares.
+/// The planners of a graph's nodes, by the address of the bodies, which every copy of a node shares.
 #[derive(Default)]
 pub(super) struct Planners(HashMap<usize, Vec<Box<dyn Planner>>>);
 

@@ -22,7 +22,8 @@ impl State {
         self.nodes.len
     }
 
-    /// Runs `program` on the next so many `tokens`, given `inputs` in its graph's order. After an error or a stop, the state is as it was.
+    /// Runs `program` on the next so many `tokens`, given `inputs` in its graph's order. After an
+    /// error or a stop, the state is as it was.
     pub(crate) fn run(
         &mut self,
         cx: Context,

@@ -169,7 +169,7 @@ struct Body<'a> {
 }
 
 impl<'a> Body<'a> {
-    /// The `counter` is that output of the node that makes the `marker`.
+    /// `counter` is the counter's position among the outputs of the node that makes the `marker`.
     fn new(graph: &'a Graph, marker: Value, counter: usize) -> Option<Self> {
         let start = graph.facts[marker.0].producer?;
         Some(Self { graph, start, counter: graph.nodes()[start].outputs[counter] })
@@ -224,7 +224,7 @@ impl<'a> Body<'a> {
         Some(known.view().to_integers("").ok()?[0])
     }
 
-    /// What a value has more than the turn's number.
+    /// The constant that `value` adds to the turn's number.
     fn shift(&self, mut value: Value) -> Option<i64> {
         let mut shift = 0i64;
         while value != self.counter {

@@ -107,7 +107,7 @@ fn absorb(
         return Some((fits.then(|| layer.then_finish(finish))??, None));
     }
     if matches!(node.op.kind(), Kind::Cast) && graph.has_dtype(node.outputs[0], DType::F32) {
-        // A zero point for each row is allowed for after the epilogue, in integers.
+        // Zero points that differ by row are corrected after the epilogue, so the sums must stay integers.
         let zero_points: usize = graph.shape_of(*inputs.get(1)?)?.iter().product();
         return Some((layer.then_cast().filter(|_| zero_points <= 1)?, None));
     }
@@ -178,7 +178,7 @@ fn absorb_in_parts(graph: &mut Graph, node: &Node) -> Result<Option<Value>> {
     let mut parts = Vec::new();
     for (source, layer) in layers {
         let part = graph.add(&source.origin, layer, &source.inputs)?;
-        // The next node may do the same, and will ask.
+        // A later node can be absorbed too only if each part is known to have one reader.
         graph.facts[part.0].readers = 1;
         parts.push(part);
     }

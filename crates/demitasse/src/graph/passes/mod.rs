@@ -17,7 +17,9 @@ mod reshapes;
 mod straight_through;
 mod weights;
 
-use self::patterns::{either_way, have_one_shape, per_channel, scalar, sole_variable, uncast};
+use self::patterns::{
+    before_casts, either_way, have_one_shape, per_channel, scalar, sole_variable, uncast,
+};
 use super::Graph;
 use crate::context::Context;
 use crate::error::Result;
@@ -30,7 +32,7 @@ pub(crate) struct PassOptions {
     pub optimize: bool,
     /// Whether weights keep their names, and so their memory, after they have been packed.
     pub keeps_weights: bool,
-    /// Whether layers with quantized weights may round a float input to 8 bits.
+    /// With it, layers with quantized weights may round a float input to 8 bits.
     pub rounding: Option<InputRounding>,
 }
 

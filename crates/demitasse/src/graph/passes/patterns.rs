@@ -44,3 +44,11 @@ pub(super) fn uncast(graph: &Graph, value: Value) -> Option<Value> {
     let changes_nothing = [value, source].iter().all(|&own| graph.has_dtype(own, DType::F32));
     (changes_nothing && have_one_shape(graph, source, value)).then_some(source)
 }
+
+/// Follows `value` back through [casts that change nothing](uncast), while each has one reader.
+pub(super) fn before_casts(graph: &Graph, mut value: Value) -> Value {
+    while let Some(source) = uncast(graph, value).filter(|_| graph.has_one_reader(value)) {
+        value = source;
+    }
+    value
+}

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use demitasse_kernels::Numbers;
 
-use super::{either_way, have_one_shape, scalar, uncast};
+use super::{before_casts, either_way, have_one_shape, scalar};
 use crate::context::Context;
 use crate::error::Result;
 use crate::graph::{Graph, Node, Origin, Value};
@@ -51,13 +51,6 @@ fn find(graph: &Graph, node: &Node) -> Option<(Arc<Origin>, PooledGather, List<V
         }
     };
     Some((Arc::clone(&gather.origin), PooledGather { rows, bagging, mean, is_weighted }, inputs))
-}
-
-fn before_casts(graph: &Graph, mut value: Value) -> Value {
-    while let Some(source) = uncast(graph, value).filter(|_| graph.has_one_reader(value)) {
-        value = source;
-    }
-    value
 }
 
 /// Like [`lookup`], for rows that are each multiplied by a weight, such as that of a mask.

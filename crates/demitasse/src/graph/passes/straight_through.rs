@@ -21,23 +21,23 @@ const MAX_SUMS: usize = 16;
 const SMALL_BYTES: usize = 64;
 
 pub(super) fn straight_through(_: Context, graph: &mut Graph) -> Result<()> {
-    let mut survey = Survey::default();
+    let mut visited = Visited::default();
     graph.rewrite(|graph, node| {
         let (Role::Pointwise(_), &[result]) = (node.op.role(), &node.outputs[..]) else {
             return Ok(None);
         };
-        survey.note(graph, node);
+        visited.note(graph, node);
         let is_candidate = graph.has_dtype(result, DType::F32)
-            && survey.roots.contains_key(&result)
-            && !survey.steps.contains(&result);
-        let step = is_candidate.then(|| survey.last_term(graph, node)).flatten();
+            && visited.roots.contains_key(&result)
+            && !visited.steps.contains(&result);
+        let step = is_candidate.then(|| visited.last_term(graph, node)).flatten();
         Ok(step.filter(|&step| have_one_shape(graph, step, result)))
     })
 }
 
 /// What is known of the pointwise nodes so far.
 #[derive(Default)]
-struct Survey {
+struct Visited {
     /// The first value that was computed in each way: by an operator with its settings, from some inputs.
     firsts: HashMap<(String, List<Value>), Value>,
     /// For a value, the first that is sure to equal it. An exporter may write `soft(x)` out twice.
@@ -50,7 +50,7 @@ struct Survey {
     steps: HashSet<Value>,
 }
 
-impl Survey {
+impl Visited {
     fn note(&mut self, graph: &Graph, node: &Node) {
         let result = node.outputs[0];
         for &input in &node.inputs {

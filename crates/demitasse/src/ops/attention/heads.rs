@@ -121,9 +121,11 @@ pub(super) fn check_batch(heads: Heads, inputs: &[Operand]) -> Result<()> {
     keys.require("the tensor of keys", DType::F32, &shape)?;
     values.require("the tensor of values", DType::F32, &shape)?;
     spans.require("the tensor of spans", DType::I64, &[batch, 2])?;
-    if !sinks.is_absent() {
-        sinks.require("the list of sinks", DType::F32, &[heads.queries][..sinks.rank().min(1)])?;
-    }
+    sinks.require_if_given(
+        "the list of sinks",
+        DType::F32,
+        &[heads.queries][..sinks.rank().min(1)],
+    )?;
     if bias.is_absent() {
         return Ok(());
     }

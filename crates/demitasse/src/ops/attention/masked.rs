@@ -25,7 +25,7 @@ use crate::tensor::{DType, Shape, TensorType, TensorView, cast};
 /// The result has the layout of the queries.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Masked {
-    /// Those of the queries, and those of the keys and values. A tensor of rank 3 needs them.
+    /// The number of heads in the queries, and in the keys and values. A tensor of rank 3 needs it.
     pub heads: [Option<usize>; 2],
     /// How many keys before its own position a query sees, if not all.
     pub before: Option<usize>,
@@ -91,7 +91,7 @@ impl HeadLayout {
 }
 
 impl Masked {
-    /// Those of the queries, the keys and the values, checked against each other.
+    /// The layouts of the queries, the keys and the values, checked against each other.
     pub(super) fn layouts(&self, inputs: &[Operand]) -> Result<[HeadLayout; 3]> {
         let layout = |at: usize, name| {
             inputs[at].require_dtype(&format!("the tensor of {name}"), &[DType::F32])?;
@@ -134,9 +134,7 @@ impl Masked {
                 mask.shape
             );
         }
-        if !lengths.is_absent() {
-            lengths.require("the list of lengths", DType::I64, &[batch])?;
-        }
+        lengths.require_if_given("the list of lengths", DType::I64, &[batch])?;
         let count = if positions.len() == 1 { 1 } else { batch };
         positions.require("the list of positions", DType::I64, &[count])?;
         Ok(match is_by_token {

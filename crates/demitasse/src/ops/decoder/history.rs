@@ -38,11 +38,9 @@ impl History {
                 vec![0.0; size]
             }
         };
-        self.snapshots
-            .iter_mut()
-            .last()
-            .into_iter()
-            .for_each(|last| last.is_before_prompt |= is_prompt);
+        if let Some(last) = self.snapshots.last_mut() {
+            last.is_before_prompt |= is_prompt;
+        }
         self.snapshots.push(Snapshot { len: len + tokens, is_before_prompt: false, values });
         let (next, earlier) = self.snapshots.split_last_mut().expect("one was just added");
         Ok((earlier.last().map(|last| &last.values[..]), &mut next.values))

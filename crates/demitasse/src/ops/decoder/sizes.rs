@@ -87,9 +87,7 @@ impl Dimensions {
         if !(cos.is_absent() && sin.is_absent()) {
             Angles::check([cos, sin], 2, width)?;
         }
-        if !positions.is_absent() {
-            positions.require("the tensor of positions", DType::I64, &[batch, tokens])?;
-        }
+        positions.require_if_given("the tensor of positions", DType::I64, &[batch, tokens])?;
         total.require_dtype("total_sequence_length", &[DType::I32])?;
         let total = match *total.values()?.values::<i32>() {
             [total] if total >= 0 => total as usize,

@@ -11,8 +11,8 @@ use crate::tensor::{DType, TensorView, match_width};
 
 /// How an operand's shape stretches to the result's.
 pub(super) struct Stretch {
-    /// The result's axes from the innermost. Neighbours that
-    /// are both stretched, or both not, are merged, so the two kinds alternate.
+    /// The result's axes from the innermost. Neighbours that are both stretched, or both not, are
+    /// merged, so the two kinds alternate.
     axes: SmallVec<[Axis; 4]>,
     /// The operand's elements repeat after this many of the result's.
     period: usize,

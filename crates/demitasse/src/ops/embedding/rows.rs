@@ -47,7 +47,7 @@ impl DecodeRows {
         ))
     }
 
-    /// Writes a row of the table, by calling `write` with each of the matrix's that is in it.
+    /// Writes a row of the table, by calling `write` with each row of the matrix that is part of it.
     pub(super) fn read<T>(
         &self,
         index: usize,

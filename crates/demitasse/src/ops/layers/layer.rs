@@ -38,7 +38,7 @@ pub(crate) struct Layer {
     input_reach: f32,
     /// `terms` and `finish`, as the kernel takes them.
     epilogue: Arc<Epilogue>,
-    /// The weights, once a plan has packed them. Until then, each run does.
+    /// The weights, once a plan has packed them. Until then, each run packs them.
     filters: Option<Arc<Filters>>,
 }
 

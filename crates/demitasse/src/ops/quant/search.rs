@@ -26,26 +26,26 @@ pub(crate) fn search(
     let mut blocks = std::iter::once(columns).chain(blocks).filter(|_| rows * columns > 0);
     Some(
         blocks
-            .find_map(|block| Survey::new(isa, shape, block, row))?
+            .find_map(|block| BlockSteps::new(isa, shape, block, row))?
             .encode(isa, shape, order, row),
     )
 }
 
 /// What a first reading of the rows has found.
-struct Survey {
+struct BlockSteps {
     block: usize,
     /// 0 for a block of zeros. Its codes do not matter, so a pruned filter leaves bipolar weights bipolar.
     steps: Vec<f32>,
     /// The least multiple in each block.
     least: Vec<i16>,
     /// The most that a block's multiples are apart.
-    span: u16,
+    spread: u16,
     used: Vec<i16>,
 }
 
-impl Survey {
+impl BlockSteps {
     fn new(isa: Isa, [rows, columns]: [usize; 2], block: usize, row: Rows) -> Option<Self> {
-        let (mut steps, mut least, mut span) = (Vec::new(), Vec::new(), 0);
+        let (mut steps, mut least, mut spread) = (Vec::new(), Vec::new(), 0);
         let (mut floats, mut multiples, mut used) =
             (vec![0.0; columns], vec![0; block], IntegerSet::new());
         for index in 0..rows {
@@ -56,14 +56,14 @@ impl Survey {
                 divide(isa, floats, step, &mut multiples);
                 let (low, high) =
                     (multiples.iter().copied().min()?, multiples.iter().copied().max()?);
-                span = span.max(u8::try_from(high - low).ok()?);
+                spread = spread.max(u8::try_from(high - low).ok()?);
                 let is_dead = (low, high) == (0, 0);
                 used.extend(if is_dead { &[] } else { &multiples });
                 steps.push(if is_dead { 0.0 } else { step });
                 least.push(low);
             }
         }
-        Some(Self { block, steps, least, span: span.into(), used: used.values() })
+        Some(Self { block, steps, least, spread: spread.into(), used: used.values() })
     }
 
     /// Takes the narrower of a codebook of the multiples in use, and a zero point for each block.
@@ -79,7 +79,7 @@ impl Survey {
         }
         let width = |count: usize| bits_for(count).next_power_of_two();
         let (by_codebook, by_zero_points) =
-            (width(self.used.len()), width(usize::from(self.span) + 1));
+            (width(self.used.len()), width(usize::from(self.spread) + 1));
         let has_codebook = by_codebook <= by_zero_points.min(4);
         let mut places = [0; IntegerSet::SIZE];
         self.used

@@ -21,7 +21,7 @@ pub(crate) trait WeightFormat: Debug + Send + Sync {
 
 pub(crate) struct Unpacked {
     pub matrix: QuantMatrix,
-    /// The column of the weights that each of the matrix's is, if a block's columns were not neighbours.
+    /// Maps each column of the matrix to its column in the weights, if a block's columns were not neighbours.
     pub columns: Option<Vec<usize>>,
 }
 

@@ -53,7 +53,7 @@ struct Packed {
 #[derive(Debug)]
 enum Form {
     Narrow(Narrow),
-    /// That of the early gates, and any of a later one.
+    /// The product of the early gates, and then that of any late gate.
     Products(Vec<Product>),
 }
 
@@ -122,15 +122,6 @@ impl Recurrent {
     }
 }
 
-fn check_optional(name: &str, input: Operand, dtype: DType, shape: &[usize]) -> Result<()> {
-    if !input.is_absent() {
-        input.require_dtype(name, &[dtype])?;
-        let given = input.shape;
-        ensure!(given == shape, Value, "{name} has shape {given:?}, but must have {shape:?}");
-    }
-    Ok(())
-}
-
 impl Operator for Recurrent {
     fn infer(&self, inputs: &[Operand]) -> Result<List<TensorType>> {
         let (&[projected, weights, bias, lengths], rest) =
@@ -149,11 +140,11 @@ impl Operator for Recurrent {
             Value,
             "the input's weights have {sums} rows and the recurrent ones {rows}, but both must have {gates} for each of {units} units"
         );
-        check_optional("a direction's recurrent bias", bias, DType::F32, &[rows])?;
-        check_optional("the list of lengths", lengths, DType::I32, &[batch])?;
+        bias.require_if_given("a direction's recurrent bias", DType::F32, &[rows])?;
+        lengths.require_if_given("the list of lengths", DType::I32, &[batch])?;
         for (&state, name) in states.iter().zip(["the first hidden state", "the first cell state"])
         {
-            check_optional(name, state, DType::F32, &[batch, units])?;
+            state.require_if_given(name, DType::F32, &[batch, units])?;
         }
         self.cell.check_types(parameters, units)?;
         let last_states = states.iter().map(|_| projected.with_shape(&[batch, units]));
@@ -193,7 +184,7 @@ impl Operator for Recurrent {
             parameters,
         };
         if let Form::Products(_) = packed.form {
-            // One more for the levels, and for a place in the input.
+            // The 1 is for the levels, and the 4 for each sequence's slice of the input.
             let scratch = ((gates + states + SPARES + 1) * units + 4) * size_of::<f32>();
             cx.memory.take(scratch.saturating_mul(batch), "the states of the sequences")?;
         }

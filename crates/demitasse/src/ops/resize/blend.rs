@@ -7,7 +7,7 @@ use crate::ops::elementwise::Number;
 use crate::ops::shape::around_axis;
 use crate::tensor::{Shape, Tensor, TensorView};
 
-/// How many positions' taps are listed at once, and how many sums wait to be finished.
+/// How many positions' taps are listed at once, and how many sums wait to be stored.
 const AT_ONCE: usize = 2048;
 
 /// An interpolation in numbers of type `T`.
@@ -22,7 +22,7 @@ pub(super) struct Blend<'a, T> {
 }
 
 /// What happens to the sums of the last axis.
-pub(super) trait Finish<T, O>: Sync {
+pub(super) trait Store<T, O>: Sync {
     /// Fills `out` from the sums that `write` gives. `room` is at least as long.
     fn apply(&self, out: &mut [O], room: &mut [T], write: impl FnOnce(&mut [T]));
 }
@@ -30,7 +30,7 @@ pub(super) trait Finish<T, O>: Sync {
 /// Keeps the sums.
 pub(super) struct Keep;
 
-impl<T> Finish<T, T> for Keep {
+impl<T> Store<T, T> for Keep {
     #[inline(always)]
     fn apply(&self, out: &mut [T], _: &mut [T], write: impl FnOnce(&mut [T])) {
         write(out);
@@ -43,7 +43,7 @@ impl<T: Number> Blend<'_, T> {
         &self,
         cx: Context,
         x: TensorView,
-        finish: &impl Finish<T, O>,
+        store: &impl Store<T, O>,
         out: &mut [O],
     ) -> Result<()> {
         let samplings = self.samplings;
@@ -61,7 +61,7 @@ impl<T: Number> Blend<'_, T> {
             self.along(cx, image, axis, &Keep, next.view_mut().values());
             partial = Some(next);
         }
-        self.along(cx, partial.as_ref().map_or(x, Tensor::view), last, finish, out);
+        self.along(cx, partial.as_ref().map_or(x, Tensor::view), last, store, out);
         Ok(())
     }
 
@@ -70,7 +70,7 @@ impl<T: Number> Blend<'_, T> {
         cx: Context,
         x: TensorView,
         axis: usize,
-        finish: &impl Finish<T, O>,
+        store: &impl Store<T, O>,
         out: &mut [O],
     ) {
         let ([_, len, inner], sampling) = (around_axis(x.shape(), axis), &self.samplings[axis]);
@@ -103,7 +103,7 @@ impl<T: Number> Blend<'_, T> {
                                 self.fill(
                                     (&taps, own.start),
                                     (slab, inner),
-                                    (finish, &mut room),
+                                    (store, &mut room),
                                     out,
                                 )
                             },
@@ -120,11 +120,11 @@ impl<T: Number> Blend<'_, T> {
         &self,
         (taps, first): (&Taps<T>, usize),
         (slab, inner): (&[T], usize),
-        (finish, room): (&impl Finish<T, O>, &mut [T]),
+        (store, room): (&impl Store<T, O>, &mut [T]),
         out: &mut [O],
     ) {
         if inner == 1 {
-            return finish.apply(
+            return store.apply(
                 out,
                 room,
                 #[inline(always)]
@@ -142,7 +142,7 @@ impl<T: Number> Blend<'_, T> {
         for (position, row) in (first..).zip(out.chunks_exact_mut(inner)) {
             for (start, out) in (0..).step_by(AT_ONCE).zip(row.chunks_mut(AT_ONCE)) {
                 let line = |pixel: usize| &slab[pixel * inner + start..];
-                finish.apply(
+                store.apply(
                     out,
                     room,
                     #[inline(always)]
@@ -172,7 +172,7 @@ impl<T: Number> Blend<'_, T> {
 /// The pixels that some positions blend, with their weights.
 struct Taps<T> {
     all: Vec<(usize, T)>,
-    /// Where each position's start, and then where the last one's end.
+    /// Where each position's taps start, and then where the last one's end.
     starts: Vec<usize>,
 }
 

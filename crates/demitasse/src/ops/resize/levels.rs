@@ -3,7 +3,7 @@
 //! An axis that grows by a whole factor has weights that are multiples of one fraction: quarters, when it
 //! doubles. So a blend of levels is a whole number of such parts, and a table gives its level on any grid.
 
-use super::blend::{Blend, Finish};
+use super::blend::{Blend, Store};
 use super::operator::{Method, Resize};
 use super::sampling::Sampling;
 use crate::context::Context;
@@ -15,12 +15,12 @@ use crate::tensor::{DType, TensorType, TensorView, TensorViewMut};
 #[derive(Debug)]
 pub(crate) struct ResizeLevels {
     resize: Resize,
-    table: Table,
+    table: LevelOfParts,
 }
 
 /// The result for each number of parts. It is empty if that is the number itself.
 #[derive(Debug)]
-struct Table(Vec<u8>);
+struct LevelOfParts(Vec<u8>);
 
 impl ResizeLevels {
     /// The most parts that a blend may have.
@@ -31,11 +31,11 @@ impl ResizeLevels {
         if table.iter().map(|&level| usize::from(level)).eq(0..table.len()) {
             table.clear();
         }
-        Self { resize: resize.clone(), table: Table(table) }
+        Self { resize: resize.clone(), table: LevelOfParts(table) }
     }
 }
 
-impl Finish<u16, u8> for Table {
+impl Store<u16, u8> for LevelOfParts {
     #[inline(always)]
     fn apply(&self, out: &mut [u8], room: &mut [u16], write: impl FnOnce(&mut [u16])) {
         let sums = &mut room[..out.len()];

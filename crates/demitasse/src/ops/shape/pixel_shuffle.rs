@@ -28,7 +28,7 @@ impl PixelBlock {
         x.dims("the image")
     }
 
-    /// For each channel of the deep pixel, that of the so many `channels` which it becomes.
+    /// Maps each channel of the deep pixel to its channel in a shallow one, which has so many `channels`.
     pub(crate) fn spread(self, channels: usize) -> impl Iterator<Item = usize> {
         let area = self.side * self.side;
         (0..area * channels)

@@ -1,4 +1,6 @@
 //! The biases and the fills between attention's scores and its softmax, as one bias.
+//!
+//! Adding a fill differs from replacing the score by it if that score is NaN, infinite, or as large as the fill.
 
 use std::sync::Arc;
 
@@ -11,10 +13,10 @@ use crate::ops::elementwise::{Add, Comparison, Where};
 use crate::ops::reduce::{Reduce, Reduction};
 use crate::tensor::Tensor;
 
-/// More would be no mask, and each sum has two sides to search.
+/// Real models have no more, and each sum doubles the search.
 const MAX_MASKS: usize = 4;
 
-/// A score that is added to this is lost in it, so filling and adding are the same.
+/// Adding an ordinary score to this gives the same float, so filling and adding are the same.
 const ABSORBING: f32 = -1e30;
 
 /// A key that is filled with this has no weight beside one that is not.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::graph::passes::{either_way, have_one_shape, scalar, uncast};
+use crate::graph::passes::{before_casts, either_way, have_one_shape, scalar};
 use crate::graph::{Graph, Node, Value};
 use crate::ops::elementwise::Fused;
 use crate::ops::{Kind, List, Role};
@@ -15,15 +15,6 @@ pub(super) struct Scores<'a> {
 }
 
 impl<'a> Scores<'a> {
-    fn before_casts(&self, mut value: Value) -> Value {
-        while let Some(source) =
-            uncast(self.graph, value).filter(|_| self.graph.has_one_reader(value))
-        {
-            value = source;
-        }
-        value
-    }
-
     /// The node that makes some weights, if `value` is those with 0 for each NaN.
     pub(super) fn before_guard(&self, value: Value) -> Option<&'a Node> {
         let (Kind::Where, &[is_nan, zero, weights]) = self.source(value) else { return None };
@@ -46,7 +37,7 @@ impl<'a> Scores<'a> {
 
     /// `None` if something else reads the value, or a later step enlarges it. It must then exist whole.
     pub(super) fn producer(&self, value: Value) -> Option<&'a Node> {
-        let value = self.before_casts(value);
+        let value = before_casts(self.graph, value);
         let is_passing =
             self.graph.has_one_reader(value) && have_one_shape(self.graph, value, self.weights);
         self.graph.producer(value).filter(|_| is_passing)

@@ -12,12 +12,14 @@ use crate::ops::{Kind, List};
 
 /// The levels of a linear enlargement of levels, on the finer grid that holds it exactly.
 pub(super) fn enlarged(graph: &mut Graph, node: &Node) -> Result<Option<Levels>> {
-    let Some(blend) = Blend::of(graph, node).filter(|blend| blend.grid.levels <= Grid::MAX_LEVELS)
+    let Some(enlargement) = Enlargement::of(graph, node)
+        .filter(|enlargement| enlargement.grid.levels <= Grid::MAX_LEVELS)
     else {
         return Ok(None);
     };
-    let (table, grid) = ((0..=u8::MAX).take(blend.grid.levels).collect(), blend.grid.clone());
-    Ok(Some(Levels { value: blend.add(graph, node, table)?, grid }))
+    let (table, grid) =
+        ((0..=u8::MAX).take(enlargement.grid.levels).collect(), enlargement.grid.clone());
+    Ok(Some(Levels { value: enlargement.add(graph, node, table)?, grid }))
 }
 
 /// The levels that a staircase gives, straight from those behind its source.
@@ -31,9 +33,9 @@ pub(super) fn quantized(
         return Ok(None);
     };
     let has_levels = |&input: &Value| Levels::behind(graph, input).is_some();
-    let value = if let Some(blend) = Blend::of(graph, &node) {
-        let Some(table) = table(thresholds, &blend.grid) else { return Ok(None) };
-        blend.add(graph, &node, table)?
+    let value = if let Some(enlargement) = Enlargement::of(graph, &node) {
+        let Some(table) = table(thresholds, &enlargement.grid) else { return Ok(None) };
+        enlargement.add(graph, &node, table)?
     } else if matches!(node.op.kind(), Kind::Concat { .. }) && node.inputs.iter().any(has_levels) {
         let parts = node.inputs.iter().map(|&floats| quantize(graph, origin, floats, thresholds));
         let parts = parts.collect::<Result<List<_>>>()?;
@@ -78,14 +80,14 @@ fn table(thresholds: &Thresholds, grid: &Grid) -> Option<Vec<u8>> {
 }
 
 /// A resize of levels whose results are whole numbers of parts.
-struct Blend {
+struct Enlargement {
     resize: Resize,
     levels: Value,
     /// What each number of parts stands for. It may have more levels than a byte holds.
     grid: Grid,
 }
 
-impl Blend {
+impl Enlargement {
     fn of(graph: &Graph, node: &Node) -> Option<Self> {
         let Kind::Resize(resize) = node.op.kind() else { return None };
         let Levels { value: levels, grid } =

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use demitasse_kernels::{FilterShape, Order, QuantMatrix};
 
 use super::codes::Views;
-use super::matrices::{Matrices, unpack};
+use super::matrices::{SharedMatrices, unpack};
 use super::view::CodeView;
 use crate::context::Context;
 use crate::error::Result;
@@ -24,7 +24,7 @@ pub(super) struct Packer<'a> {
     pub span: Option<usize>,
     /// The names of the nodes that may not.
     pub exact_nodes: HashSet<&'a str>,
-    pub matrices: Matrices,
+    pub matrices: SharedMatrices,
     /// The layers that hold floats or bytes. Another node with the same key, as in the other branch of a
     /// merged decoder, shares the packed weights.
     pub layers: HashMap<Key, Layer>,
@@ -160,8 +160,8 @@ impl Packer<'_> {
             }
             _ => return Ok(None),
         };
-        let span = if let Kind::Linear(op) = node.op.kind() { op.span } else { None }
-            .or(self.span_of(node));
+        let own_span = if let Kind::Linear(op) = node.op.kind() { op.span } else { None };
+        let span = own_span.or(self.span_of(node));
         Ok(Some((self.layer_of(memory, &stored, (geometry, shape), span)?, input)))
     }
 

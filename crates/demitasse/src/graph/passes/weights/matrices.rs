@@ -11,11 +11,11 @@ use crate::ops::quant::Unpacked;
 use crate::ops::{Kind, List};
 use crate::tensor::{Shape, Tensor};
 
-/// Those of the layers so far. A decoder's last layer often has the weights of its embedding.
+/// The matrices of the layers so far. A decoder's last layer often has the weights of its embedding.
 #[derive(Default)]
-pub(super) struct Matrices(Vec<Arc<QuantMatrix>>);
+pub(super) struct SharedMatrices(Vec<Arc<QuantMatrix>>);
 
-impl Matrices {
+impl SharedMatrices {
     /// Counts a new matrix against `memory`.
     pub(super) fn for_layer(
         &mut self,

@@ -18,7 +18,7 @@ use demitasse_kernels::Order;
 
 use self::codes::{Views, weight_values, widens_codes};
 use self::layers::{Packer, Stored};
-use self::matrices::Matrices;
+use self::matrices::SharedMatrices;
 use super::fold::fold_except;
 use crate::context::Context;
 use crate::error::Result;
@@ -51,7 +51,7 @@ pub(super) fn pack(
             .flat_map(|rounding| &rounding.except)
             .map(String::as_str)
             .collect(),
-        matrices: Matrices::default(),
+        matrices: SharedMatrices::default(),
         layers: HashMap::new(),
     };
     share_transposes(graph)?;
@@ -158,7 +158,11 @@ fn take_codes(graph: &mut Graph, packer: &mut Packer) -> Result<Vec<NamedTable>>
 }
 
 /// The lookup that does a node's work, if its table is packed in constant tensors.
-fn packed_lookup(graph: &mut Graph, node: &Node, matrices: &mut Matrices) -> Result<Option<Value>> {
+fn packed_lookup(
+    graph: &mut Graph,
+    node: &Node,
+    matrices: &mut SharedMatrices,
+) -> Result<Option<Value>> {
     let (Kind::Gather { axis: 0 }, &[table, indices]) = (node.op.kind(), &node.inputs[..]) else {
         return Ok(None);
     };
