@@ -4,6 +4,7 @@
 mod byte_product;
 mod conv;
 mod finish;
+mod fusion;
 mod geometry;
 mod im2col;
 mod input_format;
