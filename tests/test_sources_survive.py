@@ -67,6 +67,8 @@ def test_python_keeps_the_files_of_open_samples(files):
         for samples, output in [
             (archive, "soft.npz"),
             (mapped, "in/deep/x.npy"),
+            (list(mapped), "in/deep/x.npy"),
+            ([(mapped,)], "in/deep/x.npy"),
             ({"x": np.asarray(mapped)[:2]}, "in/deep/x.npy"),
         ]:
             with pytest.raises(ValueError, match="a file of the samples"):

@@ -87,6 +87,8 @@ def files_of(samples: object) -> list[str]:
         return [name] if isinstance(name, str) else []
     if isinstance(samples, Mapping):
         return [file for array in samples.values() for file in files_of(array)]
+    if isinstance(samples, list | tuple) and _holds_arrays(samples):
+        return [file for array in samples for file in files_of(array)]
     if isinstance(samples, np.memmap) and samples.filename is not None:
         return [os.fspath(samples.filename)]
     return files_of(samples.base) if isinstance(samples, np.ndarray) else []
