@@ -412,6 +412,12 @@ def test_a_list_of_classes_cannot_shift_them_in_silence(arrays):
         )
 
 
+def test_a_very_long_line_is_refused_like_any_other(arrays):
+    save_folders(list("abcdefghijkl"))
+    Path("classes.txt").write_text("cat " * 300_000)
+    assert '0 lines name the folder "a"' in refusal(arrays, "--input=data", "--labels=classes.txt")
+
+
 def test_run_takes_the_archive_that_eval_takes(arrays):
     np.savez("both.npz", labels=LABELS, images=SCORES)
     assert "labels" in arrays("run", "model.onnx", "--input=both.npz", "--output=out.npy").stderr

@@ -29,6 +29,8 @@ const HEADER_WORDS: [&str; 16] = [
 ];
 /// How far down a title may push the header.
 const HEADER_ROWS: usize = 5;
+/// No folder has a longer name. Trying every start of a long line would take quadratic time.
+const MAX_NAME_BYTES: usize = 1024;
 
 /// `None` if the sheet has the labels of samples instead.
 pub(super) fn read(sheet: &Sheet, folders: &[String]) -> Result<Option<ClassOrder>> {
@@ -93,7 +95,8 @@ fn names_folder(row: &Row, names: &HashSet<&str>) -> bool {
 fn starts(text: &str) -> impl Iterator<Item = &str> {
     let breaks =
         text.rmatch_indices(|letter: char| letter.is_whitespace() || ",;".contains(letter));
-    std::iter::once(text).chain(breaks.map(|(end, _)| &text[..end]))
+    let ends = breaks.map(|(end, _)| end).filter(|&end| end <= MAX_NAME_BYTES);
+    std::iter::once(text).chain(ends.map(|end| &text[..end]))
 }
 
 /// The place of each folder among the texts. One that `may_go_on` describes its class after the
