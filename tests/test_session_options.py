@@ -1,5 +1,6 @@
 """ONNX Runtime's options that change a result, with ONNX Runtime as the reference."""
 
+import os
 import pickle
 import threading
 
@@ -8,6 +9,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnx_models import make_model, node
+from versions import needs
 
 import demitasse as dt
 
@@ -15,6 +17,7 @@ FEED = {"x": np.float32([1, 2])}
 ONES, TENS = np.float32([1, 1]), np.float32([10, 20])
 VALUE = ort.OrtValue.ortvalue_from_numpy(TENS)
 NODES = [node("Mul", ["x", "w"], ["p"]), node("Add", ["p", "b"], ["y"])]
+FILES_IN_MEMORY = needs("onnxruntime", "1.24", "cannot take external files from memory")
 
 
 def affine(inputs=FEED):
@@ -46,6 +49,13 @@ def test_an_added_initializer_replaces_the_files(form, tmp_path):
     assert_both_give([11, 41], path if form == "path" else path.read_bytes(), options)
 
 
+def test_a_path_may_be_made_of_bytes(tmp_path):
+    onnx.save(affine(), tmp_path / "model.onnx")
+    [entry], options = os.scandir(bytes(tmp_path)), ort.SessionOptions()
+    options.add_initializer("w", VALUE)
+    assert dt.InferenceSession(entry, options).run(None, FEED)[0].tolist() == [11, 41]
+
+
 def test_a_weight_of_another_type_is_refused():
     options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.int32([1, 2]))
     options.add_initializer("w", value)
@@ -53,6 +63,7 @@ def test_a_weight_of_another_type_is_refused():
         dt.InferenceSession(affine(), options)
 
 
+@FILES_IN_MEMORY
 def test_external_data_comes_from_the_options_or_else_the_files(tmp_path):
     path, data = external(tmp_path), TENS.tobytes()
     plain, values, files = (ort.SessionOptions() for _ in range(3))
@@ -64,6 +75,7 @@ def test_external_data_comes_from_the_options_or_else_the_files(tmp_path):
         assert_both_give([20, 60], path.read_bytes(), options)
 
 
+@FILES_IN_MEMORY
 def test_replacing_only_some_external_data_is_refused(tmp_path):
     path, data = external(tmp_path), TENS.tobytes()
     added, values, files = (ort.SessionOptions() for _ in range(3))

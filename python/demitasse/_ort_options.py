@@ -35,8 +35,10 @@ _quiet_lock = threading.Lock()
 def with_added_weights(path_or_bytes: Any, options: Any) -> Any:
     """What to load so that the model has the weights that `SessionOptions` were given."""
     source = _path_or_bytes(path_or_bytes)
-    if isinstance(source, str | os.PathLike) and Path(source).is_fifo():
-        source = Path(source).read_bytes()
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.fsdecode(source))
+        # A pipe can be read only once.
+        source = path.read_bytes() if path.is_fifo() else os.fsdecode(source)
     try:
         model = Model.FromString(source if isinstance(source, bytes) else Path(source).read_bytes())
     except (DecodeError, OSError, TypeError):
