@@ -12,7 +12,8 @@ __version__: str
 _Sizes = int | Sequence[int]
 
 _Samples = Mapping[str, ArrayLike] | ArrayLike
-_File = str | PathLike[str] | PathLike[bytes] | bytes | bytearray | memoryview
+_Path = str | PathLike[str] | PathLike[bytes]
+_File = _Path | bytes | bytearray | memoryview
 
 class _Proto(Protocol):
     def SerializeToString(self) -> bytes: ...
@@ -35,7 +36,7 @@ def load(
 ) -> Model: ...
 def compress(
     model: _File | _Proto | _Wrapper,
-    output: str | PathLike[str] | PathLike[bytes],
+    output: _Path,
     bits: int | None = None,
     calibrate: _Samples | Iterable[_Samples] | None = None,
     *,
@@ -86,7 +87,6 @@ class Model:
     def steps(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
     def profile(self, inputs: Mapping[str, ArrayLike] | None = None) -> list[Step]: ...
 
-_Path = str | PathLike[str] | PathLike[bytes]
 _Tokens = Iterable[SupportsIndex]
 _Messages = Iterable[Mapping[str, str]]
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use engine::{Options, RunOptions};
 
-use crate::pointers::{check, exclusive, store, text};
+use crate::pointers::{exclusive, free, give, text};
 use crate::status::{guard, invalid, DemitasseStatus, Failure};
 
 /// How to load a model. One set may serve any number of loads, and is not needed after them.
@@ -17,7 +17,8 @@ pub struct DemitasseOptions {
     context: usize,
     load_timeout: Option<Duration>,
     run_timeout: Option<Duration>,
-    others: Options,
+    /// Holds the inputs that are declared per-sample or shared.
+    declared: Options,
 }
 
 impl DemitasseOptions {
@@ -28,7 +29,7 @@ impl DemitasseOptions {
     pub(crate) fn resolve(&self) -> Options {
         // A model always has its own threads. Those of the process would outlive the library.
         let threads = if self.threads == 0 { engine::get_num_threads() } else { self.threads };
-        let options = self.others.clone().threads(threads);
+        let options = self.declared.clone().threads(threads);
         let given = |value: usize| Some(value).filter(|&value| value > 0).into_iter();
         let options = given(self.max_memory).fold(options, Options::max_memory);
         let options = given(self.context).fold(options, Options::context);
@@ -54,11 +55,8 @@ impl DemitasseOptions {
 pub unsafe extern "C" fn demitasse_options_new(
     options: *mut *mut DemitasseOptions,
 ) -> DemitasseStatus {
-    guard(|| {
-        check(options, 1, "options")?;
-        // SAFETY: the caller vouches for the pointer.
-        unsafe { store(options, Box::into_raw(Box::default()), "options") }
-    })
+    // SAFETY: the caller vouches for the pointer.
+    guard(|| unsafe { give(options, "options", || Ok(DemitasseOptions::default())) })
 }
 
 /// Sets the model's number of threads, which counts the caller's. 0 means one for each CPU.
@@ -167,7 +165,7 @@ pub unsafe extern "C" fn demitasse_options_per_sample(
     // SAFETY: the caller vouches for both pointers.
     guard(|| unsafe {
         let input = text(input, "input")?;
-        edit(options, |options| options.others = options.others.clone().per_sample(input))
+        edit(options, |options| options.declared = options.declared.clone().per_sample(input))
     })
 }
 
@@ -185,7 +183,7 @@ pub unsafe extern "C" fn demitasse_options_shared(
     // SAFETY: the caller vouches for both pointers.
     guard(|| unsafe {
         let input = text(input, "input")?;
-        edit(options, |options| options.others = options.others.clone().shared(input))
+        edit(options, |options| options.declared = options.declared.clone().shared(input))
     })
 }
 
@@ -196,10 +194,8 @@ pub unsafe extern "C" fn demitasse_options_shared(
 /// `options` comes from `demitasse_options_new`, and no call uses it now or later.
 #[no_mangle]
 pub unsafe extern "C" fn demitasse_options_free(options: *mut DemitasseOptions) {
-    if !options.is_null() {
-        // SAFETY: it was made from a box, and the caller gives it up.
-        drop(unsafe { Box::from_raw(options) });
-    }
+    // SAFETY: the caller gives it up.
+    unsafe { free(options) }
 }
 
 /// # Safety

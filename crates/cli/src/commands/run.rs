@@ -66,7 +66,7 @@ pub(crate) fn run(
     Ok(if file.holds_names() || file.is_picture() { String::new() } else { display::lines(&files) })
 }
 
-/// The file of each row of the batch, unless there is only one that it can be.
+/// The file of each row of the batch. Empty if there is one file, and no other can have been skipped.
 fn row_files(inputs: &Inputs, arguments: &Run, budget: Budget) -> Result<Vec<String>> {
     if inputs.files.len() < 2 && !arguments.inputs.normalization.skip_unreadable {
         return Ok(Vec::new());

@@ -155,7 +155,7 @@ fn gross_difference(own: &Tensor, other: &Tensor, min_cosine: f64) -> Result<Opt
         }
     }
     let distance = f64::sqrt(squared_error / other_squares.max(own_squares));
-    // That between two vectors of length 1 which have this cosine.
+    // The distance between two unit vectors that have this cosine.
     let limit = (2.0 * (1.0 - min_cosine)).sqrt();
     Ok((distance > limit).then(|| {
         let [distance, limit] = [distance, limit].map(|share| 100.0 * share);

@@ -21,8 +21,9 @@ pub(crate) struct ClassOrder {
     doubt: Option<String>,
 }
 
-pub(super) struct Numbering {
-    /// It follows "by".
+/// One way to give the folders their classes.
+pub(crate) struct Numbering {
+    /// For messages, as in "class 3 by {rule}".
     pub rule: &'static str,
     /// Each folder's class.
     pub classes: Vec<usize>,
@@ -76,7 +77,7 @@ impl ClassOrder {
     }
 
     /// The one numbering for a model with so many classes, or for one that does not show how many.
-    pub(crate) fn resolve(&self, classes: Option<usize>) -> Result<Classes> {
+    pub(crate) fn resolve(&self, classes: Option<usize>) -> Result<Numbering> {
         if let (None, Some(doubt)) = (classes, &self.doubt) {
             bail!(
                 "{doubt}, and the model gives no scores to count its classes by; --fetch can name them"
@@ -108,16 +109,8 @@ impl ClassOrder {
             }
             count = count.zip(other.count).map(|(a, b)| a.max(b));
         }
-        Ok(Classes { of_folders: first.classes.clone(), count, rule: first.rule })
+        Ok(Numbering { rule: first.rule, classes: first.classes.clone(), count })
     }
-}
-
-/// The numbering that was settled on.
-pub(crate) struct Classes {
-    pub of_folders: Vec<usize>,
-    /// How many classes it takes the model to have, if that matters to it.
-    pub count: Option<usize>,
-    pub rule: &'static str,
 }
 
 impl Numbering {

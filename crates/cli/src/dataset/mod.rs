@@ -22,7 +22,7 @@ use crate::arguments::InputFiles;
 use crate::inputs::{check_image_flags, image};
 use crate::remarks::{Remarks, note_once};
 
-pub(crate) use class_order::{ClassOrder, Classes};
+pub(crate) use class_order::{ClassOrder, Numbering};
 pub(crate) use sink::{Sample, Sink};
 
 /// What was done to the images on their way to the model.

@@ -41,10 +41,10 @@ impl Image {
             skip_jpeg(&mut source).context("it is cut off").context(damaged)?;
             source.rewind()?;
         }
-        let Traits { has_several, is_premultiplied } =
-            Traits::read(&mut source, format).context(damaged)?;
+        let Properties { has_several_frames, is_premultiplied } =
+            Properties::read(&mut source, format).context(damaged)?;
         ensure!(
-            !has_several,
+            !has_several_frames,
             "the file has several frames or pages; save each one that you mean as an image"
         );
         source.rewind()?;
@@ -123,24 +123,24 @@ impl Image {
     }
 }
 
-/// What a file says of itself, and the common decoder does not pass on.
+/// What a file's header says, but `ImageDecoder` does not report.
 #[derive(Default)]
-struct Traits {
-    /// Frames or pages.
-    has_several: bool,
+struct Properties {
+    /// A TIFF's pages count as frames.
+    has_several_frames: bool,
     /// The colours are stored multiplied by alpha.
     is_premultiplied: bool,
 }
 
-impl Traits {
+impl Properties {
     fn read(source: &mut Box<dyn BufReadSeek>, format: ImageFormat) -> Result<Self> {
-        let has_several = match format {
+        let has_several_frames = match format {
             ImageFormat::Tiff => return Self::of_tiff(source),
             ImageFormat::Png => PngDecoder::with_limits(source, Limits::default())?.is_apng()?,
             ImageFormat::WebP => WebPDecoder::new(source)?.has_animation(),
             _ => false,
         };
-        Ok(Self { has_several, ..Self::default() })
+        Ok(Self { has_several_frames, ..Self::default() })
     }
 
     fn of_tiff(source: &mut Box<dyn BufReadSeek>) -> Result<Self> {
@@ -150,13 +150,13 @@ impl Traits {
         let mut decoder = tiff::decoder::Decoder::new(source)?;
         let extra = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
         let is_premultiplied = extra.first() == Some(&ExtraSamples::AssociatedAlpha.to_u16());
-        let mut has_several = false;
-        while !has_several && decoder.more_images() {
+        let mut has_several_frames = false;
+        while !has_several_frames && decoder.more_images() {
             decoder.next_image()?;
             let kind = decoder.find_tag_unsigned::<u32>(Tag::NewSubfileType)?.unwrap_or(0);
-            has_several = kind & AUXILIARY == 0;
+            has_several_frames = kind & AUXILIARY == 0;
         }
-        Ok(Self { has_several, is_premultiplied })
+        Ok(Self { has_several_frames, is_premultiplied })
     }
 }
 

@@ -27,7 +27,9 @@ impl Runs {
         let inputs = Inputs::read_with(model, arguments, remarks, |ports, parts| {
             let count = parts.iter().map(Vec::len).max().unwrap_or(0);
             let are_paired = parts.iter().all(|parts| [0, count].contains(&parts.len()));
-            // One file may hold a row for each of another input's files, so those are joined if they can be.
+            // If the inputs have equally many files, each set of them is a run. Otherwise one file may
+            // hold a row for each of another input's, so they are joined. If their shapes rule that
+            // out, the lone file goes whole to every run.
             let joined = (count < 2 || !are_paired).then(|| join_all(ports, parts));
             match joined {
                 Some(Err(_)) if parts.iter().all(|parts| [0, 1, count].contains(&parts.len())) => {}

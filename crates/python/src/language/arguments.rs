@@ -35,7 +35,9 @@ fn each_token(items: &[Object<'_>], name: &str) -> PyResult<Vec<u32>> {
     let token = |(at, item): (usize, &Object<'_>)| match item.extract::<u32>() {
         Ok(token) if !item.is_instance_of::<PyBool>() => Ok(token),
         Err(error) if error.is_instance_of::<PyOverflowError>(item.py()) => {
-            Err(PyIndexError::new_err(format!("{name}[{at}] is {item}, which no token is")))
+            Err(PyIndexError::new_err(format!(
+                "{name}[{at}] is {item}, which is out of range for a token"
+            )))
         }
         _ => Err(wrong_type(&format!("{name}[{at}]"), item, "an integer")),
     };

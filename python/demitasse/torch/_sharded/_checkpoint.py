@@ -165,10 +165,10 @@ def load_checkpoint(
 
     layers = {names.stored(key): value for key, value in model_state.items()}
     # Version 1 has no settings, and takes a module's extra state apart.
-    is_first = "version" not in objects
-    whole = [] if is_first else [name for name in layers if name.endswith(_EXTRA_STATE)]
+    is_version_1 = "version" not in objects
+    whole = [] if is_version_1 else [name for name in layers if name.endswith(_EXTRA_STATE)]
     layers |= dict.fromkeys(whole)
-    for name in names.tables if is_first else ():
+    for name in names.tables if is_version_1 else ():
         del layers[name][SETTINGS]
     stored = {str(at): room.stored for at, room in enumerate(rooms)}
     state: dict[str, Any] = {"model": layers, "optimizers": stored, "extra": None}
@@ -194,7 +194,7 @@ class _Checkpoint:
         self.layers = list(dict.fromkeys(at[1] for at in self.paths.values() if at[0] == "model"))
 
     def objects(self, optimizers: int) -> dict[str, Any]:
-        """What is not a tensor, by flat name, but for that of the optimizers left out."""
+        """The entries that are not tensors, by flat name. Only the first `optimizers` count."""
         numbers = [str(at) for at in range(optimizers)]
         objects = dict.fromkeys(
             key

@@ -65,7 +65,7 @@ def _files(items: list[Any]) -> Iterator[list[Any]]:
 
 
 def check_loadable(name: str, value: object) -> None:
-    """Refuses a value that `LoadPlanner` would."""
+    """Refuses a value that `LoadPlanner` would refuse to load."""
     file = io.BytesIO()
     try:
         torch.save(value, file)

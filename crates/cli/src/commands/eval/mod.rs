@@ -55,16 +55,14 @@ fn measure(model: Model, arguments: &Eval, remarks: &mut Remarks) -> Result<Meas
         &mut batcher,
         remarks,
     )?;
-    let (tally, mut warnings) = (batcher.finish()?, Vec::new());
+    let tally = batcher.finish()?;
     ensure!(tally.samples > 0, "there are no samples");
 
     if tally.unordered > 0 {
-        warnings.push(format!(
-            "{} samples have a NaN among their scores, and count as wrong",
-            tally.unordered
-        ));
+        let count = tally.unordered;
+        let warning = format!("{count} samples have a NaN among their scores, and count as wrong");
+        note_once(&mut remarks.warnings, warning);
     }
-    warnings.into_iter().for_each(|warning| note_once(&mut remarks.warnings, warning));
     Ok(Measured { tally, reading })
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use demitasse::Tensor;
 
-use crate::dataset::{ClassOrder, Classes};
+use crate::dataset::{ClassOrder, Numbering};
 use crate::numbers::{Number, numbers};
 
 #[derive(Default)]
@@ -15,9 +15,10 @@ pub(super) struct Tally {
     pub classes: Option<usize>,
     /// The samples with a NaN among their scores.
     pub unordered: usize,
-    /// Set if the labels are places of folders. The first output settles it, as `numbering`.
+    /// Set if each label is the position of a folder. The first output shows how many classes there
+    /// are, which turns this into `numbering`.
     pub order: Option<ClassOrder>,
-    pub numbering: Option<Classes>,
+    pub numbering: Option<Numbering>,
     first: usize,
     in_first_five: usize,
 }
@@ -57,7 +58,7 @@ impl Tally {
         let values = Vec::from_iter(numbers(output).map(Number::to_f64));
         for (scores, (label, file)) in values.chunks(self.classes.unwrap_or(1)).zip(labels) {
             self.samples += 1;
-            let label = numbering.map_or(label, |numbering| numbering.of_folders[label]);
+            let label = numbering.map_or(label, |numbering| numbering.classes[label]);
             let Some(classes) = self.classes else {
                 if let Some(count) = numbering.and_then(|numbering| numbering.count) {
                     ensure!(

@@ -22,14 +22,14 @@ const WINDOW: usize = 2048;
 const ROWS: usize = 64;
 
 /// A model, and its tally so far.
-struct Reader {
+struct Scorer {
     session: Session,
-    /// The text, after any first token.
+    /// Those of the text, preceded by `first` if the model has one.
     tokens: Vec<u32>,
     first: Option<u32>,
     /// The sum of -log p, over the predicted tokens.
-    surprise: f64,
-    /// Where it is compared with the first model, token by token.
+    loss: f64,
+    /// Set only for the model of `--against`, if it is compared token by token.
     difference: Option<Difference>,
 }
 
@@ -55,12 +55,12 @@ pub(crate) fn eval(arguments: &Eval, options: &Options, remarks: &mut Remarks) -
 
     let context = context.map(usize::from);
     let options = context.into_iter().fold(options.clone(), Options::context);
-    let read = |path: &Path| Reader::new(&options.load_language_model(path)?, &text);
-    let (mut own, mut other) = (read(&model.path)?, against.as_deref().map(read).transpose()?);
-    let contexts = std::iter::once(&own).chain(&other).map(|reader| reader.model().context());
+    let load = |path: &Path| Scorer::new(&options.load_language_model(path)?, &text);
+    let (mut own, mut other) = (load(&model.path)?, against.as_deref().map(load).transpose()?);
+    let contexts = std::iter::once(&own).chain(&other).map(|scorer| scorer.model().context());
     let window = contexts.fold(context.unwrap_or(WINDOW), usize::min);
     match &mut other {
-        Some(other) if !other.reads_as(&own) => {
+        Some(other) if !other.has_same_tokens(&own) => {
             let warning =
                 "the models have different tokens, so their perplexities cannot be compared";
             remarks.warnings.push(warning.into());
@@ -76,7 +76,7 @@ pub(crate) fn eval(arguments: &Eval, options: &Options, remarks: &mut Remarks) -
 }
 
 /// Goes through the text with `own`, and with an `other` that has the same tokens.
-fn measure(own: &mut Reader, mut other: Option<&mut Reader>, window: usize) -> Result<()> {
+fn measure(own: &mut Scorer, mut other: Option<&mut Scorer>, window: usize) -> Result<()> {
     let (total, bar) = (own.predicted(), Progress::new()?);
     let size = own.model().vocabulary_size();
     for start in (0..total).step_by(window) {
@@ -99,12 +99,12 @@ fn measure(own: &mut Reader, mut other: Option<&mut Reader>, window: usize) -> R
     Ok(())
 }
 
-impl Reader {
+impl Scorer {
     fn new(model: &LanguageModel, text: &str) -> Result<Self> {
         let tokenizer = model.tokenizer()?;
         let (tokens, first) = (tokenizer.encode_prompt(text)?, tokenizer.first_token());
         ensure!(tokens.len() > 1, "the text is too short: there is no token to predict");
-        Ok(Self { session: model.session(), tokens, first, surprise: 0.0, difference: None })
+        Ok(Self { session: model.session(), tokens, first, loss: 0.0, difference: None })
     }
 
     fn model(&self) -> &LanguageModel {
@@ -115,7 +115,7 @@ impl Reader {
         self.tokens.len() - 1
     }
 
-    fn reads_as(&self, other: &Self) -> bool {
+    fn has_same_tokens(&self, other: &Self) -> bool {
         self.tokens == other.tokens
             && self.model().vocabulary_size() == other.model().vocabulary_size()
     }
@@ -130,13 +130,13 @@ impl Reader {
         Ok(self.session.feed_with(&tokens, Logits::All, RunOptions::new())?)
     }
 
-    /// Counts the token that follows the one `at`.
+    /// Adds the loss of the token at `at + 1`, which `logits` predict.
     fn score<'a>(&mut self, logits: &'a [f32], at: usize) -> Result<Distribution<'a>> {
         let (distribution, path) = (Distribution::new(logits), self.model().path());
         let next = self.tokens[at + 1] as usize;
         ensure!(next < logits.len(), "{path:?} has no logit for its token {next}");
         ensure!(distribution.log_sum.is_finite(), "{path:?} gives logits that are not numbers");
-        self.surprise -= distribution.log_p(next);
+        self.loss -= distribution.log_p(next);
         Ok(distribution)
     }
 
@@ -146,7 +146,7 @@ impl Reader {
             "model": self.model().path().to_string_lossy(),
             "tokens": self.predicted(),
             "context": window,
-            "perplexity": (self.surprise / count).exp(),
+            "perplexity": (self.loss / count).exp(),
         });
         if let Some(Difference { divergence, same_top }) = self.difference {
             fields["kl_divergence"] = (divergence / count).max(0.0).into();

@@ -11,19 +11,20 @@ use crate::arguments::{InputFiles, ModelFile};
 /// A text is held whole, with its tokens. No run could get through one this long.
 const MAX_TEXT_BYTES: u64 = 1 << 28;
 
-/// A file that is only named so is still one for the GGUF reader, which says what is wrong with it.
+/// The ending `.gguf` is enough, so that the GGUF reader gets to say what is wrong with a bad file.
 pub(crate) fn is_gguf(path: &Path) -> bool {
-    let starts_so = || {
+    let has_magic = || {
         let mut magic = [0; 4];
         File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
             && magic == *b"GGUF"
     };
     // Looking into a pipe would take its first bytes away.
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-        || path.is_file() && starts_so()
+        || path.is_file() && has_magic()
 }
 
-/// Refuses the flags that mean nothing for a language model. `own` is one of the command's.
+/// Refuses the flags that mean nothing for a language model. `own` is any such flag that only
+/// this command has.
 pub(super) fn check_flags(model: &ModelFile, inputs: &InputFiles, own: Option<&str>) -> Result<()> {
     match own.or(model.graph_flag()).or(inputs.image_flag()) {
         Some(flag) => bail!("{flag} does not apply to a GGUF language model"),

@@ -74,11 +74,11 @@ fn chat(writer: &mut Writer, tokenizer: &Tokenizer, mut messages: Vec<Message>) 
     flag::register_conditional_default(SIGINT, Arc::clone(&is_idle))
         .and_then(|_| flag::register(SIGINT, Arc::clone(&writer.is_interrupted)))
         .context("cannot watch for Ctrl-C")?;
-    let has_person = io::stdin().is_terminal();
-    if has_person {
+    let is_interactive = io::stdin().is_terminal();
+    if is_interactive {
         tell("note", "Ctrl-C stops an answer, and Ctrl-D ends the chat");
     }
-    while let Some(line) = read_turn(has_person)? {
+    while let Some(line) = read_turn(is_interactive)? {
         messages.push(Message::new("user", line));
         writer.is_interrupted.store(false, Ordering::SeqCst);
         is_idle.store(false, Ordering::SeqCst);
@@ -91,7 +91,7 @@ fn chat(writer: &mut Writer, tokenizer: &Tokenizer, mut messages: Vec<Message>) 
                 drop(messages.pop())
             }
             Ok(answer) => messages.push(Message::new("assistant", answer)),
-            Err(error) if has_person && !is_closed_pipe(&error) => {
+            Err(error) if is_interactive && !is_closed_pipe(&error) => {
                 tell("error", &format!("{}; this turn is forgotten", describe(&error)));
                 messages.pop();
             }
@@ -102,8 +102,8 @@ fn chat(writer: &mut Writer, tokenizer: &Tokenizer, mut messages: Vec<Message>) 
 }
 
 /// The next line that is not blank.
-fn read_turn(has_person: bool) -> Result<Option<String>> {
-    let show = |text: &str| _ = has_person.then(|| io::stderr().write_all(text.as_bytes()));
+fn read_turn(is_interactive: bool) -> Result<Option<String>> {
+    let show = |text: &str| _ = is_interactive.then(|| io::stderr().write_all(text.as_bytes()));
     loop {
         show("> ");
         let mut line = String::new();

@@ -29,7 +29,10 @@ pub(crate) fn inspect(
     let (instruction_set, features) = (demitasse::instruction_set()?, demitasse::cpu_features()?);
 
     if *json {
-        let group = |TensorGroup { name, tensors, weights, bytes, .. }: &TensorGroup| json!({ "type": name, "tensors": tensors, "weights": weights, "bytes": bytes });
+        let group = |group: &TensorGroup| {
+            let TensorGroup { name, tensors, weights, bytes, .. } = group;
+            json!({ "type": name, "tensors": tensors, "weights": weights, "bytes": bytes })
+        };
         return Ok(display::json(&json!({
             "name": model.name(),
             "architecture": model.architecture(),
