@@ -127,7 +127,7 @@ def networks() -> Iterator[bytes]:
 
 
 def runtime_operators() -> Iterator[bytes]:
-    """ONNX Runtime's operators and the bodies, which ONNX's cases lack."""
+    """ONNX Runtime's own operators, and branches and loops, which ONNX's cases lack."""
     x, ones = np.ones((2, 48), "f4"), np.ones(48, "f4")
     models = []
     for bits, zeros, level in itertools.product([2, 4, 8], [None, "packed", "floats"], [0, 4]):
@@ -277,7 +277,6 @@ def gguf_files() -> Iterator[bytes]:
 
 
 def main() -> None:
-    warnings.filterwarnings("ignore", "the result is poor")
     (ROOT / "fuzz/corpus").mkdir(exist_ok=True)
     nets, models = list(caffe2_nets()), [*networks(), *local_functions()]
     texts = (

@@ -3,9 +3,9 @@
 import itertools
 
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from onnx_models import make_model, node
+from quantized_models import with_onnxruntime
 
 import demitasse as dt
 
@@ -35,18 +35,11 @@ def body(nodes, outputs, inputs="", **constants):
     return helper.make_graph(nodes, "body", declared(names, counters), results, stored)
 
 
-def by_onnxruntime(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-
-
 def assert_agrees(model, *feeds, atol=1e-4):
     """Compares a model with ONNX Runtime on each of the feeds, with and without the passes."""
     loaded = [dt.load(model.SerializeToString(), optimize=optimize) for optimize in (False, True)]
     for inputs in feeds:
-        wanted = by_onnxruntime(model, inputs)
+        wanted = with_onnxruntime(model, inputs)
         for each in loaded:
             for got, want in zip(each.run(inputs).values(), wanted, strict=True):
                 assert (got.dtype, got.shape) == (want.dtype, want.shape)

@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 from onnx_models import make_model, node
 from quantized_models import MICROSOFT, blocks, one_node, pack, with_onnxruntime
+from versions import TWO_BITS, needs
 
 import demitasse as dt
 
@@ -42,7 +43,9 @@ def test_a_product_in_float(columns, block, bits, zero_points):
 
 
 @pytest.mark.parametrize("zero_points", [None, "packed"])
-@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(
+    "bits", [pytest.param(2, marks=needs("onnxruntime", "1.24", "has no 2-bit MatMulNBits")), 4, 8]
+)
 def test_the_layout_is_onnxruntimes(bits, zero_points):
     tensors, attributes, _ = blocks(5, 80, bits, 32, zero_points)
     model, inputs = one_node("MatMulNBits", {"x": floats(3, 80), **tensors}, "x", **attributes)
@@ -169,10 +172,10 @@ def test_an_embedding_that_is_tied_to_a_layer_is_held_once():
     np.testing.assert_allclose(result, weights[[7]] @ weights.T, atol=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [TensorProto.INT4, TensorProto.UINT4, TensorProto.INT2])
+@pytest.mark.parametrize("name", ["INT4", "UINT4", pytest.param("INT2", marks=TWO_BITS)])
 @pytest.mark.parametrize("activations", [None, 8])
-def test_narrow_tensors_with_block_scales_run_from_their_codes(dtype, activations):
-    rng, bits = np.random.default_rng(0), 2 if dtype == TensorProto.INT2 else 4
+def test_narrow_tensors_with_block_scales_run_from_their_codes(name, activations):
+    rng, dtype, bits = np.random.default_rng(0), getattr(TensorProto, name), int(name[-1])
     codes = rng.integers(2**bits, size=(256, 300)) - (dtype != TensorProto.UINT4) * 2 ** (bits - 1)
     nodes = [
         node("DequantizeLinear", ["codes", "scales"], ["w"], axis=0, block_size=32),

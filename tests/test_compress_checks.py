@@ -7,15 +7,12 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 from onnx_models import make_model, node
+from test_compress import normal
 
 import demitasse as dt
 
 PRIVATE = b"a private note.."
 BIAS = np.float32([1, 2, 3, 4]).tobytes()
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def deep(*last, dtype=np.float32):
@@ -134,12 +131,16 @@ def hide(model, tensor, place):
         graph.node.append(node("F", ["product", "extra"], ["y"], domain="own"))
 
 
-@pytest.mark.parametrize("place", ["initializer", "default", "dead node", "constant", "sparse"])
-def test_the_file_of_an_unused_tensor_is_left_out(command, place):
+def save_with_unused_notes(place):
     model = dense()
     hide(model, external("extra", "notes"), place)
     Path("notes").write_bytes(PRIVATE)
     Path("model.onnx").write_bytes(model.SerializeToString())
+
+
+@pytest.mark.parametrize("place", ["initializer", "default", "dead node", "constant", "sparse"])
+def test_the_file_of_an_unused_tensor_is_left_out(command, place):
+    save_with_unused_notes(place)
     with pytest.warns(UserWarning, match='left out.*"notes"'):
         dt.compress("model.onnx", "out.onnx", 8)
     dt.compress(dense().SerializeToString(), "plain.onnx", 8)
@@ -150,10 +151,7 @@ def test_the_file_of_an_unused_tensor_is_left_out(command, place):
 
 @pytest.mark.parametrize("place", ["attribute", "training", "function", "argument"])
 def test_an_unused_tensor_that_cannot_be_left_out_is_refused(command, place):
-    model = dense()
-    hide(model, external("extra", "notes"), place)
-    Path("notes").write_bytes(PRIVATE)
-    Path("model.onnx").write_bytes(model.SerializeToString())
+    save_with_unused_notes(place)
     with pytest.raises(ValueError, match='no output depends on names the file "notes"'):
         dt.compress("model.onnx", "out.onnx", 8)
 

@@ -46,7 +46,7 @@ def body(name, nodes, **constants):
 def test_branches_with_weights_of_their_own_under_one_name(compress, flag):
     branches = {
         f"{side}_branch": body(
-            side, [node("MatMul", ["x", "w"], [side])], w=normal(256, 128, seed=len(side) + seed)
+            side, [node("MatMul", ["x", "w"], [side])], w=normal(256, 128, seed=seed + 1)
         )
         for seed, side in enumerate(["then", "else"])
     }

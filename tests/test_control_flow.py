@@ -75,7 +75,7 @@ def test_bodies_in_a_function_and_calls_in_a_body():
     model = make_model(
         [choice("flag", call, op("Neg", "x", "b")), call], {"x": X, "flag": FLAG}, ["y"]
     )
-    del model.graph.node[1]
+    del model.graph.node[1]  # It was there only to have its domain imported.
     nodes = [op("Constant", "", "n", value_int=2)]
     nodes += [op("Loop", "n,,u", "v", body=body([op("Add", "old,u", "new")], "go,new", "i,go,old"))]
     model.functions.append(

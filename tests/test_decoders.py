@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from quantized_models import attention, attention_model, one_node, with_onnxruntime
+from versions import needs
 
 import demitasse as dt
 
@@ -28,7 +29,10 @@ def check(model, inputs):
         {},
         {"packed": True, "do_rotary": 1, "heads": (3, 1), "width": 80},
         {"do_rotary": 1, "rotary_interleaved": 1, "width": 32, "pairs": 8, "scale": 0.3},
-        {"local_window_size": 5, "heads": (2, 2), "width": 24},
+        pytest.param(
+            {"local_window_size": 5, "heads": (2, 2), "width": 24},
+            marks=needs("onnxruntime", "1.24", "gives other results with a window"),
+        ),
         {"softcap": 1.5},
     ],
     ids=str,
@@ -156,6 +160,7 @@ def test_onnxruntimes_gelus(kind):
     check(*one_node(kind, arrays, "x"))
 
 
+@needs("onnxruntime", "1.24", "lacks the attributes of a quantized cache")
 def test_a_token_that_sees_nothing_gives_zeros():
     arrays, attributes = attention([6], 6, 0, k_quant_type="NONE", kv_cache_bit_width=0)
     bias = np.zeros((1, 1, 6, 6), np.float32)

@@ -7,7 +7,6 @@ import pytest
 from exported_models import (
     CASES,
     assert_agrees,
-    by_onnxruntime,
     grouped_query,
     normal,
     one,
@@ -17,6 +16,8 @@ from exported_models import (
 )
 from onnx import helper
 from onnx_models import make_model
+from quantized_models import with_onnxruntime
+from versions import needs
 
 import demitasse as dt
 
@@ -25,7 +26,13 @@ def run(model, feeds, **options):
     return dt.load(model.SerializeToString(), **options).run(feeds)
 
 
-@pytest.mark.parametrize("name", CASES)
+LATE = needs("onnxruntime", "1.24", "refuses this form of the operator, or gets it wrong")
+LATE_CASES = {"grouped", "scores 0", "scores 2", "scores 3", "first convolution", "convolution"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=LATE) if name in LATE_CASES else name for name in CASES]
+)
 def test_agrees_with_onnxruntime(name):
     assert_agrees(*CASES[name])
 
@@ -43,6 +50,7 @@ def test_a_mask_of_one_key_broadcasts_until_opset_24(mask):
         np.testing.assert_allclose(got["scores"], want["scores"], atol=1e-6)
 
 
+@LATE
 @pytest.mark.parametrize("room", [4, 7])
 def test_a_windowed_cache_gives_what_a_whole_one_does(room):
     caches, total = {0: np.zeros((2, 1, 2, 0, 8), "f4"), 1: np.zeros((2, 1, 2, room, 8), "f4")}, 0
@@ -56,7 +64,7 @@ def test_a_windowed_cache_gives_what_a_whole_one_does(room):
             results.append(result)
         np.testing.assert_allclose(*results, atol=1e-5)
         np.testing.assert_array_equal(
-            caches[1][0][:, :, :4], by_onnxruntime(model, feeds)[1][:, :, :4]
+            caches[1][0][:, :, :4], with_onnxruntime(model, feeds)[1][:, :, :4]
         )
 
 

@@ -97,5 +97,4 @@ def test_no_files_import_each_other_in_a_circle(crate):
     graph = file_imports(crate)
     # `Operator::kind` returns an enum of the operators, which is a circle by design.
     graph.pop(("ops", "kind"), None)
-    graph.get(("ops", "embedding", "rows"), set()).discard(("ops", "embedding", "pooled_gather"))
     graphlib.TopologicalSorter(graph).prepare()

@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx_models import make_model, node
 from plans import kernels, widths
 from random_networks import Network
+from versions import TWO_BITS
 
 import demitasse as dt
 
@@ -147,7 +148,12 @@ def with_narrow_constants(nodes, x, dtype, **constants):
 
 @pytest.mark.parametrize(
     ("name", "least", "count"),
-    [("INT4", -8, 16), ("UINT4", 0, 16), ("INT2", -2, 4), ("UINT2", 0, 4)],
+    [
+        ("INT4", -8, 16),
+        ("UINT4", 0, 16),
+        pytest.param("INT2", -2, 4, marks=TWO_BITS),
+        pytest.param("UINT2", 0, 4, marks=TWO_BITS),
+    ],
 )
 @pytest.mark.parametrize("is_declared", [False, True])
 def test_codes_of_four_and_two_bits(name, least, count, is_declared):

@@ -94,20 +94,21 @@ def test_a_signal_stops_a_feed_and_an_answer(model, tmp_path):
 
     session = model.session()
     endless = dt.LanguageModel(reciter(tmp_path / "m.gguf", list(b"ab")), context=1 << 20)
-    before = signal.signal(signal.SIGALRM, interrupt)
+    # The timer counts CPU time, so that a busy machine cannot make it fire before the call.
+    before = signal.signal(signal.SIGVTALRM, interrupt)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
         with pytest.raises(KeyboardInterrupt):
             session.feed(TOKENS * 3000)
         assert len(session) == 0
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGVTALRM, signal.default_int_handler)
         answer = endless.generate("x")
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
         with pytest.raises(KeyboardInterrupt):
             "".join(answer)
         assert next(answer) in "ab"
     finally:
-        signal.signal(signal.SIGALRM, before)
+        signal.signal(signal.SIGVTALRM, before)
 
 
 @pytest.fixture(scope="module")

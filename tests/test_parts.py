@@ -3,7 +3,8 @@
 import numpy as np
 import onnxruntime as ort
 import pytest
-from onnx_models import make_model, node
+from exported_models import op
+from onnx_models import make_model
 
 import demitasse as dt
 
@@ -12,10 +13,6 @@ RNG = np.random.default_rng(0)
 
 def normal(*shape):
     return RNG.normal(0, 0.5, shape).astype("f4")
-
-
-def op(kind, inputs, outputs="y", **attributes):
-    return node(kind, inputs.split(","), outputs.split(","), **attributes)
 
 
 CONSTANTS = {

@@ -6,6 +6,7 @@ import onnxruntime as ort
 import pytest
 from onnx_models import make_model, node
 from plans import assert_passes_change_nothing, widths
+from versions import is_older
 
 import demitasse as dt
 
@@ -41,6 +42,9 @@ def layer(operator, arrays, given=None, **attributes):
 
 
 def check(operator, arrays, **options):
+    if operator == "RNN" and arrays["lengths"] is not None and is_older("onnxruntime", "1.24"):
+        # In reverse, it gives an empty sequence a last state that is not zero.
+        arrays = arrays | {"lengths": np.maximum(arrays["lengths"], 1)}
     file, inputs = layer(operator, arrays, hidden_size=arrays["r"].shape[2], **options)
     expected = ort.InferenceSession(file).run(None, inputs)
     for actual, wanted in zip(dt.load(file).run(inputs).values(), expected, strict=True):

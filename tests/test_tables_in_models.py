@@ -96,7 +96,6 @@ def test_a_gather_and_its_reduction_become_one_step(table, reduction):
 
 
 @pytest.mark.parametrize(("bits", "width"), [(1, 64), (2, 36), (4, 50), (4, 33), (8, 40), (10, 64)])
-@pytest.mark.filterwarnings("ignore:the result is poor")
 def test_so_do_those_of_a_compressed_table(bits, width, tmp_path):
     table = [gather()], {"table": RNG(0).standard_normal((ROWS, width), "f4")}
     dt.compress(pooled(table), tmp_path / "small.onnx", bits=bits, min_cosine=0)

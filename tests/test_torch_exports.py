@@ -27,7 +27,6 @@ class Function(nn.Module):
 def exported_steps(module, *inputs, dynamo=False):
     """Checks that the exported module gives the module's own result."""
     if dynamo:
-        pytest.importorskip("onnxscript")
         program = torch.onnx.export(module.eval(), inputs, dynamo=True, verbose=False)
         model = dt.load(program.model_proto.SerializeToString())
     else:
@@ -97,7 +96,6 @@ def test_a_masked_sum_is_one_lookup():
     assert exported_steps(module, KEYS.view(4, 5))[-1] == "PooledGather"
 
 
-@pytest.mark.skipif(not hasattr(torch.onnx, "ops"), reason="this PyTorch cannot name the operator")
 @pytest.mark.parametrize(
     ("bits", "settings", "inputs"),
     [

@@ -5,6 +5,7 @@ import onnxruntime as ort
 import pytest
 from onnx_models import make_model, node
 from plans import widths
+from versions import is_older
 
 import demitasse as dt
 
@@ -50,7 +51,8 @@ def test_pools(operator, seed):
     kernel = rng.integers(1, 4, 3)
     attributes = window(rng, seed, kernel) | {"kernel_shape": kernel.tolist()}
     attributes["ceil_mode"] = int(seed % 3 == 1)
-    if operator == "AveragePool" and seed % 3 != 1:
+    # Before 1.24, ONNX Runtime miscounts uneven pads.
+    if operator == "AveragePool" and seed % 3 != 1 and not is_older("onnxruntime", "1.24"):
         attributes["count_include_pad"] = seed % 2
     x = normal(rng, 2, 3, *rng.integers(5, 9, 3))
     check([node(operator, ["x"], ["y"], **attributes)], {"x": x})

@@ -14,3 +14,6 @@ def needs(package, first, reason):
     return pytest.mark.skipif(
         is_older(package, first), reason=f"before {first}, {package} {reason}"
     )
+
+
+TWO_BITS = needs("onnx", "1.20", "has no 2-bit types")
