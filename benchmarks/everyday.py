@@ -6,28 +6,22 @@ Weights are random. The peers run the same file, unless a row says otherwise. Ex
 answer's cosine with ONNX Runtime's is under 0.97.
 """
 
-import argparse
-import contextlib
 import io
-import json
-import logging
-import statistics
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import harness
 import numpy as np
 import onnx
 import torch
 import torchvision
-from networks import race
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
-from quantized import Arrays, with_onnxruntime, with_openvino
+from peers import Arrays, with_both
 from torch import nn
 
 import demitasse as dt
@@ -186,48 +180,28 @@ ROWS: dict[str, Callable[[], Case]] = {
 }
 
 
-def measure(name: str, threads: int) -> dict[str, Any]:
+def measure(name: str, threads: int) -> harness.Row:
     torch.manual_seed(0)
     model, feeds, own = ROWS[name]()
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.onnx")).write_bytes(model)
-        engines = {"onnxruntime": with_onnxruntime(path, threads)}
-        # OpenVINO may be missing, or unable to run the file.
-        with contextlib.suppress(AttributeError, KeyError, RuntimeError):
-            (engine := with_openvino(path, threads))(feeds)
-            engines["openvino"] = engine
+        engines = with_both(path, threads)
     engines["demitasse"] = dt.load(own or model, threads=threads).run
     ours, theirs = (
-        next(iter(engines[engine](feeds).values())).ravel().astype(float)
-        for engine in ("demitasse", "onnxruntime")
+        next(iter(engines[who](feeds).values())).ravel().astype(float)
+        for who in ("demitasse", "onnxruntime")
     )
-    is_right = bool(ours @ theirs >= 0.97 * np.linalg.norm(ours) * np.linalg.norm(theirs))
-    times = race({engine: partial(run, feeds) for engine, run in engines.items()})
-    peer = min(times.keys() - {"demitasse"}, key=times.__getitem__)
-    ratio = times[peer] / times["demitasse"]
-    line = f"{name:24}{peer:12}{times[peer] * 1e3:9.3f} ms"
-    line += f"   demitasse {times['demitasse'] * 1e3:9.3f} ms {ratio:6.2f}x"
-    print(line if is_right else f"{line} wrong answers", flush=True)
-    return {"seconds": times, "over_peers": ratio, "is_right": is_right}
+    row: harness.Row = {}
+    if not ours @ theirs >= 0.97 * np.linalg.norm(ours) * np.linalg.norm(theirs):
+        row["fault"] = "wrong answers"
+    row["seconds"] = harness.race({who: partial(run, feeds) for who, run in engines.items()})
+    return row
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--only", nargs="+", default=[""], help="prefixes of rows")
-    parser.add_argument("--json", type=Path)
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    names = [name for name in ROWS if name.startswith(tuple(args.only))]
-    if not names:
-        parser.error(f"no row starts with any of {args.only}")
-    rows = {name: measure(name, args.threads) for name in names}
-    mean = statistics.geometric_mean(row["over_peers"] for row in rows.values())
-    print(f"geometric mean {mean:.2f}x")
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
-    return int(not all(row["is_right"] for row in rows.values()))
+    args = harness.parser(__doc__).parse_args()
+    names = harness.chosen(ROWS, args)
+    return harness.record(((name, measure(name, args.threads)) for name in names), args)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ FOLDER holds the output of make_language.py. llama.cpp is built for this CPU by 
 with the better of its two attention paths. The engines take turns, and each figure is the best of
 three.
 
-  prompt   tokens a second over a whole prompt, from an empty cache
-  tokens   tokens a second, one at a time, after that prompt
+  prompt   the time for each token of a whole prompt, from an empty cache
+  tokens   the time for a single token, after that prompt
   deep     the same after 4,096 tokens
 
 A prompt's limit is arithmetic: its layers' products, at the rate of the quickest bare loop that
@@ -15,16 +15,16 @@ could make them. A token's limit is memory: the file and the cache, at the rate 
 Exits with 1 if the two engines' logits have a correlation under 0.98.
 """
 
-import argparse
-import json
 import sys
 import time
 import timeit
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import harness
 import limits
 import llama_cpp
 import llvmlite.binding as llvm
@@ -118,66 +118,54 @@ def sizes(settings: dict[str, str]) -> tuple[int, int]:
     return layers * width * (2 * width + 2 * shared + 3 * hidden), layers * 2 * 2 * shared
 
 
-def rates(sessions: dict[str, Any], keep: int, feeds: list[list[int]]) -> dict[str, float]:
-    best = dict.fromkeys(sessions, 0.0)
+def race(sessions: dict[str, Any], keep: int, feeds: list[list[int]]) -> dict[str, float]:
+    """The least seconds for each token. A turn is too long for the usual bursts."""
+    times: dict[str, list[float]] = {who: [] for who in sessions}
     for _ in range(ROUNDS):
-        for name, session in sessions.items():
+        for who, session in sessions.items():
             session.rewind(keep)
             start = time.perf_counter()
             for tokens in feeds:
                 session.feed(tokens)
-            best[name] = max(best[name], sum(map(len, feeds)) / (time.perf_counter() - start))
-    return best
+            times[who].append((time.perf_counter() - start) / sum(map(len, feeds)))
+    return {who: min(each) for who, each in times.items()}
 
 
-def measure(path: Path, work: Workload, threads: int) -> dict[str, Any]:
+def measure(path: Path, work: Workload, threads: int) -> Iterator[tuple[str, harness.Row]]:
     context = (DEPTH if work.is_deep else work.prompt) + 128
     tokens = np.random.default_rng(0).integers(1000, 40_000, context).tolist()
     sessions: dict[str, Any] = {
         "demitasse": dt.LanguageModel(path, threads=threads, context=context).session(),
-        "flash": Llama(path, threads, context, flash=True),
-        "plain": Llama(path, threads, context, flash=False),
+        "llama.cpp flash": Llama(path, threads, context, flash=True),
+        "llama.cpp": Llama(path, threads, context, flash=False),
     }
-    logits = [sessions[engine].feed(tokens[:8]) for engine in ("demitasse", "flash")]
-    row: dict[str, Any] = {"is_right": bool(np.corrcoef(logits)[0, 1] >= 0.98)}
-    products, cached = sizes(sessions["flash"].model.metadata)
+    logits = [sessions[who].feed(tokens[:8]) for who in ("demitasse", "llama.cpp flash")]
+    verdict = {} if np.corrcoef(logits)[0, 1] >= 0.98 else {"fault": "wrong answers"}
+    products, cached = sizes(sessions["llama.cpp"].model.metadata)
     steps = [[token] for token in tokens[-STEPS:]]
     jobs = [("prompt", 0, [tokens[: work.prompt]]), ("tokens", work.prompt, steps)]
     for job, keep, feeds in jobs + [("deep", DEPTH, steps)] * work.is_deep:
         for session in sessions.values() if job == "deep" else ():
             session.rewind(0)
             session.feed(tokens[:DEPTH])
-        speeds = rates(sessions, keep, feeds)
-        ours, peer = speeds.pop("demitasse"), max(speeds.values())
-        limit: float | None = bytes_per_second(threads) / (path.stat().st_size + keep * cached)
-        if job == "prompt":
-            rate = products_per_second(work.table_weights)
-            limit = rate and threads * rate / products
-        row[job] = {"per_second": ours, "peer_per_second": peer, "limit_per_second": limit}
-        share = f"{ours / limit:.0%} of the limit" if limit else ""
-        print(
-            f"{path.stem:18}{job:8}llama.cpp {peer:7.1f}/s   demitasse {ours:7.1f}/s"
-            f"{ours / peer:7.2f}x   {share} {'' if row['is_right'] else 'WRONG'}",
-            flush=True,
-        )
-    return row
+        row: harness.Row = {"seconds": race(sessions, keep, feeds), **verdict}
+        if job != "prompt":
+            row["limit_seconds"] = (path.stat().st_size + keep * cached) / bytes_per_second(threads)
+        elif rate := products_per_second(work.table_weights):
+            row["limit_seconds"] = products / (threads * rate)
+        yield f"{path.stem}, {job}", row
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = harness.parser(__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--only", nargs="+", default=[""], help="prefixes of MODEL.TYPE")
-    parser.add_argument("--json", type=Path)
     args = parser.parse_args()
-    results = {
-        name: measure(args.folder / f"{name}.gguf", work, args.threads)
-        for name, work in WORKLOADS.items()
-        if name.startswith(tuple(args.only))
-    }
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
-    return int(not all(row["is_right"] for row in results.values()))
+    rows = (
+        row
+        for name in harness.chosen(WORKLOADS, args)
+        for row in measure(args.folder / f"{name}.gguf", WORKLOADS[name], args.threads)
+    )
+    return harness.record(rows, args)
 
 
 if __name__ == "__main__":

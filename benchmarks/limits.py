@@ -139,7 +139,6 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     files = {p.name.split(".")[0]: p for p in sorted(args.models.glob("*.qonnx.onnx"))}
-    files["resnet18_float"] = args.models / "resnet18_w1a2.fp32.onnx"
 
     networks: dict[str, Any] = {}
     kernels: dict[str, Kernel | None] = {}
@@ -165,7 +164,6 @@ def main() -> None:
         # The four layers that networks.py times are the bulk of this network.
         resnet = networks["resnet18_w1a2"]["kernels"]
         record = {
-            "instruction_set": timed["instruction_set"],
             "layer_kernel": max(resnet, key=lambda kernel: resnet[kernel]["products"]),
             "limits": limits,
             "networks": networks,

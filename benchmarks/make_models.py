@@ -22,7 +22,6 @@ from pathlib import Path
 import brevitas.nn as qnn
 import numpy as np
 import onnx
-import onnxruntime as ort
 import skimage.data
 import torch
 from brevitas.export import export_qonnx
@@ -35,6 +34,7 @@ from brevitas.quant import (
 from brevitas_examples.bnn_pynq.models.common import CommonActQuant, CommonWeightQuant
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, quantize_static
 from onnxruntime.quantization import QuantType as OrtType
+from peers import onnxruntime_session
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 
@@ -341,11 +341,9 @@ def write_int8(fp32_path: str, batch: torch.Tensor, path: str) -> None:
 def executed_ops(path: str) -> Counter[str]:
     """The operators that ONNX Runtime runs after its own graph optimization."""
     with tempfile.TemporaryDirectory() as scratch:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        options.optimized_model_filepath = f"{scratch}/optimized.onnx"
-        ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return Counter(n.op_type for n in onnx.load(options.optimized_model_filepath).graph.node)
+        optimized = f"{scratch}/optimized.onnx"
+        onnxruntime_session(Path(path), 1, optimized_file=optimized)
+        return Counter(node.op_type for node in onnx.load(optimized).graph.node)
 
 
 def build(name: str) -> tuple[nn.Module, torch.Tensor]:

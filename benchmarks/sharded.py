@@ -1,20 +1,24 @@
 """Time a training step of a sharded table beside TorchRec's row-wise sharding and plain PyTorch.
 
-Usage: torchrun --nproc-per-node 2 benchmarks/sharded.py [--optimizer sgd|adagrad] [--skew S]
+Usage: torchrun --nproc-per-node 2 benchmarks/sharded.py [--only OPTIMIZER] [--skew S] [--json FILE]
 
-A step is a pooled lookup, its backward pass and the update of the table, on one thread per rank.
+A step is a pooled lookup, its backward pass and the update of the table.
 The contenders start from the same table and take turns on the same batches, and the run fails
 unless they end with the same lookups. Each figure is the median over steps of the slowest rank.
+--threads is for each rank.
 """
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+import harness
 import torch
 import torch.distributed as dist
+from peers import optional
 
 import demitasse as dt
 from demitasse.torch import ShardedEmbeddingBag
@@ -126,22 +130,15 @@ def timed(step: Step, keys: torch.Tensor, grad: torch.Tensor) -> float:
     return float(seconds)
 
 
-def say(line: str) -> None:
-    if dist.get_rank() == 0:
-        print(line)
-
-
-def compare(options: argparse.Namespace) -> None:
+def compare(optimizer: str, options: argparse.Namespace) -> harness.Row:
     torch.manual_seed(0)
     whole = torch.randn(options.rows, options.width)
     # Popular keys are spread over the table, so that no way of splitting it is favoured.
     by_popularity = torch.randperm(options.rows)
-    steps = {"demitasse": ours(whole, options.optimizer)}
-    try:
-        steps["TorchRec"] = torchrec_row_wise(whole, options.optimizer)
-    except (ImportError, OSError) as error:
-        say(f"note: TorchRec does not load, skipped ({error})")
-    steps["plain PyTorch"] = plain_pytorch(whole, options.optimizer)
+    steps = {"demitasse": ours(whole, optimizer)}
+    if optional("torchrec"):
+        steps["TorchRec"] = torchrec_row_wise(whole, optimizer)
+    steps["plain PyTorch"] = plain_pytorch(whole, optimizer)
 
     torch.manual_seed(1 + dist.get_rank())
     grad = torch.randn(options.bags, options.width)
@@ -158,19 +155,13 @@ def compare(options: argparse.Namespace) -> None:
     sums = {name: step(batches[0], grad) for name, step in steps.items()}
     for each in sums.values():
         torch.testing.assert_close(each, sums["plain PyTorch"], rtol=1e-3, atol=1e-3)
-
-    say(
-        f"{dist.get_world_size()} ranks, each with {options.bags} bags of {options.keys} keys; "
-        f"{options.rows} rows of {options.width}; {options.optimizer}; skew {options.skew}"
-    )
-    medians = {name: statistics.median(each[WARM_UP_STEPS:]) for name, each in times.items()}
-    for name, seconds in medians.items():
-        say(f"{name:14}{seconds * 1e3:8.2f} ms{seconds / medians['demitasse']:7.2f}x")
+    return {
+        "seconds": {who: statistics.median(each[WARM_UP_STEPS:]) for who, each in times.items()}
+    }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
-    parser.add_argument("--optimizer", choices=["sgd", "adagrad"], default="sgd")
+def main() -> int:
+    parser = harness.parser(__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--bags", type=int, default=4096, help="on each rank")
@@ -179,12 +170,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
 
-    torch.set_num_threads(1)
-    dt.set_num_threads(1)
+    torch.set_num_threads(options.threads)
+    dt.set_num_threads(options.threads)
     dist.init_process_group("gloo")
-    compare(options)
+    rows = [(name, compare(name, options)) for name in harness.chosen(["sgd", "adagrad"], options)]
+    is_first = dist.get_rank() == 0
     dist.destroy_process_group()
+    return harness.record(rows, options) if is_first else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

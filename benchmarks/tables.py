@@ -1,27 +1,22 @@
 """Time pooled lookups in compressed tables beside PyTorch's and FBGEMM's, and check their answers.
 
-Usage: python benchmarks/tables.py [--threads N] [--json FILE]
+Usage: python benchmarks/tables.py [--threads N] [--only PREFIX ...] [--json FILE]
 
 There are 16 tables of 100,000 rows of 64, and 20 keys in a bag. The packed tables are PyTorch's own
-bytes. The ratio is the faster peer's time over demitasse's. Exits with 1 if demitasse packs other
-bytes, or answers wrongly.
+bytes. Exits with 1 if demitasse packs other bytes, or answers wrongly.
 """
 
-import argparse
 import importlib
-import json
-import statistics
 import sys
-import warnings
 from collections.abc import Callable
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
+import harness
 import numpy as np
 import torch
-from networks import race
 from numpy.typing import NDArray
+from peers import optional
 
 import demitasse as dt
 
@@ -75,18 +70,16 @@ def in_turn(lookup: Lookup, requests: NDArray[np.int32]) -> Callable[[], Any]:
     return lambda: lookup(next(keys))
 
 
-def measure(floats: torch.Tensor, bits: int, bags: int) -> dict[str, Any]:
+def measure(floats: torch.Tensor, bits: int, bags: int) -> harness.Row:
     packed = floats.half() if bits == 16 else torch_operator(bits, "prepack")(floats)
     tables = [packed.roll(table, 0) for table in range(TABLES)]
     shape = max(8, 2048 // bags), TABLES * bags * BAG
     requests = np.random.default_rng(0).integers(0, ROWS, shape, np.int32)
     peers, own = {"torch": with_torch(tables, bits, bags)}, with_demitasse(tables, bits, bags)
-    try:
+    if optional("fbgemm_gpu"):
         peers["fbgemm"] = with_fbgemm(bits, bags)
-    except (ImportError, OSError, AttributeError) as error:
-        print(f"note: FBGEMM skipped: {error}")
 
-    row: dict[str, Any] = {}
+    row: harness.Row = {}
     tolerance = 0.02 if bits == 16 else 1e-4  # PyTorch rounds its sums to float16.
     if bits != 16 and not np.array_equal(dt.quantize_rows(floats.numpy(), bits), packed):
         row["fault"] = "packs other bytes"
@@ -94,33 +87,22 @@ def measure(floats: torch.Tensor, bits: int, bags: int) -> dict[str, Any]:
         row["fault"] = "wrong answers"
 
     lookups = {**peers, "demitasse": own}
-    times = row["seconds"] = race({name: in_turn(each, requests) for name, each in lookups.items()})
-    row["over_peers"] = min(times[name] for name in peers) / times["demitasse"]
-    cells = "".join(f"{name:>12}{time * 1e6:9.0f} us" for name, time in times.items())
-    verdict = row.get("fault") or f"{row['over_peers']:.2f}x"
-    print(f"{bits:2} bits, {bags:3} bags{cells}  {verdict}", flush=True)
+    row["seconds"] = harness.race({who: in_turn(each, requests) for who, each in lookups.items()})
     return row
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--json", type=Path, help="write every timing to this file")
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
+    args = harness.parser(__doc__).parse_args()
     dt.set_num_threads(args.threads)
     torch.set_num_threads(args.threads)
-
     floats = torch.randn(ROWS, WIDTH, generator=torch.Generator().manual_seed(0))
-    results = {}
-    for bags in (1, 256):
-        rows = {f"bags{bags}_bits{bits}": measure(floats, bits, bags) for bits in BITS}
-        mean = statistics.geometric_mean(row["over_peers"] for row in rows.values())
-        print(f"geometric mean for {bags} bags: {mean:.2f}x")
-        results.update(rows)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
-    return int(any("fault" in row for row in results.values()))
+    sizes = {
+        f"{label}, {bits} bits": (bits, bags)
+        for bags, label in [(1, "one bag"), (256, "256 bags")]
+        for bits in BITS
+    }
+    names = harness.chosen(sizes, args)
+    return harness.record(((name, measure(floats, *sizes[name])) for name in names), args)
 
 
 if __name__ == "__main__":

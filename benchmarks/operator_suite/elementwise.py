@@ -5,10 +5,12 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import onnx
+from peers import onnxruntime_session
 
 from . import libraries
 from .case import Array, Call, Case, Shape, normal, tensors
-from .libraries import dt, numexpr, onnx, ort, torch
+from .libraries import dt, numexpr, torch
 
 RGB_ROW = 10752  # a careful user repeats so short an operand, to lengthen the inner loop
 
@@ -23,16 +25,14 @@ def onnx_model(body: str, feeds: dict[str, Array], out: Array) -> bytes:
 def with_ort(body: str, feeds: dict[str, Array], out: Array) -> dict[str, Call]:
     @cache
     def bound(threads: int) -> Call:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
-        runner = ort.InferenceSession(onnx_model(body, feeds, out), options)
+        runner = onnxruntime_session(onnx_model(body, feeds, out), threads, keeps_spinning=True)
         binding = runner.io_binding()
         for name, array in feeds.items():
             binding.bind_cpu_input(name, array)
         binding.bind_output("y", "cpu", 0, out.dtype, out.shape, out.ctypes.data)
         return partial(runner.run_with_iobinding, binding)
 
-    return {"ort": lambda: bound(libraries.threads)() or out} if onnx else {}
+    return {"ort": lambda: bound(libraries.threads)() or out}
 
 
 def numpy_sigmoid(x: Array, out: Array) -> Any:
@@ -69,9 +69,8 @@ def chain(shape: Shape) -> Case:
         "torch": lambda: torch.addcmul(*t_affine).tanh_().mul_(t_gate.sigmoid()),
         "numexpr": lambda: numexpr.evaluate(expression, feeds, out=out),
         **with_ort(body, feeds, out),
+        "demitasse": lambda: model().run(feeds)["y"],
     }
-    if onnx:
-        contenders["demitasse"] = lambda: model().run(feeds)["y"]
     return Case(contenders, 3 * x.nbytes, tolerance=1e-5, target=out)
 
 

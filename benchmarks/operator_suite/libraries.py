@@ -1,26 +1,17 @@
 """The contenders' libraries. One that does not load is None, and is skipped with a note."""
 
-import importlib
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
+
+from peers import optional
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # OpenMP stays awake between calls, but not between turns. It reads this as it loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
-notes: list[str] = []
 threads = 1  # of the turn in progress
-
-
-def optional(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except (ImportError, OSError) as error:
-        notes.append(f"{module} skipped: {error}")
-        return None
-
 
 # The first word of a contender's name says which of these it needs.
 loaded = {
@@ -28,8 +19,7 @@ loaded = {
     "numpy": optional("numpy"),
     "torch": (torch := optional("torch")),
     "fbgemm": optional("fbgemm_gpu"),
-    "onnx": (onnx := optional("onnx")),
-    "ort": (ort := optional("onnxruntime")),
+    "ort": optional("onnxruntime"),
     "numexpr": (numexpr := optional("numexpr")),
     "loop": (numba := optional("numba")),
 }
@@ -49,8 +39,3 @@ def use_threads(library: str, count: int) -> None:
     module = torch if library == "fbgemm" else loaded[library]
     if setter := getattr(module, "set_num_threads", None):
         setter(count)
-
-
-def versions() -> dict[str, str | None]:
-    modules = filter(None, loaded.values())
-    return {module.__name__: getattr(module, "__version__", None) for module in modules}

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from harness import Row
 
 from .case import Array, Call, Case, tensors
-from .libraries import loaded, notes, torch, use_threads
+from .libraries import loaded, torch, use_threads
 
 ROUNDS, TURN_SECONDS = 5, 0.005
 TOO_SLOW = 3.0  # a peer this many times behind the best one is timed only once
@@ -66,7 +67,7 @@ def copiers(footprint: int) -> dict[str, Call]:
     }
 
 
-def measure(name: str, case: Case, max_threads: int) -> dict[str, Any]:
+def measure(name: str, case: Case, max_threads: int) -> Row:
     footprint = case.footprint or case.moved
     copies = copiers(footprint)
     counts = sorted({max_threads, *(2**i for i in range(max_threads.bit_length()))})
@@ -77,15 +78,19 @@ def measure(name: str, case: Case, max_threads: int) -> dict[str, Any]:
         for threads in ([1] if library == "numpy" or who == "loop" else counts)
     }
     expected: list[Array] = []
-    wrong: list[str] = []
+    row: Row = {}
 
     def check(entry: Entry, answer: Any) -> None:
         (who, threads), actual = entry, columns(answer)
         expected[:] = expected or [column.copy() for column in actual]
         if who not in copies and not matches(actual, expected, case.tolerance):
-            notes.append(f"{name}: {who} gave a wrong answer on {threads} thread(s)")
-            wrong.append(who)
-            del turns[entry]
+            if who == "demitasse":
+                row["fault"] = "wrong answers"
+            else:
+                print(
+                    f"note: in {name}, {who} is left out for a wrong answer on {threads} thread(s)"
+                )
+                del turns[entry]
 
     first = {}
     for entry in list(turns):
@@ -102,15 +107,5 @@ def measure(name: str, case: Case, max_threads: int) -> dict[str, Any]:
 
     medians = {entry: float(np.median(samples[entry] or first[entry])) for entry in turns}
     best = {who: min(t for (other, _), t in medians.items() if other == who) for who, _ in medians}
-    peer = min(peers, key=best.__getitem__)
-    own = None if "demitasse" in wrong else best.get("demitasse")
-    return {
-        "workload": name,
-        "demitasse_s": own,
-        "peer": peer,
-        "peer_s": best[peer],
-        "ratio": own and best[peer] / own,
-        "floor_s": min(best[who] for who in copies if who in best) * case.moved / footprint,
-        "wrong": wrong,
-        "all_s": {f"{who} @{threads}": t for (who, threads), t in medians.items()},
-    }
+    copy = min(best.pop(who) for who in copies if who in best)
+    return row | {"seconds": best, "limit_seconds": copy * case.moved / footprint}

@@ -1,1 +1,1 @@
-"""Turns the raw results that report.py gathers into tables and a chart."""
+"""Turns the raw results that report.py gathers into pages and a chart."""

@@ -2,11 +2,25 @@
 
 from html import escape
 
-from .results import THREADS, Results, is_loss, kind, over
+from .markdown import factor, is_loss
+from .results import THREADS, Results, Rows, kind
 
-WIDTH, LEFT, RIGHT, TOP, BOTTOM = 680, 150, 90, 56, 26
+WIDTH, LEFT, RIGHT, TOP, BOTTOM = 760, 290, 60, 56, 26
 BAR, GAP = 12, 10
 INK, COLOURS = "#757d87", {"1": "#2f7fd8", "2": "#c9822b"}
+
+# Each label's one row.
+BARS = {
+    "1-bit language model, prompt": Rows("language", "Q1_0, prompt"),
+    "1-bit language model, tokens": Rows("language", "Q1_0, tokens"),
+    "Ternary language model, prompt": Rows("language", "TQ2_0, prompt"),
+    "Ternary language model, tokens": Rows("language", "TQ2_0, tokens"),
+    "4-bit language model, prompt": Rows("language", "Q4_K, prompt"),
+    "4-bit language model, tokens": Rows("language", "Q4_K, tokens"),
+    "ResNet-18, 1-bit weights, 2-bit activations": Rows("networks", "resnet18_w1a2", "int8"),
+    "ResNet-18, 4-bit weights and activations": Rows("networks", "resnet18_w4a4", "int8"),
+    "ResNet-18, int8": Rows("quantized", r"resnet18\.qdq"),
+}
 
 
 def file_name(results: Results) -> str:
@@ -14,7 +28,7 @@ def file_name(results: Results) -> str:
 
 
 def title(results: Results) -> str:
-    return f"Speed over the fastest int8 peer, with {kind(results).upper()}"
+    return f"Speed over the best peer, with {kind(results).upper()}"
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", size: int = 13) -> str:
@@ -27,8 +41,11 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
 
 
 def speedups(results: Results) -> str:
-    series = {threads: over(results, threads, "int8") for threads in THREADS}
-    largest = max(row.ratio for rows in series.values() for row in rows.values())
+    series = {
+        threads: {name: min(rows.ratios(results, threads).values()) for name, rows in BARS.items()}
+        for threads in THREADS
+    }
+    largest = max(ratio for ratios in series.values() for ratio in ratios.values())
     scale, pitch = (WIDTH - LEFT - RIGHT) / max(largest, 1), len(series) * BAR + GAP
     foot = TOP + pitch * len(series["1"])
 
@@ -37,12 +54,12 @@ def speedups(results: Results) -> str:
         x = LEFT + 120 * index
         shapes += [box(x, 30, 11, 11, COLOURS[threads]), text(x + 16, 40, label)]
     shapes.append(box(LEFT + scale - 0.5, TOP - 6, 1, foot - TOP + 8, INK))
-    shapes.append(text(LEFT + scale, foot + 17, "as fast as int8", "middle"))
+    shapes.append(text(LEFT + scale, foot + 17, "the best peer", "middle"))
     for row, name in enumerate(series["1"]):
         shapes.append(text(LEFT - 8, TOP + row * pitch + BAR + 4, name, "end"))
-        for index, (threads, rows) in enumerate(series.items()):
-            y, ratio = TOP + row * pitch + index * BAR, rows[name].ratio
-            label = f"{ratio:.2f}\N{MULTIPLICATION SIGN}" + (", slower" if is_loss(ratio) else "")
+        for index, (threads, ratios) in enumerate(series.items()):
+            y, ratio = TOP + row * pitch + index * BAR, ratios[name]
+            label = factor(ratio) + (", slower" if is_loss(ratio) else "")
             shapes.append(box(LEFT, y, ratio * scale, BAR - 1, COLOURS[threads]))
             shapes.append(text(LEFT + max(ratio, 1) * scale + 5, y + BAR - 2, label, size=12))
 

@@ -1,7 +1,11 @@
 """Medians over the repeated runs."""
 
+import re
+from operator import truediv
 from statistics import median
 from typing import Any, NamedTuple
+
+from harness import fastest_peer
 
 THREADS = {"1": "one thread", "2": "two threads"}
 
@@ -9,12 +13,45 @@ Results = dict[str, Any]
 
 
 class Comparison(NamedTuple):
-    """`ratio` is the median of the runs' ratios, which drift affects less than their times."""
-
     seconds: float
     peer: str
     peer_seconds: float
+    # The median of the runs' ratios, which drift affects less than their times.
     ratio: float
+    share_of_limit: float | None
+
+
+class Rows(NamedTuple):
+    """The rows of a section whose names contain a pattern, against the peers that have a prefix."""
+
+    section: str
+    pattern: str = ""
+    peers: str = ""
+
+    def compared(self, results: Results, threads: str = "1") -> dict[str, Comparison]:
+        runs = results[self.section].get(threads, [{}])
+        return {
+            name: compare([run[name] for run in runs], self.peers)
+            for name, row in runs[0].items()
+            if re.search(self.pattern, name) and fastest_peer(row, self.peers)
+        }
+
+    def ratios(self, results: Results, threads: str = "1") -> dict[str, float]:
+        return {name: row.ratio for name, row in self.compared(results, threads).items()}
+
+
+def compare(runs: list[dict[str, Any]], prefix: str) -> Comparison:
+    peers = [str(fastest_peer(run, prefix)) for run in runs]
+    own = [run["seconds"]["demitasse"] for run in runs]
+    theirs = [run["seconds"][peer] for run, peer in zip(runs, peers, strict=True)]
+    limits = [run["limit_seconds"] for run in runs if "limit_seconds" in run]
+    return Comparison(
+        median(own),
+        ", ".join(sorted({peer.removeprefix(prefix).strip() for peer in peers})),
+        median(theirs),
+        median(map(truediv, theirs, own)),
+        median(map(truediv, limits, own)) if limits else None,
+    )
 
 
 def kind(results: Results) -> str:
@@ -22,45 +59,7 @@ def kind(results: Results) -> str:
     return str(results["machine"]["instruction_set"])
 
 
-def workloads(results: Results) -> list[str]:
-    """The timed layers and networks."""
-    return [name for name, row in results["networks"]["1"][0].items() if "seconds" in row]
-
-
-def is_layer(name: str) -> bool:
-    return name.startswith("qconv_")
-
-
-def _network(results: Results, name: str, threads: str, form: str) -> Comparison | None:
-    """demitasse against the fastest peer of one form, such as int8, if there is any."""
-    runs = [run[name] for run in results["networks"][threads]]
-    times = {who: median(run["seconds"][who] for run in runs) for who in runs[0]["seconds"]}
-    peers = [who for who in times if who.startswith(form)]
-    if not peers:
-        return None
-    peer = min(peers, key=times.__getitem__)
-    ratio = median(run[f"over_{form}"] for run in runs)
-    return Comparison(times["demitasse"], peer.split()[1], times[peer], ratio)
-
-
-def over(results: Results, threads: str, form: str) -> dict[str, Comparison]:
-    compared = {name: _network(results, name, threads, form) for name in workloads(results)}
-    return {name: comparison for name, comparison in compared.items() if comparison}
-
-
-def operators(results: Results, threads: str) -> dict[str, tuple[Comparison, float]]:
-    """Each workload's comparison, and its share of the memory limit."""
-    summary = {}
-    for rows in zip(*(run["results"] for run in results["operators"][threads]), strict=True):
-        own, peer, ratio = (
-            median(row[key] for row in rows) for key in ("demitasse_s", "peer_s", "ratio")
-        )
-        names = ", ".join(sorted({row["peer"] for row in rows}))
-        share = median(row["floor_s"] / row["demitasse_s"] for row in rows)
-        summary[rows[0]["workload"]] = Comparison(own, names, peer, ratio), share
-    return summary
-
-
-def is_loss(ratio: float) -> bool:
-    """Whether a ratio is below 1 as it is printed."""
-    return round(ratio, 2) < 1
+def hardware(results: Results) -> str:
+    host = results["machine"]
+    dot = "with" if host["has_int8_dot"] else "without"
+    return f"{host['cpu']}, {host['cpus']} CPUs, {kind(results).upper()} {dot} int8 dot products"
