@@ -269,10 +269,10 @@ pub(crate) struct ModelFile {
     /// Let layers with quantized weights round their inputs to 8 bits: faster, and nearly the same
     #[arg(long, value_name = "8", value_parser = parse_activations)]
     activations: Option<u32>,
-    /// Where samples run one by one, give each its own row of this input; may be repeated
+    /// In a batch for a model of one sample, give each its own row of this input; may be repeated
     #[arg(long, value_name = "NAME")]
     per_sample: Vec<String>,
-    /// Where samples run one by one, give each the whole of this input; may be repeated
+    /// In a batch for a model of one sample, give each the whole of this input; may be repeated
     #[arg(long, value_name = "NAME")]
     shared: Vec<String>,
     /// Fail if the whole command, up to writing its results, takes longer than this
