@@ -32,6 +32,16 @@ _QUIET = {"optimized_model_filepath": "", "enable_profiling": False, "log_severi
 _quiet_lock = threading.Lock()
 
 
+def _renew_lock() -> None:
+    """A forked child may inherit the lock held, but not the thread that would release it."""
+    global _quiet_lock
+    _quiet_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 def with_added_weights(path_or_bytes: Any, options: Any) -> Any:
     """What to load so that the model has the weights that `SessionOptions` were given."""
     source = _path_or_bytes(path_or_bytes)
