@@ -25,7 +25,7 @@ from qonnx.util.cleanup import cleanup_model
 import demitasse as dt
 
 TOLERANCE, MIN_CLOSE_SHARE, MIN_COSINE = 1e-4, 0.99, 0.98
-LARGE = {"resnet18_w1a2", "mobilenet_w4a4"}
+LARGE = {name for name in MODELS if not name.startswith("cnv")}
 SMALL_CROPS, LARGE_CROPS = 100, 8
 
 
@@ -39,16 +39,18 @@ def reference(path: Path, batch: np.ndarray) -> np.ndarray:
 
 
 def compare(name: str, ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:
-    """One row of the table, from scores of shape [samples, classes]."""
+    """One row of the table, from scores of shape [samples, classes, ...]."""
+    # Equal top scores occur, so any class that the reference ranks first will do.
+    chosen = np.take_along_axis(theirs, ours.argmax(axis=1, keepdims=True), axis=1)
+    is_top = chosen >= theirs.max(axis=1, keepdims=True) - TOLERANCE
+    ours, theirs, is_top = (array.reshape(len(ours), -1) for array in (ours, theirs, is_top))
     close = np.isclose(ours, theirs, TOLERANCE, TOLERANCE).all(axis=1)
     norms = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
     cosine = ((ours * theirs).sum(axis=1) / norms).min()
-    # Equal top scores occur, so any class that the reference ranks first will do.
-    chosen = theirs[np.arange(len(ours)), ours.argmax(axis=1)]
     return {
         "crops": len(ours),
         "close": int(close.sum()),
-        "same_class": int((chosen >= theirs.max(axis=1) - TOLERANCE).sum()),
+        "same_class": int(is_top.all(axis=1).sum()),
         "error": float(np.abs(ours - theirs).max()),
         "cosine": float(cosine),
         "passed": bool(cosine >= MIN_COSINE if name in LARGE else close.mean() >= MIN_CLOSE_SHARE),
