@@ -5,6 +5,10 @@ from statistics import geometric_mean
 from .markdown import is_loss, table, times
 from .results import THREADS, Results, Rows
 
+FOUR_BIT_FILES = Rows("quantized", r"\.(w4|q4|nf4)")
+INT8_FILES = Rows("quantized", r"\.(qdq|qoperator|dynamic)")
+FLOAT_FILES = Rows("quantized", r"\.float")
+
 # What loads, its best peer, and the rows that speak for it, each under a label.
 HEADLINES: list[tuple[str, str, dict[str, Rows]]] = [
     *(
@@ -28,13 +32,9 @@ HEADLINES: list[tuple[str, str, dict[str, Rows]]] = [
         "ONNX Runtime or OpenVINO, in int8",
         {"": Rows("networks", "_w4a", "int8")},
     ),
-    ("ONNX, 4-bit weights", "ONNX Runtime or OpenVINO", {"": Rows("quantized", r"\.(w4|q4|nf4)")}),
-    (
-        "ONNX, int8",
-        "ONNX Runtime or OpenVINO",
-        {"": Rows("quantized", r"\.(qdq|qoperator|dynamic)")},
-    ),
-    ("ONNX, float", "ONNX Runtime or OpenVINO", {"": Rows("quantized", r"\.float")}),
+    ("ONNX, 4-bit weights", "ONNX Runtime or OpenVINO", {"": FOUR_BIT_FILES}),
+    ("ONNX, int8", "ONNX Runtime or OpenVINO", {"": INT8_FILES}),
+    ("ONNX, float", "ONNX Runtime or OpenVINO", {"": FLOAT_FILES}),
     ("Packed embedding tables", "PyTorch or FBGEMM", {"": Rows("tables")}),
 ]
 
@@ -46,9 +46,9 @@ SUMMARIES: dict[str, dict[str, Rows]] = {
         "networks": Rows("networks", r"_w\da", "int8"),
     },
     "quantized": {
-        "4-bit": Rows("quantized", r"\.(w4|q4|nf4)"),
-        "int8": Rows("quantized", r"\.(qdq|qoperator|dynamic)"),
-        "float": Rows("quantized", r"\.float"),
+        "4-bit": FOUR_BIT_FILES,
+        "int8": INT8_FILES,
+        "float": FLOAT_FILES,
     },
     "compression": {
         "with activations": Rows("quantized", r"compress_w\da"),
