@@ -68,6 +68,25 @@ def test_a_row_that_is_all_masked_is_nan_and_spoils_no_other():
     assert run(net, inputs) == ["Attention"]
 
 
+@pytest.mark.parametrize("fill", [-np.inf, -3e38, -1e4, 0.5])
+@pytest.mark.parametrize("hidden_key", [np.nan, np.inf, 1e6, 1e37])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_fill_replaces_the_score_whatever_that_is(fill, hidden_key, has_bias):
+    net = Network()
+    inputs = normal(net, q=(2, 5, 4), k=(2, 4, 20), v=(2, 20, 3))
+    inputs["k"][:, :, [3, 18]] = hidden_key
+    inputs["seen"] = net.rng.random((5, 20)) > 0.3
+    inputs["seen"][:, [3, 18]] = inputs["seen"][2] = False
+    scores = net.add("Where", "seen", net.add("MatMul", "q", "k"), fill)
+    if has_bias:
+        inputs |= normal(net, bias=(2, 1, 20))
+        scores = net.add("Add", scores, "bias")
+    net.add("MatMul", net.add("Softmax", scores), "v")
+    steps = run(net, inputs)
+    assert "Attention" in steps
+    assert "Softmax" not in steps
+
+
 @pytest.mark.parametrize(
     "oddity", ["axis", "logarithm", "fetched", "larger mask", "mask of rows", "no keys"]
 )

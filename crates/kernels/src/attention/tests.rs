@@ -51,6 +51,7 @@ impl Head {
             let product = pairs.map(|(&a, &b)| f64::from(a) * f64::from(b)).sum();
             let score = mapped(op.quantize_scores, product) * f64::from(op.scale);
             let score = op.softcap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
+            let score = if query.filled.is_some_and(|all| all[key] == 1.0) { 0.0 } else { score };
             (score + query.bias.map_or(0.0, |bias| bias[key].into())).exp()
         };
         let (total, mut out) = (query.seen.clone().map(term).sum::<f64>(), vec![0.0; op.width]);
@@ -117,7 +118,7 @@ fn run(isa: Isa, op: Attention, queries: &[Query], head: KeysAndValues) -> Vec<f
 fn causal(channels: &[f32], depth: usize, tokens: usize, window: usize) -> Vec<Query<'_>> {
     let query = |(age, channels)| {
         let end = tokens.saturating_sub(age).max(1);
-        Query { channels, seen: end.saturating_sub(window)..end, bias: None }
+        Query { channels, seen: end.saturating_sub(window)..end, bias: None, filled: None }
     };
     channels.rchunks(depth).enumerate().map(query).rev().collect()
 }
@@ -191,9 +192,26 @@ fn a_score_that_is_not_finite_affects_only_its_own_query() {
             channels: &[1.0],
             seen: 0..600,
             bias: Some(bias),
+            filled: None,
         });
         let out = run(isa, op, &queries, KeysAndValues::Cached(&head.cache));
         assert!(out[1].is_nan() && out[2].is_nan(), "{isa:?}");
         assert_eq!([out[0], out[3]], [-7.0, head.values[key]], "{isa:?}");
     }
+}
+
+#[test]
+fn a_fill_replaces_any_score() {
+    let (op, mut random) = (plain(1, 3), Random(3));
+    let bias = floats(&mut random, 300);
+    let some = Vec::from_iter((0..300).map(|_| random.below(2) as f32));
+    let all = vec![1.0; 300];
+    let cases = [([0.7], &some), ([f32::NAN], &all), ([f32::INFINITY], &all), ([1e30], &all)];
+    let queries = cases.each_ref().map(|(channels, filled)| Query {
+        channels,
+        seen: 0..300,
+        bias: Some(&bias),
+        filled: Some(filled),
+    });
+    Head::new(op, 300).check(op, &queries);
 }

@@ -17,6 +17,8 @@ pub struct Query<'a> {
     pub seen: Range<usize>,
     /// Starts with a term to add to each key's score, from key 0 on.
     pub bias: Option<&'a [f32]>,
+    /// Likewise has 1 for each key whose bias replaces its score, whatever that is, and 0 for the others.
+    pub filled: Option<&'a [f32]>,
 }
 
 /// Replaces each query's row of `scores`, which starts at `first_key`, by `exp(score * scale + bias -
@@ -72,7 +74,7 @@ impl Task for Exponentiate<'_> {
 #[inline(always)]
 fn scale_and_mask<T: Target>(
     target: T,
-    Query { seen, bias, .. }: &Query,
+    Query { seen, bias, filled, .. }: &Query,
     first_key: usize,
     scale: f32,
     row: &mut [Line],
@@ -82,6 +84,11 @@ fn scale_and_mask<T: Target>(
     for (index, line) in row.iter_mut().enumerate() {
         let key = first_key + index * LANES;
         let mut scores = target.load(line).mul_f32(target.splat(scale));
+        if let Some(filled) = filled.filter(|_| key < seen.end) {
+            // One more than all ones is zero.
+            let flags = load_padded(target, &filled[key..]);
+            scores = scores.and(target.splat(-1).count_if_reached(flags, target.splat(1f32)));
+        }
         if let Some(bias) = bias.filter(|_| key < seen.end) {
             scores = scores.add_f32(load_padded(target, &bias[key..]));
         }

@@ -105,6 +105,7 @@ impl<'a> Causal<'a> {
                     [((sequence * tokens + token) * heads.queries + head) * width..],
                 seen: self.window.map_or(0, |window| end.saturating_sub(window))..end,
                 bias,
+                filled: None,
             }
         };
         rows.map(query).collect()

@@ -204,6 +204,7 @@ impl Masked {
                     bias: bias
                         .as_ref()
                         .map(|bias| &bias.at(&batch, index)[token * bias.row_stride()..]),
+                    filled: None,
                 }
             };
             rows.map(query).collect()

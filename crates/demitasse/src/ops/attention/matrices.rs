@@ -47,8 +47,8 @@ pub(super) fn run(
     let batch = &Shape::from_slice(batch);
     let [keys, values] =
         [1, 2].map(|at| Matrices::new(inputs[at], arrangements[at - 1].axes.as_ref()));
-    let (queries, bias) =
-        (Matrices::new(inputs[0], None), inputs.get(3).map(|&bias| Matrices::new(bias, None)));
+    let queries = Matrices::new(inputs[0], None);
+    let masks = [3, 4].map(|at| inputs.get(at).map(|&mask| Matrices::new(mask, None)));
     let ([depth, len], [by_channel, by_token]) = (last_two(&keys.shape), last_two(&keys.strides));
     // How many heads in a row have the same matrix of the keys, and of the values.
     let sharers =
@@ -81,11 +81,14 @@ pub(super) fn run(
         for member in rows.start / tokens..rows.end.div_ceil(tokens) {
             let (index, first) = (group * members + member, member * tokens);
             let channels = queries.at(batch, index);
-            let bias = bias.as_ref().map(|bias| (bias.at(batch, index), bias.row_stride()));
+            let masks = masks
+                .each_ref()
+                .map(|mask| mask.as_ref().map(|mask| (mask.at(batch, index), mask.row_stride())));
             list.extend((rows.start.saturating_sub(first)..tokens.min(rows.end - first)).map(
                 |token| {
-                    let bias = bias.map(|(terms, stride)| &terms[token * stride..]);
-                    Query { channels: &channels[token * depth..], seen: 0..len, bias }
+                    let [bias, filled] =
+                        masks.map(|mask| mask.map(|(rows, stride)| &rows[token * stride..]));
+                    Query { channels: &channels[token * depth..], seen: 0..len, bias, filled }
                 },
             ));
         }

@@ -32,9 +32,10 @@ pub(crate) struct Attention {
 /// `window` of them in all.
 #[derive(Debug)]
 pub(crate) enum Form {
-    /// Queries, keys and values as two `MatMul`s take them, none of them a vector or empty, and any
-    /// bias. That has a number for each key, and does not enlarge the scores. Every query sees every
-    /// key, and one whose scores are all -∞ gives NaN.
+    /// Queries, keys and values as two `MatMul`s take them, none of them a vector or empty. Then any
+    /// bias, and any mask that is 1 where the bias replaces the score and 0 elsewhere. Both have a number
+    /// for each key, and do not enlarge the scores. Every query sees every key, and one whose scores are
+    /// all -∞ gives NaN.
     Matrices {
         /// Those of the keys and of the values.
         arrangements: [Arrangement; 2],

@@ -129,7 +129,12 @@ impl Groups<'_> {
     fn write(&self, workers: &Workers, [group, first]: [usize; 2], mix: &Mix, out: &mut [f32]) {
         let Some(sink) = self.sink else { return mix.write(self.masked, out) };
         let zeros = vec![0.0; self.depth.max(self.width)];
-        let query = |row| Query { channels: &zeros, seen: 0..1, bias: Some(sink(group, row)) };
+        let query = |row| Query {
+            channels: &zeros,
+            seen: 0..1,
+            bias: Some(sink(group, row)),
+            filled: None,
+        };
         let queries = Vec::from_iter((first..first + out.len() / self.width).map(query));
         let head = Strided { values: &zeros, token_stride: zeros.len(), channel_stride: 1 };
         workers.attend(&queries, KeysAndValues::Floats([head; 2]), 0..1, |of_sink| {

@@ -1,6 +1,5 @@
-//! The biases and the fills between attention's scores and its softmax, as one bias.
-//!
-//! Adding a fill differs from replacing the score by it if that score is NaN, infinite, or as large as the fill.
+//! The biases and the fills between attention's scores and its softmax, as one bias and the keys whose
+//! scores it replaces.
 
 use std::sync::Arc;
 
@@ -9,27 +8,19 @@ use crate::error::Result;
 use crate::graph::passes::{either_way, scalar};
 use crate::graph::{Graph, Origin, Value};
 use crate::ops::Kind;
-use crate::ops::elementwise::{Add, Comparison, Where};
-use crate::ops::reduce::{Reduce, Reduction};
+use crate::ops::elementwise::{Add, Where};
 use crate::tensor::Tensor;
 
 /// Real models have no more, and each sum doubles the search.
 const MAX_MASKS: usize = 4;
 
-/// Adding an ordinary score to this gives the same float, so filling and adding are the same.
-const ABSORBING: f32 = -1e30;
-
-/// A key that is filled with this has no weight beside one that is not.
-const HIDING: f32 = -1e4;
-
 enum Mask {
     Bias(Value),
-    /// The scores become `number`, which is the constant `fill`, where `condition` is `when`.
+    /// The scores become the constant `fill` where `condition` is `when`.
     Fill {
         condition: Value,
         when: bool,
         fill: Value,
-        number: f32,
     },
 }
 
@@ -64,57 +55,50 @@ impl Masks {
                 .find_map(|[earlier, bias]| before(earlier, Mask::Bias(bias))),
             (Kind::Where, &[condition, a, b]) => {
                 [(true, a, b), (false, b, a)].into_iter().find_map(|(when, fill, earlier)| {
-                    let number = scalar(scores.graph, fill).filter(|&number| number <= HIDING)?;
-                    before(earlier, Mask::Fill { condition, when, fill, number })
+                    scalar(scores.graph, fill)?;
+                    before(earlier, Mask::Fill { condition, when, fill })
                 })
             }
             _ => Some((product(value)?, Self(Vec::new()))),
         }
     }
 
-    /// Whether a bias for scores of this `shape` has their effect.
-    pub(super) fn fit(&self, graph: &Graph, shape: &[usize], is_quantized: bool) -> bool {
+    /// Whether the results of [`Self::add`] have a number for each key, among scores of this `shape`.
+    pub(super) fn fit(&self, graph: &Graph, shape: &[usize]) -> bool {
         let has_each_key = |mask: &Mask| {
             let (&Mask::Bias(own) | &Mask::Fill { condition: own, .. }) = mask;
             graph.shape_of(own).is_some_and(|own| own.last() == shape.last())
         };
-        self.0.is_empty()
-            || (self.0.iter().any(has_each_key)
-                && (!self.has_weak_fill() || (self.0.len() == 1 && !is_quantized)))
+        let fills = Vec::from_iter(self.0.iter().filter(|mask| matches!(mask, Mask::Fill { .. })));
+        match fills.is_empty() {
+            true => self.0.is_empty() || self.0.iter().any(has_each_key),
+            false => fills.into_iter().any(has_each_key),
+        }
     }
 
-    fn has_weak_fill(&self) -> bool {
-        self.0.iter().any(|mask| matches!(mask, Mask::Fill { number, .. } if *number > ABSORBING))
-    }
-
-    /// Adds the nodes that make the bias. Gives the queries that go with it, and the bias.
+    /// Adds the nodes that make any bias, and any mask that is 1 where that replaces the score.
     pub(super) fn add(
         &self,
         graph: &mut Graph,
         origin: &Arc<Origin>,
-        queries: Value,
-    ) -> Result<(Value, Option<Value>)> {
-        let (mut bias, zero) = (None, graph.add_constant(Tensor::scalar(0f32)));
+    ) -> Result<[Option<Value>; 2]> {
+        let [zero, one] = [0f32, 1.0].map(|number| graph.add_constant(Tensor::scalar(number)));
+        let (mut bias, mut filled) = (None, None);
         for mask in &self.0 {
-            bias = Some(match (mask, bias) {
-                (&Mask::Bias(first), None) => first,
-                (&Mask::Bias(next), Some(earlier)) => graph.add(origin, Add, &[earlier, next])?,
-                (&Mask::Fill { condition, when, fill, .. }, earlier) => {
-                    let kept = earlier.unwrap_or(zero);
-                    let [a, b] = if when { [fill, kept] } else { [kept, fill] };
-                    graph.add(origin, Where, &[condition, a, b])?
+            match (mask, bias) {
+                (&Mask::Bias(first), None) => bias = Some(first),
+                (&Mask::Bias(next), Some(earlier)) => {
+                    bias = Some(graph.add(origin, Add, &[earlier, next])?)
                 }
-            });
+                (&Mask::Fill { condition, when, fill }, _) => {
+                    for (so_far, fill) in [(&mut bias, fill), (&mut filled, one)] {
+                        let kept = so_far.unwrap_or(zero);
+                        let [a, b] = if when { [fill, kept] } else { [kept, fill] };
+                        *so_far = Some(graph.add(origin, Where, &[condition, a, b])?);
+                    }
+                }
+            }
         }
-        let Some(filled) = bias.filter(|_| self.has_weak_fill()) else {
-            return Ok((queries, bias));
-        };
-        // A query whose keys are all filled weighs them equally, as a query of zeros does.
-        let last_axis = graph.add_constant(Tensor::vector(vec![-1i64]));
-        let largest =
-            Reduce { reduction: Reduction::Max, keeps_axes: true, defaults_to_all: false };
-        let largest = graph.add(origin, largest, &[filled, last_axis])?;
-        let sees_none = graph.add(origin, Comparison::Less, &[largest, zero])?;
-        Ok((graph.add(origin, Where, &[sees_none, zero, queries])?, bias))
+        Ok([bias, filled])
     }
 }

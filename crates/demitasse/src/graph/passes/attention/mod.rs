@@ -18,9 +18,9 @@ use crate::ops::{Kind, List, resolve_axis};
 
 pub(super) fn attention(_: Context, graph: &mut Graph) -> Result<()> {
     graph.rewrite(|graph, node| {
-        let Some((op, [queries, keys, values], masks)) = find(graph, node) else { return Ok(None) };
-        let (queries, bias) = masks.add(graph, &node.origin, queries)?;
-        let inputs = List::from_iter([queries, keys, values].into_iter().chain(bias));
+        let Some((op, operands, masks)) = find(graph, node) else { return Ok(None) };
+        let masks = masks.add(graph, &node.origin)?;
+        let inputs = List::from_iter(operands.into_iter().chain(masks.into_iter().flatten()));
         graph.add(&node.origin, op, &inputs).map(Some)
     })
 }
@@ -53,7 +53,7 @@ fn find(graph: &Graph, node: &Node) -> Option<(Attention, [Value; 3], Masks)> {
     let is_matrix =
         |value| graph.shape_of(value).is_some_and(|shape| shape.len() >= 2 && !shape.contains(&0));
     let fits = [queries, keys, values].into_iter().all(is_matrix)
-        && masks.fit(graph, shape, scores_quantizer.is_some())
+        && masks.fit(graph, shape)
         && resolve_axis(op.axis, shape.len()).ok()? == shape.len() - 1
         && !op.gives_logarithm;
     if !fits {
