@@ -260,13 +260,12 @@ impl<'a> Convolution<'a> {
         // A band has at least a whole row, which may be of any length.
         let slice = ((SLICE_NANOS / part.pixel_nanos) as usize).min(places.starts.len());
         let mut saw_nan = false;
-        for starts in
-            places.starts.chunks(slice.max(1).next_multiple_of(if weights.tables.is_some() {
-                2 * CHUNK
-            } else {
-                CHUNK
-            }))
-        {
+        let together = match self.rows_at_once() {
+            1 => weights.chunk_rows(*isa),
+            // This is whole chunks too, for the rows that tables leave.
+            _ => 3 * TABLE_ROWS,
+        };
+        for starts in places.starts.chunks(slice.max(1).next_multiple_of(together)) {
             let windows = Windows {
                 input: packed.bytes(bytes),
                 starts,

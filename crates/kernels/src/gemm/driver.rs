@@ -14,7 +14,7 @@
 use std::ops::Range;
 
 use super::epilogue::{Output, Sums};
-use super::kernel::{Buffer, TABLE_ROWS, TABLE_STRIPS, Tables};
+use super::kernel::{Buffer, TABLE_ROWS, Tables};
 use super::layout::{Layout, Panel};
 use super::lone_row::LoneRow;
 use super::packed::{BLOCK, MAX_TABLE_FILTERS, PackedWeights, Panels, Store};
@@ -76,11 +76,11 @@ pub(crate) fn multiply(
     }
     let (windows, panel_bytes) = (&windows, layout.step.filters * size_of::<i32>());
     let stride = panel_bytes.max(BLOCK * size_of::<i32>());
+    let chunks = chunks(windows.starts.len(), weights.chunk_rows(out.isa));
     while !panels.is_empty() {
         let (block, filters) = take_block(layout, &mut panels);
-        let mut lines =
-            weights.panels(block.clone(), chunks(windows.starts.len()).count() == 1, decoded);
-        for rows in chunks(windows.starts.len()) {
+        let mut lines = weights.panels(block.clone(), chunks.len() == 1, decoded);
+        for rows in chunks.clone() {
             out.prefetch(rows.clone(), filters.clone());
             let bytes = &mut scratch.reserve(rows.len() * stride)[..rows.len() * stride];
             let mut sums = BlockMut::new(bytes, stride);
@@ -120,9 +120,8 @@ fn by_tables(
     for first in filters.clone().step_by(width) {
         let strips = first / LANES..filters.end.min(first + width).div_ceil(LANES);
         for (first_row, rows) in (0..).step_by(TABLE_ROWS).zip(groups.clone()) {
-            tables.multiply(matrix, strips.clone(), rows, buffer, &mut |strips, lines| {
-                let (bytes, stride) =
-                    (bytemuck::cast_slice(lines), TABLE_STRIPS * size_of::<Line>());
+            tables.multiply(matrix, strips.clone(), rows, buffer, &mut |strips, lines, stride| {
+                let (bytes, stride) = (bytemuck::cast_slice(lines), stride * size_of::<Line>());
                 let own = strips.start * LANES..filters.end.min(strips.end * LANES);
                 let sums = Sums { bytes, stride, are_integers: false };
                 saw_nan |= out.write(sums, first_row..first_row + rows.len(), own);
@@ -197,9 +196,9 @@ fn take_block(layout: &Layout, panels: &mut Range<usize>) -> (Range<usize>, Rang
 }
 
 /// Cuts some rows into chunks. A few left over join the last, since each reads all the weights.
-fn chunks(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = rows.saturating_sub(CHUNK / 4).div_ceil(CHUNK).max(1);
-    (1..=count).map(move |end| (end - 1) * CHUNK..if end == count { rows } else { end * CHUNK })
+fn chunks(rows: usize, len: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    let count = rows.saturating_sub(CHUNK / 4).div_ceil(len).max(1);
+    (0..count).map(move |at| at * len..if at + 1 == count { rows } else { (at + 1) * len })
 }
 
 /// Fills `sums` with the products of some `rows` and one panel.

@@ -64,7 +64,7 @@ pub(crate) trait Kernel: Copy + Debug + Send + Sync + 'static {
     }
 
     /// A way to multiply this `matrix` that may be quicker for many rows. It gives the same bits.
-    fn tables(&self, _matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
+    fn tables(&self, _: Isa, _matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
         None
     }
 
@@ -111,8 +111,8 @@ pub(crate) trait Decoder: Send + Sync {
 /// How many rows share a table's entry, and so are multiplied at once, against 1-bit or ternary weights.
 pub const TABLE_ROWS: usize = 32;
 
-/// How many strips' sums [`Tables`] give at a time.
-pub(crate) const TABLE_STRIPS: usize = 4;
+/// Takes some strips, their sums, and the lines from each row of those to the next.
+pub(crate) type WriteSums<'a> = &'a mut dyn FnMut(Range<usize>, &[Line], usize);
 
 /// Multiplying up to [`TABLE_ROWS`] packed rows at once, by tables of their sums.
 pub(crate) trait Tables: Send + Sync {
@@ -122,14 +122,14 @@ pub(crate) trait Tables: Send + Sync {
     /// The scratch for so many `filters`.
     fn buffer_lines(&self, filters: usize) -> usize;
 
-    /// Calls `write` with some of the `strips` at a time, and their sums: [`TABLE_STRIPS`] lines for each row.
+    /// Calls `write` with some of the `strips` at a time.
     fn multiply(
         &self,
         matrix: &QuantMatrix,
         strips: Range<usize>,
         rows: &[&[u8]],
         buffer: &mut Buffer,
-        write: &mut dyn FnMut(Range<usize>, &[Line]),
+        write: WriteSums,
     );
 }
 
@@ -263,13 +263,14 @@ pub(crate) const fn tiled<K: Kernel, const MR: usize>() -> Entry {
         new: |isa, problem| {
             let target = K::Target::new(isa)?;
             let (kernel, is_one_row) = (K::new(target, problem)?, problem.is_one_row);
-            Some(Arc::new(Tiled::<K, MR> { target, kernel, is_one_row }))
+            Some(Arc::new(Tiled::<K, MR> { isa, target, kernel, is_one_row }))
         },
     }
 }
 
 #[derive(Debug)]
 struct Tiled<K: Kernel, const MR: usize> {
+    isa: Isa,
     target: K::Target,
     kernel: K,
     is_one_row: bool,
@@ -328,7 +329,7 @@ impl<K: Kernel, const MR: usize> AnyKernel for Tiled<K, MR> {
     }
 
     fn tables(&self, matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
-        self.kernel.tables(matrix)
+        self.kernel.tables(self.isa, matrix)
     }
 
     fn multiply_lone_row(&self, row: LoneRow) -> bool {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::kernel::{AnyKernel, Buffer, Decoder, PackedInput, Tables};
 use super::layout::{Layout, Rows, Step, Weights};
 use super::remainders::Remainders;
-use crate::cpu::Isa;
+use super::tile::CHUNK;
+use crate::cpu::{Features, Isa};
 use crate::quant::QuantMatrix;
 use crate::simd::{LANES, Line};
 
@@ -119,6 +120,15 @@ impl PackedWeights {
     pub(crate) fn reusable_panels(&self) -> Option<usize> {
         let is_whole = matches!(self.store, Store::Codes(..)) && !self.layout.decodes_in_ranges;
         is_whole.then(|| (BLOCK / self.layout.step.filters).max(1))
+    }
+
+    /// The rows in a chunk. Weights that are decoded for each get longer ones, as far as the rows stay in the
+    /// second-level cache, which is large only on CPUs with AVX-512.
+    pub(crate) fn chunk_rows(&self, isa: Isa) -> usize {
+        const ROOM: usize = 384 << 10;
+
+        let is_longer = self.layout.decodes_in_ranges && isa.has(Features::AVX512_BW);
+        CHUNK * if is_longer { (ROOM / CHUNK / self.cell_bytes.max(1)).clamp(1, 3) } else { 1 }
     }
 
     pub(crate) fn is_centred(&self) -> bool {

@@ -262,6 +262,13 @@ impl Permute for Vbmi {
         // SAFETY: `self` proves that the CPU has VBMI.
         Zmm(unsafe { _mm512_permutexvar_epi8(indices.0, table.0) })
     }
+
+    // Skylake has this instruction too, but takes twice as long.
+    #[inline(always)]
+    fn permute_words(self, table: Zmm, indices: Zmm) -> Zmm {
+        // SAFETY: `self` proves that the CPU has AVX-512 BW.
+        Zmm(unsafe { _mm512_permutexvar_epi16(indices.0, table.0) })
+    }
 }
 
 impl Popcount for Vpopcnt {

@@ -343,11 +343,14 @@ pub(crate) trait MatrixDot: Target {
     fn split_rows(self, sums: [Self::Vector; 2]) -> [Self::Vector; 2];
 }
 
-/// A target that looks bytes up in a table of 64.
+/// A target that looks bytes or words up in a table that fills a vector.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub(crate) trait Permute: Target {
     /// Only the low six bits of an index count.
     fn permute(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
+
+    /// The same in 16-bit lanes, where the low five bits count.
+    fn permute_words(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
 }
 
 /// A target that counts the bits of a vector.

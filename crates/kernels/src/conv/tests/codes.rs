@@ -231,10 +231,12 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
 fn tables_and_tiles_and_lone_rows_give_the_same_bits() {
     let signs = Values::Codebook(vec![-1.0, 1.0].into());
     let uneven = Values::Codebook(vec![-1.0, 0.0, 3.0, 1.0].into());
-    let (mut random, [filters, columns, rows]) = (Random(3), [70, 256, 35]);
+    let (mut random, [filters, columns, rows]) = (Random(3), [150, 256, 33]);
     let input: Vec<f32> = (0..rows * columns).map(|_| random.float()).collect();
     for (bits, codes, block, span, values) in [
         (1, 0..2, 128, 128, signs.clone()),
+        (1, 0..2, 256, 128, Values::ZeroPoints(Precision::U4)),
+        (1, 0..2, 128, 128, Values::Codebook(vec![1.0, -1.0].into())),
         (1, 0..2, 32, 32, signs),
         (2, 0..3, 256, 128, Values::Centered(1.0)),
         (2, 1..4, 32, 32, Values::ZeroPoints(Precision::U4)),
@@ -256,8 +258,8 @@ fn tables_and_tiles_and_lone_rows_give_the_same_bits() {
             let mut by_tables = vec![0.0; rows * filters];
             let groups = by_tables.chunks_mut(TABLE_ROWS * filters);
             for (cells, out) in Vec::from_iter(cells).chunks(TABLE_ROWS).zip(groups) {
-                let mut write = |strips: Range<usize>, sums: &[Line]| {
-                    for (out, sums) in out.chunks_mut(filters).zip(sums.chunks(4)) {
+                let mut write = |strips: Range<usize>, sums: &[Line], stride| {
+                    for (out, sums) in out.chunks_mut(filters).zip(sums.chunks(stride)) {
                         let own = &mut out[16 * strips.start..filters.min(16 * strips.end)];
                         own.copy_from_slice(&bytemuck::cast_slice(sums)[..own.len()]);
                     }
@@ -282,7 +284,7 @@ fn tables_and_tiles_and_lone_rows_give_the_same_bits() {
 
 #[test]
 fn a_wide_layer_takes_tables_and_is_exact() {
-    let case = case(70, 1, 128, 2700);
+    let case = case(67, 1, 128, 2700);
     let (mut levels, _) = case.draw(&mut Random(4));
     levels.chunks_mut(128).for_each(|step| step[0] = 0);
     let weights = matrix([2700, 128], &schemes(1, 128)[8], Order::Strips, Some(&mut Random(5)));

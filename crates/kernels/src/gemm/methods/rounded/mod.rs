@@ -9,6 +9,7 @@
 //! | One or several, against 1-bit weights, without dot products | [`nibble_tables`] |
 //! | Several | A range of a panel's steps is decoded to bytes, and tiles of rows multiply it. |
 //! | Many, against 1-bit or ternary weights | [`row_tables`] |
+//! | Three or more, against 1-bit weights in long blocks, from Ice Lake and Zen 4 on | `word_tables` |
 //!
 //! The weights are the unsigned operand, since narrow ones then let a target without dot products add a
 //! whole block in 16 bits.
@@ -21,6 +22,8 @@ mod reader;
 mod row_tables;
 mod step;
 mod two_level;
+#[cfg(target_arch = "x86_64")]
+mod word_tables;
 
 pub(crate) use self::one_level::Rounded;
 pub(crate) use self::two_level::TwoLevel;

@@ -10,6 +10,7 @@ use super::products::{HALF_COLUMNS, sum_row, sum_tile};
 use super::reader::{ByteReader, HALF, STREAMS, block_of, for_each_stream, halves_of};
 use super::row_tables::RowTables;
 use super::step::Inputs;
+use crate::cpu::Isa;
 use crate::gemm::kernel::{Buffer, Cost, Decoder, Kernel, Method, PackedInput, Tables};
 use crate::gemm::layout::{Layout, Step, Weights};
 use crate::gemm::methods::byte_sums::{ByteSums, Lanes};
@@ -74,14 +75,24 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
         Some(Box::new(ToBytes::<S> { reader: self.reader, rounding: self.rounding() }))
     }
 
-    fn tables(&self, matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    fn tables(&self, isa: Isa, matrix: &QuantMatrix) -> Option<Box<dyn Tables>> {
+        if self.layout.shape.taps() > 1 {
+            return None;
+        }
         let span = self.rounding().span;
+        #[cfg(target_arch = "x86_64")]
+        if let Some(target) = crate::simd::avx512::Vbmi::new(isa) {
+            let reader = ByteReader { target, values: self.reader.values, is_signed: false };
+            if let Some(tables) = super::word_tables::WordTables::new(reader, span, matrix) {
+                return Some(Box::new(tables));
+            }
+        }
         let ops_without = match looks_up::<S>(self.reader, span) {
             true => nibble_tables::OPS * (span / UNIT) as f32,
             false => self.cost().step / NR as f32,
         };
-        let tables = RowTables::new(self.reader, self.rounding(), matrix, ops_without);
-        Some(Box::new(tables.filter(|_| self.layout.shape.taps() == 1)?))
+        Some(Box::new(RowTables::new(self.reader, self.rounding(), matrix, ops_without)?))
     }
 
     fn pack_input(&self, target: S::Target, band: &[u8], cells: usize, packed: &mut PackedInput) {

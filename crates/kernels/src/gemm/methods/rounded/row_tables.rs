@@ -20,7 +20,7 @@ use bytemuck::Zeroable;
 use super::input::Rounding;
 use super::reader::ByteReader;
 use super::step::Inputs;
-use crate::gemm::kernel::{Buffer, TABLE_ROWS as ROWS, TABLE_STRIPS as BLOCK, Tables};
+use crate::gemm::kernel::{Buffer, TABLE_ROWS as ROWS, Tables, WriteSums};
 use crate::prefetch::{prefetch, prefetch_far};
 use crate::quant::strip::Block;
 use crate::quant::{QuantMatrix, UNIT};
@@ -31,6 +31,9 @@ const TABLE_LINES: usize = 3 * TERNARY_STRIDE + 256;
 const TERNARY_STRIDE: usize = 171;
 
 const MAX_FIELDS: usize = 5;
+
+/// How many strips' sums are written at a time.
+const BLOCK: usize = 4;
 
 /// The most inputs whose sums with weights of 0 to 2 fit 16 bits.
 const MAX_INPUTS: usize = 128;
@@ -409,7 +412,7 @@ impl<T: Target> Tables for RowTables<T> {
         strips: Range<usize>,
         rows: &[&[u8]],
         buffer: &mut Buffer,
-        write: &mut dyn FnMut(Range<usize>, &[Line]),
+        write: WriteSums,
     ) {
         let (target, len) = (self.reader.target, strips.len() * LANES);
         let lines = buffer.reserve::<Line>(self.buffer_lines(len));
@@ -454,7 +457,7 @@ impl<T: Target> Tables for RowTables<T> {
                     }
                 },
             );
-            write(first..first + sums.len(), out);
+            write(first..first + sums.len(), out, BLOCK);
         }
     }
 }
