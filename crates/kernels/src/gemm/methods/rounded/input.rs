@@ -8,7 +8,10 @@ use bytemuck::{Pod, Zeroable};
 use crate::gemm::kernel::PackedInput;
 use crate::quant::MAX_SPAN;
 use crate::rounding::ROUNDER;
-use crate::simd::{LANES, Target, Vector};
+use crate::simd::{LANES, Target, Vector, transpose_blocks, unrolled};
+
+/// How many steps are rounded together. They share the work across lanes, and the divisions.
+const GROUP: usize = 4;
 
 /// The numbers of a step. They are bytes, so that they may lie at any address.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -58,21 +61,25 @@ impl Rounding {
         packed: &mut PackedInput,
     ) {
         let len = cells * channels.div_ceil(self.span) * self.step_bytes();
-        let mut out = packed.reserve(len)[..len].chunks_exact_mut(self.step_bytes());
-        let (cells, float_bytes) =
-            (band.chunks(channels * size_of::<f32>()).take(cells), self.span * size_of::<f32>());
+        let out = &mut packed.reserve(len)[..len];
+        // Cells that end with a whole step might as well be one.
+        let cell_len = if channels.is_multiple_of(self.span) { cells * channels } else { channels };
+        let cell_bytes = cell_len.div_ceil(self.span) * self.step_bytes();
+        if len == 0 {
+            return;
+        }
         target.vectorize(
             #[inline(always)]
             || {
-                for cell in cells {
-                    for (floats, out) in cell.chunks(float_bytes).zip(&mut out) {
-                        if floats.len() == float_bytes {
-                            self.round_step(target, floats.as_chunks().0, out);
-                            continue;
+                for (cell, out) in
+                    band.chunks(cell_len * size_of::<f32>()).zip(out.chunks_mut(cell_bytes))
+                {
+                    match self {
+                        // The commonest step is so short that its loops would take most of the time.
+                        Self { span: 32, blocks: 0, shift } => {
+                            Self { span: 32, blocks: 0, shift }.round_cell(target, cell, out)
                         }
-                        let mut padded = [0; MAX_SPAN * size_of::<f32>()];
-                        padded[..floats.len()].copy_from_slice(floats);
-                        self.round_step(target, padded[..float_bytes].as_chunks().0, out);
+                        _ => self.round_cell(target, cell, out),
                     }
                 }
             },
@@ -80,40 +87,100 @@ impl Rounding {
     }
 
     #[inline(always)]
-    fn round_step<T: Target>(self, target: T, floats: &[[u8; 4 * LANES]], out: &mut [u8]) {
-        const TOP: f32 = i8::MAX as f32;
+    fn round_cell<T: Target>(self, target: T, floats: &[u8], out: &mut [u8]) {
+        let (len, mut padded) = (GROUP * self.span * size_of::<f32>(), None);
+        for (mut floats, out) in floats.chunks(len).zip(out.chunks_mut(GROUP * self.step_bytes())) {
+            if floats.len() < len {
+                let padded = padded.insert([0; GROUP * MAX_SPAN * size_of::<f32>()]);
+                padded[..floats.len()].copy_from_slice(floats);
+                floats = padded;
+            }
+            self.round_group(target, floats[..len].as_chunks().0, out);
+        }
+    }
 
+    /// Writes as many steps of a group as `out` has.
+    #[inline(always)]
+    fn round_group<T: Target>(self, target: T, floats: &[[u8; 4 * LANES]], out: &mut [u8]) {
+        const TOP: f32 = i8::MAX as f32;
+        /// Below this, a factor would be infinite.
+        const LEAST: i32 = (TOP * f32::MIN_POSITIVE).to_bits() as i32;
+
+        let vectors = self.span / LANES;
         // The bits of magnitudes are ordered as they are, with NaN on top.
-        let mut largest = target.zero();
-        for floats in floats {
-            largest = largest.max_i32(target.load(floats).abs_f32());
+        let mut largest = [target.splat(LEAST); GROUP];
+        unrolled!(step in 0..GROUP => {
+            for floats in &floats[step * vectors..][..vectors] {
+                largest[step] = largest[step].max_i32(target.load(floats).abs_f32());
+            }
+        });
+        let largest: [f32; GROUP] = bytemuck::cast(fold_each(
+            largest,
+            #[inline(always)]
+            |a, b| a.max_i32(b),
+            i32::max,
+        ));
+        let (mut factors, mut scales) = (largest, largest);
+        for step in 0..GROUP {
+            factors[step] = TOP / largest[step];
+            scales[step] = if largest[step].is_finite() { largest[step] / TOP } else { f32::NAN };
         }
-        let largest = largest.cast::<[i32; LANES]>().into_iter().fold(0, i32::max);
-        // Below this, the factor would be infinite.
-        let largest =
-            f32::from_bits(largest.max((TOP * f32::MIN_POSITIVE).to_bits() as i32) as u32);
-        let (factor, rounder) = (target.splat(TOP / largest), target.splat(ROUNDER));
-        let (bytes, rest) = out.split_at_mut(self.span);
-        let mut total = target.zero();
-        for (bytes, floats) in bytes.as_chunks_mut().0.iter_mut().zip(floats) {
-            // The rounded number is now in the lowest bits, and sums of such are right in those too.
-            let rounded = target.load(floats).mul_f32(factor).add_f32(rounder);
-            (*bytes, total) = (rounded.and(target.splat(0xff)).low_bytes(), total.add_i32(rounded));
-        }
-        let total = total.cast::<[i32; LANES]>().into_iter().fold(0, i32::wrapping_add) as i16;
-        let (totals, trailer) = rest.split_at_mut(self.blocks * size_of::<i16>());
+        let rounders = (ROUNDER.to_bits() as i32).wrapping_mul(vectors as i32);
+        let mut totals = [target.splat(rounders.wrapping_neg()); GROUP];
+        unrolled!(step in 0..GROUP => {
+            if let Some(out) = out.get_mut(step * self.step_bytes()..(step + 1) * self.step_bytes()) {
+                let (bytes, rest) = out.split_at_mut(self.span);
+                for (bytes, floats) in bytes.as_chunks_mut().0.iter_mut().zip(&floats[step * vectors..]) {
+                    // This has the bits of the rounder plus the rounded number.
+                    let rounded = target.load(floats).mul_f32(target.splat(factors[step])).add_f32(target.splat(ROUNDER));
+                    *bytes = rounded.and(target.splat(0xff)).low_bytes();
+                    totals[step] = totals[step].add_i32(rounded);
+                }
+                self.sum_blocks(bytes, rest);
+            }
+        });
+        let totals = fold_each(
+            totals,
+            #[inline(always)]
+            |a, b| a.add_i32(b),
+            i32::wrapping_add,
+        );
+        unrolled!(step in 0..GROUP => {
+            let end = (step + 1) * self.step_bytes();
+            if let Some(trailer) = out.get_mut(end - size_of::<Trailer>()..end) {
+                *bytemuck::from_bytes_mut(trailer) = Trailer {
+                    scale: scales[step].to_ne_bytes(),
+                    total: (totals[step] as f32).to_ne_bytes(),
+                    shifted: self.shift.wrapping_mul(totals[step]).to_ne_bytes(),
+                };
+            }
+        });
+    }
+
+    /// Writes the sum of each block of a step's `bytes` at the start of `out`.
+    #[inline(always)]
+    fn sum_blocks(self, bytes: &[u8], out: &mut [u8]) {
         let mut parts = bytes.as_chunks::<LANES>().0.iter();
-        for out in totals.as_chunks_mut().0 {
-            let parts = parts.by_ref().take(floats.len() / self.blocks);
+        for out in &mut out.as_chunks_mut().0[..self.blocks] {
+            let parts = parts.by_ref().take(self.span / LANES / self.blocks);
             let sum =
                 |part: &[u8; LANES]| part.iter().map(|&byte| i16::from(byte as i8)).sum::<i16>();
             *out = parts.map(sum).sum::<i16>().to_ne_bytes();
         }
-        let scale = if largest.is_finite() { largest / TOP } else { f32::NAN };
-        *bytemuck::from_bytes_mut(trailer) = Trailer {
-            scale: scale.to_ne_bytes(),
-            total: f32::from(total).to_ne_bytes(),
-            shifted: (self.shift * i32::from(total)).to_ne_bytes(),
-        };
     }
+}
+
+/// Combines the lanes of each vector. `vectors` and `lanes` are the same operation.
+#[inline(always)]
+fn fold_each<V: Vector>(
+    each: [V; GROUP],
+    vectors: impl Fn(V, V) -> V,
+    lanes: impl Fn(i32, i32) -> i32,
+) -> [i32; GROUP] {
+    let [a, b, c, d] = transpose_blocks(each);
+    let [a, b, c, mut d]: [[i32; GROUP]; 4] = vectors(vectors(a, b), vectors(c, d)).cast();
+    for at in 0..GROUP {
+        d[at] = lanes(lanes(a[at], c[at]), lanes(b[at], d[at]));
+    }
+    d
 }
