@@ -61,7 +61,7 @@ macro_rules! shifts {
 impl Vector for Zmm {
     const CYCLES: f32 = 0.5;
     const REGISTERS: usize = 32;
-    const HAS_LOOKUP_32: bool = true;
+    const HAS_WIDE_LOOKUPS: bool = true;
 
     #[inline(always)]
     unsafe fn load(bytes: &[u8; 64]) -> Self {
@@ -144,6 +144,12 @@ impl Vector for Zmm {
         shl_i32 = _mm512_sll_epi32;
         shr_i16 = _mm512_sra_epi16;
         shr_u16 = _mm512_srl_epi16;
+    }
+
+    #[inline(always)]
+    fn lookup_16([first, second]: [Self; 2], indices: Self) -> Self {
+        // SAFETY: the vectors exist, so the CPU has AVX-512 BW.
+        Self(unsafe { _mm512_permutex2var_epi16(first.0, indices.0, second.0) })
     }
 
     #[inline(always)]

@@ -143,8 +143,8 @@ pub(crate) trait Vector: Copy {
     const DOT_I8_OPS: f32 = 2.0;
     /// Whether the CPU has an instruction for [`Self::shuffle`].
     const HAS_SHUFFLE: bool = true;
-    /// Whether [`Self::lookup_32`] is one instruction.
-    const HAS_LOOKUP_32: bool = false;
+    /// Whether [`Self::lookup_16`] and [`Self::lookup_32`] are one instruction each.
+    const HAS_WIDE_LOOKUPS: bool = false;
     /// Whether inner loops must take four steps in a turn to keep the arithmetic units busy.
     const UNROLLS: bool = false;
     /// How many bytes ahead a stream from memory is asked for. Without AVX-512 that is short: each
@@ -187,6 +187,14 @@ pub(crate) trait Vector: Copy {
 
     /// Looks each of `indices`, which are below 16, up in its own 16 bytes of `self`.
     fn shuffle(self, indices: Self) -> Self;
+    /// The 16-bit lanes of two vectors that the low six bits of each lane of `indices` name.
+    #[inline(always)]
+    fn lookup_16([first, second]: [Self; 2], indices: Self) -> Self {
+        let table: [u16; 64] = bytemuck::cast([first.cast::<Line>(), second.cast()]);
+        let found = indices.cast::<[u16; 32]>().map(|index| table[usize::from(index % 64)]);
+        // SAFETY: the vectors exist.
+        unsafe { Self::load(bytemuck::cast_ref(&found)) }
+    }
     /// The 32-bit lanes of `self` that the low four bits of each lane of `indices` name.
     fn lookup_32(self, indices: Self) -> Self;
     /// The bytes of `set` where those of `self` have their top bit set, and elsewhere those of `clear`.

@@ -89,7 +89,7 @@ impl<T: Widen, const BITS: usize> Decoder<T> for Fused<BITS> {
         let mask = target.splat((1u32 << BITS) - 1);
         let codes = if BITS == 8 {
             target.load_widened(first(bytes))
-        } else if T::Vector::HAS_LOOKUP_32 {
+        } else if T::Vector::HAS_WIDE_LOOKUPS {
             // The compiler computes these values once for the row.
             let patterns = target.load(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]);
             let values = patterns.and(mask).i32_to_f32().mul_add_f32(scale, bias);

@@ -169,7 +169,7 @@ impl<T: Target> ToFloats<T> {
                 visit,
             ),
             (values, Some(table), _)
-                if T::Vector::HAS_LOOKUP_32 || matches!(values, Values::Codebook(_)) =>
+                if T::Vector::HAS_WIDE_LOOKUPS || matches!(values, Values::Codebook(_)) =>
             {
                 let table = target.load(&table);
                 walk.narrow(
