@@ -77,9 +77,8 @@ impl<T: Target> ToFloats<T> {
                         for strip in 0..N {
                             prefetch(out, (column + COLUMNS_AHEAD) * stride + strip);
                         }
-                        for (out, weights) in out[column * stride..][..N].iter_mut().zip(weights) {
-                            *out = weights.cast();
-                        }
+                        let out = &mut out[column * stride..][..N];
+                        unrolled!(strip in 0..N => { out[strip] = weights[strip].cast() });
                     },
                 );
             },
@@ -272,7 +271,7 @@ impl<T: Target, const N: usize> Walk<'_, T, N> {
                 for first in columns.clone().step_by(4) {
                     let (start, index) = (first / UNIT * bits, first % UNIT / 4);
                     let mut decoded = [[target.zero(); N]; 4];
-                    for strip in 0..N {
+                    unrolled!(strip in 0..N => {
                         let unit = &self.codes[strip][start..][..bits];
                         let joined: Line;
                         let mut codes = &unit[index * bits / QUADS];
@@ -285,7 +284,7 @@ impl<T: Target, const N: usize> Walk<'_, T, N> {
                         unrolled!(column in 0..4 => {
                             decoded[column][strip] = values[column].mul_f32(blocks[strip].scales);
                         });
-                    }
+                    });
                     unrolled!(column in 0..4 => {
                         if first + column < columns.end {
                             visit(first + column, decoded[column]);
