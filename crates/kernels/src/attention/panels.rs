@@ -9,7 +9,7 @@ use bytemuck::Zeroable;
 
 use crate::cpu::{Features, Isa};
 use crate::prefetch::prefetch_far;
-use crate::simd::{LANES, Line, Target, Task, Vector, dispatch, transpose_blocks};
+use crate::simd::{LANES, Line, Target, Task, Vector, dispatch, transpose_blocks, unrolled};
 
 /// The tokens in a tile of keys and values.
 pub const KEY_TILE: usize = 256;
@@ -144,24 +144,34 @@ impl Task for Pack<'_> {
                 for vector in 0..layout.vectors {
                     let (values, count) =
                         (&values[vector * LANES * across..], LANES.min(columns - vector * LANES));
-                    let (out, stride) =
-                        (&mut out[layout.index(0, vector)..], layout.stride(vector));
+                    let panel = layout.panel(vector);
+                    let (place, stride) = (vector - panel.start, panel.len());
+                    let out = &mut out[layout.index(0, panel.start)..];
                     if across == 1 {
                         let whole =
                             (values.len().saturating_sub(LANES) / down.max(1)).min(layout.rows);
                         for row in 0..whole {
                             let lanes = values[row * down..].first_chunk::<LANES>();
-                            out[row * stride] = bytemuck::cast(*lanes.expect("a vector is left"));
+                            out[row * stride + place] =
+                                bytemuck::cast(*lanes.expect("a vector is left"));
                         }
                         for row in whole..layout.rows {
-                            out[row * stride] = load_padded(target, &values[row * down..]).cast();
+                            out[row * stride + place] =
+                                load_padded(target, &values[row * down..]).cast();
                         }
                     } else if down == 1 {
-                        transpose(target, (values, across), [layout.rows, count], (out, stride));
+                        let (values, sizes) = ((values, across), [layout.rows, count]);
+                        match stride {
+                            1 => transpose::<T, 1>(target, values, sizes, (out, place)),
+                            2 => transpose::<T, 2>(target, values, sizes, (out, place)),
+                            3 => transpose::<T, 3>(target, values, sizes, (out, place)),
+                            4 => transpose::<T, 4>(target, values, sizes, (out, place)),
+                            _ => unreachable!("a packed panel has up to four vectors"),
+                        }
                     } else {
                         for row in 0..layout.rows {
                             let lanes: &mut [f32; LANES] =
-                                bytemuck::cast_mut(&mut out[row * stride]);
+                                bytemuck::cast_mut(&mut out[row * stride + place]);
                             for (column, lane) in lanes.iter_mut().enumerate().take(count) {
                                 *lane = values[row * down + column * across];
                             }
@@ -173,16 +183,19 @@ impl Task for Pack<'_> {
     }
 }
 
-/// Writes `count` columns of so many `rows`, which start `across` apart, into lines that are `stride` apart.
+/// Writes `count` columns of so many `rows`, which start `across` apart, into one `place` of a panel's rows.
 /// The other lanes repeat the last column.
 #[inline(always)]
-fn transpose<T: Target>(
+fn transpose<T: Target, const WIDTH: usize>(
     target: T,
     (values, across): (&[f32], usize),
     [rows, count]: [usize; 2],
-    (out, stride): (&mut [Line], usize),
+    (panel, place): (&mut [Line], usize),
 ) {
-    let out: &mut [[[f32; 4]; 4]] = bytemuck::cast_slice_mut(out);
+    let (out, place) = (
+        bytemuck::cast_slice_mut::<_, [[f32; 4]; 4]>(panel).as_chunks_mut::<WIDTH>().0,
+        place % WIDTH,
+    );
     for first_column in (0..LANES).step_by(4) {
         let quad = first_column / 4;
         let mut columns = [&[][..]; 4];
@@ -199,14 +212,14 @@ fn transpose<T: Target>(
                 *vector = target
                     .load::<[f32; LANES]>(column[first..].first_chunk().expect("it is whole"));
             }
-            for (row, vector) in (first..).zip(transpose_blocks(vectors)) {
-                for (block, four) in vector.cast::<[[f32; 4]; 4]>().into_iter().enumerate() {
-                    out[(row + 4 * block) * stride][quad] = four;
-                }
-            }
+            let out = &mut out[first..][..LANES];
+            unrolled!(row in 0..4 => {
+                let fours: [[f32; 4]; 4] = transpose_blocks(vectors)[row].pinned().cast();
+                unrolled!(block in 0..4 => { out[row + 4 * block][place][quad] = fours[block] });
+            });
         }
         for row in rows / LANES * LANES..rows {
-            out[row * stride][quad] = columns.map(|column| column[row]);
+            out[row][place][quad] = columns.map(|column| column[row]);
         }
     }
 }

@@ -95,18 +95,18 @@ impl<'a, const N: usize> Strips<'a, N> {
         blocks
     }
 
-    /// With two levels, for each block of a `pair`: its inner scales, and its inner offsets or else its
-    /// scales again, as integers. A row has an even number of blocks.
+    /// With two levels, the inner scales of each block of a `pair`, as integers. Then in the two halves of each
+    /// lane, their inner offsets or else their scales again. A row has an even number of blocks.
     #[inline(always)]
-    pub(crate) fn inner<T: Target>(self, target: T, pair: usize) -> [[Block<T::Vector>; N]; 2] {
+    pub(crate) fn inner<T: Target>(self, target: T, pair: usize) -> [[T::Vector; N]; 3] {
         let ([scales, _, offsets, ..], mut places) = (&self.matrix.lists, self.indices);
         places.iter_mut().for_each(|place| *place = *place * (scales.stride / 2) + pair);
-        let scales = scales.numbers.load_pairs(target, places);
-        let shifts = match self.matrix.scheme().values {
-            Values::Offsets => offsets.numbers.load_pairs(target, places),
-            _ => scales,
+        let [firsts, seconds] = scales.numbers.load_pairs(target, places);
+        let joined = match self.matrix.scheme().values {
+            Values::Offsets => join(offsets.numbers.load_pairs(target, places)),
+            _ => join([firsts, seconds]),
         };
-        [zip(scales[0], shifts[0]), zip(scales[1], shifts[1])]
+        [firsts, seconds, joined]
     }
 
     /// With two levels, the outer scales at this `index`, and the outer offsets or else ones.
@@ -138,6 +138,15 @@ fn zip<V: Copy, const N: usize>(scales: [V; N], shifts: [V; N]) -> [Block<V>; N]
         *block = Block { scales: scales[at], shifts: shifts[at] };
     }
     blocks
+}
+
+/// The results are pinned, since the compiler would otherwise copy both halves to share this between branches.
+#[inline(always)]
+fn join<V: Vector, const N: usize>([mut lows, highs]: [[V; N]; 2]) -> [V; N] {
+    for at in 0..N {
+        lows[at] = lows[at].join_i16(highs[at]).pinned();
+    }
+    lows
 }
 
 /// Asks for the lines that lie some way ahead of these, since each is read only once.

@@ -1,12 +1,12 @@
 //! 64-bit Arm. The intrinsics for its dot products are not stable yet, so each is a line of assembly.
 
 use std::arch::aarch64::{
-    float32x4_t, int16x8_t, int32x4_t, uint8x16_t, vcombine_u8, vld1_u8, vpadalq_s16, vpaddlq_s16,
-    vpaddq_s16, vuzp1q_s32, vuzp2q_s32,
+    float32x4_t, int16x8_t, int32x4_t, uint8x16_t, uint16x8_t, vcombine_u8, vld1_u8, vpadalq_s16,
+    vpaddlq_s16, vpaddq_s16, vtrn1q_u16, vuzp1q_s32, vuzp2q_s32,
 };
 use std::arch::asm;
 
-use fearless_simd::{self as simd, f32x16, i32x16, prelude::*, u8x64, u64x8};
+use fearless_simd::{self as simd, f32x16, i32x16, prelude::*, u8x64, u32x16, u64x8};
 
 use super::portable::{Backend, Portable};
 use super::vector::{Dot, LANES, LongProduct, MatrixDot, Popcount, Target, Vector, target};
@@ -60,6 +60,18 @@ impl Backend for simd::Neon {
             );
         }
         u8x64::load_array(vector.simd, bytemuck::cast([a, b, c, d]))
+    }
+
+    // The compiler's shift and insertion would overwrite an operand, which must then be copied first.
+    #[inline(always)]
+    fn join_i16(low: u32x16<Self>, high: u32x16<Self>) -> u32x16<Self> {
+        let [mut joined, highs]: [[uint16x8_t; 4]; 2] =
+            bytemuck::cast([low.to_array(), high.to_array()]);
+        for (joined, high) in joined.iter_mut().zip(highs) {
+            // SAFETY: the vectors exist, so the CPU has NEON.
+            *joined = unsafe { vtrn1q_u16(*joined, high) };
+        }
+        u32x16::load_array(low.simd, bytemuck::cast(joined))
     }
 
     // No instruction adds the pairs, and imitating one takes twice as many as this, and spills.

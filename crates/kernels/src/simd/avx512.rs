@@ -116,6 +116,7 @@ impl Vector for Zmm {
         add_i32(a, b) = _mm512_add_epi32(a, b);
         mul_i32(a, b) = _mm512_mullo_epi32(a, b);
         max_i32(a, b) = _mm512_max_epi32(a, b);
+        join_i16(low, high) = _mm512_mask_blend_epi16(0xaaaa_aaaa, low, _mm512_slli_epi32::<16>(high));
         shuffle(table, indices) = _mm512_shuffle_epi8(table, indices);
         select_by_top_bit(bits, set, clear) = _mm512_mask_blend_epi8(_mm512_movepi8_mask(bits), clear, set);
         lookup_32(table, indices) = _mm512_permutexvar_epi32(indices, table);

@@ -12,14 +12,15 @@ pub(crate) fn exp2<T: Target>(target: T, x: T::Vector) -> T::Vector {
     /// 2^r, for |r| ≤ 1/2.
     const CURVE: [f32; 6] = [0.0013264739, 0.009671517, 0.055507336, 0.24022242, LN_2, 1.0];
     const LEAST: f32 = -100.0;
-    /// One in the exponent of a float's bits, and what is added to that exponent.
-    const UNIT: f32 = (1 << 23) as f32;
-    const BIAS: f32 = 127.0;
+    /// Where the exponent starts in a float's bits.
+    const EXPONENT: u32 = 23;
 
     let bounded = x.at_least_f32(target.splat(LEAST));
-    let whole = bounded.add_f32(target.splat(ROUNDER)).sub_f32(target.splat(ROUNDER));
-    let power = whole.mul_add_f32(target.splat(UNIT), target.splat(BIAS * UNIT)).f32_to_i32();
-    let least = target.splat(f32::from_bits(((LEAST + BIAS) * UNIT) as u32));
+    // This has the nearest whole number in its low bits.
+    let rounded = bounded.add_f32(target.splat(ROUNDER));
+    let whole = rounded.sub_f32(target.splat(ROUNDER));
+    let power = rounded.shl_i32(EXPONENT).add_i32(target.splat(1f32));
+    let least = target.splat(((LEAST as i32) << EXPONENT) + 1f32.to_bits() as i32);
     polynomial(target, bounded.sub_f32(whole), CURVE).mul_f32(power.sub_f32(least))
 }
 

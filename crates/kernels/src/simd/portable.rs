@@ -118,6 +118,12 @@ pub(crate) trait Backend: Simd {
         ]
     }
 
+    /// As [`Vector::join_i16`].
+    #[inline(always)]
+    fn join_i16(low: u32x16<Self>, high: u32x16<Self>) -> u32x16<Self> {
+        low & 0xffff | high << 16
+    }
+
     /// Half of [`Vector::narrow`].
     #[inline(always)]
     fn narrow(low: i32x16<Self>, high: i32x16<Self>) -> fearless_simd::u8x32<Self> {
@@ -210,6 +216,7 @@ impl<S: Backend> Vector for Portable<S> {
         add_i32(a, b: i32x16) = a + b;
         mul_i32(a, b: i32x16) = a * b;
         max_i32(a, b: i32x16) = a.max(b);
+        join_i16(a, b: u32x16) = S::join_i16(a, b);
         shuffle(a, b: u8x64) = S::shuffle(a, b);
         lookup_32(a, b: u8x64) = S::lookup_32(a, b);
         dot_i8(a, b: u8x64) = S::dot_i8(a, b);

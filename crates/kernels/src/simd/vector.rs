@@ -209,6 +209,8 @@ pub(crate) trait Vector: Copy {
     fn widen_i16(self) -> [Self; 2];
     /// Within each 16 bytes, lanes of `BYTES` from `self` and `other` in turn: the first half, and the second.
     fn zip<const BYTES: usize>(self, other: Self) -> [Self; 2];
+    /// The low half of each 32-bit lane, and above it that of `other`'s.
+    fn join_i16(self, other: Self) -> Self;
     /// 32-bit lanes as unsigned bytes, with saturation.
     fn narrow(vectors: [Self; 4]) -> Self;
 
@@ -253,13 +255,6 @@ pub(crate) trait Vector: Copy {
     fn all_finite_f32(self) -> bool {
         // SAFETY: `self` exists.
         self.abs_f32().all_below_f32(unsafe { Self::splat(f32::INFINITY.to_bits()) })
-    }
-
-    /// The low half of each 32-bit lane, and above it that of `other`'s.
-    #[inline(always)]
-    fn join_i16(self, other: Self) -> Self {
-        // SAFETY: `self` exists.
-        self.and(unsafe { Self::splat(0xffff) }).or(other.shl_i32(16))
     }
 
     /// The same vector, computed by this point. In a long step the compiler would otherwise regroup the

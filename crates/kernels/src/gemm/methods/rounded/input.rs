@@ -3,6 +3,8 @@
 //! A rounded step is its bytes, from -127 to 127, then the sum of each block's bytes if it has several
 //! blocks, and then a [`Trailer`].
 
+use std::hint::black_box;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::gemm::kernel::PackedInput;
@@ -125,6 +127,8 @@ impl Rounding {
             factors[step] = TOP / largest[step];
             scales[step] = if largest[step].is_finite() { largest[step] / TOP } else { f32::NAN };
         }
+        // Through memory, these are computed as one short vector each.
+        let (factors, scales) = black_box((&factors, &scales));
         let rounders = (ROUNDER.to_bits() as i32).wrapping_mul(vectors as i32);
         let mut totals = [target.splat(rounders.wrapping_neg()); GROUP];
         unrolled!(step in 0..GROUP => {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::input::Rounding;
 use super::nibble_tables;
 use super::products::{HALF_COLUMNS, sum_row, sum_tile};
-use super::reader::{ByteReader, HALF, STREAMS, block_of, for_each_stream, halves_of};
+use super::reader::{ByteReader, HALF, STREAMS, block_of, for_each_stream};
 use super::row_tables::RowTables;
 use super::step::Inputs;
 use crate::cpu::Isa;
@@ -72,7 +72,7 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
     }
 
     fn decoder(&self, _: S::Target) -> Option<Box<dyn Decoder>> {
-        Some(Box::new(ToBytes::<S> { reader: self.reader, rounding: self.rounding() }))
+        Some(Box::new(ToBytes::<S, NR> { reader: self.reader, rounding: self.rounding() }))
     }
 
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
@@ -197,12 +197,12 @@ impl<S: ByteSums, const NR: usize> Rounded<S, NR> {
     }
 }
 
-struct ToBytes<S: ByteSums> {
+struct ToBytes<S: ByteSums, const NR: usize> {
     reader: ByteReader<S::Target>,
     rounding: Rounding,
 }
 
-impl<S: ByteSums> Decoder for ToBytes<S> {
+impl<S: ByteSums, const NR: usize> Decoder for ToBytes<S, NR> {
     fn decode(
         &self,
         matrix: &QuantMatrix,
@@ -211,7 +211,7 @@ impl<S: ByteSums> Decoder for ToBytes<S> {
         out: &mut [Line],
     ) {
         let Self { reader, rounding } = *self;
-        with_bits!(matrix.scheme().bits, BITS => decode::<_, BITS>(reader, rounding.span, matrix, [strips, steps], out));
+        with_bits!(matrix.scheme().bits, BITS => decode::<_, BITS, NR>(reader, rounding.span, matrix, [strips, steps], out));
     }
 
     fn multiply_row(
@@ -253,45 +253,50 @@ const fn may_look_up<S: ByteSums>() -> bool {
     !S::IS_DOT && !S::IS_SIGNED && Lanes::<S>::HAS_SHUFFLE
 }
 
-fn decode<T: Target, const BITS: usize>(
+fn decode<T: Target, const BITS: usize, const NR: usize>(
     reader: ByteReader<T>,
     span: usize,
     matrix: &QuantMatrix,
     [strips, steps]: [Range<usize>; 2],
     out: &mut [Line],
 ) {
-    let (width, halves) = (strips.len(), span / HALF_COLUMNS);
     let in_block = matrix.scheme().block.div_ceil(span);
     reader.target.vectorize(
         #[inline(always)]
         || {
-            for (mut at, strip) in strips.enumerate() {
+            for (index, strip) in (0..NR).zip(strips) {
                 let strip = matrix.strips([strip]);
                 let (bytes, blocks) = (reader.bytes::<BITS, 1>(strip), reader.blocks(strip));
-                for step in steps.clone() {
-                    for half in halves_of(step, halves) {
+                for (step, out) in
+                    steps.clone().zip(out.as_chunks_mut::<NR>().0.chunks_exact_mut(span / 4 + 2))
+                {
+                    let (quads, [scales, shifts]) =
+                        out.split_last_chunk_mut().expect("a step ends with those");
+                    if let [half] = quads.as_chunks_mut().0 {
                         bytes.half(
-                            half,
+                            step,
                             #[inline(always)]
-                            |_, quads| quads.store(&mut out[at..], width),
+                            |_, quads| quads.store(half, index),
                         );
-                        at += HALF * width;
+                    }
+                    for (unit, out) in (step * (span / UNIT)..).zip(quads.as_chunks_mut().0) {
+                        bytes.store_unit(unit, out, index);
                     }
                     blocks.visit(
                         block_of(step, in_block),
                         #[inline(always)]
                         |_, block| {
-                            (out[at], out[at + width]) = (block.scales.cast(), block.shifts.cast())
+                            (scales[index], shifts[index]) =
+                                (block.scales.cast(), block.shifts.cast())
                         },
                     );
-                    at += 2 * width;
                 }
             }
         },
     );
 }
 
-impl<S: ByteSums> ToBytes<S> {
+impl<S: ByteSums, const NR: usize> ToBytes<S, NR> {
     fn multiply_bits<const BITS: usize>(
         &self,
         matrix: &QuantMatrix,

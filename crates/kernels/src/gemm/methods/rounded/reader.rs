@@ -1,7 +1,5 @@
 //! Decoding a [`QuantMatrix`] to bytes, half a unit at a time.
 
-use std::ops::Range;
-
 use crate::gemm::byte_values::ByteValues;
 use crate::quant::strip::{Block, Strips, prefetch_after, quad};
 use crate::quant::{QUADS, QuantMatrix, with_prefetch};
@@ -136,6 +134,21 @@ impl<T: Target, const BITS: usize, const N: usize> Bytes<'_, T, BITS, N> {
     }
 }
 
+impl<T: Target, const BITS: usize> Bytes<'_, T, BITS, 1> {
+    /// Writes the quads of a `unit` as one `strip` of a panel.
+    #[inline(always)]
+    pub(super) fn store_unit<const NR: usize>(
+        &self,
+        unit: usize,
+        out: &mut [[Line; NR]; QUADS],
+        strip: usize,
+    ) {
+        unrolled!(at in 0..2 => {
+            self.half(2 * unit + at, #[inline(always)] |_, quads| quads.store(&mut out.as_chunks_mut().0[at], strip));
+        });
+    }
+}
+
 /// Half a unit of one strip.
 #[derive(Clone, Copy)]
 pub(super) struct Quads<'a, T: Target, const BITS: usize> {
@@ -162,12 +175,11 @@ impl<T: Target, const BITS: usize> Quads<'_, T, BITS> {
         }
     }
 
-    /// Writes the quads at the start of each `stride` lines.
+    /// Writes the quads as one `strip` of a panel.
     #[inline(always)]
-    pub(super) fn store(self, out: &mut [Line], stride: usize) {
+    pub(super) fn store<const NR: usize>(self, out: &mut [[Line; NR]; HALF], strip: usize) {
         let ([a, b], [c, d]) = (self.pair(0), self.pair(2));
-        let out = &mut out[..=3 * stride];
-        (out[0], out[stride], out[2 * stride], out[3 * stride]) =
+        (out[0][strip], out[1][strip], out[2][strip], out[3][strip]) =
             (a.cast(), b.cast(), c.cast(), d.cast());
     }
 }
@@ -196,10 +208,4 @@ pub(super) fn for_each_stream<V: Vector, const N: usize>(
 #[inline(always)]
 pub(super) fn block_of(step: usize, steps: usize) -> usize {
     if steps <= 2 { step >> (steps / 2) } else { step / steps }
-}
-
-/// The halves of the part at this `index`, among parts of so many `halves` each.
-#[inline(always)]
-pub(super) fn halves_of(index: usize, halves: usize) -> Range<usize> {
-    index * halves..(index + 1) * halves
 }

@@ -207,10 +207,22 @@ impl<T: Target> RowTables<T> {
                 self.partial_sums::<BITS>(columns, shift + low_bits..shift + bits, &mut high);
             // In a ternary field whose least code is 1, each digit is one more.
             let first = table + self.least * 0b0101_0101;
-            for (index, high) in high[..highs].iter().enumerate() {
-                let entries = &mut tables[first + (place(index) << low_bits)..][..=place(lows - 1)];
-                for (index, low) in low[..lows].iter().enumerate() {
-                    entries[place(index)] = high.add_i16(*low).cast();
+            // These many low sums stay in the registers.
+            let held = if T::Vector::REGISTERS > lows + 2 {
+                lows
+            } else if BITS == 1 {
+                4
+            } else {
+                3
+            };
+            for start in (0..lows).step_by(held) {
+                let low = &low[start..][..held];
+                for (index, high) in high[..highs].iter().enumerate() {
+                    let entries = &mut tables[first + (place(index) << low_bits) + place(start)..]
+                        [..=place(held - 1)];
+                    for (index, low) in low.iter().enumerate() {
+                        entries[place(index)] = high.add_i16(*low).cast();
+                    }
                 }
             }
         }
@@ -265,11 +277,14 @@ impl<T: Target> RowTables<T> {
                     );
                     // In one loop, each filter would be too long a chain for the CPU to overlap with the next.
                     let mut words = [[[0i16; LANES]; 2]; LANES];
-                    for (filter, words) in words.iter_mut().enumerate() {
-                        prefetch(sums.as_flattened(), 2 * filter);
-                        prefetch(sums.as_flattened(), 2 * filter + 1);
-                        let before = Some(target.load(&exact[filter]));
-                        *words = lookups.add::<T, BITS>(target, lanes[filter], before).cast();
+                    for pair in 0..LANES / 2 {
+                        unrolled!(at in 0..2 => {
+                            let filter = 2 * pair + at;
+                            prefetch(sums.as_flattened(), 2 * filter);
+                            prefetch(sums.as_flattened(), 2 * filter + 1);
+                            let before = Some(target.load(&exact[filter]));
+                            words[filter] = lookups.add::<T, BITS>(target, lanes[filter], before).cast();
+                        });
                     }
                     // Loading a lane is quicker than taking it out of a register.
                     let ([own_scales, own_shifts], words) = std::hint::black_box((&own, &words));
@@ -338,11 +353,12 @@ impl<'a> Pass<'a> {
 }
 
 /// The tables, and the shifts that move each field to where an offset in bytes has it: left for the
-/// first, and right for the others.
+/// first, and right for the others. Then the masks that leave only the field.
 #[derive(Clone, Copy)]
 struct Lookups<'a> {
     tables: &'a [Line; TABLE_LINES],
     shifts: [usize; MAX_FIELDS],
+    masks: [usize; MAX_FIELDS],
 }
 
 impl<'a> Lookups<'a> {
@@ -357,7 +373,15 @@ impl<'a> Lookups<'a> {
         if T::Vector::REGISTERS >= 32 {
             shifts = std::hint::black_box(shifts);
         }
-        Self { tables, shifts }
+        // Arm can shift and mask in one instruction, but only if the mask is in a register.
+        let mut masks = [usize::MAX; MAX_FIELDS];
+        if cfg!(target_arch = "aarch64") {
+            masks = std::hint::black_box(masks);
+        }
+        unrolled!(index in 0..fields(BITS).len() => {
+            masks[index] &= ((1 << fields(BITS)[index].bits) - 1) * size_of::<Line>();
+        });
+        Self { tables, shifts, masks }
     }
 
     /// Adds the entries that a `lane` names to any sums from `before`.
@@ -375,7 +399,7 @@ impl<'a> Lookups<'a> {
         unrolled!(index in 0..fields(BITS).len() => {
             let (field, shift) = (fields(BITS)[index], self.shifts[index] as u32);
             let moved = if index == 0 { lane.wrapping_shl(shift) } else { lane.wrapping_shr(shift) };
-            let offset = moved as usize & (((1 << field.bits) - 1) * LINE);
+            let offset = moved as usize & self.masks[index];
             let table: &[u8] = bytemuck::cast_slice(&self.tables[field.table..]);
             let entry: &[u8; LINE] = table[offset..].first_chunk().expect("a table has every entry");
             sums = sums.add_i16(target.load(entry));
@@ -448,7 +472,7 @@ impl<T: Target> Tables for RowTables<T> {
                                 .for_each(|(own, sums)| *own = target.load(&sums[half]));
                             for (row, vector) in transpose_blocks(own).into_iter().enumerate() {
                                 for (block, four) in
-                                    vector.cast::<[[u8; 16]; 4]>().into_iter().enumerate()
+                                    vector.pinned().cast::<[[u8; 16]; 4]>().into_iter().enumerate()
                                 {
                                     out[4 * block + row][quad % (4 * BLOCK)] = four;
                                 }

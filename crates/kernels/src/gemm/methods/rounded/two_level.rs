@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::input::Rounding;
 use super::products::{HALF_COLUMNS, sum_row, sum_tile};
-use super::reader::{ByteReader, HALF, for_each_stream, halves_of};
+use super::reader::{ByteReader, HALF, for_each_stream};
 use super::step::Inputs;
 use crate::gemm::byte_values::inner_block;
 use crate::gemm::kernel::{Buffer, Cost, Decoder, Kernel, Method, PackedInput};
@@ -17,8 +17,8 @@ use crate::gemm::layout::{Layout, Step, Weights};
 use crate::gemm::methods::byte_sums::{ByteSums, Lanes};
 use crate::gemm::problem::{Operands, Problem};
 use crate::gemm::tile::Tile;
-use crate::quant::QuantMatrix;
 use crate::quant::strip::{Block, Strips, with_bits};
+use crate::quant::{QuantMatrix, UNIT};
 use crate::simd::{LANES, Line, Target, Vector, unrolled};
 
 /// On Arm a second stream's sums and scales would spill, and there one row is bound by arithmetic.
@@ -28,11 +28,11 @@ const STREAMS: usize = if cfg!(target_arch = "aarch64") { 1 } else { super::read
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TwoLevel<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> {
     layout: Layout,
-    steps: StepReader<S, FROM, TO>,
+    steps: StepReader<S, NR, FROM, TO>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct StepReader<S: ByteSums, const FROM: usize, const TO: usize> {
+struct StepReader<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> {
     reader: ByteReader<S::Target>,
     rounding: Rounding,
 }
@@ -145,7 +145,9 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> TwoLevel<
     }
 }
 
-impl<S: ByteSums, const FROM: usize, const TO: usize> Decoder for StepReader<S, FROM, TO> {
+impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> Decoder
+    for StepReader<S, NR, FROM, TO>
+{
     fn decode(
         &self,
         matrix: &QuantMatrix,
@@ -176,7 +178,7 @@ impl<S: ByteSums, const FROM: usize, const TO: usize> Decoder for StepReader<S, 
     }
 }
 
-impl<S: ByteSums, const FROM: usize, const TO: usize> StepReader<S, FROM, TO> {
+impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> StepReader<S, NR, FROM, TO> {
     /// The lines of one strip in a decoded step.
     #[inline(always)]
     fn lines(&self) -> usize {
@@ -188,10 +190,10 @@ impl<S: ByteSums, const FROM: usize, const TO: usize> StepReader<S, FROM, TO> {
     #[inline(always)]
     fn inner<const N: usize>(&self, strips: Strips<N>, pair: usize) -> [[Lanes<S>; 3]; N] {
         let target = self.reader.target;
-        let (mut all, [firsts, seconds]) = ([[target.zero(); 3]; N], strips.inner(target, pair));
-        for (own, (first, second)) in all.iter_mut().zip(firsts.into_iter().zip(seconds)) {
-            let factors = first.shifts.join_i16(second.shifts);
-            *own = [S::spread(target, first.scales), S::spread(target, second.scales), factors];
+        let (mut all, [firsts, seconds, factors]) =
+            ([[target.zero(); 3]; N], strips.inner(target, pair));
+        for (at, own) in all.iter_mut().enumerate() {
+            *own = [S::spread(target, firsts[at]), S::spread(target, seconds[at]), factors[at]];
         }
         all
     }
@@ -206,41 +208,37 @@ impl<S: ByteSums, const FROM: usize, const TO: usize> StepReader<S, FROM, TO> {
     }
 
     fn decode_bits<const BITS: usize>(
-        &self,
+        self,
         matrix: &QuantMatrix,
         [strips, steps]: [Range<usize>; 2],
         out: &mut [Line],
     ) {
-        let (Rounding { span, blocks, .. }, width) = (self.rounding, strips.len());
+        let Rounding { span, blocks, .. } = self.rounding;
         self.reader.target.vectorize(
             #[inline(always)]
-            || {
-                for (index, strip) in strips.enumerate() {
+            move || {
+                for (index, strip) in (0..NR).zip(strips) {
                     let strip = matrix.strips([strip]);
                     let bytes = self.reader.bytes::<BITS, 1>(strip);
-                    for (step, out) in steps.clone().zip(out.chunks_exact_mut(self.lines() * width))
+                    for (step, out) in steps
+                        .clone()
+                        .zip(out.as_chunks_mut::<NR>().0.chunks_exact_mut(self.lines()))
                     {
-                        let (quads, rest) = out[index..].split_at_mut(span / 4 * width);
-                        let halves = halves_of(step, span / HALF_COLUMNS);
-                        for (half, out) in halves.zip(quads.chunks_mut(HALF * width)) {
-                            bytes.half(
-                                half,
-                                #[inline(always)]
-                                |_, quads| quads.store(out, width),
-                            );
+                        let (quads, rest) = out.split_at_mut(span / 4);
+                        let (scales, rest) = rest.split_at_mut(blocks);
+                        let (factors, outer) = rest.split_at_mut(blocks / 2);
+                        for (unit, out) in (step * (span / UNIT)..).zip(quads.as_chunks_mut().0) {
+                            bytes.store_unit(unit, out, index);
                         }
-                        let mut put =
-                            |line: usize, vector: Lanes<S>| rest[line * width] = vector.cast();
-                        for pair in 0..blocks / 2 {
-                            let [[first, second, factors]] =
-                                self.inner(strip, step * blocks / 2 + pair);
-                            put(2 * pair, first);
-                            put(2 * pair + 1, second);
-                            put(blocks + pair, factors);
+                        let pairs = scales.as_chunks_mut::<2>().0.iter_mut().zip(factors);
+                        for (pair, (scales, factors)) in (step * (blocks / 2)..).zip(pairs) {
+                            let [[first, second, both]] = self.inner(strip, pair);
+                            (scales[0][index], scales[1][index], factors[index]) =
+                                (first.cast(), second.cast(), both.cast());
                         }
-                        let [outer] = self.outer(strip, step);
-                        put(blocks + blocks / 2, outer.scales);
-                        put(blocks + blocks / 2 + 1, outer.shifts);
+                        let [block] = self.outer(strip, step);
+                        (outer[0][index], outer[1][index]) =
+                            (block.scales.cast(), block.shifts.cast());
                     }
                 }
             },
