@@ -106,27 +106,39 @@ pub(super) fn sum_row<S: ByteSums, const BITS: usize, const N: usize>(
 ) -> [Lanes<S>; N] {
     let mut sums = [target.zero(); N];
     for (half, inputs) in inputs.as_chunks::<HALF_COLUMNS>().0[..halves].iter().enumerate() {
-        let inputs: &Half = bytemuck::cast_ref(inputs);
-        // As in `add_half`, a copy stays in one register.
-        let copy = *inputs;
-        weights.half(
-            index * halves + half,
-            #[inline(always)]
-            |strip, quads| {
-                // Each half has sums of its own, so that it need not wait for the last.
-                let mut own = None;
-                unrolled!(pair in 0..HALF / 2 => {
-                    let [a, b] = quads.pair(2 * pair);
-                    own = Some(if const { S::DOTS_BY_LANE } {
-                        let first = S::add_quad(target, own, (&copy, 2 * pair), a);
-                        S::add_quad(target, Some(first), (&copy, 2 * pair + 1), b)
-                    } else {
-                        S::add(target, Unsigned::Weights, own, [(inputs[2 * pair], a), (inputs[2 * pair + 1], b)])
-                    });
-                });
-                sums[strip] = S::merge(sums[strip], own.unwrap_or(target.zero())).pinned();
-            },
-        );
+        add_row_half::<S, BITS, N>(target, &mut sums, inputs, weights, index * halves + half);
     }
     sums
+}
+
+/// Adds the products of one `half` of `N` strips with the first of some `inputs`.
+#[inline(always)]
+pub(super) fn add_row_half<S: ByteSums, const BITS: usize, const N: usize>(
+    target: S::Target,
+    sums: &mut [Lanes<S>; N],
+    inputs: &[u8],
+    weights: &Bytes<S::Target, BITS, N>,
+    half: usize,
+) {
+    let inputs = half_of(inputs, 0);
+    // As in `add_half`, a copy stays in one register.
+    let copy = *inputs;
+    weights.half(
+        half,
+        #[inline(always)]
+        |strip, quads| {
+            // Each half has sums of its own, so that it need not wait for the last.
+            let mut own = None;
+            unrolled!(pair in 0..HALF / 2 => {
+                let [a, b] = quads.pair(2 * pair);
+                own = Some(if const { S::DOTS_BY_LANE } {
+                    let first = S::add_quad(target, own, (&copy, 2 * pair), a);
+                    S::add_quad(target, Some(first), (&copy, 2 * pair + 1), b)
+                } else {
+                    S::add(target, Unsigned::Weights, own, [(inputs[2 * pair], a), (inputs[2 * pair + 1], b)])
+                });
+            });
+            sums[strip] = S::merge(sums[strip], own.unwrap_or(target.zero())).pinned();
+        },
+    );
 }

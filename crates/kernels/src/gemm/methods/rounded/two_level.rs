@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use super::input::Rounding;
-use super::products::{HALF_COLUMNS, sum_row, sum_tile};
+use super::products::{HALF_COLUMNS, add_row_half, sum_tile};
 use super::reader::{ByteReader, HALF, for_each_stream};
 use super::step::Inputs;
 use crate::gemm::byte_values::inner_block;
@@ -23,6 +23,11 @@ use crate::simd::{LANES, Line, Target, Vector, unrolled};
 
 /// On Arm a second stream's sums and scales would spill, and there one row is bound by arithmetic.
 const STREAMS: usize = if cfg!(target_arch = "aarch64") { 1 } else { super::reader::STREAMS };
+
+/// The units in two blocks, for codes of so many `bits`.
+const fn units_in_pair(bits: usize) -> usize {
+    2 * inner_block(bits) / UNIT
+}
 
 /// A panel has `NR` strips. Loops are compiled for codes of `FROM` to `TO` bits.
 #[derive(Clone, Copy, Debug)]
@@ -227,14 +232,15 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> StepReade
                         let (quads, rest) = out.split_at_mut(span / 4);
                         let (scales, rest) = rest.split_at_mut(blocks);
                         let (factors, outer) = rest.split_at_mut(blocks / 2);
-                        for (unit, out) in (step * (span / UNIT)..).zip(quads.as_chunks_mut().0) {
-                            bytes.store_unit(unit, out, index);
-                        }
+                        // In a loop of their own, the scales would wait for its branches.
                         let pairs = scales.as_chunks_mut::<2>().0.iter_mut().zip(factors);
-                        for (pair, (scales, factors)) in (step * (blocks / 2)..).zip(pairs) {
+                        let units = quads.as_chunks_mut().0.chunks_exact_mut(units_in_pair(BITS));
+                        for (pair, ((scales, factors), units)) in (step * (blocks / 2)..).zip(pairs.zip(units)) {
+                            unrolled!(at in 0..units_in_pair(BITS) => {
+                                bytes.store_unit(pair * units_in_pair(BITS) + at, &mut units[at], index);
+                            });
                             let [[first, second, both]] = self.inner(strip, pair);
-                            (scales[0][index], scales[1][index], factors[index]) =
-                                (first.cast(), second.cast(), both.cast());
+                            (scales[0][index], scales[1][index], factors[index]) = (first.cast(), second.cast(), both.cast());
                         }
                         let [block] = self.outer(strip, step);
                         (outer[0][index], outer[1][index]) =
@@ -271,9 +277,9 @@ impl<S: ByteSums, const NR: usize, const FROM: usize, const TO: usize> StepReade
                             for (index, inputs) in pairs.enumerate() {
                                 let pair = step * rounding.blocks / 2 + index;
                                 let mut products = [[target.zero(); STREAMS]; 2];
-                                unrolled!(at in 0..2 => {
-                                    let (inputs, halves) = (&inputs[at * inner_block(BITS)..], inner_block(BITS) / HALF_COLUMNS);
-                                    products[at] = sum_row::<S, BITS, STREAMS>(target, inputs, &bytes, 2 * pair + at, halves);
+                                unrolled!(half in 0..2 * units_in_pair(BITS) => {
+                                    let (inputs, first) = (&inputs[half * HALF_COLUMNS..], 2 * units_in_pair(BITS) * pair);
+                                    add_row_half::<S, BITS, STREAMS>(target, &mut products[half / units_in_pair(BITS)], inputs, &bytes, first + half);
                                 });
                                 let (inner, both) = (self.inner(strips, pair), target.splat(rounding.totals(input, index)));
                                 unrolled!(at in 0..STREAMS => {
