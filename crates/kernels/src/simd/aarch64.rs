@@ -30,6 +30,16 @@ impl Backend for simd::Neon {
     }
 
     #[inline(always)]
+    fn load_widened(self, bytes: &[u8; LANES]) -> i32x16<Self> {
+        spread::<0>(self, bytes)
+    }
+
+    #[inline(always)]
+    fn load_signed(self, bytes: &[u8; LANES]) -> i32x16<Self> {
+        spread::<3>(self, bytes) >> 24
+    }
+
+    #[inline(always)]
     fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
         let mut floats: [[float32x4_t; 2]; 2] = bytemuck::Zeroable::zeroed();
         for ([low, high], halves) in
@@ -80,6 +90,33 @@ impl Backend for simd::Neon {
         let (a, b): (i32x16<Self>, i32x16<Self>) = (a.bitcast(), b.bitcast());
         (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
     }
+}
+
+/// Puts each byte at one `PLACE` of a 32-bit lane, among zeros. Widening shifts would take twice as many
+/// instructions, and have only half of the units.
+#[inline(always)]
+fn spread<const PLACE: usize>(neon: simd::Neon, bytes: &[u8; LANES]) -> i32x16<simd::Neon> {
+    let mut lanes: [uint8x16_t; 4] = bytemuck::cast(
+        const {
+            let (mut indices, mut lane) = ([[u8::MAX; 4]; LANES], 0);
+            while lane < LANES {
+                (indices[lane][PLACE], lane) = (lane as u8, lane + 1);
+            }
+            indices
+        },
+    );
+    for lanes in &mut lanes {
+        // The compiler would turn the intrinsic back into shifts.
+        // SAFETY: `neon` proves that the CPU has the instruction, which changes only its result.
+        unsafe {
+            asm!(
+                "tbl {0:v}.16b, {{{1:v}.16b}}, {2:v}.16b",
+                lateout(vreg) *lanes, in(vreg) bytemuck::cast::<_, uint8x16_t>(*bytes), in(vreg) *lanes,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+    }
+    i32x16::load_array(neon, bytemuck::cast(lanes))
 }
 
 impl LongProduct for Neon {

@@ -44,6 +44,18 @@ pub(crate) trait Backend: Simd {
         vector
     }
 
+    /// As [`Vector::load_widened`].
+    #[inline(always)]
+    fn load_widened(self, bytes: &[u8; LANES]) -> i32x16<Self> {
+        i32x16::load_array(self, bytes.map(i32::from))
+    }
+
+    /// As [`Vector::load_signed`].
+    #[inline(always)]
+    fn load_signed(self, bytes: &[u8; LANES]) -> i32x16<Self> {
+        i32x16::load_array(self, bytes.map(|byte| i32::from(byte as i8)))
+    }
+
     /// As [`Vector::load_halves`].
     #[inline(always)]
     fn load_halves(self, bytes: &[u8; 2 * LANES]) -> f32x16<Self> {
@@ -164,14 +176,13 @@ impl<S: Backend> Vector for Portable<S> {
     #[inline(always)]
     unsafe fn load_widened(bytes: &[u8; LANES]) -> Self {
         // SAFETY: as in `load`.
-        Self(i32x16::load_array(unsafe { S::assume() }, bytes.map(i32::from)).bitcast())
+        Self(Backend::load_widened(unsafe { S::assume() }, bytes).bitcast())
     }
 
     #[inline(always)]
     unsafe fn load_signed(bytes: &[u8; LANES]) -> Self {
-        let lanes = bytes.map(|byte| i32::from(byte as i8));
         // SAFETY: as in `load`.
-        Self(i32x16::load_array(unsafe { S::assume() }, lanes).bitcast())
+        Self(Backend::load_signed(unsafe { S::assume() }, bytes).bitcast())
     }
 
     #[inline(always)]
