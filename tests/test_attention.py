@@ -87,6 +87,15 @@ def test_a_fill_replaces_the_score_whatever_that_is(fill, hidden_key, has_bias):
     assert "Softmax" not in steps
 
 
+def test_a_fill_of_whole_queries_is_fused_beside_a_bias():
+    net = Network()
+    inputs = normal(net, q=(2, 5, 4), k=(2, 4, 20), v=(2, 20, 3), bias=(5, 20))
+    inputs["seen"] = np.arange(10).reshape(2, 5, 1) % 3 > 0
+    scores = net.add("Where", "seen", net.add("Add", net.add("MatMul", "q", "k"), "bias"), -1e4)
+    net.add("MatMul", net.add("Softmax", scores), "v")
+    assert "Softmax" not in run(net, inputs)
+
+
 @pytest.mark.parametrize(
     "oddity", ["axis", "logarithm", "fetched", "larger mask", "mask of rows", "no keys"]
 )

@@ -85,7 +85,7 @@ fn scale_and_mask<T: Target>(
         let key = first_key + index * LANES;
         let mut scores = target.load(line).mul_f32(target.splat(scale));
         if let Some(filled) = filled.filter(|_| key < seen.end) {
-            // One more than all ones is zero.
+            // The mask is -1 + 1 = 0 where a score is filled, which clears even NaN.
             let flags = load_padded(target, &filled[key..]);
             scores = scores.and(target.splat(-1).count_if_reached(flags, target.splat(1f32)));
         }

@@ -231,7 +231,7 @@ impl<'a> Convolution<'a> {
         even.next_multiple_of(together).min(height.output)
     }
 
-    /// How many pixels take as long as one, without Winograd's method.
+    /// How many pixels share a pass over the weights by tables, or else 1.
     fn rows_at_once(&self) -> usize {
         let Packing::Direct(PackedWeights { tables: Some(tables), .. }) = &self.filters.packing
         else {
@@ -262,7 +262,7 @@ impl<'a> Convolution<'a> {
         let mut saw_nan = false;
         let together = match self.rows_at_once() {
             1 => weights.chunk_rows(*isa),
-            // This is whole chunks too, for the rows that tables leave.
+            // This is also two short chunks, for any rows that tables leave.
             _ => 3 * TABLE_ROWS,
         };
         for starts in places.starts.chunks(slice.max(1).next_multiple_of(together)) {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! for each block of 64 or more filters        decoded now or by ranges, if they are kept as codes
-//!     for each chunk of about 48 rows          its sums stay in the first-level cache
+//!     for each chunk of 48 to 144 rows         its sums stay in the first-level cache
 //!         for each panel of the block
 //!             for each range of steps          its weights stay in the second
 //!                 for each tile                its accumulators stay in registers

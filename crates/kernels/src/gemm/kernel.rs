@@ -108,7 +108,7 @@ pub(crate) trait Decoder: Send + Sync {
     }
 }
 
-/// How many rows share a table's entry, and so are multiplied at once, against 1-bit or ternary weights.
+/// How many rows tables take in one pass over 1-bit or ternary weights.
 pub const TABLE_ROWS: usize = 32;
 
 /// Takes some strips, their sums, and the lines from each row of those to the next.

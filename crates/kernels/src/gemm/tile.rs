@@ -9,7 +9,7 @@ use crate::prefetch::prefetch_far;
 use crate::simd::{Line, Target, Vector, unrolled};
 use crate::strided::BlockMut;
 
-/// About how many rows a job has. It is a multiple of every tile's height.
+/// About how many rows a job has, unless its weights are decoded for it. It is a multiple of every tile's height.
 pub(crate) const CHUNK: usize = 48;
 
 /// Where each step finds its input, in bytes from the start of a window. With this list, any

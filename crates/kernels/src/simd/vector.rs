@@ -188,12 +188,8 @@ pub(crate) trait Vector: Copy {
     /// Looks each of `indices`, which are below 16, up in its own 16 bytes of `self`.
     fn shuffle(self, indices: Self) -> Self;
     /// The 16-bit lanes of two vectors that the low six bits of each lane of `indices` name.
-    #[inline(always)]
-    fn lookup_16([first, second]: [Self; 2], indices: Self) -> Self {
-        let table: [u16; 64] = bytemuck::cast([first.cast::<Line>(), second.cast()]);
-        let found = indices.cast::<[u16; 32]>().map(|index| table[usize::from(index % 64)]);
-        // SAFETY: the vectors exist.
-        unsafe { Self::load(bytemuck::cast_ref(&found)) }
+    fn lookup_16(_table: [Self; 2], _indices: Self) -> Self {
+        unreachable!("this is only for vectors that have wide lookups")
     }
     /// The 32-bit lanes of `self` that the low four bits of each lane of `indices` name.
     fn lookup_32(self, indices: Self) -> Self;

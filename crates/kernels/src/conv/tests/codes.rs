@@ -231,7 +231,8 @@ pub(super) fn check_every_form() -> BTreeSet<String> {
 fn tables_and_tiles_and_lone_rows_give_the_same_bits() {
     let signs = Values::Codebook(vec![-1.0, 1.0].into());
     let uneven = Values::Codebook(vec![-1.0, 0.0, 3.0, 1.0].into());
-    let (mut random, [filters, columns, rows]) = (Random(3), [150, 256, 33]);
+    // Tables are filled several times for so many columns, and the rows leave a tile half empty.
+    let (mut random, [filters, columns, rows]) = (Random(3), [150, 768, 41]);
     let input: Vec<f32> = (0..rows * columns).map(|_| random.float()).collect();
     for (bits, codes, block, span, values) in [
         (1, 0..2, 128, 128, signs.clone()),
@@ -294,7 +295,41 @@ fn a_wide_layer_takes_tables_and_is_exact() {
     };
     assert!(tables.least_rows(1350) <= TABLE_ROWS);
     let floats: Vec<f32> = levels.iter().map(|&level| f32::from(level) - 127.0).collect();
-    case.check(Activations::Floats(&floats), &filters, &case.reference(&levels, &weights.1));
+    let expected = case.reference(&levels, &weights.1);
+    case.check(Activations::Floats(&floats), &filters, &expected);
+    for rows in [3, 33, 35] {
+        assert!(multiply(&filters, &floats[..128 * rows]) == expected[..2700 * rows], "{rows}");
+    }
+}
+
+#[test]
+fn tables_hold_the_largest_sums() {
+    let [filters, columns, rows] = [1024, 128, TABLE_ROWS];
+    let values = Values::Codebook(vec![1.0, -1.0].into());
+    let scheme = Scheme { bits: 1, block: columns, scales: Scales::Shared, values };
+    let matrix =
+        Arc::new(QuantMatrix::new([filters, columns], scheme, Order::Strips, |at, row| {
+            row.codes.fill(at as u16 % 2);
+            row.scales.fill(1.0);
+        }));
+    let shape = FilterShape::dense(filters, columns);
+    let filters = Filters::from_codes(best(), shape, 0.0, matrix, Some(columns));
+    for input in [127.0, -127.0] {
+        let sums = multiply(&filters, &vec![input; rows * columns]);
+        assert!(sums.chunks(2).all(|sums| sums == [128.0 * input, -128.0 * input]));
+    }
+}
+
+#[test]
+fn many_rows_against_a_deep_layer_are_exact() {
+    let case = case(200, 1, 1280, 3);
+    let (mut levels, _) = case.draw(&mut Random(6));
+    levels.chunks_mut(32).for_each(|step| step[0] = 0);
+    let (matrix, weights) =
+        matrix([3, 1280], &schemes(4, 32)[0], Order::Strips, Some(&mut Random(7)));
+    let filters = Filters::from_codes(best(), case.shape, 0.0, matrix, Some(32));
+    let floats: Vec<f32> = levels.iter().map(|&level| f32::from(level) - 127.0).collect();
+    assert_eq!(multiply(&filters, &floats), case.reference(&levels, &weights));
 }
 
 /// The products of a dense layer with some rows.
@@ -310,12 +345,17 @@ fn multiply(filters: &Filters, input: &[f32]) -> Vec<f32> {
 
 #[test]
 fn rounding_is_close_and_does_not_depend_on_the_other_rows() {
-    let (mut random, [rows, columns]) = (Random(2), [20, 200]);
+    // Rows of whole steps are rounded together with their neighbours.
+    [160, 200].into_iter().for_each(check_rounding);
+}
+
+fn check_rounding(columns: usize) {
+    let (mut random, rows) = (Random(2), 20);
     let (matrix, weights) =
         matrix([rows, columns], &schemes(4, 32)[1], Order::Strips, Some(&mut random));
     let mut input: Vec<f32> = (0..7 * columns).map(|_| random.float()).collect();
     input[..columns].fill(1e-42);
-    (input[columns + 3], input[2 * columns + 199]) = (f32::NAN, f32::INFINITY);
+    (input[columns + 3], input[3 * columns - 1]) = (f32::NAN, f32::INFINITY);
     for isa in Isa::supported() {
         let shape = FilterShape::dense(rows, columns);
         let filters = &Filters::from_codes(isa, shape, 0.0, Arc::clone(&matrix), Some(32));

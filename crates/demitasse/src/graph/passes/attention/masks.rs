@@ -69,11 +69,7 @@ impl Masks {
             let (&Mask::Bias(own) | &Mask::Fill { condition: own, .. }) = mask;
             graph.shape_of(own).is_some_and(|own| own.last() == shape.last())
         };
-        let fills = Vec::from_iter(self.0.iter().filter(|mask| matches!(mask, Mask::Fill { .. })));
-        match fills.is_empty() {
-            true => self.0.is_empty() || self.0.iter().any(has_each_key),
-            false => fills.into_iter().any(has_each_key),
-        }
+        self.0.is_empty() || self.0.iter().any(has_each_key)
     }
 
     /// Adds the nodes that make any bias, and any mask that is 1 where that replaces the score.
@@ -81,6 +77,7 @@ impl Masks {
         &self,
         graph: &mut Graph,
         origin: &Arc<Origin>,
+        keys: usize,
     ) -> Result<[Option<Value>; 2]> {
         let [zero, one] = [0f32, 1.0].map(|number| graph.add_constant(Tensor::scalar(number)));
         let (mut bias, mut filled) = (None, None);
@@ -91,6 +88,9 @@ impl Masks {
                     bias = Some(graph.add(origin, Add, &[earlier, next])?)
                 }
                 (&Mask::Fill { condition, when, fill }, _) => {
+                    // A condition may be on the queries alone, and the mask still needs each key.
+                    filled = filled
+                        .or_else(|| Some(graph.add_constant(Tensor::vector(vec![0f32; keys]))));
                     for (so_far, fill) in [(&mut bias, fill), (&mut filled, one)] {
                         let kept = so_far.unwrap_or(zero);
                         let [a, b] = if when { [fill, kept] } else { [kept, fill] };

@@ -19,7 +19,8 @@ use crate::ops::{Kind, List, resolve_axis};
 pub(super) fn attention(_: Context, graph: &mut Graph) -> Result<()> {
     graph.rewrite(|graph, node| {
         let Some((op, operands, masks)) = find(graph, node) else { return Ok(None) };
-        let masks = masks.add(graph, &node.origin)?;
+        let keys = graph.shape_of(node.inputs[0]).and_then(|weights| weights.last().copied());
+        let masks = masks.add(graph, &node.origin, keys.expect("the weights are a matrix"))?;
         let inputs = List::from_iter(operands.into_iter().chain(masks.into_iter().flatten()));
         graph.add(&node.origin, op, &inputs).map(Some)
     })

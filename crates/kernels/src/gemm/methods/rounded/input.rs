@@ -127,7 +127,7 @@ impl Rounding {
             factors[step] = TOP / largest[step];
             scales[step] = if largest[step].is_finite() { largest[step] / TOP } else { f32::NAN };
         }
-        // Through memory, these are computed as one short vector each.
+        // This makes the compiler do the four divisions in one vector.
         let (factors, scales) = black_box((&factors, &scales));
         let rounders = (ROUNDER.to_bits() as i32).wrapping_mul(vectors as i32);
         let mut totals = [target.splat(rounders.wrapping_neg()); GROUP];
@@ -174,17 +174,17 @@ impl Rounding {
     }
 }
 
-/// Combines the lanes of each vector. `vectors` and `lanes` are the same operation.
+/// Combines the lanes of each vector. `on_vectors` and `on_lanes` are the same operation.
 #[inline(always)]
 fn fold_each<V: Vector>(
     each: [V; GROUP],
-    vectors: impl Fn(V, V) -> V,
-    lanes: impl Fn(i32, i32) -> i32,
+    on_vectors: impl Fn(V, V) -> V,
+    on_lanes: impl Fn(i32, i32) -> i32,
 ) -> [i32; GROUP] {
     let [a, b, c, d] = transpose_blocks(each);
-    let [a, b, c, mut d]: [[i32; GROUP]; 4] = vectors(vectors(a, b), vectors(c, d)).cast();
+    let [a, b, c, mut d]: [[i32; GROUP]; 4] = on_vectors(on_vectors(a, b), on_vectors(c, d)).cast();
     for at in 0..GROUP {
-        d[at] = lanes(lanes(a[at], c[at]), lanes(b[at], d[at]));
+        d[at] = on_lanes(on_lanes(a[at], c[at]), on_lanes(b[at], d[at]));
     }
     d
 }

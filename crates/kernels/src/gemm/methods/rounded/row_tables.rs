@@ -207,7 +207,7 @@ impl<T: Target> RowTables<T> {
                 self.partial_sums::<BITS>(columns, shift + low_bits..shift + bits, &mut high);
             // In a ternary field whose least code is 1, each digit is one more.
             let first = table + self.least * 0b0101_0101;
-            // These many low sums stay in the registers.
+            // This many low sums stay in the registers.
             let held = if T::Vector::REGISTERS > lows + 2 {
                 lows
             } else if BITS == 1 {

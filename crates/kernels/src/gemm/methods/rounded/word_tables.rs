@@ -32,8 +32,8 @@ const FIELDS: usize = ROUNDING.span.div_ceil(FIELD_BITS);
 
 /// The rows of a tile, and the pairs and strips of its panel.
 const MR: usize = 4;
-const NR: usize = 4;
-const PANEL: usize = 2 * NR;
+const PAIRS: usize = 4;
+const STRIPS: usize = 2 * PAIRS;
 
 /// How many steps of all the rows together have tables at one time.
 const ROW_STEPS: usize = 2 * TABLE_ROWS;
@@ -63,8 +63,8 @@ macro_rules! for_each_field {
 #[derive(Clone, Copy)]
 pub(super) struct WordTables<T> {
     reader: ByteReader<T>,
-    /// For making a table from its inputs, which are repeated in each lane four at a time, from two before
-    /// the field and then from every second. A word sees two of the four, and these are its weights for them.
+    /// A table is the sum of four products of byte pairs, and these are their weights. Product `p` has the
+    /// field's inputs `2p - 2` to `2p + 1` in each lane. Even words see the first two, and odd words the others.
     factors: [[u8; 64]; 4],
 }
 
@@ -116,13 +116,13 @@ impl<T: Permute> WordTables<T> {
         first: usize,
         rows: &[&[u8]],
         tiles: &mut [TileTables],
-        sums: &mut [[[Line; PANEL]; MR]],
+        sums: &mut [[[Line; STRIPS]; MR]],
     ) {
-        let (target, mut panel) = (self.reader.target, Panel::zeroed());
-        let (count, steps) = (rows.len().div_ceil(MR), matrix.shape()[1] / ROUNDING.span);
-        let depth = tiles.len() / count;
+        let (target, mut panel) = (self.reader.target, PanelStep::zeroed());
+        let (row_tiles, steps) = (rows.len().div_ceil(MR), matrix.shape()[1] / ROUNDING.span);
+        let depth = tiles.len() / row_tiles;
         for range in (0..steps).step_by(depth).map(|start| start..steps.min(start + depth)) {
-            for (step, tiles) in range.clone().zip(tiles.chunks_exact_mut(count)) {
+            for (step, tiles) in range.clone().zip(tiles.chunks_exact_mut(row_tiles)) {
                 target.vectorize(
                     #[inline(always)]
                     || {
@@ -136,9 +136,9 @@ impl<T: Permute> WordTables<T> {
                     },
                 );
             }
-            for (index, sums) in sums.chunks_exact_mut(count).enumerate() {
-                for (step, tiles) in range.clone().zip(tiles.chunks_exact(count)) {
-                    panel.read(self.reader, matrix, first + index * PANEL, step);
+            for (index, sums) in sums.chunks_exact_mut(row_tiles).enumerate() {
+                for (step, tiles) in range.clone().zip(tiles.chunks_exact(row_tiles)) {
+                    panel.read(self.reader, matrix, first + index * STRIPS, step);
                     target.vectorize(
                         #[inline(always)]
                         || {
@@ -158,12 +158,12 @@ impl<T: Permute> Tables for WordTables<T> {
         /// With fewer, filling a row's tables takes longer than they save.
         const LEAST_FILTERS: usize = 256;
 
-        // Fewer rows are bound by memory, which serves their two long streams faster than a panel's eight.
+        // One or two rows are bound by memory. Alone they read two streams, which is faster than a panel's eight.
         if filters >= LEAST_FILTERS { 3 } else { usize::MAX }
     }
 
     fn buffer_lines(&self, filters: usize) -> usize {
-        TABLE_LINES + TABLE_ROWS * filters.div_ceil(LANES).next_multiple_of(PANEL)
+        TABLE_LINES + TABLE_ROWS * filters.div_ceil(LANES).next_multiple_of(STRIPS)
     }
 
     fn multiply(
@@ -178,11 +178,11 @@ impl<T: Permute> Tables for WordTables<T> {
         let (tiles, sums) = lines.split_at_mut(TABLE_LINES);
         // The rows that fill up the last tile have stale tables, and their sums are not read.
         let height = rows.len().next_multiple_of(MR);
-        let sums = &mut sums[..height * strips.len().next_multiple_of(PANEL)];
+        let sums = &mut sums[..height * strips.len().next_multiple_of(STRIPS)];
         sums.fill(Line::zeroed());
         self.add_products(matrix, strips.start, rows, cast_slice_mut(tiles), cast_slice_mut(sums));
-        for (first, sums) in strips.clone().step_by(PANEL).zip(sums.chunks(height * PANEL)) {
-            write(first..strips.end.min(first + PANEL), sums, PANEL);
+        for (first, sums) in strips.clone().step_by(STRIPS).zip(sums.chunks(height * STRIPS)) {
+            write(first..strips.end.min(first + STRIPS), sums, STRIPS);
         }
     }
 }
@@ -198,13 +198,13 @@ struct TileTables {
 
 /// One step of a panel.
 #[derive(Clone, Copy, Zeroable)]
-struct Panel {
-    fields: [[Line; NR]; FIELDS],
+struct PanelStep {
+    fields: [[Line; PAIRS]; FIELDS],
     /// Each strip's scales and shifts.
-    blocks: [[Line; 2]; PANEL],
+    blocks: [[Line; 2]; STRIPS],
 }
 
-impl Panel {
+impl PanelStep {
     /// Takes a `step` of the strips from the `first` on.
     fn read<T: Permute>(
         &mut self,
@@ -218,15 +218,15 @@ impl Panel {
         target.vectorize(
             #[inline(always)]
             || {
-                for pair in 0..NR {
+                for pair in 0..PAIRS {
                     let strips = matrix.strips([first + 2 * pair, first + 2 * pair + 1]);
                     let codes = strips.codes();
                     let lines = [&codes[0].as_chunks().0[step], &codes[1].as_chunks().0[step]];
                     // The next panel's strips are too far apart for the hardware to see a stream.
                     unrolled!(at in 0..2 => {
-                        prefetch_ahead(lines[at], PANEL * codes[at].len());
+                        prefetch_ahead(lines[at], STRIPS * codes[at].len());
                         if let Some(scales) = strips.plain_scales() {
-                            prefetch_ahead(&scales[at][block..=block], PANEL * scales[at].len());
+                            prefetch_ahead(&scales[at][block..=block], STRIPS * scales[at].len());
                         }
                     });
                     let words = Words::new(target, lines);
@@ -243,19 +243,19 @@ impl Panel {
 
     /// Adds the step's products with the rows of one tile to their `sums`.
     #[inline(always)]
-    fn add_tile<T: Permute>(&self, target: T, tile: &TileTables, sums: &mut [[Line; PANEL]; MR]) {
-        let mut exact = [[target.zero(); NR]; MR];
+    fn add_tile<T: Permute>(&self, target: T, tile: &TileTables, sums: &mut [[Line; STRIPS]; MR]) {
+        let mut exact = [[target.zero(); PAIRS]; MR];
         for (tables, fields) in tile.tables.iter().zip(&self.fields) {
             let fields = target.load_each(fields);
             unrolled!(row in 0..MR => {
                 let table = target.load(&tables[row]).pinned();
-                unrolled!(pair in 0..NR => {
+                unrolled!(pair in 0..PAIRS => {
                     let entries = target.permute_words(table, fields[pair]);
                     exact[row][pair] = exact[row][pair].accumulate_i16(entries).pinned();
                 });
             });
         }
-        unrolled!(strip in 0..PANEL => {
+        unrolled!(strip in 0..STRIPS => {
             let [scales, shifts] = target.load_each(&self.blocks[strip]);
             unrolled!(row in 0..MR => {
                 let (inputs, sums) = (Inputs::splat(target, &tile.trailers[row]), &mut sums[row][strip]);
