@@ -81,8 +81,10 @@ impl<S: ByteSums, const NR: usize> Kernel for Rounded<S, NR> {
             return None;
         }
         let span = self.rounding().span;
+        // Word tables fuse each multiplication with its addition. To give the same bits, they join only
+        // the kernels with dot products, which do so too.
         #[cfg(target_arch = "x86_64")]
-        if let Some(target) = crate::simd::avx512::Vbmi::new(isa) {
+        if let Some(target) = crate::simd::avx512::Vbmi::new(isa).filter(|_| S::IS_DOT) {
             let reader = ByteReader { target, values: self.reader.values, is_signed: false };
             if let Some(tables) = super::word_tables::WordTables::new(reader, span, matrix) {
                 return Some(Box::new(tables));
