@@ -26,8 +26,9 @@ from reporting.results import THREADS
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
-PEERS = ["llama_cpp", "onnxruntime", "openvino", "torch", "fbgemm_gpu", "torchrec"]
-PEERS += ["numpy", "numba", "numexpr", "qonnx"]
+PEERS = re.compile(
+    "llama.cpp.python|onnxruntime|openvino|torch|fbgemm.*|torchrec|numpy|numba|numexpr|qonnx"
+)
 
 
 class Section(NamedTuple):
@@ -61,7 +62,8 @@ def machine() -> dict[str, Any]:
     cpu = fields.get("model name", platform.machine())
     if "cpu family" in fields:  # a virtual machine's name for its CPU may not give the generation
         cpu += f" (family {fields['cpu family']}, model {fields['model']})"
-    digits, packages = ROOT / "examples" / "digits", metadata.packages_distributions()
+    digits = ROOT / "examples" / "digits"
+    installed = sorted((package.name, package.version) for package in metadata.distributions())
     timed = demitasse("bench", digits / "model.onnx", "--input", digits / "7.png", "--json")
     return {
         "cpu": cpu,
@@ -69,7 +71,7 @@ def machine() -> dict[str, Any]:
         "instruction_set": json.loads(timed)["instruction_set"],
         "has_int8_dot": bool(re.search("vnni|asimddp", " ".join(fields.values()))),
         "version": demitasse("--version").decode().strip(),
-        "peers": {name: metadata.version(packages[name][0]) for name in PEERS if name in packages},
+        "peers": {name: version for name, version in installed if PEERS.fullmatch(name)},
     }
 
 
