@@ -33,6 +33,7 @@ macro_rules! unrolled {
     };
     (@each $index:ident, $len:expr, $body:block, $($at:literal)*) => {$(
         if const { $at < $len } {
+            #[allow(clippy::modulo_one, reason = "it keeps the copies that never run in bounds")]
             let $index: usize = $at % $len;
             $body
         }
